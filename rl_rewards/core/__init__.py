@@ -1,0 +1,1 @@
+"""The interface that every reward, trainer and command stands on."""

@@ -1,0 +1,53 @@
+"""The errors this package raises, and how they are worded."""
+
+import difflib
+import importlib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+
+class RewardError(Exception):
+    """A reward could not score. Raised inside `evaluate`, it marks the samples as failed."""
+
+
+class FatalError(RewardError):
+    """Ends the whole call. It never becomes a score, so `Tolerate` cannot absorb it."""
+
+
+class UsageError(FatalError, ValueError):
+    """A setting, a config or the input is wrong. The message names the cause and the fix."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{error.name} is not installed. Install the '{extra}' extra, rl-rewards[{extra}]: "
+            f"in a clone, pip install '.[{extra}]'"
+        ) from error
+
+
+def describe(error: BaseException) -> str:
+    """One line on an exception: ours speak for themselves, others get their type and place."""
+    if isinstance(error, RewardError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno} in {frames[-1].name})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest valid one, and all of them."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    return (f"Did you mean '{nearest[0]}'? " if nearest else "") + f"Choose from: {', '.join(names)}."
+
+
+def excerpt(value: object, limit: int = 200) -> str:
+    """Untrusted text, quoted and cut to fit on one line of a message."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-(limit // 2) :]}"

@@ -1,0 +1,87 @@
+"""`@as_reward`: a reward from a function of one sample."""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from pydantic import PositiveFloat, PositiveInt
+
+from rl_rewards.core.loop import as_ordinary, in_thread
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+
+Function = Callable[[Sample], Any]
+
+_ASYNC_CONCURRENCY = 256
+
+
+@settings
+class FunctionReward(Reward):
+    function: Function
+    timeout: PositiveFloat | None = 600
+    concurrency: PositiveInt | None = None
+    needs_reference: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = self.name or getattr(getattr(self.function, "func", self.function), "__name__", None)
+        self.__doc__ = self.function.__doc__
+
+    @property
+    def _needs_reference(self) -> bool:
+        return self.needs_reference
+
+    @property
+    def _is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        is_async = self._is_async
+        waiting = enumerate(samples)
+        scores: dict[int, Score] = {}
+
+        async def work() -> None:
+            for position, sample in waiting:
+                try:
+                    scores[position] = await asyncio.wait_for(self._call(sample, is_async), self.timeout)
+                except asyncio.TimeoutError:
+                    scores[position] = Score.failed(f"no result within {self.timeout:g} s; see `timeout`")
+
+        # A plain function gets one sample at a time by default: it may not be thread-safe.
+        workers = self.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
+        await asyncio.gather(*(work() for _ in range(min(workers, len(samples)))))
+        return [scores[position] for position in range(len(samples))]
+
+    async def _call(self, sample: Sample, is_async: bool) -> Score:
+        try:
+            result = self.function(sample) if is_async else await in_thread(self.function, sample)
+            return Score.of(await result if inspect.isawaitable(result) else result)
+        except Exception as error:
+            return Score.failed(error)
+        except SystemExit as error:
+            return Score.failed(as_ordinary(error))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle finds a function by its name, and the decorator has bound that name to a reward.
+        module = sys.modules.get(getattr(self.function, "__module__", ""))
+        bound = getattr(module, getattr(self.function, "__qualname__", ""), None)
+        if isinstance(bound, FunctionReward) and bound.function is self.function:
+            self.function.__qualname__ += ".function"
+        return super().__getstate__()
+
+
+@overload
+def as_reward(function: Function, /, **options: Any) -> Reward: ...
+@overload
+def as_reward(**options: Any) -> Callable[[Function], Reward]: ...
+def as_reward(function: Function | None = None, /, **options: Any) -> Reward | Callable[[Function], Reward]:
+    """Make a reward of a plain or async function from a `Sample` to a number, a `Score` or None (skip).
+
+    Options: `name`, `reference_column`, `needs_reference`, `timeout` (seconds a sample) and `concurrency`.
+    """
+    if function is None:
+        return lambda function: FunctionReward(function, **options)
+    return FunctionReward(function, **options)

@@ -1,0 +1,61 @@
+"""Settings are declared once, as typed fields, and checked alike from Python and from a config."""
+
+import dataclasses
+import functools
+import inspect
+from pathlib import Path
+from types import GenericAlias
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from typing_extensions import dataclass_transform
+
+from rl_rewards.core.errors import UsageError, suggest
+
+T = TypeVar("T")
+
+# A file to read. In a config it is looked for beside the config first.
+InputFile = Annotated[Path, "beside the config"]
+
+_RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
+def settings(cls: type[T]) -> type[T]:
+    """Make a dataclass whose constructor validates its arguments against their annotations."""
+    cls = dataclasses.dataclass(eq=False, repr=False)(cls)
+    assign = cls.__init__
+    signature = inspect.signature(assign)
+
+    @functools.wraps(assign)
+    def validate_and_assign(self: T, /, *args: Any, **kwargs: Any) -> None:
+        valid = setting_types(cls)
+        for key in kwargs.keys() - valid.keys():
+            raise TypeError(f"{cls.__name__} has no setting '{key}'. {suggest(key, valid)}")
+        _, *given = signature.bind(self, *args, **kwargs).arguments.items()
+        assign(self, **{key: _validate(cls, key, value) for key, value in given})
+
+    cls.__init__ = validate_and_assign  # type: ignore[assignment,method-assign]
+    return cls
+
+
+@functools.cache
+def setting_types(cls: Any) -> dict[str, Any]:
+    """Each constructor argument of a `@settings` class, with its annotation."""
+    hints = get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+@functools.cache
+def _adapter(cls: Any, key: str) -> TypeAdapter[Any]:
+    # In a tuple, because pydantic refuses a config for a bare dataclass such as Reward.
+    return TypeAdapter(GenericAlias(tuple, setting_types(cls)[key]), config=_RULES)
+
+
+def _validate(cls: Any, key: str, value: Any) -> Any:
+    try:
+        return _adapter(cls, key).validate_python((value,))[0]
+    except ValidationError as error:
+        # The value is left out, and so is the chained error that shows it: it may be a secret.
+        problems = dict.fromkeys(item["msg"].removeprefix("Value error, ") for item in error.errors())
+        raise UsageError(f"{cls.__name__}: bad '{key}': {'; or '.join(problems)}") from None
