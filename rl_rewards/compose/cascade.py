@@ -1,0 +1,44 @@
+"""Cheap rewards first, costly ones for what is left."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from rl_rewards.compose.base import by_name, decided_by, refuse_normalize_inside
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score, strongest
+from rl_rewards.core.settings import settings
+
+
+@settings
+class Cascade(Reward):
+    """The first score above the threshold wins, else the last ok one. Later stages see only the rest."""
+
+    stages: Annotated[Sequence[Reward], Field(min_length=1)]
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        refuse_normalize_inside(self)
+
+    @property
+    def _children(self) -> Mapping[str, Reward]:
+        return by_name(self.stages)
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        seen: list[dict[str, Score]] = [{} for _ in samples]
+        undecided = list(range(len(samples)))
+        for name, stage in self._children.items():
+            for i, score in zip(undecided, await stage._run([samples[i] for i in undecided]), strict=True):
+                seen[i][name] = score
+            undecided = [i for i in undecided if self._goes_on(seen[i][name])]
+        return [_last_of_strongest(parts) for parts in seen]
+
+    def _goes_on(self, score: Score) -> bool:
+        return score.status == "skipped" if score.value is None else score.value <= self.threshold
+
+
+def _last_of_strongest(parts: dict[str, Score]) -> Score:
+    status = strongest(part.status for part in parts.values())
+    return decided_by(next(name for name in reversed(parts) if parts[name].status == status), parts)

@@ -1,0 +1,47 @@
+"""A reward that has to be earned."""
+
+from collections.abc import Mapping, Sequence
+
+from rl_rewards.compose.base import decided_by, refuse_normalize_inside
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+
+
+@settings
+class Gate(Reward):
+    """Scores the samples whose condition is above the threshold; the rest get `otherwise`.
+
+    `otherwise` has no default, because 0 beats a reward model's negative scores.
+    """
+
+    condition: Reward
+    reward: Reward
+    otherwise: float
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        refuse_normalize_inside(self)
+
+    @property
+    def _children(self) -> Mapping[str, Reward]:
+        return {"condition": self.condition, "reward": self.reward}
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        checks = await self.condition._run(samples)
+        passed = [
+            i for i, check in enumerate(checks) if check.value is not None and check.value > self.threshold
+        ]
+        earned = dict(zip(passed, await self.reward._run([samples[i] for i in passed]), strict=True))
+        return [self._decide(check, earned.get(i)) for i, check in enumerate(checks)]
+
+    def _decide(self, check: Score, earned: Score | None) -> Score:
+        parts = {"condition": check}
+        if earned is not None:
+            return decided_by("reward", parts | {"reward": earned})
+        if check.status != "ok":
+            return decided_by("condition", parts)
+        return Score(
+            self.otherwise, reason=f"condition not met: {check.reason}".removesuffix(": "), parts=parts
+        )

@@ -1,0 +1,51 @@
+"""A weighted sum of rewards."""
+
+from collections.abc import Mapping, Sequence
+
+from rl_rewards.compose.base import by_name, decided_by
+from rl_rewards.core.errors import UsageError, suggest
+from rl_rewards.core.ranks import side_by_side
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score, strongest
+from rl_rewards.core.settings import settings
+
+
+@settings
+class Sum(Reward):
+    """Adds its parts, which run concurrently. A part with no weight counts once; a skipped one is left out."""
+
+    parts: Mapping[str, Reward] | Sequence[Reward]
+    weights: Mapping[str, float] | Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        names = self._children
+        if not names or "" in names:
+            raise UsageError("Sum needs at least one part, and a name for each")
+        if isinstance(self.weights, Mapping):
+            for name in self.weights.keys() - names.keys():
+                raise UsageError(f"Sum has a weight for '{name}', but no such part. {suggest(name, names)}")
+        elif self.weights is not None and len(self.weights) != len(names):
+            raise UsageError(f"Sum has {len(self.weights)} weights for {len(names)} parts")
+
+    @property
+    def _children(self) -> Mapping[str, Reward]:
+        return self.parts if isinstance(self.parts, Mapping) else by_name(self.parts)
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        parts = self._children
+        given = self.weights or {}
+        weights = given if isinstance(given, Mapping) else dict(zip(parts, given, strict=True))
+        columns = await side_by_side([(part._run(samples), part._takes_turns) for part in parts.values()])
+        return [_add(dict(zip(parts, row, strict=True)), weights) for row in zip(*columns, strict=True)]
+
+
+def _add(parts: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
+    status = strongest(part.status for part in parts.values())
+    if status != "ok":
+        return decided_by(next(name for name, part in parts.items() if part.status == status), parts)
+    values = {name: part.value for name, part in parts.items() if part.value is not None}
+    reason = "; ".join(
+        f"{name} = {value:g} ({parts[name].reason})".removesuffix(" ()") for name, value in values.items()
+    )
+    return Score.of(sum(weights.get(name, 1.0) * value for name, value in values.items()), reason, parts)

@@ -1,0 +1,75 @@
+"""The only place where a failure becomes something else."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
+
+from rl_rewards.compose.base import Wrapper
+from rl_rewards.core.errors import FatalError
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+
+logger = logging.getLogger(__name__)
+
+WINDOW = 1000
+
+
+class _RecentFailures:
+    """Counts the failures among the last `WINDOW` samples."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+        self._positions: deque[int] = deque()
+
+    def add(self, failed: bool) -> int:
+        self._seen += 1
+        if failed:
+            self._positions.append(self._seen)
+        if self._positions and self._positions[0] <= self._seen - WINDOW:
+            self._positions.popleft()
+        return len(self._positions)
+
+
+@settings
+class Tolerate(Wrapper):
+    """Masks failures, or gives them `fallback`, until they exceed `max_rate` of the last 1,000 samples.
+
+    The failure stays in `parts["failure"]`.
+    """
+
+    fallback: float | None = None
+    max_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
+
+    @cached_property
+    def _recent(self) -> _RecentFailures:
+        return _RecentFailures()
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        scores = await self.reward._run(samples)
+        counts = [self._recent.add(score.status == "failed") for score in scores]
+        failures = [
+            (count, score) for count, score in zip(counts, scores, strict=True) if score.status == "failed"
+        ]
+        if failures:
+            count, failure = max(failures, key=lambda pair: pair[0])
+            if count / WINDOW > self.max_rate:
+                raise FatalError(
+                    f"'{self.__name__}' failed {count} times within {WINDOW} samples, which is over "
+                    f"max_rate={self.max_rate:g}: {failure.reason}"
+                ) from failure.error
+            logger.warning(
+                "'%s' failed on %d of %d samples (%d of the last %d): %s",
+                *(self.__name__, len(failures), len(scores), count, WINDOW, failure.reason),
+            )
+        return [self._let_through(score) if score.status == "failed" else score for score in scores]
+
+    def _let_through(self, score: Score) -> Score:
+        parts = {**score.parts, "failure": Score(None, "failed", score.reason, error=score.error)}
+        if self.fallback is None:
+            return Score(None, "masked", score.reason, parts)
+        return Score(self.fallback, "ok", f"fallback after a failure: {score.reason}", parts)
