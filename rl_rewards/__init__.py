@@ -1,0 +1,59 @@
+"""The reward side of RL training for language models."""
+
+from typing import TYPE_CHECKING
+
+from rl_rewards.compose.cascade import Cascade
+from rl_rewards.compose.gate import Gate
+from rl_rewards.compose.log import Log
+from rl_rewards.compose.normalize import Normalize
+from rl_rewards.compose.route import Route
+from rl_rewards.compose.sum import Sum
+from rl_rewards.compose.tolerate import Tolerate
+from rl_rewards.config import kinds
+from rl_rewards.config.build import load
+from rl_rewards.core.errors import RewardError
+from rl_rewards.core.function import as_reward
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+
+if TYPE_CHECKING:
+    from rl_rewards.cluster.ray_pool import RayPool
+    from rl_rewards.judge.judge import Judge
+    from rl_rewards.models.reward_model import RewardModel
+    from rl_rewards.remote.remote_reward import RemoteReward
+    from rl_rewards.rules.format import Format
+    from rl_rewards.rules.length import Length
+    from rl_rewards.rules.verifier import Verifier
+
+__all__ = [
+    "Cascade",
+    "Format",
+    "Gate",
+    "Judge",
+    "Length",
+    "Log",
+    "Normalize",
+    "RayPool",
+    "RemoteReward",
+    "Reward",
+    "RewardError",
+    "RewardModel",
+    "Route",
+    "Sample",
+    "Score",
+    "Sum",
+    "Tolerate",
+    "Verifier",
+    "as_reward",
+    "load",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> type[Reward]:
+        # On first use, so that a script with a rule does not pay for importing an HTTP client.
+        for kind, (_, class_name) in kinds.KINDS.items():
+            if name == class_name and name in __all__:
+                return kinds.reward_class(kind)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Rewards from YAML and JSON files."""

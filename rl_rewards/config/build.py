@@ -1,0 +1,117 @@
+"""From a config's data to a tree of rewards."""
+
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from rl_rewards.config.kinds import KINDS, reward_class
+from rl_rewards.config.parse import parse_config
+from rl_rewards.core.errors import UsageError, suggest
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.settings import InputFile, setting_types
+
+_VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
+
+
+def load(path: str | os.PathLike[str]) -> Reward:
+    """Build a reward from a YAML or JSON file, or from a bare type that needs no settings ("verifier")."""
+    file = Path(path).expanduser()
+    if str(path) in KINDS and not file.is_file():
+        return _build(str(path), _Place(file))
+    if not file.exists():
+        types = "" if file.suffix else f", nor a type of reward. {suggest(path, KINDS)}"
+        raise UsageError(f"there is no config file {path}{types}")
+    place = _Place(file)
+    return _build(_expand(parse_config(file), place), place)
+
+
+@dataclass(frozen=True)
+class _Place:
+    file: Path
+    keys: str = ""
+
+    def __truediv__(self, key: object) -> "_Place":
+        return _Place(self.file, f"{self.keys}.{key}".lstrip("."))
+
+    def item(self, index: int) -> "_Place":
+        return _Place(self.file, f"{self.keys}[{index}]")
+
+    def error(self, problem: object) -> UsageError:
+        return UsageError(f"{self.file}{self.keys and ', at '}{self.keys}: {problem}")
+
+
+def _expand(value: Any, place: _Place) -> Any:
+    """Fill in ${VAR} and ${VAR:-default}. This follows parsing, so a variable cannot add structure."""
+
+    def fill(match: re.Match[str]) -> str:
+        escaped, name, default = match.groups()
+        if escaped:
+            return match[0][1:]
+        if name not in os.environ and default is None:
+            raise place.error(
+                f"the environment variable {name} is not set. For the text itself, write ${match[0]}"
+            )
+        return os.environ.get(name) or default or ""
+
+    if isinstance(value, dict):
+        return {key: _expand(item, place / key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, place.item(index)) for index, item in enumerate(value)]
+    return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
+
+
+def _build(spec: Any, place: _Place) -> Reward:
+    given = _normal_keys({"type": spec} if isinstance(spec, str) else spec, place)
+    kind = str(given.pop("type")).strip().lower()
+    if kind not in KINDS:
+        raise (place / "type").error(f"unknown type '{kind[:40]}'. {suggest(kind, KINDS)}")
+    cls = reward_class(kind)
+    types = setting_types(cls)
+    for key in given:
+        if key not in types:
+            raise (place / key).error(f"unknown key '{key}' for type {kind}. {suggest(key, types)}")
+    for key, parameter in inspect.signature(cls).parameters.items():
+        if parameter.default is parameter.empty and key not in given:
+            raise place.error(f"type {kind} needs '{key}'")
+    if kind == "python":
+        given.setdefault("folder", ".")
+    arguments = {key: _setting(value, types[key], place / key) for key, value in given.items()}
+    try:
+        return cls(**arguments)
+    except UsageError as error:
+        raise place.error(error) from error.__cause__
+
+
+def _normal_keys(spec: Any, place: _Place) -> dict[str, Any]:
+    if not isinstance(spec, dict):
+        found = "nothing" if spec is None else f"a {type(spec).__name__}"
+        raise place.error(f"expected a reward, such as {{type: verifier}}, but found {found}")
+    given = {str(key).strip().lower(): value for key, value in spec.items()}
+    if len(given) < len(spec):
+        raise place.error("a key is given twice, in different letter case")
+    if "type" not in given:
+        raise place.error(f"'type' is missing beside {list(given)}. It is one of: {', '.join(KINDS)}.")
+    return given
+
+
+def _setting(value: Any, annotation: Any, place: _Place) -> Any:
+    """Build the rewards and find the files that a setting's annotation calls for."""
+    if annotation is Reward:
+        return _build(value, place)
+    if _mentions(annotation, Reward) and isinstance(value, Mapping):
+        return {key: _build(item, place / key) for key, item in value.items()}
+    if _mentions(annotation, Reward) and isinstance(value, list):
+        return [_build(item, place.item(index)) for index, item in enumerate(value)]
+    if _mentions(annotation, InputFile) and isinstance(value, str):
+        beside = place.file.absolute().parent / os.path.expanduser(value)
+        return beside if beside.exists() else value
+    return value
+
+
+def _mentions(annotation: Any, target: Any) -> bool:
+    inner = get_args(annotation) if get_origin(annotation) else ()
+    return annotation == target or any(_mentions(argument, target) for argument in inner)

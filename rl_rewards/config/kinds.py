@@ -1,0 +1,28 @@
+"""The `type:` of each reward in a config."""
+
+import importlib
+
+from rl_rewards.core.reward import Reward
+
+KINDS = {
+    "cascade": ("compose.cascade", "Cascade"),
+    "format": ("rules.format", "Format"),
+    "gate": ("compose.gate", "Gate"),
+    "judge": ("judge.judge", "Judge"),
+    "length": ("rules.length", "Length"),
+    "log": ("compose.log", "Log"),
+    "model": ("models.reward_model", "RewardModel"),
+    "normalize": ("compose.normalize", "Normalize"),
+    "python": ("config.python", "PythonReward"),
+    "ray_pool": ("cluster.ray_pool", "RayPool"),
+    "remote": ("remote.remote_reward", "RemoteReward"),
+    "route": ("compose.route", "Route"),
+    "sum": ("compose.sum", "Sum"),
+    "tolerate": ("compose.tolerate", "Tolerate"),
+    "verifier": ("rules.verifier", "Verifier"),
+}
+
+
+def reward_class(kind: str) -> type[Reward]:
+    module, name = KINDS[kind]
+    return getattr(importlib.import_module(f"rl_rewards.{module}"), name)

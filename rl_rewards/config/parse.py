@@ -1,0 +1,103 @@
+"""From a config file to plain data."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rl_rewards.core.errors import UsageError
+from rl_rewards.files.encoding import open_text
+
+MAX_CHARACTERS = 1_000_000
+MAX_DEPTH = 64
+MAX_VALUES = 100_000
+
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: `yes` and `no` are words, `010` is not octal, a repeated key is an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _name, _pattern in {
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "null": r"~|null|Null|NULL|",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
+
+
+def parse_config(path: Path) -> Any:
+    with open_text(path) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(f"{path} is over {MAX_CHARACTERS:,} characters. Is it data rather than a config?")
+    if bad := re.search("[\udc80-\udcff]", text):
+        line = text.count("\n", 0, bad.start()) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.")
+    try:
+        data = _parse(text)
+    except RecursionError:
+        raise UsageError(f"{path} is nested more than {MAX_DEPTH} levels deep") from None
+    except yaml.MarkedYAMLError as error:
+        # Not the parser's own text, which quotes the line: that may hold a secret.
+        mark = error.problem_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise UsageError(f"{path}{place}: {error.problem}{_hint(text, error)}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} is not YAML or JSON: {error}") from None
+    _check_size(data, path)
+    return data
+
+
+def _parse(text: str) -> Any:
+    with suppress(json.JSONDecodeError):  # JSON is nearly YAML, but may be indented with tabs
+        return json.loads(text, object_pairs_hook=_unique_keys)
+    return yaml.load(text, _Loader)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"'{key}' is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
+    at = error.problem_mark.index if error.problem_mark else 0
+    if text[at : at + 1] == "\t":
+        return ". Indent with spaces, not tabs."
+    return '. Inside { } or [ ], put quotes round "${VARIABLE}".' if text[at - 1 : at + 1] == "${" else ""
+
+
+def _check_size(data: Any, path: Path) -> None:
+    """Aliases let a short file stand for an endless or enormous tree."""
+    pending = [(data, 1)]
+    for _ in range(MAX_VALUES):
+        value, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{path} is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(value, dict | list):
+            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+        if not pending:
+            return
+    raise UsageError(f"{path} holds more than {MAX_VALUES:,} values")

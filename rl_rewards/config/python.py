@@ -1,0 +1,100 @@
+"""`type: python`: a user's own reward, named in a config."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rl_rewards.core.errors import UsageError, describe, suggest
+from rl_rewards.core.function import as_reward
+from rl_rewards.core.groups import digest
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import InputFile, settings
+
+
+@settings
+class PythonReward(Reward):
+    """`path` is `module:name` or `file.py:name`, for a reward, a `Reward` subclass or a function of a sample.
+
+    A subclass or a factory is called with `args`. Only the path is pickled, so another process imports it anew.
+    """
+
+    path: str
+    args: Mapping[str, Any] | None = None
+    folder: InputFile = field(default_factory=Path.cwd)
+
+    def __post_init__(self) -> None:
+        self.reference_column = self.reference_column or self._reward.reference_column
+
+    @property
+    def __name__(self) -> str:
+        return self.name or self._reward.__name__
+
+    @property
+    def _children(self) -> Mapping[str, Reward]:
+        return {"": self._reward}
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        return await self._reward._run(samples)
+
+    @cached_property
+    def _reward(self) -> Reward:
+        module_name, _, name = self.path.rpartition(":")
+        if not module_name or not name:
+            raise UsageError(f"path must look like module:name, not '{self.path}'")
+        try:
+            module = _import(module_name, self.folder)
+            if not hasattr(module, name):
+                public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+                raise UsageError(f"{module_name} has no '{name}'. {suggest(name, public)}")
+            target = getattr(module, name)
+            if inspect.isclass(target) or self.args is not None:
+                target = target(**self.args or {})
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"could not load {self.path}: {describe(error)}") from error
+        if not callable(target):
+            raise UsageError(f"{self.path} is a {type(target).__name__}, not a reward or a function")
+        return target if isinstance(target, Reward) else as_reward(target)
+
+
+def _import(name: str, folder: Path) -> ModuleType:
+    """Import from beside the config, else from the working directory, else as usual."""
+    relative = name if name.endswith(".py") else name.replace(".", "/") + ".py"
+    file = next((base / relative for base in (folder, Path.cwd()) if (base / relative).is_file()), None)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # for its own imports; last, so that it hides no installed package
+    if file is None:
+        return importlib.import_module(name)
+    file = file.resolve()
+    if not name.endswith(".py") and _origin(name) == file:
+        return importlib.import_module(name)
+    # The plain name leads elsewhere, as when two configs each have a rewards.py.
+    unique = f"{file.stem}_{digest(str(file))}"
+    if unique not in sys.modules:
+        spec = importlib.util.spec_from_file_location(unique, file)
+        assert spec and spec.loader
+        sys.modules[unique] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[unique])
+        except BaseException:
+            del sys.modules[unique]
+            raise
+    return sys.modules[unique]
+
+
+def _origin(name: str) -> Path | None:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    return Path(spec.origin).resolve() if spec and spec.origin else None
