@@ -13,7 +13,7 @@ from rl_rewards.core.settings import settings
 
 @settings
 class Sum(Reward):
-    """Adds its parts, which run concurrently. A part with no weight counts once; a skipped one is left out."""
+    """Adds its parts, which run concurrently. Weights default to 1; a skipped part is left out."""
 
     parts: Mapping[str, Reward] | Sequence[Reward]
     weights: Mapping[str, float] | Sequence[float] | None = None

@@ -24,7 +24,7 @@ from rl_rewards.core.settings import InputFile, settings
 class PythonReward(Reward):
     """`path` is `module:name` or `file.py:name`, for a reward, a `Reward` subclass or a function of a sample.
 
-    A subclass or a factory is called with `args`. Only the path is pickled, so another process imports it anew.
+    A subclass or a factory is called with `args`. Only the path is pickled; each process imports it.
     """
 
     path: str

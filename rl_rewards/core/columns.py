@@ -18,8 +18,11 @@ class ColumnReader:
     named: Collection[str] = ()  # the `reference_column` settings in the tree
     required: bool = False  # some reward needs a reference and names no column
 
-    def sample(self, prompt: Text, completion: Text, columns: Mapping[str, Any]) -> Sample:
-        source = self._reference_column(columns)
+    def sample(
+        self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
+    ) -> Sample:
+        """`source` is the reference's column, if the caller knows it."""
+        source = source or self._reference_column(columns)
         # A named column also stays in `info`, where the reward that named it looks.
         taken = ("group",) if source in self.named else ("group", source)
         info = {key: value for key, value in columns.items() if key not in taken}
@@ -36,7 +39,8 @@ class ColumnReader:
             return found[0]
         if found:
             problem = (
-                f"several columns could be the reference: {', '.join(found)}. Choose with reference_column."
+                f"several columns could be the reference: {', '.join(found)}. "
+                "Choose with reference_column (--reference-column)."
             )
             if self.required:
                 raise UsageError(problem)
@@ -44,6 +48,7 @@ class ColumnReader:
         elif self.required:
             raise UsageError(
                 f"the reward needs a reference, but no column is named {', '.join(REFERENCE_COLUMNS)}. "
-                f"Name yours with reference_column. The other columns are: {', '.join(columns) or 'none'}."
+                "Name yours with reference_column (--reference-column). "
+                f"The other columns are: {', '.join(columns) or 'none'}."
             )
         return None

@@ -45,8 +45,9 @@ def refuse_partial_skips(name: str, outcomes: Iterable[Outcome]) -> None:
     for item in outcomes:
         for path, status in reversed(item.statuses.items()):  # a part before its parent, to name the cause
             if status in ("ok", "skipped") and seen.setdefault((item.group, path), status) != status:
+                culprit = f"{name}/{path}" if path else name
                 raise UsageError(
-                    f"'{f'{name}/{path}'.rstrip('/')}' skipped only part of the group for {item.question!r}, so "
+                    f"'{culprit}' skipped only part of the group for {item.question!r}, so "
                     "those samples would escape their penalty. Give a bad completion a low score, and skip "
                     "only by the prompt or its columns, for example with Route."
                 )

@@ -12,7 +12,7 @@ import sys
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from rl_rewards.core.errors import FatalError, UsageError, describe
 from rl_rewards.core.loop import Worker
@@ -33,6 +33,10 @@ class Ranks:
         """Every rank's message, in rank order. Only a reward that `takes_turns` may call it."""
         return [message]
 
+    async def finish(self, message: T) -> list[T]:
+        """The call's last `all_gather`."""
+        return [message]
+
 
 class _TrainerRanks(Ranks):
     def __init__(self, distributed: Any) -> None:
@@ -46,13 +50,16 @@ class _TrainerRanks(Ranks):
 
     async def all_gather(self, message: T) -> list[T]:
         await wait_for_turn()
-        return await self._worker.run(self._exchange, message, None)
+        return await self._worker.run(self._exchange, "step", message)
+
+    async def finish(self, message: T) -> list[T]:
+        return await self._worker.run(self._exchange, "finish", message)
 
     async def announce(self, error: Exception) -> None:
         with suppress(FatalError):
-            await self._worker.run(self._exchange, None, describe(error))
+            await self._worker.run(self._exchange, "error", describe(error))
 
-    def _exchange(self, message: Any, problem: str | None) -> list[Any]:
+    def _exchange(self, kind: Literal["step", "finish", "error"], message: Any) -> list[Any]:
         if self.stopped:
             raise FatalError("another rank has stopped")
         self.stopped = True  # until this exchange proves otherwise
@@ -60,18 +67,20 @@ class _TrainerRanks(Ranks):
         try:
             if self._group is None:
                 self._group = self._distributed.new_group(backend="gloo", timeout=self._timeout)
-            self._distributed.all_gather_object(replies, (message, problem), group=self._group)
+            self._distributed.all_gather_object(replies, (kind, message), group=self._group)
         except RuntimeError as error:
             raise FatalError(
                 f"rank {self.rank} lost the other ranks: one has died, did not call the reward, or took over "
                 f"{self._timeout.total_seconds():g} s longer (set {TIMEOUT_VARIABLE} to wait longer). "
                 f"To score on one rank alone, use reward.score(samples). {error}"
             ) from error
-        for rank, (_, cause) in enumerate(replies):
-            if cause is not None:
+        for rank, (their_kind, cause) in enumerate(replies):
+            if their_kind == "error":
                 raise FatalError(f"rank {rank} stopped: {cause}")
+        if any(their_kind != kind for their_kind, _ in replies):
+            raise FatalError("the ranks are out of step. Each must call the same rewards, in the same order.")
         self.stopped = False
-        return [reply for reply, _ in replies]
+        return [reply for _, reply in replies]
 
 
 _ALONE = Ranks()
@@ -88,7 +97,7 @@ def current_ranks() -> Ranks:
 async def with_ranks(join: bool) -> AsyncIterator[Ranks]:
     """Run a block alone, or with the trainer's ranks, which then hear of any error in it.
 
-    A block that joins must end with an `all_gather`, to hear of theirs.
+    A block that joins must end with `finish`, to hear of theirs.
     """
     trainer = _find_trainer_ranks() if join else None
     token = _current.set(trainer or _ALONE)

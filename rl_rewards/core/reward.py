@@ -89,7 +89,8 @@ class Reward(ABC):
 
     @property
     def __name__(self) -> str:
-        return self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+        class_name: Any = type(self).__name__  # mypy takes this for the property being defined
+        return self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.__name__!r}>"  # no settings: a URL can hold a secret

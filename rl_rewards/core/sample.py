@@ -25,12 +25,12 @@ class Sample:
 
     def __post_init__(self) -> None:
         for name, value in (("prompt", self.prompt), ("completion", self.completion)):
-            if not isinstance(value, str) and not _is_chat(value):
+            if not isinstance(value, str) and not is_chat(value):
                 raise UsageError(
                     f"the {name} must be a string or a list of messages that each have a 'role', "
                     f"not {excerpt(value, 80)}"
                 )
 
 
-def _is_chat(value: object) -> bool:
+def is_chat(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(m, Mapping) and "role" in m for m in value)

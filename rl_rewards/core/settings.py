@@ -5,7 +5,7 @@ import functools
 import inspect
 from pathlib import Path
 from types import GenericAlias
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import dataclass_transform
@@ -29,7 +29,7 @@ def settings(cls: type[T]) -> type[T]:
 
     @functools.wraps(assign)
     def validate_and_assign(self: T, /, *args: Any, **kwargs: Any) -> None:
-        valid = setting_types(cls)
+        valid = setting_types(cast(Any, cls))
         for key in kwargs.keys() - valid.keys():
             raise TypeError(f"{cls.__name__} has no setting '{key}'. {suggest(key, valid)}")
         _, *given = signature.bind(self, *args, **kwargs).arguments.items()
@@ -49,7 +49,7 @@ def setting_types(cls: Any) -> dict[str, Any]:
 @functools.cache
 def _adapter(cls: Any, key: str) -> TypeAdapter[Any]:
     # In a tuple, because pydantic refuses a config for a bare dataclass such as Reward.
-    return TypeAdapter(GenericAlias(tuple, setting_types(cls)[key]), config=_RULES)
+    return TypeAdapter(cast(Any, GenericAlias(tuple, setting_types(cls)[key])), config=_RULES)
 
 
 def _validate(cls: Any, key: str, value: Any) -> Any:

@@ -35,7 +35,7 @@ def trainer_call(
             samples = _samples(reward._column_reader(), prompts, completions, columns)
             scores = await reward._run(samples)
             raise_failures(name, samples, scores)
-            gathered = await ranks.all_gather(reward._outcomes(samples, scores))
+            gathered = await ranks.finish(reward._outcomes(samples, scores))
         return scores, [outcome for outcomes in gathered for outcome in outcomes]
 
     started = time.perf_counter()
