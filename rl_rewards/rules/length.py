@@ -1,0 +1,69 @@
+"""The soft overlong penalty of DAPO (arXiv 2503.14476)."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from os import PathLike, fspath
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from rl_rewards.core.errors import UsageError, require
+from rl_rewards.core.loop import in_thread
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+from rl_rewards.core.text import full_text
+
+
+@settings
+class Length(Reward):
+    """0 up to `max_tokens - buffer`, then falling to -1 at `max_tokens` and beyond.
+
+    It counts the trainer's `completion_ids`, unless given a `tokenizer` (a name, a path or the object).
+    `buffer` defaults to a fifth of `max_tokens`.
+    """
+
+    max_tokens: PositiveInt
+    buffer: NonNegativeInt | None = None
+    tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        if self.buffer is not None and self.buffer > self.max_tokens:
+            raise UsageError(f"Length: buffer ({self.buffer}) cannot exceed max_tokens ({self.max_tokens})")
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        if isinstance(self.tokenizer, str | PathLike):
+            return require("transformers", "tokenizers").AutoTokenizer.from_pretrained(fspath(self.tokenizer))
+        return self.tokenizer
+
+    def setup(self) -> None:
+        _ = self._tokenizer
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        if self.tokenizer is None:
+            counts = [_trainer_count(sample) for sample in samples]
+        else:
+            counts = await in_thread(self._tokenizer_counts, samples)
+        return [Score(self._penalty(count), reason=f"{count} tokens") for count in counts]
+
+    def _tokenizer_counts(self, samples: Sequence[Sample]) -> list[int]:
+        texts = [full_text(sample.completion).encode(errors="replace").decode() for sample in samples]
+        return [len(ids) for ids in self._tokenizer(texts, add_special_tokens=False)["input_ids"]]
+
+    def _penalty(self, count: int) -> float:
+        buffer = self.max_tokens // 5 if self.buffer is None else self.buffer
+        excess = count - (self.max_tokens - buffer)
+        if excess <= 0:
+            return 0.0
+        return -excess / buffer if excess < buffer else -1.0
+
+
+def _trainer_count(sample: Sample) -> int:
+    ids = sample.info.get("completion_ids")
+    if ids is None or isinstance(ids, str):
+        raise UsageError(
+            "Length has no tokens to count: these samples have no completion_ids, so set `tokenizer`"
+        )
+    return len(ids)
