@@ -1,0 +1,3 @@
+from rl_rewards.cli.main import main
+
+main()

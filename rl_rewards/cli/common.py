@@ -1,0 +1,56 @@
+"""What the commands share: arguments, and messages on standard error."""
+
+import os
+import re
+import stat
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from rl_rewards.core.errors import UsageError
+from rl_rewards.files.encoding import STANDARD_INPUT
+
+# Messages quote completions, so nothing in them is markup.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+Config = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file, or a type with no settings: verifier.")
+]
+Input = Annotated[
+    Path,
+    typer.Argument(
+        metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV or Parquet; - is standard input."
+    ),
+]
+PromptColumn = Annotated[str | None, typer.Option(help="The prompt's column, if it is not 'prompt'.")]
+CompletionColumn = Annotated[
+    str | None, typer.Option(help="The column of the completion, or of a list of them.")
+]
+ReferenceColumn = Annotated[str | None, typer.Option(help="The reference's column.")]
+GroupColumn = Annotated[str | None, typer.Option(help="The column that names a sample's group.")]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Untrusted text that cannot move the cursor or recolour the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(message: str, style: str | None = None) -> None:
+    console.print(printable(message), style=style)
+
+
+def refuse_overwriting(output: Path | None, *inputs: Path | str) -> None:
+    """Stop if the output is one of the inputs under any name. None is standard output."""
+    for source in inputs:
+        try:
+            written = os.stat(output or sys.stdout.fileno())
+            read = os.stat(sys.stdin.fileno() if str(source) == STANDARD_INPUT else source)
+        except OSError:
+            continue
+        if stat.S_ISREG(written.st_mode) and os.path.samestat(written, read):
+            raise UsageError(f"the output would overwrite the input {source}. Choose another file.")

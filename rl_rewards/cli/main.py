@@ -1,0 +1,47 @@
+"""The command's entry point. Exit status: 0 done, 1 failed samples or findings, 2 bad usage or input."""
+
+import logging
+import sys
+import traceback
+import warnings
+from typing import Any
+
+import typer
+
+from rl_rewards.cli.common import say
+from rl_rewards.cli.score import score
+from rl_rewards.core.errors import RewardError, UsageError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(score)
+
+
+@app.callback()
+def _help() -> None:
+    """Score, serve and audit rewards for RL training."""
+
+
+class _ToConsole(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record), "yellow" if record.levelno >= logging.WARNING else None)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    say(f"Warning: {message}", "yellow")
+
+
+def main() -> None:
+    logger = logging.getLogger("rl_rewards")
+    logger.addHandler(_ToConsole())
+    logger.propagate = False
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="rl-rewards")
+    except RewardError as error:
+        if error.__cause__ and not isinstance(error.__cause__, RewardError | OSError | ImportError):
+            say("".join(traceback.format_exception(error.__cause__)))
+        say(f"Error: {error}", "red")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(2)

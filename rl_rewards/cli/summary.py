@@ -1,0 +1,62 @@
+"""Progress while `score` runs, and the summary when it ends."""
+
+import time
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from rl_rewards.cli.common import console, say
+from rl_rewards.core.errors import excerpt
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.files.samples import Item
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.statuses: Counter[str] = Counter()
+        self.rows = 0
+        self._sum = 0.0
+        self._started = time.perf_counter()
+        self._first_failure: tuple[str, Sample, Score] | None = None
+
+    def add(self, item: Item, scores: Sequence[Score]) -> None:
+        self.rows += 1
+        for sample, score in zip(item.samples, scores, strict=True):
+            self.statuses[score.status] += 1
+            self._sum += score.value or 0.0
+            if score.status == "failed" and not self._first_failure:
+                self._first_failure = (item.row.place, sample, score)
+
+    def show(self) -> None:
+        if self._first_failure:
+            place, sample, score = self._first_failure
+            if score.error:
+                say("".join(traceback.format_exception(score.error)))
+            say(f"First failure, {place}: {score.reason}", "red")
+            say(f"  prompt: {excerpt(sample.prompt)}\n  completion: {excerpt(sample.completion)}")
+        counts = ", ".join(f"{count:,} {status}" for status, count in self.statuses.most_common())
+        mean = f" Mean score: {self._sum / self.statuses['ok']:.4g}." if self.statuses["ok"] else ""
+        seconds = time.perf_counter() - self._started
+        say(f"Rows: {self.rows:,}, in {seconds:.1f} s. Samples: {counts or 'none'}.{mean}")
+
+
+@contextmanager
+def progress_bar(source: Path) -> Iterator[Progress]:
+    """A bar with one task that counts rows. It shows on a terminal only."""
+    columns = (BarColumn(), TextColumn("{task.completed:,} rows"), TimeElapsedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        progress.add_task("", total=_line_count(source) if console.is_terminal else None)
+        yield progress
+
+
+def _line_count(source: Path) -> int | None:
+    """The number of rows, for the one format where it is cheap to know."""
+    if source.suffix.lower() not in (".jsonl", ".ndjson") or not source.is_file():
+        return None
+    with source.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
