@@ -1,0 +1,117 @@
+"""The settings and life cycle of a reward that runs a model here: `RewardModel` and the local `Judge`."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, PositiveInt, StringConstraints
+
+from rl_rewards.core.errors import RewardError, UsageError, suggest
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.settings import settings
+from rl_rewards.models.engines import ENGINES
+from rl_rewards.models.engines.base import EngineOptions
+from rl_rewards.models.host import Host
+from rl_rewards.models.network import Network
+
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+# Importing transformers and building a model both change process-wide state, so loads take turns.
+LOADING = threading.RLock()
+
+
+def one_of(table: Mapping[str, Any]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"there is no {name!r}. {suggest(name, table)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def _dtype_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+ModelName = Annotated[
+    str,
+    StringConstraints(min_length=1),
+    BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name),
+]
+EngineName = Annotated[str, one_of(ENGINES)]
+Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
+Device = Annotated[str, BeforeValidator(lambda d: f"cuda:{d}" if isinstance(d, int) else str(d))]
+
+
+class _OrderedBySubclass:
+    """Settings that each subclass declares for itself, since an inherited field keeps its position."""
+
+    engine: EngineName
+    dtype: Dtype
+    device: Device
+    colocate: bool
+
+
+@settings
+class EngineReward(Reward, _OrderedBySubclass):
+    """A subclass calls `_start_engine` in `setup`, and in `evaluate` calls `_host` while it is `awake`."""
+
+    _: dataclasses.KW_ONLY
+    revision: str | None = None
+    trust_remote_code: bool = False
+    max_length: PositiveInt | None = None
+    device_map: str | Mapping[str, int | str] | None = None
+    tensor_parallel_size: PositiveInt = 1
+    batch_tokens: PositiveInt | None = None
+    cache_bytes: ByteSize | None = None
+    engine_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.engine == "transformers" and self.tensor_parallel_size > 1:
+            raise UsageError(
+                'tensor_parallel_size needs engine="vllm". With transformers, device_map="auto" spreads '
+                "a model over several GPUs"
+            )
+        if self.device_map is not None and self.engine != "transformers":
+            raise UsageError('device_map needs engine="transformers". Set tensor_parallel_size instead')
+        if self.device_map is not None and (self.device != "auto" or self.colocate):
+            raise UsageError("device_map places the model itself, so leave device and colocate unset")
+
+    def teardown(self) -> None:
+        if host := vars(self).pop("_host", None):
+            host.close()
+
+    @property
+    def _needs_prompt(self) -> bool:
+        return True
+
+    @property
+    def _takes_turns(self) -> bool:
+        return self.colocate
+
+    @cached_property
+    def _host(self) -> Host:
+        raise RewardError(f"'{self.__name__}' was closed during the call")  # else `_start_engine` has set it
+
+    def _start_engine(self, network: Callable[[], Network], max_length: int) -> None:
+        names = (field.name for field in dataclasses.fields(EngineOptions))
+        options = EngineOptions(**{name: getattr(self, name) for name in names} | {"max_length": max_length})
+        host = self._host_class()(self.engine, network, options)
+        try:
+            with LOADING:
+                host.start()
+        except Exception:
+            host.close()
+            raise
+        self._host = host
+
+    def _host_class(self) -> type[Host]:
+        if not self.colocate:
+            return Host
+        from rl_rewards.models.colocate import ColocatedHost
+
+        return ColocatedHost

@@ -1,0 +1,85 @@
+"""`*ForSequenceClassification`: a decoder read at its last token, or an encoder given a text pair."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from rl_rewards.core.errors import UsageError, require, suggest
+from rl_rewards.core.sample import Sample
+from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.families.base import Family, FamilyOptions, has_architecture
+from rl_rewards.models.families.layout import plain_text
+from rl_rewards.models.families.text_pair import PairLayout
+from rl_rewards.models.families.weights import backbone, take_head
+from rl_rewards.models.network import Classifier, Network, Tokens
+
+
+class SequenceClassifier(Family):
+    own_options = ("label",)
+
+    def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
+        super().__init__(checkpoint, options)
+        self._labels = self._read_labels()
+        self._label = self._choose_label(options.label)
+        self._pair = PairLayout(self.tokenizer, self.max_length) if self._is_encoder else None
+
+    @classmethod
+    def matches_config(cls, checkpoint: Checkpoint) -> bool:
+        return has_architecture(checkpoint, "ForSequenceClassification") or _has_own_code(checkpoint)
+
+    @classmethod
+    def matches_tensors(cls, names: Collection[str]) -> bool:
+        return any(name.removeprefix("base_model.model.") == "score.weight" for name in names)
+
+    def network(self) -> Network:
+        if self._is_encoder or (self.options.trust_remote_code and _has_own_code(self.checkpoint)):
+            return Classifier(self.checkpoint)
+        tensors = self.checkpoint.tensors()
+        if _has_own_code(self.checkpoint) and not has_architecture(self.checkpoint, "Classification"):
+            raise UsageError(
+                f"'{self.checkpoint.name}' needs code of its own. Read it, then set trust_remote_code=True"
+            )
+        head = take_head(self.checkpoint, tensors, "score", len(self._labels))
+        return backbone(self.checkpoint, self.config, tensors, head)
+
+    def _encode(self, sample: Sample) -> Tokens:
+        if self._pair:
+            return self._pair.encode(plain_text(sample.prompt), plain_text(sample.completion))
+        return super()._encode(sample)
+
+    def _value(self, row: Sequence[float]) -> float:
+        return row[self._label]
+
+    @cached_property
+    def _is_encoder(self) -> bool:
+        masked = require("transformers.models.auto.modeling_auto", "models").MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return self.config.model_type in masked or self.config.is_encoder_decoder
+
+    def _default_length(self) -> int | None:
+        # RoBERTa's config counts two positions that no token can use. Its tokenizer knows better.
+        return self.tokenizer.inner.model_max_length if self._is_encoder else None
+
+    def _read_labels(self) -> list[str]:
+        """A config that is silent about labels reads as two, and an adapter's is its base model's."""
+        if {"id2label", "num_labels"} & self.checkpoint.raw_config.keys() or self._is_encoder:
+            return [name for _, name in sorted(self.config.id2label.items())]
+        head = [t for name, t in self.checkpoint.tensors().items() if name.startswith("score.")]
+        return [f"LABEL_{i}" for i in range(min(map(len, head), default=1))]
+
+    def _choose_label(self, label: int | str | None) -> int:
+        labels, model = self._labels, self.checkpoint.name
+        if label is None and len(labels) > 1:
+            raise UsageError(
+                f"'{model}' has {len(labels)} labels: {', '.join(labels)}. "
+                "Set label= to the name or the index of the one that is the reward"
+            )
+        if isinstance(label, str):
+            if label not in labels:
+                raise UsageError(f"'{model}' has no label {label!r}. {suggest(label, labels)}")
+            return labels.index(label)
+        if label is not None and not 0 <= label < len(labels):
+            raise UsageError(f"label is {label}, but those of '{model}' go from 0 to {len(labels) - 1}")
+        return label or 0
+
+
+def _has_own_code(checkpoint: Checkpoint) -> bool:
+    return "AutoModelForSequenceClassification" in checkpoint.raw_config.get("auto_map", {})

@@ -1,0 +1,44 @@
+"""InternLM2's tokenizer, which the checkpoints supply only as remote code and a SentencePiece model."""
+
+from typing import Any, ClassVar
+
+from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
+
+from rl_rewards.core.errors import require
+from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.tokenizer import load_tokenizer
+
+
+def load_without_remote_code(source: Checkpoint) -> Any:
+    if source.file("tokenizer.json"):
+        return PreTrainedTokenizerFast.from_pretrained(source.location, revision=source.revision)
+    if source.file("tokenizer.model"):
+        return InternLM2Tokenizer.from_pretrained(source.location, revision=source.revision)
+    return load_tokenizer(source)
+
+
+class InternLM2Tokenizer(PreTrainedTokenizer):
+    """Plain SentencePiece. The config renames some unused pieces, to <|im_start|> and the like."""
+
+    vocab_files_names: ClassVar = {"vocab_file": "tokenizer.model"}
+
+    def __init__(self, vocab_file: str, **settings: Any) -> None:
+        self._pieces = require("sentencepiece", "models").SentencePieceProcessor(model_file=vocab_file)
+        defaults = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+        super().__init__(**defaults | settings | {"special_tokens_pattern": "bos"})
+
+    @property
+    def vocab_size(self) -> int:
+        return self._pieces.get_piece_size()
+
+    def get_vocab(self) -> dict[str, int]:
+        return {self.convert_ids_to_tokens(i): i for i in range(self.vocab_size)} | self.added_tokens_encoder
+
+    def _tokenize(self, text: str) -> list[str]:
+        return self._pieces.encode(text, out_type=str)
+
+    def _convert_token_to_id(self, token: str) -> int:
+        return self._pieces.piece_to_id(token)
+
+    def _convert_id_to_token(self, index: int) -> str:
+        return self._pieces.id_to_piece(index)

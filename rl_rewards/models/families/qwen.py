@@ -1,0 +1,82 @@
+"""Qwen2.5-Math's reward model, and its process reward model, which scores each step."""
+
+import dataclasses
+import math
+import re
+import statistics
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar
+
+from rl_rewards.core.errors import UsageError
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.text import full_text
+from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.families.base import Family, has_architecture
+from rl_rewards.models.families.layout import conversation, plain_text, turns
+from rl_rewards.models.families.weights import backbone, take_head
+from rl_rewards.models.network import Network, Outputs, Tokens
+
+_STEP_END = "<extra_0>"
+_BLANK_LINE = re.compile(r"\r?\n[ \t]*\r?\n")
+_REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
+    "min": min,
+    "mean": statistics.fmean,
+    "product": math.prod,
+    "last": lambda values: values[-1],
+}
+
+
+class QwenRM(Family):
+    adds_bos = False
+    architecture: ClassVar[str] = "Qwen2ForRewardModel"
+    head_outputs: ClassVar[int] = 1
+
+    @classmethod
+    def matches_config(cls, checkpoint: Checkpoint) -> bool:
+        return has_architecture(checkpoint, cls.architecture)
+
+    def network(self) -> Network:
+        tensors = self.checkpoint.tensors()
+        head = take_head(self.checkpoint, tensors, "score", self.head_outputs)
+        if len(head.layers) != 2 or any(bias is None for _, bias in head.layers):
+            raise UsageError(
+                f"the head of '{self.checkpoint.name}' needs a weight and a bias under score.0 and score.2"
+            )
+        return backbone(self.checkpoint, self.config, tensors, head)
+
+
+class QwenPRM(QwenRM):
+    architecture = "Qwen2ForProcessRewardModel"
+    head_outputs = 2
+    own_options = ("reduce",)
+
+    def score(self, tokens: Tokens, outputs: Outputs) -> Score:
+        if not all(math.isfinite(logit) for row in outputs for logit in row):
+            return Score.failed("the model gave a step a score that is not a finite number")
+        values = [(1 + math.tanh((right - wrong) / 2)) / 2 for wrong, right in outputs]  # their softmax
+        reduce = self.options.reduce or "min"
+        reason = "; ".join(filter(None, [f"{reduce} over {len(values)} step(s)", self._reason(tokens)]))
+        parts = {f"step_{number}": Score(value) for number, value in enumerate(values, 1)}
+        return Score.of(_REDUCTIONS[reduce](values), reason, parts)
+
+    def _encode(self, sample: Sample) -> Tokens:
+        steps = [step for step in _BLANK_LINE.split(full_text(sample.completion)) if step.strip()] or [""]
+        marked = "".join(self.tokenizer.quote(step) + _STEP_END for step in steps)
+        if self.tokenizer.has_template:
+            text = self.tokenizer.render(conversation(sample.prompt, turns(marked, "assistant")))
+        else:
+            text = plain_text(sample.prompt) + self.options.separator + marked
+        ids = self.tokenizer.encode(text)
+        marker = self.tokenizer.inner.convert_tokens_to_ids(_STEP_END)
+        while marker in ids and ids[-1] != marker:  # what follows the last step cannot change its score
+            ids.pop()
+        tokens = self._fit(ids)
+        positions = [position for position, token in enumerate(tokens.ids) if token == marker]
+        return dataclasses.replace(tokens, positions=tuple(positions[-len(steps) :]))
+
+    def _reserved_ids(self, tokenizer: Any) -> Collection[int]:
+        marker = tokenizer.convert_tokens_to_ids(_STEP_END)
+        if marker in (None, tokenizer.unk_token_id):
+            raise UsageError(f"a qwen_prm model is read at each {_STEP_END}, which its tokenizer lacks")
+        return [marker]

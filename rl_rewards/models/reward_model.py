@@ -1,0 +1,64 @@
+"""A reward model's raw score."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated
+
+from rl_rewards.core.loop import in_thread
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+from rl_rewards.models.engine_reward import (
+    LOADING,
+    Device,
+    Dtype,
+    EngineName,
+    EngineReward,
+    ModelName,
+    one_of,
+)
+from rl_rewards.models.families import FAMILIES, load_family
+from rl_rewards.models.families.base import Family, FamilyOptions, Reduction
+
+FamilyName = Annotated[str, one_of(FAMILIES)]
+
+
+@settings
+class RewardModel(EngineReward):
+    """The score that a model's authors meant. `model` is a Hub name, a folder or a file of weights."""
+
+    model: ModelName
+    engine: EngineName = "transformers"
+    family: FamilyName | None = None
+    tokenizer: ModelName | None = None
+    base: ModelName | None = None
+    dtype: Dtype = "auto"
+    device: Device = "auto"
+    colocate: bool = False
+    _: dataclasses.KW_ONLY
+    separator: str = ""
+    label: int | str | None = None
+    normalize: bool = False
+    reduce: Reduction | None = None
+
+    def setup(self) -> None:
+        with LOADING:
+            family = self._family
+        self._start_engine(family.network, family.max_length)
+
+    def teardown(self) -> None:
+        vars(self).pop("_family", None)
+        super().teardown()
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        family, host = self._family, self._host
+        inputs = await in_thread(lambda: [family.encode(sample) for sample in samples])
+        async with host.awake():
+            outputs = await host.call("score", inputs)
+        return [family.score(*pair) for pair in zip(inputs, outputs, strict=True)]
+
+    @cached_property
+    def _family(self) -> Family:
+        names = (field.name for field in dataclasses.fields(FamilyOptions))
+        return load_family(FamilyOptions(**{name: getattr(self, name) for name in names}))
