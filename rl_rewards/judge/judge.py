@@ -1,0 +1,116 @@
+"""A language model's verdict as a reward, read from its logprobs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, field
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from rl_rewards.core.errors import UsageError
+from rl_rewards.core.loop import in_thread
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import InputFile, settings
+from rl_rewards.judge import templates
+from rl_rewards.judge.labels import Labels, Reading, Scoring, label_names
+from rl_rewards.judge.prompt import Case, Prompt, View, read_template
+from rl_rewards.judge.remote import RemoteJudge, base_url
+from rl_rewards.remote.settings import HttpSettings
+from rl_rewards.remote.urls import parse_urls
+
+
+@settings
+class Judge(HttpSettings):
+    """The expected value of the label that a model gives, or with `mode="hard"` that of its likeliest label.
+
+    With `url` the model is behind an OpenAI-compatible server; without, it runs here. With two labels,
+    `parts["log_odds"]` holds the uncalibrated log-odds of the higher one.
+    """
+
+    model: str
+    url: str | Sequence[str] | None = None
+    template: str | None = None
+    labels: Annotated[Mapping[str, float], BeforeValidator(label_names)] = field(
+        default_factory=lambda: {"yes": 1, "no": 0}
+    )
+    mode: Literal["soft", "hard"] = "soft"
+    retry_seconds: NonNegativeFloat | None = 600
+    _: KW_ONLY
+    template_file: InputFile | None = None
+    rubric: str | None = None
+    system: str | None = None
+    response: View = "final"
+    max_response_chars: PositiveInt = 100_000
+    reasoning_tokens: NonNegativeInt = 0
+    calibration: Mapping[Literal["scale", "bias"], float] | None = None
+    min_label_probability: Annotated[float, Field(ge=0, le=1)] = 0.05
+    extra_body: Mapping[str, JsonValue] | None = None
+
+    def __post_init__(self) -> None:
+        if self.url is not None:
+            parse_urls(self.url)
+        calibration: dict[Any, float] = dict(self.calibration or {})
+        if calibration.get("scale", 1) <= 0:
+            raise UsageError("Judge: the calibration's scale must be above 0, or wrong answers would win")
+        labels = Labels(self.labels)
+        self._scoring = Scoring(labels.values, self.mode == "hard", self.min_label_probability, **calibration)
+        own = self._own_template()
+        template = own or templates.built_in(self.rubric, labels.ascending, self.reasoning_tokens > 0)
+        self._prompt = Prompt(template, self.system, self.response, self.max_response_chars, built_in=not own)
+
+    def _own_template(self) -> str | None:
+        """A file is read now, so that its text travels with a pickle."""
+        given = [name for name in ("template", "template_file", "rubric") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise UsageError(f"Judge takes only one of {' and '.join(given)}")
+        if self.rubric is not None and not self.rubric.strip():
+            raise UsageError("Judge: the rubric is empty")
+        template = read_template(self.template_file) if self.template_file else self.template
+        if template is not None and "{response}" not in template:
+            raise UsageError(
+                "Judge: the template has no {response}, so the judge would never see the completion. "
+                "Give a file's path as template_file, and criteria alone as rubric."
+            )
+        return template
+
+    @property
+    def _needs_reference(self) -> bool:
+        return self._prompt.uses("reference")
+
+    @property
+    def _needs_prompt(self) -> bool:
+        return self._prompt.uses("question")
+
+    @cached_property
+    def _backend(self) -> RemoteJudge:
+        assert self.url is not None
+        client = self._connect([*map(base_url, parse_urls(self.url))], self.retry_seconds, "OPENAI_API_KEY")
+        labels = Labels(self.labels)
+        return RemoteJudge(
+            client, self.model, self._prompt, labels, self.reasoning_tokens, self.extra_body or {}
+        )
+
+    def setup(self) -> None:
+        _ = self._backend
+
+    def teardown(self) -> None:
+        if backend := vars(self).pop("_backend", None):
+            backend.close()
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        cases = await in_thread(lambda: [self._prompt.case(sample) for sample in samples])
+        scores = {case: self._without_asking(case) for case in cases}
+        asked = [case for case, score in scores.items() if score is None]
+        for case, reading in zip(asked, await self._backend.read(asked), strict=True):
+            scores[case] = (
+                self._scoring.score(reading) if isinstance(reading, Reading) else Score.failed(reading)
+            )
+        return [Score.of(scores[case]) for case in cases]
+
+    def _without_asking(self, case: Case) -> Score | None:
+        if self._needs_reference and not case.reference.strip():
+            return Score(None, "skipped", "no reference")
+        if not case.response.strip():
+            return Score(min(self.labels.values()), "ok", "the response is empty")
+        return None

@@ -1,0 +1,62 @@
+"""Finding the verdict in what a judge wrote, among all the other times it said "yes"."""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+
+from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN
+from rl_rewards.judge.labels import Labels
+from rl_rewards.judge.prompt import Messages
+from rl_rewards.judge.templates import verdict_request
+from rl_rewards.remote.text import defuse
+
+_LOOK_BACK = 80  # characters
+_ANNOUNCED = re.compile(r"\b(verdict|judge?ment|rating|score|grade)( is\b|\W*:)\W*$", re.IGNORECASE)
+_NOT_A_VERDICT = re.compile(
+    r"(/|\b(of|or|not|not a) |\d[.,-])[\s\"'*]*$", re.IGNORECASE
+)  # "4/5", "yes or no"
+
+
+def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:
+    """The position of the token that gives the verdict, or None if that is not clear.
+
+    It is the label that ends the text, or the last one announced as in "Verdict: no", outside any
+    thinking. If there are both and they differ, it is not clear.
+    """
+    text = "".join(tokens)
+    start = text.rfind(THINK_CLOSE) + 1
+    if THINK_OPEN in text[start:]:
+        return None
+    words = re.sub(r"<[^\s<>]{1,40}>", lambda tag: " " * len(tag[0]), text)  # blank out tags and the EOS
+    last_word = max((match.end() for match in re.finditer(r"\w+", words)), default=0)
+    announced = closing = None
+    for position, (token, end) in enumerate(zip(tokens, accumulate(map(len, tokens)), strict=True)):
+        begin = end - len(token.lstrip())
+        label = labels.spelled_by(token)
+        if not label or begin < start or not _stands_at(label, words, begin):
+            continue
+        before = text[max(begin - _LOOK_BACK, 0) : begin]
+        if _ANNOUNCED.search(before):
+            announced = position
+        if begin + len(label) >= last_word and not _NOT_A_VERDICT.search(before):
+            closing = position
+    if announced is None or closing is None:
+        return closing if announced is None else announced
+    return announced if labels.spelled_by(tokens[announced]) == labels.spelled_by(tokens[closing]) else None
+
+
+def _stands_at(label: str, text: str, begin: int) -> bool:
+    """Whether the whole label is there as a word: not "no" in "nothing", nor "1" in "10" or "1.5"."""
+    word = re.compile(rf"(?<![A-Za-z0-9]){re.escape(label)}(?![A-Za-z0-9]|[.,]\d)", re.IGNORECASE)
+    return bool(word.match(text, begin))
+
+
+def ask_for_verdict(messages: Messages, reasoning: str, labels: Labels) -> Messages:
+    """The conversation, continued so that the next token is the verdict."""
+    # Chat templates drop a past turn's thinking, and the judge is to see its own.
+    reasoning = reasoning.replace(THINK_OPEN, "").replace(THINK_CLOSE, "")
+    return [
+        *messages,
+        {"role": "assistant", "content": defuse(reasoning)},
+        {"role": "user", "content": verdict_request(labels.ascending)},
+    ]

@@ -1,0 +1,149 @@
+"""A judge behind an OpenAI-compatible server."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from yarl import URL
+
+from rl_rewards.core.errors import RewardError
+from rl_rewards.judge.labels import Labels, Reading
+from rl_rewards.judge.prompt import Case, Messages, Prompt
+from rl_rewards.judge.reasoning import ask_for_verdict, find_verdict
+from rl_rewards.judge.vllm_server import vllm_options
+from rl_rewards.remote.client import Client, Request, together
+from rl_rewards.remote.faults import Denied, Fault, Rejected, TooLong
+from rl_rewards.remote.replicas import Preference
+from rl_rewards.remote.urls import with_route, without_route
+
+ROUTE = "/chat/completions"
+TOP_LOGPROBS = 20  # the most that OpenAI gives, and vLLM by default
+SENTINEL = -9999.0  # this or less means "not measured"
+BYTES_A_TOKEN = 1 << 14
+
+
+def base_url(url: URL) -> URL:
+    return without_route(url, ROUTE) if url.path.strip("/") else with_route(url, "/v1")
+
+
+class _Token(NamedTuple):
+    text: str
+    alternatives: list[tuple[str, float]]
+
+
+class _Reply(NamedTuple):
+    tokens: list[_Token]
+    cut_off: bool
+
+
+class RemoteJudge:
+    def __init__(
+        self,
+        client: Client,
+        model: str,
+        prompt: Prompt,
+        labels: Labels,
+        reasoning_tokens: int,
+        extra_body: Mapping[str, Any],
+    ) -> None:
+        self._client, self._model, self._prompt, self._labels = client, model, prompt, labels
+        self._reasoning_tokens, self._extra_body = reasoning_tokens, extra_body
+        self._vllm_options: Mapping[str, Any] | None = None  # not known yet
+
+    def close(self) -> None:
+        self._client.transport.close()
+
+    async def read(self, cases: Sequence[Case]) -> list[Reading | RewardError]:
+        began = time.monotonic()
+        if cases and self._vllm_options is None:
+            with suppress(Fault):  # the next call asks again; this one meets the fault by itself
+                self._vllm_options = await vllm_options(self._client, began, self._model, self._labels)
+        preferences = self._client.replicas.assign([case.question + case.reference for case in cases])
+        return await together(self._read(*job, began) for job in zip(cases, preferences, strict=True))
+
+    async def _read(self, case: Case, preference: Preference, began: float) -> Reading | RewardError:
+        for messages, note in self._prompt.attempts(case):
+            try:
+                return replace(await self._verdict(messages, preference, began), note=note)
+            except TooLong as error:
+                too_long = error
+            except RewardError as error:
+                return _explained(error)
+        return RewardError(f"the prompt is too long for the judge even with a short response. {too_long}")
+
+    async def _verdict(self, messages: Messages, preference: Preference, began: float) -> Reading:
+        if self._reasoning_tokens:
+            reply = await self._client.send(self._request(messages, reason=True), began, preference)
+            texts = [token.text for token in reply.tokens]
+            position = None if reply.cut_off else find_verdict(texts, self._labels)
+            if position is not None:
+                return self._reading(reply.tokens[position])
+            messages = ask_for_verdict(messages, "".join(texts), self._labels)
+        reply = await self._client.send(self._request(messages, reason=False), began, preference)
+        return self._reading(reply.tokens[0])
+
+    def _request(self, messages: Messages, reason: bool) -> Request[_Reply]:
+        max_tokens = self._reasoning_tokens if reason else 1
+        body = {
+            "model": self._model,
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "logprobs": True,
+            "top_logprobs": TOP_LOGPROBS,
+            **(self._vllm_options or {}),
+        }
+        if self._vllm_options and not reason:
+            body["chat_template_kwargs"] = {"enable_thinking": False}
+        body = {key: value for key, value in (body | dict(self._extra_body)).items() if value is not None}
+        return Request(ROUTE, body, _parse, (1 << 20) + BYTES_A_TOKEN * max_tokens)
+
+    def _reading(self, token: _Token) -> Reading:
+        measured = [(text, logprob) for text, logprob in token.alternatives if logprob > SENTINEL]
+        if not measured:
+            raise RewardError(
+                "the judge's top_logprobs are empty, or hold only sentinel values such as -9999"
+            )
+        if max(logprob for _, logprob in measured) > 1e-3:
+            raise RewardError(
+                "the judge's logprobs are above 0; start vLLM without a --logprobs-mode of logits"
+            )
+        return Reading(self._labels.probabilities(measured), token.text)
+
+
+def _parse(reply: Any) -> _Reply:
+    choice = reply["choices"][0]
+    tokens = (choice.get("logprobs") or {}).get("content")
+    if not tokens:
+        raise RewardError(
+            "the judge's reply has null or empty logprobs; use a model and a server that give them"
+        )
+    return _Reply([_token(token) for token in tokens], choice.get("finish_reason") == "length")
+
+
+def _token(data: Any) -> _Token:
+    alternatives = [_entry(entry) for entry in data.get("top_logprobs") or ()]
+    written = _entry(data)
+    if alternatives and all(text != written[0] for text, _ in alternatives):
+        alternatives.append(written)  # OpenAI can leave it out of its own list
+    return _Token(written[0], alternatives)
+
+
+def _entry(data: Any) -> tuple[str, float]:
+    text, logprob = data["token"], data.get("logprob")
+    if logprob is None:
+        logprob = SENTINEL
+    if not isinstance(text, str) or type(logprob) not in (int, float) or logprob != logprob:
+        raise ValueError("a token is not text, or its logprob is NaN or not a number")
+    return text, float(logprob)
+
+
+def _explained(error: RewardError) -> RewardError:
+    if isinstance(error, Denied | Rejected) and "logprob" in str(error):
+        return RewardError(
+            f"{error}. The judge needs a model that gives logprobs. "
+            f"If it gives fewer than {TOP_LOGPROBS}, say 5, set extra_body: {{top_logprobs: 5}}."
+        )
+    return error

@@ -1,0 +1,1 @@
+"""Rewards served over HTTP, and the one client that calls them."""

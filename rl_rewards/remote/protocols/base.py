@@ -1,0 +1,57 @@
+"""What a wire protocol must say: where to post, what to send, and how to read the reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from yarl import URL
+
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.remote.client import Client, Request
+
+if TYPE_CHECKING:
+    from rl_rewards.remote.remote_reward import RemoteReward
+
+
+class Protocol(ABC):
+    """Built when the reward starts, so its constructor may load a tokenizer."""
+
+    def __init__(self, reward: "RemoteReward") -> None:
+        self.reward = reward
+
+    @classmethod  # noqa: B027
+    def check(cls, reward: "RemoteReward") -> None:
+        """Refuse settings that do not suit this protocol, without loading anything."""
+
+    @staticmethod
+    @abstractmethod
+    def base_url(url: URL) -> URL:
+        """What a request's route is added to."""
+
+    @abstractmethod
+    def encode(self, samples: Sequence[Sample]) -> Sequence[Any]:
+        """All that a sample's score depends on, as data that JSON can hold. It may block."""
+
+    @abstractmethod
+    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+        """The request for some encoded samples."""
+
+    async def wants_whole_batch(self, client: Client, began: float) -> bool:
+        """Whether the server's score for a sample depends on the rest of its request."""
+        return False
+
+
+def one_each(results: Any, count: int) -> list[Any]:
+    if not isinstance(results, list):
+        raise ValueError("the scores are not a list")
+    if len(results) != count:
+        raise ValueError(f"it has {len(results)} scores for {count} samples")
+    return results
+
+
+def number(value: Any) -> Score:
+    """NaN, null and the like fail their own sample only."""
+    if type(value) in (int, float):
+        return Score.of(value)
+    return Score.failed(f"the server sent {'null' if value is None else type(value).__name__}, not a number")

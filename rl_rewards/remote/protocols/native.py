@@ -1,0 +1,49 @@
+"""`POST /v1/rewards` of `rl-rewards serve`: whole samples out, whole scores back."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from yarl import URL
+
+from rl_rewards.core.jsonl import json_line
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.remote.client import Client, Request
+from rl_rewards.remote.protocols.base import Protocol, one_each
+from rl_rewards.remote.urls import without_route
+
+ROUTE = "/v1/rewards"
+BYTES_A_SCORE = 1 << 16
+
+
+class Native(Protocol):
+    _whole_batch: bool | None = None
+
+    @staticmethod
+    def base_url(url: URL) -> URL:
+        return without_route(url, ROUTE, "/v1")
+
+    def encode(self, samples: Sequence[Sample]) -> list[Any]:
+        return [json.loads(json_line(vars(sample))) for sample in samples]
+
+    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+        def read(reply: Any) -> list[Score]:
+            return [_score(data) for data in one_each(reply["scores"], len(items))]
+
+        return Request(ROUTE, {"samples": items}, read, (1 << 20) + BYTES_A_SCORE * len(items))
+
+    async def wants_whole_batch(self, client: Client, began: float) -> bool:
+        if self._whole_batch is None:
+            question = Request(ROUTE, {"samples": []}, lambda reply: bool(reply.get("whole_batch")))
+            self._whole_batch = await client.send(question, began)
+        return self._whole_batch
+
+
+def _score(data: Any) -> Score:
+    try:
+        if isinstance(data["score"], bool):
+            raise ValueError("true or false is not a number")
+        return Score.from_dict(data)
+    except (ValueError, OverflowError) as error:
+        return Score.failed(f"the server sent a score that is not valid: {str(error)[:200]}")

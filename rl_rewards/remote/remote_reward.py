@@ -1,0 +1,164 @@
+"""A reward served over HTTP."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from rl_rewards.core.errors import UsageError, suggest
+from rl_rewards.core.groups import digest
+from rl_rewards.core.loop import in_thread
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+from rl_rewards.core.text import full_text
+from rl_rewards.remote.client import Client, together
+from rl_rewards.remote.faults import Fault, TooLong
+from rl_rewards.remote.protocols.base import Protocol
+from rl_rewards.remote.protocols.native import Native
+from rl_rewards.remote.protocols.openrlhf import OpenRLHF
+from rl_rewards.remote.replicas import Preference, Replica
+from rl_rewards.remote.settings import HttpSettings
+from rl_rewards.remote.text import SHORTEST_CUT, shorten
+from rl_rewards.remote.urls import parse_urls
+
+PROTOCOLS: dict[str, type[Protocol]] = {"openrlhf": OpenRLHF, "native": Native}
+
+TRIES_BEFORE_SPLITTING = 2
+
+
+class _Item(NamedTuple):
+    sample: Sample
+    encoded: Any
+    key: str  # equal for samples that the server cannot tell apart
+    prompt: str
+
+
+@settings
+class RemoteReward(HttpSettings):
+    """Scores from a server, or from several replicas of one.
+
+    With `batch_size=None`, each call goes out untouched as one request, for a server that normalises it.
+    """
+
+    url: str | Sequence[str]
+    protocol: str = "openrlhf"
+    retry_seconds: NonNegativeFloat | None = 600
+    _: KW_ONLY
+    batch_size: PositiveInt | None = 32
+    tokenizer: str | None = None
+
+    def __post_init__(self) -> None:
+        parse_urls(self.url)
+        self.protocol = self.protocol.strip().lower()
+        if self.protocol not in PROTOCOLS:
+            raise UsageError(f"unknown protocol '{self.protocol[:40]}'. {suggest(self.protocol, PROTOCOLS)}")
+        PROTOCOLS[self.protocol].check(self)
+
+    @cached_property
+    def _protocol(self) -> Protocol:
+        return PROTOCOLS[self.protocol](self)
+
+    @cached_property
+    def _client(self) -> Client:
+        urls = [self._protocol.base_url(url) for url in parse_urls(self.url)]
+        return self._connect(urls, self.retry_seconds, "RL_REWARDS_TOKEN")
+
+    def setup(self) -> None:
+        _ = self._client
+
+    def teardown(self) -> None:
+        vars(self).pop("_protocol", None)
+        if client := vars(self).pop("_client", None):
+            client.transport.close()
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        call = _Call(self._client, self._protocol)
+        items = await in_thread(call.encode, samples)
+        if self.batch_size is None or await call.protocol.wants_whole_batch(call.client, call.began):
+            return await call.score_whole(items)
+        return await call.score_in_batches(items, self.batch_size)
+
+
+class _Call:
+    """One `evaluate`. Its requests share a start, and so give up together in an outage."""
+
+    def __init__(self, client: Client, protocol: Protocol) -> None:
+        self.client, self.protocol = client, protocol
+        self.began = time.monotonic()
+
+    def encode(self, samples: Sequence[Sample]) -> list[_Item]:
+        pairs = zip(samples, self.protocol.encode(samples), strict=True)
+        return [_Item(sample, data, json.dumps(data), digest(sample.prompt)) for sample, data in pairs]
+
+    async def score_whole(self, items: Sequence[_Item]) -> list[Score]:
+        (preference,) = self.client.replicas.assign([items[0].prompt])
+        request = self.protocol.request([item.encoded for item in items])
+        return await self.client.send(request, self.began, preference)
+
+    async def score_in_batches(self, items: Sequence[_Item], size: int) -> list[Score]:
+        distinct = list({item.key: item for item in items}.values())
+        batches = list(_pack(distinct, self.client.replicas.assign([item.prompt for item in distinct]), size))
+        results = await together(self._score(*batch) for batch in batches)
+        scores = {
+            item.key: score
+            for (batch, _), result in zip(batches, results, strict=True)
+            for item, score in zip(batch, result, strict=True)
+        }
+        return [scores[item.key] for item in items]
+
+    async def _score(self, batch: Sequence[_Item], preference: Preference) -> list[Score]:
+        """A batch that goes wrong is halved until the bad sample is alone."""
+        request = self.protocol.request([item.encoded for item in batch])
+        if len(batch) > 1:
+            request = replace(request, tries=TRIES_BEFORE_SPLITTING)
+        try:
+            return await self.client.send(request, self.began, preference)
+        except Fault as error:
+            fault = error
+        if fault.suspect and (half := len(batch) // 2):
+            first, second = await together(self._score(b, preference) for b in (batch[:half], batch[half:]))
+            return first + second
+        if isinstance(fault, TooLong):
+            return [await self._score_shortened(batch[0].sample, preference, fault)]
+        return [Score.failed(fault)] * len(batch)
+
+    async def _score_shortened(self, sample: Sample, preference: Preference, fault: Fault) -> Score:
+        text = full_text(sample.completion)
+        limit = len(text)
+        while isinstance(fault, TooLong) and limit > SHORTEST_CUT:
+            limit = max(limit // 2, SHORTEST_CUT)
+            encoded = await in_thread(
+                self.protocol.encode, [replace(sample, completion=shorten(text, limit))]
+            )
+            try:
+                (score,) = await self.client.send(self.protocol.request(encoded), self.began, preference)
+            except Fault as error:
+                fault = error
+            else:
+                note = f"completion cut from {len(text):,} to {limit:,} characters to fit the server"
+                return replace(score, reason=f"{score.reason}; {note}".removeprefix("; "))
+        return Score.failed(fault)
+
+
+def _pack(
+    items: Sequence[_Item], preferences: Sequence[Preference], size: int
+) -> Iterator[tuple[list[_Item], Preference]]:
+    """Batches of up to `size`, each for one replica. A prompt's samples stay together if they fit."""
+    groups = defaultdict(list)
+    for item, preference in zip(items, preferences, strict=True):
+        groups[item.prompt, preference].append(item)
+    filling: dict[Replica, tuple[list[_Item], Preference]] = {}
+    for (_, preference), group in groups.items():
+        replica = preference[0]
+        for start in range(0, len(group), size):
+            piece = group[start : start + size]
+            if replica in filling and len(filling[replica][0]) + len(piece) > size:
+                yield filling.pop(replica)
+            filling.setdefault(replica, ([], preference))[0].extend(piece)
+    yield from filling.values()

@@ -1,0 +1,37 @@
+"""Making untrusted text fit to send to a server that will tokenise it."""
+
+import re
+
+CUT_MARK = "\n[...]\n"
+SHORTEST_CUT = 256  # characters
+
+# A server's tokenizer reads these as control tokens wherever they stand. Its vocabulary is unknown
+# here, so this goes by the shapes that chat models use.
+_CONTROL_TOKEN = re.compile(
+    r"""<(?= [|｜][^\s<>]{1,64}> | [^\s<>]{1,64}[|｜]>
+           | /?(?: s | SYS | bos | eos | pad | unk | mask | sop | eop | tool_call | tool_response
+                 | (?:start|end|begin|beginning)_of_\w{1,32} | (?:extra|SPECIAL)_\w{1,8} | seed:\w{1,32} )> )
+      | \[(?= \|[^\s\[\]]{1,64}\|\]
+           | /?(?: INST | SYSTEM_PROMPT | AVAILABLE_TOOLS | TOOL_[A-Z]{1,16} | UNUSED_TOKEN_\d{1,4}
+                 | s?g?MASK | CLS | SEP | PAD )\] )""",
+    re.VERBOSE,
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """Lone surrogates, which no tokenizer takes, become the replacement character."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def defuse(text: str) -> str:
+    """Break up what looks like a control token, with a space: `< |im_end|>` is only text."""
+    return _CONTROL_TOKEN.sub(r"\g<0> ", well_formed(text))
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keep `limit` characters: a quarter from the start, and the rest from the end, where the answer is."""
+    if len(text) <= limit:
+        return text
+    head = limit // 4
+    return text[:head] + CUT_MARK + text[head - limit :]
