@@ -32,10 +32,14 @@ class Sum(Reward):
     def _children(self) -> Mapping[str, Reward]:
         return self.parts if isinstance(self.parts, Mapping) else by_name(self.parts)
 
+    @property
+    def _weights(self) -> dict[str, float]:
+        if isinstance(self.weights, Sequence):
+            return dict(zip(self._children, self.weights, strict=True))
+        return dict.fromkeys(self._children, 1.0) | dict(self.weights or {})
+
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        parts = self._children
-        given = self.weights or {}
-        weights = given if isinstance(given, Mapping) else dict(zip(parts, given, strict=True))
+        parts, weights = self._children, self._weights
         columns = await side_by_side([(part._run(samples), part._takes_turns) for part in parts.values()])
         return [_add(dict(zip(parts, row, strict=True)), weights) for row in zip(*columns, strict=True)]
 
@@ -48,4 +52,4 @@ def _add(parts: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
     reason = "; ".join(
         f"{name} = {value:g} ({parts[name].reason})".removesuffix(" ()") for name, value in values.items()
     )
-    return Score.of(sum(weights.get(name, 1.0) * value for name, value in values.items()), reason, parts)
+    return Score.of(sum(weights[name] * value for name, value in values.items()), reason, parts)

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, overload
 
 from pydantic import PositiveFloat, PositiveInt
@@ -38,21 +39,27 @@ class FunctionReward(Reward):
     def _is_async(self) -> bool:
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
+    @cached_property
+    def _slots(self) -> dict[asyncio.AbstractEventLoop, asyncio.Semaphore]:
+        return {}  # shared by calls that overlap
+
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         is_async = self._is_async
+        # A plain function gets one sample at a time by default: it may not be thread-safe.
+        concurrency = self.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
+        slots = self._slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(concurrency))
         waiting = enumerate(samples)
         scores: dict[int, Score] = {}
 
         async def work() -> None:
             for position, sample in waiting:
                 try:
-                    scores[position] = await asyncio.wait_for(self._call(sample, is_async), self.timeout)
+                    async with slots:
+                        scores[position] = await asyncio.wait_for(self._call(sample, is_async), self.timeout)
                 except asyncio.TimeoutError:
                     scores[position] = Score.failed(f"no result within {self.timeout:g} s; see `timeout`")
 
-        # A plain function gets one sample at a time by default: it may not be thread-safe.
-        workers = self.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
-        await asyncio.gather(*(work() for _ in range(min(workers, len(samples)))))
+        await asyncio.gather(*(work() for _ in range(min(concurrency, len(samples)))))
         return [scores[position] for position in range(len(samples))]
 
     async def _call(self, sample: Sample, is_async: bool) -> Score:

@@ -217,7 +217,7 @@ _live: weakref.WeakValueDictionary[int, Reward] = weakref.WeakValueDictionary()
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     with ExitStack() as closing:
         for reward in list(_live.values()):
             closing.callback(reward.close)
