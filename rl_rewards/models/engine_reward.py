@@ -112,6 +112,6 @@ class EngineReward(Reward, _OrderedBySubclass):
     def _host_class(self) -> type[Host]:
         if not self.colocate:
             return Host
-        from rl_rewards.models.colocate import ColocatedHost
+        from rl_rewards.models.colocate import ColocatedHost, SharedHost
 
-        return ColocatedHost
+        return SharedHost if self.tensor_parallel_size > 1 else ColocatedHost

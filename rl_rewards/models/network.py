@@ -40,6 +40,9 @@ class Head:
                 hidden = hidden + bias.to(hidden.device)
         return hidden
 
+    def to(self, device: Any) -> "Head":
+        return Head([(w.to(device), None if b is None else b.to(device)) for w, b in self.layers])
+
 
 @dataclass(frozen=True)
 class Backbone:
@@ -56,17 +59,20 @@ class Backbone:
 
 
 @dataclass(frozen=True)
-class Classifier:
+class _Whole:
+    checkpoint: Checkpoint
+
+    @property
+    def config(self) -> Any:
+        return self.checkpoint.config
+
+
+class Classifier(_Whole):
     """A model that is run whole, with a head of its own: an encoder, or remote code."""
 
-    checkpoint: Checkpoint
 
-
-@dataclass(frozen=True)
-class LanguageModel:
+class LanguageModel(_Whole):
     """A causal language model, for the judge."""
-
-    checkpoint: Checkpoint
 
 
 Network = Backbone | Classifier | LanguageModel

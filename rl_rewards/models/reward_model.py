@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated
 
+from rl_rewards.core.errors import FatalError
 from rl_rewards.core.loop import in_thread
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -20,6 +21,7 @@ from rl_rewards.models.engine_reward import (
 )
 from rl_rewards.models.families import FAMILIES, load_family
 from rl_rewards.models.families.base import Family, FamilyOptions, Reduction
+from rl_rewards.models.network import Tokens
 
 FamilyName = Annotated[str, one_of(FAMILIES)]
 
@@ -53,12 +55,22 @@ class RewardModel(EngineReward):
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         family, host = self._family, self._host
-        inputs = await in_thread(lambda: [family.encode(sample) for sample in samples])
+        encoded = await in_thread(lambda: [_encode(family, sample) for sample in samples])
         async with host.awake():
-            outputs = await host.call("score", inputs)
-        return [family.score(*pair) for pair in zip(inputs, outputs, strict=True)]
+            outputs = iter(await host.call("score", [item for item in encoded if isinstance(item, Tokens)]))
+        return [family.score(item, next(outputs)) if isinstance(item, Tokens) else item for item in encoded]
 
     @cached_property
     def _family(self) -> Family:
         names = (field.name for field in dataclasses.fields(FamilyOptions))
         return load_family(FamilyOptions(**{name: getattr(self, name) for name in names}))
+
+
+def _encode(family: Family, sample: Sample) -> Tokens | Score:
+    """A sample that cannot be encoded fails alone, and this rank still meets the others at the engine."""
+    try:
+        return family.encode(sample)
+    except FatalError:
+        raise
+    except Exception as error:
+        return Score.failed(error)

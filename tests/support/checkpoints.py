@@ -364,7 +364,7 @@ def _internlm2_tokenizer(folder):
             i: {"content": t, "special": True, "normalized": False} for i, t in added.items()
         },
         "chat_template": BOS_AND_TURNS,
-        **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"},
+        "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>",
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return pieces

@@ -1,0 +1,153 @@
+"""RewardModel beside TRL's padded batch and length-sorted batches, from text to scores.
+
+    python -m benchmarks.reward_model
+    python -m benchmarks.reward_model --model Qwen/Qwen3-8B --random-weights --dtype bfloat16 --groups 8
+
+It uses a GPU if there is one. Every scorer gets the same samples and dtype, and must give the same scores.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.reward_model_workloads import MODEL, WORKLOADS, make_samples, save_model
+from rl_rewards import RewardModel, Sample
+
+Scorer = Callable[[Sequence[Sample]], list[float]]
+
+SORTED_BATCH_SIZE = {"cpu": 2, "cuda": 16}
+
+
+class Transformers:
+    """The usual ways to run a sequence classifier."""
+
+    def __init__(self, path: str, dtype: torch.dtype, device: str) -> None:
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+        self.model = transformers.AutoModelForSequenceClassification.from_pretrained(path, dtype=dtype).to(
+            device
+        )
+
+    def padded(self, samples: Sequence[Sample]) -> list[float]:
+        """One batch, padded on the right, as TRL's GRPOTrainer runs a reward model."""
+        return self._run(self.encode(samples)).tolist()
+
+    def length_sorted(self, samples: Sequence[Sample]) -> list[float]:
+        rows = self.encode(samples)
+        order = torch.tensor([len(row) for row in rows]).argsort()
+        batches = order.split(SORTED_BATCH_SIZE[self.model.device.type])
+        scores = torch.cat([self._run([rows[i] for i in batch]) for batch in batches])
+        return scores.cpu()[order.argsort()].tolist()
+
+    def encode(self, samples: Sequence[Sample]) -> list[list[int]]:
+        texts = [
+            self.tokenizer.apply_chat_template([*s.prompt, *s.completion], tokenize=False) for s in samples
+        ]
+        return self.tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+    def _run(self, rows: list[list[int]]) -> torch.Tensor:
+        batch = self.tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt")
+        with torch.inference_mode():
+            return self.model(**batch.to(self.model.device), use_cache=False).logits[:, 0]
+
+
+def values(reward: RewardModel) -> Scorer:
+    return lambda samples: [float(score.value) for score in reward.score(samples)]  # type: ignore[arg-type]
+
+
+def race(
+    scorers: Mapping[str, Scorer], batches: Sequence[Sequence[Sample]]
+) -> tuple[dict[str, float], float]:
+    """Each scorer's median seconds a batch, and the furthest that any score is from the first scorer's."""
+    seconds: dict[str, list[float]] = {name: [] for name in scorers}
+    furthest = 0.0
+    for samples in batches:
+        scores = []
+        for name, scorer in scorers.items():
+            start = time.perf_counter()
+            scores.append(scorer(samples))
+            seconds[name].append(time.perf_counter() - start)
+        furthest = max(furthest, (torch.tensor(scores) - torch.tensor(scores[0])).abs().max().item())
+    return {name: statistics.median(times) for name, times in seconds.items()}, furthest
+
+
+def matmul_rate(dtype: torch.dtype, device: str) -> float:
+    """The machine's best FLOPs a second, on large square matrices."""
+    size = 2048 if device == "cpu" else 8192
+    a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
+    times = []
+    for _ in range(10):
+        start = time.perf_counter()
+        torch.mm(a, b.T, out=product)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+def useful_flops(model: Any, rows: Sequence[Sequence[int]]) -> int:
+    """The weight FLOPs of the whole model for each distinct token prefix. Attention is not counted."""
+    prefixes: dict[tuple[int, int], int] = {}
+    for row in rows:
+        node = -1
+        for token in row:
+            node = prefixes.setdefault((node, token), len(prefixes))
+    linear = (module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear))
+    return 2 * len(prefixes) * sum(module.weight.numel() for module in linear)
+
+
+def compare(path: str, arguments: argparse.Namespace) -> None:
+    dtype, device = getattr(torch, arguments.dtype), "cuda" if torch.cuda.is_available() else "cpu"
+    peer = Transformers(path, dtype, device)
+    rate = matmul_rate(dtype, device)
+    print(
+        f"{device}, {arguments.dtype}, {torch.get_num_threads()} threads, matrix multiply {rate / 1e9:.0f} GFLOP/s\n"
+    )
+    print(
+        "| Workload | TRL's way | Length-sorted | RewardModel | vs TRL | vs sorted | Of matmul rate | Max diff |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
+    with RewardModel(path, dtype=arguments.dtype, device=device) as reward:
+        scorers = {"trl": peer.padded, "sorted": peer.length_sorted, "ours": values(reward)}
+        race(scorers, [make_samples("128/128", peer.tokenizer, seed=-1)[:2]])  # warm up
+        for name in arguments.workloads:
+            batches = [
+                make_samples(name, peer.tokenizer, seed, arguments.groups)
+                for seed in range(arguments.repeats)
+            ]
+            seconds, furthest = race(scorers, batches)
+            trl, by_length, ours = seconds.values()
+            share = useful_flops(peer.model, peer.encode(batches[0])) / ours / rate
+            print(
+                f"| {name} | {trl:.2f} s | {by_length:.2f} s | {ours:.2f} s | {trl / ours:.1f}x "
+                f"| {by_length / ours:.2f}x | {share:.0%} | {furthest:.0e} |",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--random-weights", action="store_true", help="fetch only the config and tokenizer")
+    parser.add_argument("--layers", type=int, help="keep only this many layers")
+    parser.add_argument("--dtype", default="bfloat16" if torch.cuda.is_available() else "float32")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--groups", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        compare(
+            save_model(Path(folder), arguments.model, arguments.layers, arguments.random_weights), arguments
+        )
+
+
+if __name__ == "__main__":
+    main()
