@@ -1,0 +1,59 @@
+"""`rl-rewards serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rl_rewards.cli.common import Config
+from rl_rewards.config.build import load
+from rl_rewards.server.options import TOKEN_VARIABLE, Options
+
+
+def serve(
+    config: Config,
+    host: Annotated[str, Option(help="Any address but loopback needs --token or --no-auth.")] = Options.host,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free port.")] = Options.port,
+    references: Annotated[
+        Path | None, Option(metavar="FILE", help="Finds the reference and other columns by the question.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="The policy's, if its chat template is not a built-in one.")
+    ] = None,
+    skipped: Annotated[
+        float | None, Option(metavar="VALUE", help="What /get_reward gives a skipped sample.")
+    ] = None,
+    scores_from: Annotated[
+        str | None, Option(metavar="PART", help="The part that OpenRLHF's dynamic filtering sees.")
+    ] = None,
+    token: Annotated[
+        str | None, Option(envvar=TOKEN_VARIABLE, help="Clients send it as ?token=... or as a bearer token.")
+    ] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="Serve any address with no token.")] = False,
+    max_batch: Annotated[
+        int, Option(min=1, help="Requests are merged up to this many samples.")
+    ] = Options.max_batch,
+    max_queue: Annotated[
+        int, Option(min=1, help="Samples waiting or being scored; more get 429.")
+    ] = Options.max_queue,
+    max_body_mb: Annotated[int, Option(min=1, help="A larger request gets 413.")] = Options.max_body_mb,
+) -> None:
+    """Serve a reward: POST /get_reward (OpenRLHF), POST /v1/rewards, GET /health, GET /metrics."""
+    from rl_rewards.server.run import run_server
+
+    logging.getLogger("rl_rewards.server").setLevel(logging.INFO)
+    options = Options(
+        host=host,
+        port=port,
+        references=references,
+        tokenizer=tokenizer,
+        skipped=skipped,
+        scores_from=scores_from,
+        token=token,
+        no_auth=no_auth,
+        max_batch=max_batch,
+        max_queue=max_queue,
+        max_body_mb=max_body_mb,
+    )
+    run_server(load(config), options)

@@ -1,0 +1,1 @@
+"""Any reward as an HTTP service."""

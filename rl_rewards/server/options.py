@@ -1,0 +1,21 @@
+"""The server's settings. The command line's help describes them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TOKEN_VARIABLE = "RL_REWARDS_TOKEN"
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str = "127.0.0.1"
+    port: int = 5000
+    references: Path | None = None
+    tokenizer: str | None = None
+    skipped: float | None = None
+    scores_from: str | None = None
+    token: str | None = field(default=None, repr=False)
+    no_auth: bool = False
+    max_batch: int = 1024
+    max_queue: int = 65_536
+    max_body_mb: int = 128

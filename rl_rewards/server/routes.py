@@ -1,0 +1,127 @@
+"""The HTTP side of the service: routes, limits and status codes."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from rl_rewards.core.errors import RewardError, UsageError, describe
+from rl_rewards.core.jsonl import json_line
+from rl_rewards.server.access import has_token
+from rl_rewards.server.options import Options
+from rl_rewards.server.service import Refusal, Service
+
+logger = logging.getLogger(__name__)
+
+_BODIES_HELD = 8  # all open requests together may hold this many bodies of the largest size
+_REPEAT_SECONDS = 10  # a thousand requests that fail alike are one line in the log
+_NO_TOKEN = "the token is missing or wrong. Add ?token=... to the URL, or send Authorization: Bearer ..."
+
+Answer = Callable[[bytes], Awaitable[dict[str, Any]]]
+
+
+class Routes:
+    def __init__(self, service: Service, options: Options) -> None:
+        self._service, self._options = service, options
+        self._max_body = options.max_body_mb << 20
+        self._open_requests = self._held_bytes = 0
+        self._stopping = False
+        self._logged: dict[str, float] = {}
+
+    def application(self) -> web.Application:
+        app = web.Application()
+        for path, answer in {
+            "/get_reward": self._service.get_reward,
+            "/v1/rewards": self._service.rewards,
+        }.items():
+            app.router.add_post(path, functools.partial(self._post, path, answer))
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        return app
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait until the accepted ones are answered."""
+        self._stopping = True
+        while self._open_requests:
+            await asyncio.sleep(0.02)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        status = "stopping" if self._stopping else "ready" if self._service.ready.is_set() else "loading"
+        return _json(200 if status == "ready" else 503, {"status": status})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        if not self._is_allowed(request):
+            return self._error("/metrics", 401, _NO_TOKEN)
+        return web.Response(body=self._service.metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _post(self, route: str, answer: Answer, request: web.Request) -> web.Response:
+        started = time.perf_counter()
+        try:
+            response = _json(200, await self._accept(request, answer))
+        except Refusal as refusal:
+            response = self._error(route, refusal.code, str(refusal))
+        except RewardError as error:
+            response = self._error(route, 400 if isinstance(error, UsageError) else 503, str(error), error)
+        except Exception as error:
+            response = self._error(route, 500, describe(error), error)
+        self._service.metrics.count_request(route, response.status, time.perf_counter() - started)
+        return response
+
+    async def _accept(self, request: web.Request, answer: Answer) -> dict[str, Any]:
+        if not self._is_allowed(request):
+            raise Refusal(401, _NO_TOKEN)
+        if self._stopping:
+            raise Refusal(503, "the server is stopping")
+        self._refuse_beyond_size(request.content_length or 0)
+        body = bytearray()
+        self._open_requests += 1
+        try:
+            while chunk := await _next_chunk(request):
+                body += chunk
+                self._held_bytes += len(chunk)
+                self._refuse_beyond_size(len(body))
+            return await answer(bytes(body))
+        finally:
+            self._open_requests -= 1
+            self._held_bytes -= len(body)
+
+    def _is_allowed(self, request: web.Request) -> bool:
+        return not self._options.token or has_token(request, self._options.token)
+
+    def _refuse_beyond_size(self, size: int) -> None:
+        limit = f"--max-body-mb {self._options.max_body_mb}"
+        if size > self._max_body:
+            raise Refusal(413, f"the body is over {limit}. Raise it, or send fewer samples a request.")
+        if self._held_bytes > _BODIES_HELD * self._max_body:
+            raise Refusal(429, f"the queue is full: its requests hold {_BODIES_HELD} times {limit}")
+
+    def _error(self, route: str, code: int, message: str, error: Exception | None = None) -> web.Response:
+        """OpenRLHF does not show the reply, so the cause has to be in our log."""
+        now, headline = time.monotonic(), message.partition("\n")[0][:200]
+        if headline not in self._logged or now - self._logged[headline] > _REPEAT_SECONDS:
+            if len(self._logged) > 1000:
+                self._logged.clear()
+            self._logged[headline] = now
+            cause = error if code == 500 else error and error.__cause__
+            traceback = None if isinstance(cause, RewardError) else cause
+            logger.error("%s answered %d: %s", route, code, message, exc_info=traceback)
+        response = _json(code, {"error": message})
+        if code == 429:
+            response.headers["Retry-After"] = "1"
+        return response
+
+
+async def _next_chunk(request: web.Request) -> bytes:
+    try:
+        return await request.content.readany()
+    except web.RequestPayloadError:
+        raise Refusal(400, "the body is cut short, or does not match its Content-Encoding") from None
+
+
+def _json(code: int, data: dict[str, Any]) -> web.Response:
+    return web.Response(status=code, body=json_line(data), content_type="application/json")

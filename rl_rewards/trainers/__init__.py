@@ -1,0 +1,7 @@
+"""Adapters for the trainers that need more than the plain call."""
+
+from rl_rewards.trainers.openrlhf import openrlhf_reward_func
+from rl_rewards.trainers.ppo import ppo_reward_model
+from rl_rewards.trainers.verl import verl_compute_score
+
+__all__ = ["openrlhf_reward_func", "ppo_reward_model", "verl_compute_score"]

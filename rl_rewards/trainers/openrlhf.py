@@ -1,0 +1,71 @@
+"""OpenRLHF's `.py` reward file."""
+
+import importlib.metadata
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rl_rewards.core.errors import UsageError, describe, require
+from rl_rewards.core.loop import run_sync
+from rl_rewards.core.reward import Reward
+from rl_rewards.rollouts.limits import OPENRLHF_ESTIMATOR, refuse_normalize, refuse_sleeping
+from rl_rewards.rollouts.numbers import Numbers
+from rl_rewards.rollouts.reader import NO_LABEL, RolloutReader
+from rl_rewards.rollouts.references import Source
+from rl_rewards.trainers.scorer import SharedScorer, check_reward
+
+logger = logging.getLogger(__name__)
+
+
+def openrlhf_reward_func(
+    reward: Reward,
+    *,
+    references: Source | None = None,
+    tokenizer: Any = None,
+    skipped: float | None = None,
+    scores_from: str | None = None,
+) -> Callable[..., Any]:
+    """A `reward_func(queries, prompts, labels)`. The options are those of `rl-rewards serve`."""
+    check_reward(reward)
+    refuse_normalize(reward, "OpenRLHF", OPENRLHF_ESTIMATOR)
+    refuse_sleeping(reward, "OpenRLHF")
+    numbers = Numbers(reward, skipped, scores_from)
+    reader = RolloutReader(reward, references, tokenizer)
+    scorer = SharedScorer(reward)
+    version = _installed_version()
+
+    # A function, because up to 0.9.0 OpenRLHF hands it to ray.remote, which takes no other callable.
+    def reward_func(
+        queries: Sequence[str], prompts: Sequence[str] | None = None, labels: Sequence[Any] | None = None
+    ) -> Any:
+        try:
+            prompts = [""] * len(queries) if prompts is None else prompts
+            labels = [NO_LABEL] * len(queries) if labels is None else labels
+            if isinstance(queries, str) or not len(queries) == len(prompts) == len(labels):
+                raise UsageError("queries, prompts and labels must be lists, with one entry a sample")
+            samples = list(map(reader.read, queries, prompts, labels))
+            return _as_read_by(version, numbers.for_openrlhf(samples, run_sync(scorer.score(samples))))
+        except Exception as error:
+            # OpenRLHF swallows the exception, and dies later of the missing reward.
+            logger.error("No reward for OpenRLHF: %s", describe(error))
+            raise
+
+    return reward_func
+
+
+def _installed_version() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("openrlhf"))[:3]))
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _as_read_by(version: tuple[int, ...] | None, reply: dict[str, Any]) -> Any:
+    if version is None or version >= (0, 9, 0):
+        return reply
+    tensor = require("torch", "models").tensor
+    if version < (0, 8, 3):
+        return tensor(reply["rewards"])
+    logs = {key: tensor(values) for key, values in reply["extra_logs"].items()}
+    return {"rewards": tensor(reply["rewards"]), "scores": tensor(reply["scores"]), "extra_logs": logs}

@@ -1,0 +1,34 @@
+"""The `reward_model` of TRL's PPO, which last shipped in TRL 1.12.0."""
+
+from typing import Any
+
+from rl_rewards.core.errors import UsageError, require
+from rl_rewards.core.reward import Reward
+from rl_rewards.rollouts.learn_template import load_tokenizer
+from rl_rewards.rollouts.limits import refuse_normalize
+from rl_rewards.rollouts.numbers import Numbers
+from rl_rewards.rollouts.reader import RolloutReader
+from rl_rewards.rollouts.references import Source, needs_reference
+from rl_rewards.trainers.scorer import check_reward
+
+
+def ppo_reward_model(
+    reward: Reward, tokenizer: Any, references: Source | None = None, *, skipped: float | None = None
+) -> Any:
+    """A module with no parameters that decodes the policy's token ids and scores the text.
+
+    `tokenizer` is the policy's. `references` is a file, a mapping from question to reference, or rows.
+    """
+    check_reward(reward)
+    refuse_normalize(reward, "TRL's PPO", "PPOConfig(whiten_rewards=True)")
+    if references is None and (needs_reference(reward) or reward._route_columns):
+        raise UsageError(
+            f"'{reward.__name__}' needs a reference or another column, and PPO passes only token ids. "
+            "Pass references=: a file, a mapping from question to reference, or the data set's rows."
+        )
+    tokenizer = load_tokenizer(tokenizer)
+    reader = RolloutReader(reward, references, tokenizer)
+    require("torch", "models")
+    from rl_rewards.trainers.ppo_module import RewardAsModel
+
+    return RewardAsModel(reward, tokenizer, reader, Numbers(reward, skipped))
