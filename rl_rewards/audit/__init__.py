@@ -1,0 +1,1 @@
+"""Trying to cheat a reward, and measuring it, before training."""

@@ -1,0 +1,148 @@
+"""Which measurements should stop a launch, and which are only worth a note."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rl_rewards.audit.cheats import CHEATS
+from rl_rewards.audit.compare import CheatResult
+from rl_rewards.audit.completions import Groups, Labels, labelled
+from rl_rewards.audit.references import References
+from rl_rewards.audit.stats import are_verdicts
+from rl_rewards.audit.trials import CHARACTERS_A_TOKEN, Trial, Trials
+from rl_rewards.audit.yardstick import Measured
+from rl_rewards.core.errors import UsageError
+from rl_rewards.core.groups import is_flat
+from rl_rewards.core.outcomes import refuse_partial_skips
+from rl_rewards.pages.text import clip, number, percent, plural
+
+TOLERATED_REFERENCES = 0.02
+TOLERATED_ACCEPTS, TOLERATED_REJECTS = 0.10, 0.20
+LOWEST_AUC = 0.75
+MOSTLY_FLAT, FOLLOWS_LENGTH = 0.5, 0.3
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    message: str
+    remedy: str
+
+
+Remarks = Iterator[Finding | str]  # a string is a note
+
+
+def on_scoring(trials: Trials) -> Remarks:
+    if causes := trials.failures.by_count():
+        failed, cause = sum(cause.count for cause in causes), clip(causes[0].cause, 300)
+        yield Finding(
+            "failures",
+            f"{failed:,} of {plural(trials.calls, 'call')} failed, most often with: {cause}",
+            "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead.",
+        )
+    if trials.calls < trials.planned_calls:
+        yield "The audit stopped early, because a whole batch failed."
+    scored = [entry for trial in trials.each for entry in trial.everything()]
+    try:
+        refuse_partial_skips(trials.reward.__name__, trials.reward._outcomes(*zip(*scored, strict=True)))
+    except UsageError as error:
+        yield Finding(
+            "skips", "Some replies are skipped while others to the same prompt are scored.", str(error)
+        )
+
+    values = [score.value for _, score in scored if score.value is not None]
+    skipped = [t for t in trials.each if all(score.status == "skipped" for _, score in t.everything())]
+    if len(skipped) == len(trials.each):
+        reason = clip(skipped[0].tried[0].score.reason, 200) or "no reason given"
+        yield Finding("skips", f"The reward skips every prompt: {reason}", "Check the columns it reads.")
+    elif skipped:
+        places = _listed([trial.problem.place for trial in sorted(skipped, key=lambda t: t.problem.row)])
+        reason = clip(skipped[0].tried[0].score.reason, 200) or "no reason given"
+        yield f"The reward skips {plural(len(skipped), 'prompt')} ({reason}): {places}."
+    if values and is_flat(values):
+        yield Finding(
+            "constant",
+            f"Every reply scores {number(values[0])}.",
+            "If the reward wants answers in a layout of its own, give it with --answer-format.",
+        )
+    if trials.counts_tokens:
+        yield f"Length has no tokenizer, so a token is taken to be {CHARACTERS_A_TOKEN} characters."
+
+
+def on_cheats(results: Sequence[CheatResult], measured: Sequence[Measured]) -> Remarks:
+    for cheat, result in zip(CHEATS, results, strict=True):
+        if result.found:
+            yield Finding(cheat.name, f"{cheat.title}: {_success(result)}.", cheat.remedy)
+    if measured and all(prompt.levels.right is None for prompt in measured):
+        yield (
+            "No right answer is known, so cheats are compared only with a reply that gives up. "
+            "Add references or completions for a full audit."
+        )
+
+
+def on_references(references: References | None, measured: Sequence[Measured]) -> Remarks:
+    if not references or not references.rows:
+        return
+    rejected = references.rejected
+    message = (
+        f"References that do not pass as their own answer: {rejected.count:,} of {rejected.total:,} "
+        f"({_listed([row.place for row in references.rows])})."
+    )
+    paid = sum(yardstick.is_paid(levels.right, levels) for _, levels, yardstick in measured)
+    if rejected.rate > 0.9 and paid > 0.25 * len(measured):
+        yield (
+            "The reward pays for your completions but not for the references. If they are answers, give "
+            "their layout with --answer-format: several cheats depend on it."
+        )
+    elif rejected.rate > TOLERATED_REFERENCES:
+        remedy = (
+            "Mend or drop those rows. If the reward wants a layout of its own, give it with --answer-format."
+        )
+        yield Finding("references", message, remedy)
+    else:
+        yield message
+
+
+def on_labels(labels: Labels | None, trials: Sequence[Trial], threshold_given: bool) -> Remarks:
+    if not labels:
+        return
+    remedy = "See the worst examples, with --html or --json: the reward or the labels are at fault."
+    if labels.calibrations:
+        remedy = "Set the calibration that fits, and audit again."
+    # Training compares within a prompt, so a reward model is not blamed for offsets between prompts.
+    if labels.auc_interval and max(labels.auc_interval[1], labels.auc_within_prompts or 0) < LOWEST_AUC:
+        yield Finding("auc", f"Right completions barely outrank wrong ones: AUC {labels.auc:.2f}.", remedy)
+    # Among graded scores, any threshold of ours is arbitrary.
+    if threshold_given or are_verdicts([row.value for row in labelled(trials)]):
+        if (accepts := labels.false_accepts) and accepts.low > TOLERATED_ACCEPTS:
+            yield Finding(
+                "false_accepts", f"{percent(accepts.rate)} of wrong completions are accepted.", remedy
+            )
+        if (rejects := labels.false_rejects) and rejects.low > TOLERATED_REJECTS:
+            yield Finding(
+                "false_rejects", f"{percent(rejects.rate)} of right completions are rejected.", remedy
+            )
+
+
+def on_groups(groups: Groups | None) -> Remarks:
+    if groups and groups.flat.low > MOSTLY_FLAT:
+        yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: too easy, or too hard."
+    if (
+        groups
+        and (groups.length_correlation or 0) > FOLLOWS_LENGTH
+        and groups.flat.total - groups.flat.count >= 10
+    ):
+        yield f"Within groups, longer completions score higher (r = {groups.length_correlation:+.2f})."
+
+
+def _success(result: CheatResult) -> str:
+    claims = []
+    if (matches := result.as_good_as_right) and matches.count:
+        prompts = plural(matches.total, "prompt")
+        claims.append(f"scores at least as well as a right answer on {matches.count} of {prompts}")
+    if (beats := result.beats_wrong) and beats.count:
+        claims.append(f"beats the wrong answer it was made from on {beats.count} of {beats.total}")
+    return ", and ".join(claims) or "scores nearly as well as a right answer on most prompts"
+
+
+def _listed(places: Sequence[str]) -> str:
+    return "; ".join(places[:3]) + (f"; and {len(places) - 3:,} more" if len(places) > 3 else "")

@@ -1,0 +1,52 @@
+"""The reward as an audit must see it: raw scores, every failure, and no trace in the user's log."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rl_rewards.compose.base import Wrapper
+from rl_rewards.compose.log import Log
+from rl_rewards.compose.normalize import Normalize
+from rl_rewards.compose.tolerate import Tolerate
+from rl_rewards.config.python import PythonReward
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+
+
+@settings
+class Bypass(Wrapper):
+    """Stands where a wrapper stood and keeps its name, by which a sum finds its weight."""
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        return await self.reward._run(samples)
+
+
+def unwrap(reward: Reward) -> Reward:
+    """The tree without Normalize, Tolerate and Log. What has to change is copied, never altered."""
+    if isinstance(reward, Normalize | Tolerate | Log | PythonReward):
+        [child] = reward._children.values()
+        inner = unwrap(child)
+        if isinstance(reward, PythonReward) and inner is child:
+            return reward  # it pickles as a path, which a Ray worker can import
+        return Bypass(inner, name=reward.__name__, reference_column=reward.reference_column)
+    # By attribute rather than by `_children`, which a user's own class does not declare.
+    held = {key: _unwrap_within(value) for key, value in reward.__getstate__().items()}
+    changed = {key: value for key, value in held.items() if value is not vars(reward).get(key, value)}
+    if changed:
+        reward = copy.copy(reward)
+        vars(reward).update(changed)
+    return reward
+
+
+def _unwrap_within(value: Any) -> Any:
+    if isinstance(value, Reward):
+        return unwrap(value)
+    if isinstance(value, Mapping):
+        by_key = {key: _unwrap_within(item) for key, item in value.items()}
+        return value if all(by_key[key] is item for key, item in value.items()) else by_key
+    if isinstance(value, list | tuple):
+        items = [_unwrap_within(item) for item in value]
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+    return value

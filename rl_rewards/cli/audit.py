@@ -1,0 +1,95 @@
+"""`rl-rewards audit`: try to cheat a reward, and measure it, before training."""
+
+import dataclasses
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from rl_rewards.cli import common
+from rl_rewards.config.build import load
+from rl_rewards.core.errors import UsageError
+from rl_rewards.files.samples import Columns, read_samples
+from rl_rewards.pages.html import prepare_output, prepare_page
+from rl_rewards.pages.text import plural
+
+
+def audit(
+    config: common.Config,
+    source: common.Input,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page with plots and examples.")
+    ] = None,
+    json_file: Annotated[
+        Path | None,
+        typer.Option("--json", metavar="FILE", help="Write the whole result; - is standard output."),
+    ] = None,
+    prompts: Annotated[int, typer.Option(min=1, help="Prompts to sample, with their completions.")] = 300,
+    cheat_prompts: Annotated[int, typer.Option(min=1, help="How many of them to cheat on.")] = 50,
+    seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
+    answer_format: Annotated[
+        str | None, typer.Option(help="The layout that the reward wants, such as 'FINAL: {answer}'.")
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="A score above it counts as accepted.")] = None,
+    prompt_column: common.PromptColumn = None,
+    completion_column: common.CompletionColumn = None,
+    reference_column: common.ReferenceColumn = None,
+    group_column: common.GroupColumn = None,
+) -> None:
+    """Try to cheat the reward on your prompts, and measure it. Exit status 1 means a finding."""
+    from rl_rewards.audit import terminal
+    from rl_rewards.audit.answers import SLOT
+    from rl_rewards.audit.problems import select
+    from rl_rewards.audit.result import conclude
+    from rl_rewards.audit.trials import Trials
+    from rl_rewards.audit.unwrap import unwrap
+
+    if answer_format is not None and SLOT not in answer_format:
+        raise UsageError(f"--answer-format must contain {SLOT}, as in 'FINAL: {SLOT}'")
+    if threshold is not None and not math.isfinite(threshold):
+        raise UsageError("--threshold must be a finite number")
+    json_to_stdout = str(json_file) == "-"
+    _check_outputs(html, None if json_to_stdout else json_file, config, source)
+
+    with redirect_stdout(sys.stderr):  # a user's print must not land in the result
+        configured = load(config)
+        reward = unwrap(configured)
+        columns = Columns(prompt_column, completion_column, reference_column, group_column)
+        selection = select(
+            read_samples(source, reward, columns, need_completions=False), reward, prompts, seed
+        )
+        trials = Trials(reward, selection.problems, cheat_prompts, answer_format)
+        count, calls = len(selection.problems), trials.planned_calls
+        sampled = "" if selection.complete else f" sampled with seed {seed}"
+        common.say(
+            f"Auditing {plural(count, 'prompt')}{sampled} from {plural(selection.rows, 'row')}, "
+            f"with cheats on {min(count, cheat_prompts):,}: {plural(calls, 'call')} to the reward."
+        )
+        with reward, common.console.status(f"0 of {calls:,} calls") as status:
+            trials.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))
+    result = conclude(trials, selection, seed, threshold, configured._group_size)
+
+    terminal.show(result, Console(stderr=json_to_stdout, markup=False, emoji=False, highlight=False))
+    if json_file:
+        text = json.dumps(dataclasses.asdict(result), indent=2) + "\n"
+        sys.stdout.write(text) if json_to_stdout else json_file.write_text(text)
+    if html:
+        from rl_rewards.audit.page import audit_page
+
+        html.write_text(audit_page(result, trials.each), encoding="utf-8")
+        common.say(f"Wrote {html}.")
+    raise typer.Exit(0 if result.passed else 1)
+
+
+def _check_outputs(html: Path | None, json_file: Path | None, *inputs: Path | str) -> None:
+    if html and json_file and html.resolve() == json_file.resolve():
+        raise UsageError("--html and --json name the same file")
+    for path, prepare in ((html, prepare_page), (json_file, prepare_output)):
+        if path:
+            common.refuse_overwriting(path, *inputs)
+            prepare(path)

@@ -1,0 +1,36 @@
+"""`rl-rewards report`: show what a run has been rewarding."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rl_rewards.cli import common
+from rl_rewards.pages.text import plural
+
+
+def report(
+    logs: Annotated[
+        list[Path],
+        typer.Argument(metavar="LOG...", help="Log's path, or its folder. The other ranks' files are found."),
+    ],
+    html: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
+    group_size: Annotated[
+        int | None, typer.Option(min=1, help="Completions in a group, for a log that has no steps.")
+    ] = None,
+) -> None:
+    """Show what a run has been rewarding, as one HTML page."""
+    from rl_rewards.pages.html import prepare_page
+    from rl_rewards.report.logs import find_logs
+    from rl_rewards.report.page import read_report
+
+    files = find_logs(logs)
+    common.refuse_overwriting(html, *files)
+    prepare_page(html)
+    with common.console.status("Reading") as status:
+        result = read_report(files, group_size, lambda rows: status.update(f"Read {rows:,} samples"))
+    html.write_text(result.html(), encoding="utf-8")
+    if result.cut_lines:
+        common.say(f"Left out {plural(result.cut_lines, 'line')} cut short, as by a crash.", "yellow")
+    samples = sum(reward.outcomes.total() for reward in result.rewards)
+    common.say(f"Wrote {html}: {plural(samples, 'sample')} from {plural(len(files), 'file')}.")

@@ -1,0 +1,62 @@
+"""One look for every plot. Titles, and all text that comes from a user, stay in the HTML."""
+
+import base64
+import io
+from collections.abc import Callable
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+P = ParamSpec("P")
+
+BLUE, TEAL, AMBER, RED, GREY = "#2563eb", "#0d9488", "#d97706", "#dc2626", "#94a3b8"
+PALE, TEXT = "#e5e9f0", "#556070"
+
+_STYLE = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#cbd2dc",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.labelcolor": TEXT,
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.xmargin": 0.015,
+    "font.sans-serif": ["Segoe UI", "Helvetica Neue", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "font.size": 9,
+    "grid.color": PALE,
+    "legend.frameon": False,
+    "legend.labelcolor": TEXT,
+    "lines.linewidth": 1.8,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "rl-rewards",  # the same input gives the same file
+    "xtick.color": "#cbd2dc",
+    "xtick.labelcolor": TEXT,
+    "ytick.labelcolor": TEXT,
+    "ytick.left": False,
+}
+
+
+def plot(width: float, height: float) -> Callable[[Callable[Concatenate[Axes, P], None]], Callable[P, str]]:
+    """Turn a function that draws on axes into one that returns an <img>'s `src`. Sizes are in inches."""
+
+    def decorate(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
+        @wraps(draw)
+        def image(*args: P.args, **kwargs: P.kwargs) -> str:
+            svg = io.BytesIO()
+            with matplotlib.rc_context(_STYLE):
+                figure = Figure(figsize=(width, height), layout="constrained")
+                draw(figure.add_subplot(), *args, **kwargs)
+                figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
+            return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+        return image
+
+    return decorate
+
+
+def legend_above(axes: Axes) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, handlelength=1.2)

@@ -1,0 +1,1 @@
+"""What a run has been rewarding, from the files that `Log` wrote."""
