@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from rl_rewards.core.errors import RewardError
+
 T = TypeVar("T")
 
 _UNWIND_SECONDS = 0.5  # what cancelled work gets to clean up after Ctrl-C
@@ -75,6 +77,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._stopping, self._stopped = threading.Lock(), False
         threading.Thread(target=self._serve, name="rl-rewards-worker", daemon=True).start()
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
@@ -85,18 +88,23 @@ class Worker:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(context.run(function, *args))
-                except (StopIteration, SystemExit, KeyboardInterrupt) as error:
+                except (StopIteration, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
                     # Raised as they are, these would stall the waiting task or stop the shared loop.
                     future.set_exception(as_ordinary(error))
                 except BaseException as error:
                     future.set_exception(error)
 
-        self._jobs.put(job)
+        with self._stopping:
+            if self._stopped:
+                raise RewardError("the reward was closed during the call")
+            self._jobs.put(job)
         return await asyncio.wrap_future(future)
 
     def stop(self) -> None:
         """End the thread after the jobs it already has."""
-        self._jobs.put(None)
+        with self._stopping:
+            self._stopped = True
+            self._jobs.put(None)
 
     def _serve(self) -> None:
         while job := self._jobs.get():

@@ -58,4 +58,5 @@ def _validate(cls: Any, key: str, value: Any) -> Any:
     except ValidationError as error:
         # The value is left out, and so is the chained error that shows it: it may be a secret.
         problems = dict.fromkeys(item["msg"].removeprefix("Value error, ") for item in error.errors())
-        raise UsageError(f"{cls.__name__}: bad '{key}': {'; or '.join(problems)}") from None
+        hint = ". A function becomes one with as_reward." if any("of Reward" in p for p in problems) else ""
+        raise UsageError(f"{cls.__name__}: bad '{key}': {'; or '.join(problems)}{hint}") from None

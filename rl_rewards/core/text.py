@@ -20,7 +20,7 @@ def content(message: Message) -> str:
 
 def reasoning(message: Message) -> str | None:
     """The thinking that a trainer's parser moved out of the content, if it did."""
-    return next((message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)), None)
+    return next((str(message[key]) for key in _REASONING_KEYS if message.get(key)), None)
 
 
 def question(prompt: Text) -> str:

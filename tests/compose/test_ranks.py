@@ -1,0 +1,134 @@
+"""Two real processes, joined by gloo as a trainer's ranks are. This file is also their script."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rl_rewards import Normalize, RewardError, Sum, Tolerate
+from tests.support.commands import environment, free_port
+from tests.support.rewards import Slow, number, samples, values
+
+pytestmark = pytest.mark.slow
+
+NUMBERS = ["1", "2", "4", "9", "0", "5", "5", "7"]
+
+
+def two_parts(rank):
+    """The parts finish in one order on rank 0 and in the other on rank 1."""
+    plain = Slow(lambda sample: float(sample.completion), seconds=0.3 * rank)
+    squared = Slow(lambda sample: float(sample.completion) ** 2, seconds=0.3 * (1 - rank))
+    return Sum({"plain": Normalize(plain), "squared": Normalize(squared)}, {"squared": 10})
+
+
+def scenarios(rank):
+    def call(reward, prompts, completions, cut, **columns):
+        mine = slice(cut) if rank == 0 else slice(cut, None)
+        try:
+            return reward(prompts=list(prompts)[mine], completions=completions[mine], **columns)
+        except RewardError as error:
+            return str(error)
+
+    if rank == 0:
+        yield "alone", values(Normalize(number, scale=False), samples("1", "3"))
+        yield "plain call alone", number(prompts=["p"], completions=["1"])
+    yield "halves", call(Normalize(number), "aaaa", NUMBERS[:4], 2)
+    yield "two parts", call(two_parts(rank), "aaaa", NUMBERS[:4], 2)
+    yield "neighbours", call(Normalize(number, group_size=4), "a" * 8, NUMBERS, 3)
+    yield "no samples", call(Normalize(number), "aaaa", NUMBERS[:4], 4)
+    yield "failure", call(Normalize(number), "aa", ["1", "boom"], 1)
+    strict = Sum([Normalize(number), Normalize(Tolerate(number, max_rate=0)), Normalize(number)])
+    yield "early error", call(strict, "aa", ["1", "boom"], 1)
+    yield "bad input", call(Normalize(number), "aa", ["1", None], 1)
+    metrics = {}
+    yield "half skipped", call(number, "aa", ["1", "skip"], 1, log_metric=metrics.__setitem__)
+    call(number, "aabbbb", ["1", "1", "1", "1", "2", "2"], 4, log_metric=metrics.__setitem__)
+    yield "flat groups", metrics["rewards/number/rate/flat_groups"]
+    if rank == 0:
+        yield "rank gone", call(Normalize(number), "aa", ["1", "2"], 1)
+
+
+def launch(folder, mode, **variables):
+    variables |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sys.executable, __file__, mode]
+    ranks = [subprocess.Popen(command, cwd=folder, env=environment(RANK=rank, **variables)) for rank in "01"]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("ranks"), "scenarios")
+
+
+def standardized(numbers):
+    numbers = np.array(numbers, dtype=float)
+    return (numbers - numbers.mean()) / numbers.std(ddof=1)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "expected"),
+    [
+        ("halves", standardized(NUMBERS[:4])),
+        ("no samples", standardized(NUMBERS[:4])),
+        ("two parts", standardized([1, 2, 4, 9]) + 10 * standardized([1, 4, 16, 81])),
+        ("neighbours", [*standardized(NUMBERS[:4]), *standardized(NUMBERS[4:])]),
+    ],
+)
+def test_split_groups_get_the_one_process_values(ranks, scenario, expected):
+    assert ranks[0][scenario] + ranks[1][scenario] == pytest.approx(list(expected))
+
+
+@pytest.mark.parametrize(
+    ("scenario", "cause"),
+    [("failure", "boom"), ("early error", "max_rate"), ("bad input", "must be a string")],
+)
+def test_an_error_on_one_rank_stops_both_with_its_cause(ranks, scenario, cause):
+    assert ranks[0][scenario].startswith("rank 1 stopped")
+    assert all(cause in rank[scenario] for rank in ranks)
+
+
+def test_scoring_on_rank_zero_alone_returns(ranks):
+    assert (ranks[0]["alone"], ranks[0]["plain call alone"]) == ([-1, 1], [1])
+
+
+def test_checks_and_metrics_see_whole_groups(ranks):
+    assert all("skipped only part" in rank["half skipped"] for rank in ranks)
+    assert [rank["flat groups"] for rank in ranks] == [0.5, 0.5]
+
+
+def test_a_rank_that_has_died_is_an_error(ranks):
+    assert "lost the other ranks" in ranks[0]["rank gone"]
+
+
+def test_a_rank_that_never_calls_is_an_error_after_the_timeout(tmp_path):
+    assert "RL_REWARDS_RANK_TIMEOUT" in launch(tmp_path, "absent", RL_REWARDS_RANK_TIMEOUT="2")[0]["absent"]
+
+
+def one_absent(rank):
+    if rank == 0:
+        with pytest.raises(RewardError) as raised:
+            Normalize(number)(prompts=["p"], completions=["1"])
+        yield "absent", str(raised.value)
+    while rank == 1 and not Path("0.json").exists():
+        time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    import torch.distributed
+
+    torch.distributed.init_process_group("gloo")
+    me = torch.distributed.get_rank()
+    Path(f"{me}.json").write_text(
+        json.dumps(dict(scenarios(me) if sys.argv[1] == "scenarios" else one_absent(me)))
+    )
+    os._exit(0)

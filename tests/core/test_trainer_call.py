@@ -1,0 +1,89 @@
+import math
+import warnings
+from types import SimpleNamespace
+
+import pytest
+
+from rl_rewards import Cascade, RewardError, Sample, Sum, Tolerate, Verifier
+from tests.support.rewards import Slow, characters, number
+
+
+def test_columns_become_the_samples_fields():
+    reward = Slow(lambda sample: 1)
+    state = SimpleNamespace(global_step=7)
+    reward(
+        prompts=["p"], completions=["c"], completion_ids=[[5]], answer=["4"], group=[3], trainer_state=state
+    )
+    assert reward.seen == [Sample("p", "c", "4", 3, {"completion_ids": [5], "step": 7})]
+
+
+@pytest.mark.parametrize("column", ["reference", "solution", "answer", "label", "ground_truth"])
+def test_the_reference_comes_from_the_one_column_present(column):
+    assert Verifier()(prompts=["p", "p"], completions=["4", "5"], **{column: ["4", "4"]}) == [1, 0]
+
+
+@pytest.mark.parametrize("columns", [{"gold": ["4"]}, {"answer": ["4"], "solution": ["5"]}])
+def test_no_reference_column_or_several_is_an_error_that_names_the_option(columns):
+    with pytest.raises(RewardError, match="reference_column") as raised:
+        Tolerate(Sum([Verifier()]))(prompts=["p"], completions=["4"], **columns)
+    assert all(column in str(raised.value) for column in columns)
+
+
+def test_reference_column_applies_to_its_own_branch():
+    row = {"prompts": ["p"], "completions": ["4"], "answer": ["4"], "solution": ["5"]}
+    assert Sum([Verifier()], reference_column="answer")(**row) == [1]
+    parts = {"a": Verifier(reference_column="answer"), "s": Verifier(reference_column="solution")}
+    assert Sum(parts, weights={"a": 10})(**row) == [10]
+    with pytest.raises(RewardError, match="Did you mean 'answer'"):
+        Verifier(reference_column="anser")(**row)
+
+
+def test_a_reward_that_may_not_need_the_reference_is_warned_of_several():
+    with pytest.warns(UserWarning, match="several columns"):
+        assert characters(prompts=["p"], completions=["ab"], answer=["4"], label=["x"]) == [2]
+
+
+def test_columns_must_be_as_long_as_the_batch():
+    with pytest.raises(RewardError, match="'answer' has 1 entries for 2 completions"):
+        characters(prompts=["p", "p"], completions=["a", "b"], answer=["4"])
+
+
+def logged(reward, prompts, completions):
+    metrics, extras = {}, {}
+    reward(
+        prompts=prompts, completions=completions, log_metric=metrics.__setitem__, log_extra=extras.__setitem__
+    )
+    return {key.removeprefix("rewards/r/"): value for key, value in metrics.items()}, extras
+
+
+@pytest.mark.filterwarnings("ignore:.*masked a sample")
+def test_metrics_have_the_right_values_and_always_the_same_keys():
+    reward = Tolerate(Cascade([number, characters]), name="r")
+    metrics, extras = logged(reward, list("aabbcc"), ["1", "1", "2", "0.25", "boom", "3"])
+    assert metrics.pop("seconds") > 0
+    assert metrics == pytest.approx(
+        {
+            "rate/ok": 5 / 6,
+            "rate/masked": 1 / 6,
+            "rate/tolerated": 1 / 6,
+            "rate/skipped": 0,
+            "rate/failed": 0,
+            "rate/flat_groups": 2 / 3,
+            "parts/number": 7.25 / 5,
+            "parts/characters": 4,
+        }
+    )
+    assert extras["r/reason"][4].startswith("masked: number: ValueError")
+    for completions in (["1"], []):
+        other, _ = logged(reward, ["a"] * len(completions), completions)
+        assert other.keys() == {*metrics, "seconds"}
+        assert math.isnan(other["parts/characters"])
+
+
+def test_masking_warns_once():
+    reward = Tolerate(number)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            assert reward(prompts=["p", "p"], completions=["1", "boom"]) == [1, None]
+    assert ["one Sum" in str(warning.message) for warning in caught] == [True]

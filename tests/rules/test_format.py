@@ -1,0 +1,62 @@
+import pytest
+
+from rl_rewards import Format, RewardError
+from tests.support.rewards import samples, values
+
+
+def turn(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+TOOL = {"role": "tool", "content": "<think> from a web page"}
+
+
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        ("<think>a</think>4", 1),
+        ("\n<think>\na\n</think>\n\n<answer>4</answer>\n", 1),
+        ("a\n</think>\n4", 1),
+        ([turn("4", reasoning_content="a")], 1),
+        ([turn("<think>a</think>", tool_calls=[{}]), TOOL, turn("4")], 1),
+        ("4", 0),
+        ("", 0),
+        ([], 0),
+        ("<think>a", 0),
+        ("<think>a</think> ", 0),
+        ("4 <think>a</think>4", 0),
+        ("<think><think>a</think>4", 0),
+        ("<think>a</think>4</think>4", 0),
+        ("<think>a</think><answer>4", 0),
+        ([turn("", reasoning_content="a")], 0),
+        ([turn("4", reasoning_content=None)], 0),
+        ([turn("4", reasoning_content="")], 0),
+        ([turn("<think>b</think>4", reasoning_content="a")], 0),
+        ([turn("<think>a</think>"), TOOL], 0),
+    ],
+)
+def test_thinking_then_an_answer(completion, expected):
+    assert values(Format(), samples(completion)) == [expected]
+
+
+def test_answer_tags_can_be_demanded():
+    replies = [
+        "<answer>4</answer>",
+        "4",
+        "<answer> </answer>",
+        "</answer>4<answer>",
+        "<answer>4</answer> or 5",
+    ]
+    assert values(Format(think=False, answer=True), samples(*replies)) == [1, 0, 0, 0, 0]
+    assert values(Format(answer=True), samples("<think><answer>4</answer></think>4")) == [0]
+
+
+def test_a_pattern_is_searched_for_across_lines():
+    assert values(Format(r"^Plan:.*\\boxed\{\d+\}"), samples("Plan:\n\\boxed{4}.", "\\boxed{4}")) == [1, 0]
+    with pytest.raises(RewardError, match="not a regular expression"):
+        Format("(")
+
+
+def test_a_completion_that_makes_the_pattern_backtrack_scores_zero():
+    (score,) = Format(r"^(a|aa)+$").score(samples("a" * 200 + "b"))
+    assert (score.value, score.reason) == (0, "the pattern did not match within 1 s")

@@ -1,0 +1,73 @@
+"""Small rewards for tests. They live in a module of their own so that other processes can import them."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from rl_rewards import Reward, Sample, Score, as_reward
+from rl_rewards.core.text import full_text
+
+
+@as_reward
+def characters(sample):
+    return len(full_text(sample.completion))
+
+
+@as_reward
+def checksum(sample):
+    """Differs between nearly any two completions of a random model."""
+    return sum(map(ord, full_text(sample.completion))) % 97
+
+
+@as_reward
+async def number(sample):
+    """The completion is the score: "skip" is skipped, and other text fails."""
+    return None if sample.completion == "skip" else float(sample.completion)
+
+
+class Slow(Reward):
+    """Scores with `function` after a pause, and keeps the samples it was given."""
+
+    def __init__(self, function, seconds=0.0):
+        self.function, self.seconds, self.seen = function, seconds, []
+
+    async def evaluate(self, samples):
+        self.seen += samples
+        await asyncio.sleep(self.seconds)
+        return [self.function(sample) for sample in samples]
+
+
+class Traced(Reward):
+    """Scores a number, gives its process as the reason, and lists the processes that started it."""
+
+    def __init__(self, folder, seconds=0.0):
+        self.folder, self.seconds = Path(folder), seconds
+
+    def setup(self):
+        (self.folder / f"started-{os.getpid()}").touch()
+
+    async def evaluate(self, samples):
+        (self.folder / f"busy-{os.getpid()}").touch()
+        if any(sample.completion == "crash" for sample in samples):
+            os._exit(1)
+        await asyncio.sleep(self.seconds * len(samples))
+        while (self.folder / "hold").exists():
+            await asyncio.sleep(0.05)
+        return [Score(float(sample.completion), reason=str(os.getpid())) for sample in samples]
+
+
+def samples(*completions, prompt="question", **fields):
+    return [Sample(prompt, completion, **fields) for completion in completions]
+
+
+def values(reward, batch):
+    return [score.value for score in reward.score(batch)]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition was never met"
+        time.sleep(0.02)
+    return result
