@@ -15,7 +15,7 @@ MAX_DEPTH = 100
 
 _CHUNK = 1 << 16
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with `cat` keep their byte-order marks
-_ARRAY_OF_ROWS = re.compile(r"\[\s*[\[\]{]")
+_FIRST_INSIDE = re.compile(r"\[\s*(\S)")
 _LOG_LINE = '{"log_version"'
 _decode = json.JSONDecoder().raw_decode
 
@@ -25,7 +25,7 @@ def json_rows(head: str, file: TextIO, name: str) -> Iterator[Row]:
     cursor = _Cursor(head, file, name)
     in_array = False
     while first := cursor.skip_gap():
-        if first == "]" if in_array else _ARRAY_OF_ROWS.match(cursor.text, cursor.at):
+        if first == "]" if in_array else first == "[" and cursor.at_array_of_rows():
             in_array = not in_array
             cursor.move_to(cursor.at + 1)
         elif row := cursor.read_row():
@@ -38,6 +38,7 @@ class _Cursor:
     def __init__(self, text: str, file: TextIO, name: str) -> None:
         self.text, self.at = text, 0
         self._file, self._name, self._line = file, name, 1
+        self._in_log = False
 
     @property
     def place(self) -> str:
@@ -54,6 +55,13 @@ class _Cursor:
             self.move_to(gap.end() if gap else self.at)
             if self.at < len(self.text) or not self._read_more():
                 return self.text[self.at : self.at + 1]
+
+    def at_array_of_rows(self) -> bool:
+        """Whether this [ opens the whole file's array, and not a row that is a list."""
+        while not (inside := _FIRST_INSIDE.match(self.text, self.at)):
+            if not self._read_more():
+                return False
+        return inside[1] in "[]{"
 
     def read_row(self) -> Row | None:
         """The next value, or None for a log's line that a crash cut short."""
@@ -79,12 +87,13 @@ class _Cursor:
             and _too_deep(value)
         ):
             raise row.error(f"nested more than {MAX_DEPTH} levels deep")
+        self._in_log = source.startswith(_LOG_LINE)
         self.move_to(end)
         return row
 
     def _skip_cut_log_line(self, error: json.JSONDecodeError) -> None:
         line = self.text[self.at :].partition("\n")[0]
-        if len(line) < 3 or not _LOG_LINE.startswith(line[: len(_LOG_LINE)]):
+        if not (line.startswith(_LOG_LINE) or (self._in_log and _LOG_LINE.startswith(line))):
             down = self.text.count("\n", self.at, error.pos)
             column = error.colno
             where = (

@@ -1,0 +1,154 @@
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+
+from tests.support.commands import COMMAND, environment, run
+from tests.support.rewards import wait_until
+
+REWARD = """
+import os, pathlib, time
+
+def number(sample):
+    print("a stray print")
+    if sample.completion == os.environ.get("STALL_AT"):
+        pathlib.Path("stalled").touch()
+        time.sleep(400)
+    return float(sample.completion)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(REWARD)
+    (tmp_path / "number.yaml").write_text("{type: python, path: 'mine:number'}")
+    (tmp_path / "z.yaml").write_text(
+        "{type: normalize, scale: false, reward: {type: python, path: 'mine:number'}}"
+    )
+    return tmp_path
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def parsed(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def numbered(count):
+    return lines({"prompt": f"p{n % 2}", "completion": str(n)} for n in range(count))
+
+
+def score(*arguments, **options):
+    return run(*COMMAND, "score", *arguments, **options)
+
+
+def test_rows_keep_their_columns_and_gain_results():
+    rows = [
+        {"id": 1, "prompt": "p", "completion": "2", "score": "mine"},
+        {"prompt": "q", "completions": ["3", "5"]},
+    ]
+    result = score("number.yaml", "-", input=lines(rows), check=True)
+    assert parsed(result.stdout) == [
+        {"id": 1, "prompt": "p", "completion": "2", "input_score": "mine"}
+        | {"score": 2, "status": "ok", "reason": "", "parts": {}},
+        rows[1] | {"scores": [3, 5], "statuses": ["ok", "ok"], "reasons": ["", ""], "parts": [{}, {}]},
+    ]
+    assert "3 ok. Mean score: 3.333" in result.stderr
+
+
+def test_a_failed_sample_has_no_score_and_shows_its_traceback():
+    result = score("number.yaml", input=lines([{"prompt": "p", "completion": "\x1b[2J[red]"}]))
+    assert (result.returncode, parsed(result.stdout)[0]["score"]) == (1, None)
+    assert "return float(sample.completion)" in result.stderr
+    assert "standard input, line 1" in result.stderr
+    assert "\x1b" not in result.stderr
+
+
+def test_rrhf_lines_become_one_array():
+    given = [["p", ["1", "2"], "3", "4"], ["q", [], "5", "6"]]
+    assert json.loads(score("number.yaml", "--format", "rrhf", input=lines(given), check=True).stdout) == [
+        {"prompt": "p", "response": ["1", "2", "3", "4"], "scores": [1, 2, 3, 4]},
+        {"prompt": "q", "response": ["5", "6"], "scores": [5, 6]},
+    ]
+    assert json.loads(score("number.yaml", "--format", "rrhf", check=True).stdout) == []
+    assert (
+        "line 2: expected [prompt"
+        in score("number.yaml", "--format", "rrhf", input=lines([given[0], ["p"]])).stderr
+    )
+
+
+def test_normalize_sees_the_whole_file_also_when_resumed(folder):
+    (folder / "in.jsonl").write_text(numbered(3000))
+    score("z.yaml", "in.jsonl", "-o", "out.jsonl", check=True)
+    whole = (folder / "out.jsonl").read_text()
+    assert [row["score"] for row in parsed(whole)] == [n - 1499 - n % 2 for n in range(3000)]
+    (folder / "out.jsonl").write_text(whole[:5000])
+    score("z.yaml", "in.jsonl", "-o", "out.jsonl", "--resume", check=True)
+    assert (folder / "out.jsonl").read_text() == whole
+
+
+@pytest.mark.parametrize("layout", ["rows", "rrhf"])
+def test_resuming_after_kill_9_loses_and_repeats_no_row(folder, layout):
+    rrhf = lines(["p", [], str(n), "0"] for n in range(300))
+    (folder / "in.jsonl").write_text(rrhf if layout == "rrhf" else numbered(300))
+    arguments = ["number.yaml", "in.jsonl", "--format", layout]
+    whole = score(*arguments, check=True).stdout
+    command = [*COMMAND, "score", *arguments, "-o", "out.json"]
+    with subprocess.Popen(command, env=environment(STALL_AT="200"), stderr=subprocess.DEVNULL) as process:
+        wait_until((folder / "stalled").exists)
+        process.kill()
+    assert 0 < (folder / "out.json").stat().st_size < len(whole)
+    os.truncate(folder / "out.json", (folder / "out.json").stat().st_size - 7)  # as if killed in mid-write
+    for _ in range(2):
+        score(*arguments, "-o", "out.json", "--resume", env={"STALL_AT": "1"}, check=True)
+        assert (folder / "out.json").read_text() == whole
+
+
+def test_a_bad_row_keeps_the_rows_before_it(folder):
+    (folder / "in.jsonl").write_text(numbered(3) + "{oops\n")
+    result = score("number.yaml", "in.jsonl", "-o", "out.jsonl")
+    assert (result.returncode, len(parsed((folder / "out.jsonl").read_text()))) == (2, 3)
+    assert "in.jsonl, line 4: not valid JSON" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_an_output_of_other_rows_is_neither_resumed_nor_lost(folder):
+    (folder / "out.jsonl").write_text(earlier := '{"prompt": "another input"}\n')
+    refused = score("number.yaml", "-o", "out.jsonl", "--resume", input=numbered(2))
+    assert (refused.returncode, (folder / "out.jsonl").read_text()) == (2, earlier)
+    score("number.yaml", "-o", "out.jsonl", input=numbered(2), check=True)
+    assert (folder / "out.jsonl.bak").read_text() == earlier
+
+
+@pytest.mark.parametrize(
+    "ending", ["in.jsonl -o link.jsonl", "-o in.jsonl < in.jsonl", "in.jsonl >> in.jsonl"]
+)
+def test_the_output_never_overwrites_the_input(folder, ending):
+    (folder / "in.jsonl").write_text(numbered(2))
+    (folder / "link.jsonl").symlink_to("in.jsonl")
+    result = run("sh", "-c", f"python -m rl_rewards score number.yaml {ending}")
+    assert (result.returncode, (folder / "in.jsonl").read_text()) == (2, numbered(2))
+    assert "would overwrite" in result.stderr
+
+
+def test_a_log_is_scored_again_under_another_config(folder):
+    (folder / "logged.yaml").write_text("{type: log, path: run.jsonl, reward: format}")
+    score("logged.yaml", input=lines([{"prompt": "p", "completion": "4", "solution": "4"}]), check=True)
+    (row,) = parsed(score("verifier", "run.jsonl", check=True).stdout)
+    assert (row["input_score"], row["score"]) == (0, 1)
+
+
+def test_a_terminal_shows_a_progress_bar(folder):
+    (folder / "in.jsonl").write_text(numbered(2))
+    screen, terminal = pty.openpty()
+    command = [*COMMAND, "score", "format", "in.jsonl", "-o", "out.jsonl"]
+    subprocess.run(command, stderr=terminal, env=environment(TERM="xterm"), check=True)
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen), os.close(terminal)
+    assert "━" in shown and "2 rows" in shown
+    assert "━" not in score("format", "in.jsonl").stderr
