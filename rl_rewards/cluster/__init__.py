@@ -1,0 +1,1 @@
+"""Copies of a reward on a Ray cluster."""

@@ -1,0 +1,77 @@
+"""What runs in a replica's process."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+
+from rl_rewards.core.loop import in_thread, run_async
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+
+LEASE_SECONDS = 60
+
+
+class Replica:
+    """One copy of a reward. It lives while some process holds a lease, so a killed job frees its GPUs."""
+
+    _reward: Reward
+
+    def __init__(self) -> None:
+        self._leases = {"": time.monotonic()}  # time for the first user to arrive
+        self._joining = 0
+        threading.Thread(target=self._exit_when_unused, daemon=True).start()
+
+    async def join(self, client: str, pickled: bytes, module_paths: list[str]) -> None:
+        self._leases.pop("", None)
+        self._joining += 1  # loading can take longer than a lease
+        try:
+            if not hasattr(self, "_reward"):
+                sys.path += [path for path in module_paths if path not in sys.path]
+                self._reward = pickle.loads(pickled)
+            await in_thread(self._reward.start)
+        finally:
+            await self.renew(client)
+            self._joining -= 1
+
+    async def renew(self, client: str) -> None:
+        self._leases[client] = time.monotonic()
+
+    async def leave(self, client: str) -> bool:
+        """Whether that was the last user."""
+        self._leases.pop(client, None)
+        if self._in_use():
+            return False
+        await in_thread(self._close)
+        return True
+
+    async def score(self, samples: Sequence[Sample]) -> tuple[list[Score], dict[int, str]]:
+        """The scores and, by position, the tracebacks that pickling drops from them."""
+        scores = await run_async(self._reward._run(samples))
+        return scores, {
+            i: "".join(traceback.format_exception(s.error)) for i, s in enumerate(scores) if s.error
+        }
+
+    def _in_use(self) -> bool:
+        return (
+            bool(self._joining) or time.monotonic() - max(self._leases.values(), default=-1e9) < LEASE_SECONDS
+        )
+
+    def _close(self) -> None:
+        if hasattr(self, "_reward"):
+            self._reward.close()
+
+    def _exit_when_unused(self) -> None:
+        # Two checks in a row, so that renewals held up behind a long native call get their turn.
+        missed = 0
+        while missed < 2:
+            time.sleep(LEASE_SECONDS / 6)
+            missed = 0 if self._in_use() else missed + 1
+        try:
+            self._close()
+        finally:
+            os._exit(0)

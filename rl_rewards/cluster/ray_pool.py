@@ -1,0 +1,65 @@
+"""A reward spread over Ray actors."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from functools import cached_property
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from rl_rewards.cluster.connection import connect, disconnect
+from rl_rewards.cluster.dispatch import Dispatch
+from rl_rewards.cluster.replicas import Replicas
+from rl_rewards.compose.base import Wrapper, refuse_normalize_inside
+from rl_rewards.core.errors import UsageError
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+
+
+@settings
+class RayPool(Wrapper):
+    """Runs copies of a reward as Ray actors. Processes that ask for the same pool share its actors.
+
+    `gpus` and `cpus` are reserved for each copy. `timeout` is the longest wait for any progress.
+    """
+
+    replicas: PositiveInt
+    gpus: NonNegativeFloat = 0
+    address: str | None = None
+    _: KW_ONLY
+    cpus: NonNegativeFloat = 0
+    timeout: PositiveFloat = 1200
+
+    def __post_init__(self) -> None:
+        refuse_normalize_inside(self)
+        if self.reward._takes_turns:
+            raise UsageError(
+                "a pool's replicas have GPUs of their own, so remove colocate from the reward inside"
+            )
+        if self.gpus > 1 and self.gpus % 1:
+            raise UsageError(f"RayPool: gpus is a fraction of one GPU or a whole number, not {self.gpus:g}")
+
+    @cached_property
+    def _replicas(self) -> Replicas:
+        return Replicas(self.reward, self.replicas, {"GPU": self.gpus, "CPU": self.cpus})
+
+    def start(self) -> None:
+        self._set_up_once()  # the reward inside starts in the actors, not here
+
+    def setup(self) -> None:
+        connect(self.address)
+        try:
+            self._replicas.join(self.timeout)
+        except BaseException:
+            self.teardown()
+            raise
+
+    def teardown(self) -> None:
+        try:
+            if replicas := vars(self).pop("_replicas", None):
+                replicas.leave()
+        finally:
+            disconnect()
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        return await Dispatch(self._replicas, samples).run(self.timeout)
