@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
+INTEGRATIONS := $(patsubst tests/integration/%/install.sh,%,$(wildcard tests/integration/*/install.sh))
+
+.PHONY: demo test test-integration lint
+
+demo: .venv/demo.installed
+	rm -rf runs/demo
+	$(BIN)/python recipes/trl_grpo.py --output_dir runs/demo
+	$(BIN)/rl-rewards report runs/demo/rewards.jsonl --html runs/demo/report.html
+
+test: .venv/dev.installed
+	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m slow
+
+test-integration:
+	for name in $(INTEGRATIONS); do PYTHON=$(PYTHON) scripts/integration.sh $$name || exit; done
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# torch goes first, so that the others build on the pinned version and do not fetch their own.
+.venv/torch.installed: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0
+	touch $@
+
+.venv/demo.installed: .venv/torch.installed pyproject.toml
+	$(INSTALL) --editable '.[trl,report]'
+	touch $@
+
+.venv/dev.installed: .venv/torch.installed pyproject.toml
+	$(INSTALL) --editable '.[dev]'
+	touch $@
