@@ -1,0 +1,41 @@
+"""Comparing the text of an answer with the text of a reference."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from rl_rewards.rules.verifier.compare.arithmetic import Calculator, TooMuchWork
+from rl_rewards.rules.verifier.compare.structure import Comparison
+from rl_rewards.rules.verifier.limits import cached
+from rl_rewards.rules.verifier.parse.grammar import parse
+from rl_rewards.rules.verifier.parse.notation import as_text
+
+
+class Verdict(NamedTuple):
+    matches: bool
+    why: str
+
+
+@cached
+def compare(answer: str, reference: str, tolerance: float) -> Verdict:
+    if answer == reference:
+        return Verdict(True, "the same text")
+    if answer.isdigit() and reference.isdigit() and (answer + reference).isascii():
+        same = answer.lstrip("0") == reference.lstrip("0")
+        return Verdict(same, "the same value" if same else "the values differ")
+    given = parse(answer, False) or parse(answer, True)
+    expected = parse(reference, False) or parse(reference, True)
+    if given is None or expected is None:
+        same = as_text(answer) == as_text(reference) != ""
+        unread = "reference" if expected is None else "answer"
+        return Verdict(same, "the same text" if same else f"the text differs, and the {unread} is no formula")
+    with Calculator() as calculator, suppress(TooMuchWork):
+        comparison = Comparison(calculator, tolerance)
+        if comparison.same(given, expected):
+            return Verdict(True, "the same value")
+        why = "the text differs" if expected.kind == "text" else comparison.why
+        # One side at a time may be read literally. With both, 100,200 would equal 200,100.
+        for left, right in ((parse(answer, True), expected), (given, parse(reference, True))):
+            if left and right and (left, right) != (given, expected) and comparison.same(left, right):
+                return Verdict(True, "the same value")
+        return Verdict(False, why)
+    return Verdict(False, "too much work to evaluate")

@@ -1,0 +1,110 @@
+"""Multiple choice: the options in a prompt, and which of them an answer picks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rl_rewards.rules.verifier.compare.answers import Verdict, compare
+from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_REPLY, cached
+from rl_rewards.rules.verifier.parse.notation import normalize
+
+_LABEL = r"(?:\\(?:text|math)[a-z]*\s*\{\s*)?(?:[(（]([A-Ja-j])[)）]|([A-Ja-j])[).:．、：])(?:\s*\})?"
+_LAYOUTS = (  # one a line, or run together
+    re.compile(rf"(?m)^[ \t$*-]*{_LABEL}"),
+    re.compile(rf"(?:(?<=[\s$])|(?<=quad)){_LABEL}"),
+)
+_SECOND_LABEL = re.compile(r"[Bb][).:．、：）]")
+
+_ONE = r"(?:\(\s*[A-J]\s*\)|\[[A-J]\]|[A-J]+(?![a-zA-Z\d])\)?)"
+_INTRODUCTION = r"(?:(?i:options?|choices?|letter)\s*|选项)?"
+_LETTERS = re.compile(
+    rf"{_INTRODUCTION}({_ONE}(?:(?:[\s,;/&]|\\&|and\b|or\b)*{_INTRODUCTION}{_ONE})*)(?:选项)?(.*)", re.S
+)
+_BRACKETED = re.compile(r"(?<![a-zA-Z])\(([A-J])\)|\bor\s+([A-J])\b")
+_MAX_GUESSES = 3
+
+
+class Pick(NamedTuple):
+    letters: str  # as written
+    value: str  # what follows them, as in "(B) 48"
+    hedged: bool
+
+
+def options_in(question: str) -> dict[str, str]:
+    """The last list of options A, B, C ... in a question, by letter."""
+    question = question[-MAX_REPLY:]
+    for layout in _LAYOUTS if _SECOND_LABEL.search(question) else ():
+        listed: list[re.Match[str]] = []
+        run: list[re.Match[str]] = []
+        for label in layout.finditer(question):
+            position = ord((label[1] or label[2]).upper()) - ord("A")
+            if position in (0, len(run)):
+                run = [*run[:position], label]
+                listed = run if position else listed
+        if listed:
+            ends = [label.start() for label in listed[1:]] + [len(question)]
+            values = (question[label.end() : end].strip() for label, end in zip(listed, ends, strict=True))
+            return {chr(ord("A") + n): value.partition("\n")[0] for n, value in enumerate(values)}
+    return {}
+
+
+@cached
+def read_pick(text: str) -> Pick | None:
+    """The option letters that an answer consists of, or starts with."""
+    if len(text) > MAX_ANSWER:
+        return None
+    text = normalize(text)
+    text = text.upper() if re.fullmatch(r"\(?[a-j]\)?|\([a-j]\)\s.*", text) else text
+    if not (found := _LETTERS.fullmatch(text.removeprefix(r"\{").removesuffix(r"\}"))):
+        return None
+    listed, value = found[1], found[2].strip()
+    if value and listed[-1] not in ")]" and not re.match(r"[.:,(]|-\s", value):
+        return None  # A + B, or "A cat"
+    letters = "".join(re.findall(r"[A-J](?![a-z])", listed))
+    others = {a or b for a, b in _BRACKETED.findall(value)} - set(letters)
+    hedged = bool(others) or (len(set(letters)) > 1 and bool(re.search(r"\bor\b|/", listed)))
+    return Pick(letters, value.lstrip(".:, "), hedged)
+
+
+def expected_letters(reference: str, options: Mapping[str, str]) -> str:
+    """The letters that a reference names, or "" if it is something else, such as x or the word BAD."""
+    pick = read_pick(reference)
+    if (
+        not pick
+        or pick.hedged
+        or (pick.value and not options and not reference.strip("$ ").startswith(("(", "\\text")))
+    ):
+        return ""
+    if not options and not re.search("(?<![a-zA-Z])[A-J]", reference):
+        return ""
+    if not options and pick.value[:1] in (*"+-*/^(=",):
+        return ""
+    letters = "".join(sorted(set(pick.letters)))
+    return letters if letters == pick.letters and (not options or set(letters) <= options.keys()) else ""
+
+
+def compare_choices(
+    answers: Sequence[str], letters: str, options: Mapping[str, str], tolerance: float
+) -> Verdict:
+    """`answers` are all that the reply ends on, such as a boxed value and a boxed letter."""
+    picks = [pick for answer in answers if (pick := read_pick(answer))]
+    values = [answer for answer in answers if not read_pick(answer)]
+    if any(pick.hedged for pick in picks) or len(values) > _MAX_GUESSES:
+        return Verdict(False, "it hedges between options")
+
+    def is_option(value: str, letter: str) -> bool:
+        return bool(options.get(letter)) and compare(value, options[letter], tolerance).matches
+
+    if not picks:
+        if len(letters) == 1 and all(is_option(value, letters) for value in values):
+            return Verdict(True, f"it is the value of option {letters}")
+        return Verdict(False, "it is neither that option's letter nor its value")
+    written = "".join(pick.letters for pick in picks)
+    ordering = not options and len(written) > 2 and written in answers  # BCA is not ABC
+    if (written if ordering else "".join(sorted(set(written)))) != letters:
+        return Verdict(False, "the options differ")
+    if len(letters) == 1 and (value := next(iter(values), picks[-1].value)) and not is_option(value, letters):
+        for other in options:
+            if len(value) < 200 and is_option(value, other):
+                return Verdict(False, f"it names option {letters} but gives the value of {other}")
+    return Verdict(True, "the same option")

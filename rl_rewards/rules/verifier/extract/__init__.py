@@ -1,0 +1,1 @@
+"""From a reply to the text of its final answer."""

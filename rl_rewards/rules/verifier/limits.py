@@ -1,0 +1,39 @@
+"""The bounds on work. They count characters and steps, never time, so load cannot change a verdict."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_REPLY = 32_000  # characters, from the end of a reply, in which the answer is looked for
+MAX_MARKERS = 24  # the last ones
+MAX_STATEMENT = 1_500  # characters of prose read at a time
+MAX_ANSWER = 5_000  # characters
+MAX_TOKENS = 1_000
+MAX_DEPTH = 32
+MAX_EXACT_BITS = 40_000  # larger numbers are held to the working precision
+MAX_STEPS = 25_000  # for one comparison; a step is roughly a microsecond
+
+_CACHE_ENTRIES, _CACHED_LENGTH = 1_024, 160
+_caches: list[Any] = []
+
+
+def cached(function: F) -> F:
+    """Remember recent calls, but only those with short text, so that the bytes held are bounded too."""
+    remembering = functools.lru_cache(_CACHE_ENTRIES)(function)
+    _caches.append(remembering)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        for argument in args:
+            if isinstance(argument, str) and len(argument) > _CACHED_LENGTH:
+                return function(*args)
+        return remembering(*args)
+
+    return cast(F, call)
+
+
+def clear_caches() -> None:
+    for cache in _caches:
+        cache.cache_clear()

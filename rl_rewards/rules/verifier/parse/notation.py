@@ -1,0 +1,154 @@
+"""Many ways to write the same thing, brought to one: plain LaTeX without its typography."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+
+from rl_rewards.rules.verifier.limits import MAX_ANSWER, cached
+from rl_rewards.rules.verifier.words import SPELLED_NUMBER, SPOKEN, in_digits
+
+TEXT = "\N{NO-BREAK SPACE}"  # left before what was in \text{}, where "m" is a metre and no variable
+GREEK = (
+    "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|omicron|pi|rho|varsigma|"
+    "sigma|tau|upsilon|phi|chi|psi|omega"
+)
+
+Rewrite = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
+
+
+def _compiled(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rewrite]:
+    return [(re.compile(pattern), replacement) for pattern, replacement in rules]
+
+
+# Before NFKC, which would make 2³ into 23 and 1½ into 11/2.
+_RAISED_AND_JOINED = _compiled(
+    ("[⁰¹²³⁴-⁹]+⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),
+    ("[⁰¹²³⁴-⁹⁺⁻ⁿˣ]+(?![⁰¹²³⁴-⁹]*⁄)", r"^{\g<0>}"),
+    ("(?<![⁄₀-₉])[₀-₉ₙ]+", r"_{\g<0>}"),
+    ("(?<=[①-⑳])(?=[①-⑳])", ","),
+    ("(?:\\d[\u0304\u0305])+", lambda digits: rf"\overline{{{digits[0][::2]}}}"),
+    ("[º˚]", "°"),
+)
+_COMMANDS = {"≤⩽≦": "le", "≥⩾≧": "ge", "≠": "ne", "≈": "approx", "±": "pm", "∓": "mp", "∞": "infty"}
+_COMMANDS |= {"√": "sqrt", "∪": "cup", "∩": "cap", "∈": "in", "∅": "emptyset", "∖": "setminus"}
+_COMMANDS |= {"⌊": "lfloor", "⌋": "rfloor", "⌈": "lceil", "⌉": "rceil", "∀": "forall", "∃": "exists"}
+_COMMANDS |= {"∠": "angle", "△": "triangle", "Δ": "Delta", "Ω": "Omega"}
+_COMMANDS |= {chr(ord("α") + n): name for n, name in enumerate(GREEK.split("|"))}
+_SIGNS = {"−–—‐": "-", "×·⋅∙∗": "*", "÷∕": "/", "∶": ":", "、": ",", "。": ".", "⟨": "(", "⟩": ")"}
+_SIGNS |= {"‘’′": "'", "“”": '"', "∛": r"\sqrt[3]", "\u200b\u200c\u200d\u2060\ufeff": ""}
+_SIGNS |= {signs: rf"\{command} " for signs, command in _COMMANDS.items()}
+_TO_ASCII = {ord(sign): written for signs, written in _SIGNS.items() for sign in signs}
+_AFTER_NFKC = _compiled(
+    (r"(\d+)⁄(\d+)", r"\\frac{\1}{\2}"),
+    ("根号", r"\\sqrt "),
+    (r"^负(?=\d)", "-"),
+    (r"(?<=\d)\s*度", "°"),
+    ("或者?", " or "),
+    ("[和且]", " and "),
+)
+
+_FONT = re.compile(
+    r"\\(?:text(?:bf|it|rm|normal|sf|tt|up)?|math(?:rm|bf|it|sf|tt|cal)|[mhf]box|operatorname|emph|"
+    r"boldsymbol|bm|boxed|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
+)
+_ALIASES = {
+    "frac": "dfrac tfrac cfrac nicefrac",
+    "binom": "dbinom tbinom",
+    "le": "leq leqslant leqq",
+    "ge": "geq geqslant geqq",
+    "ne": "neq",
+    "emptyset": "varnothing empty",
+    "setminus": "backslash",
+    "overline": "bar",
+    "phi": "varphi",
+    "epsilon": "varepsilon",
+    "$": "textdollar",
+}
+_PLAIN = {
+    "": "left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr displaystyle textstyle rm bf",
+    " ": "quad qquad space",
+    "*": "times cdot ast",
+    "/": "div",
+    "|": "mid vert lvert rvert",
+    "<": "lt",
+    ">": "gt",
+    "(": "langle",
+    ")": "rangle",
+    ":": "colon",
+    "°": "degree textdegree",
+    "...": "ldots dots cdots",
+    r"\{": "lbrace",
+    r"\}": "rbrace",
+    " or ": "lor vee",
+    " and ": "land wedge",
+} | {rf"\{command}": aliases for command, aliases in _ALIASES.items()}
+_RESPELLED = {rf"\{name}": written for written, names in _PLAIN.items() for name in names.split()}
+_RESPELLED |= dict.fromkeys((r"\,", r"\;", r"\:", "\\ ", "~"), " ") | {
+    r"\%": "%",
+    "<=": r"\le ",
+    ">=": r"\ge ",
+}
+_RESPELLED |= dict.fromkeys((r"\!", r"\(", r"\)", r"\[", r"\]", "$", "`"), "") | {"+/-": r"\pm "}
+
+_SPOKEN = re.compile(rf"(?<![a-z\\])(?:{'|'.join(f'({words})' for words in SPOKEN)})\b", re.I | re.A)
+_WRITTEN = ["", *SPOKEN.values()]
+_REWRITES = _compiled(
+    (r"\\\\(?=(?:d?frac|sqrt|pi|left|right|infty|cdot|times)\b)(?!.*\\end)", r"\\"),  # escaped twice
+    (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # a lone dollar sign is money
+    (r"\\(?:left|right)\.", ""),
+    (r"\\[a-zA-Z]+|\\.|[$~`]|[<>]=|\+/-", lambda found: _RESPELLED.get(found[0], found[0])),
+    (r"(?<=[\w)])(?: \*\* |\*\*)(?=[\w(-])", "^"),
+    (r"\*\*|^[\s\"]+|(?<![\s\"])[\s\"]+$", ""),
+    (r"<su([pb])>(.{1,20}?)</su.>", lambda tag: f"{'^' if tag[1] == 'p' else '_'}{{{tag[2]}}}"),
+    (r"(?:\{\})?\^\s*(?:\{\s*(?:\\circ|°)\s*\}|\\circ|°)|\\circ\b", "°"),
+    (r"\{,\}(?=\d{3}(?!\d))", ","),
+    (r"\{,\}", "."),
+    (r"(?<=\d) ?[xX] ?(?=10\s*\^)", "*"),
+    (r"\\(frac|binom)\s*(\d)", r"\\\1{\2}"),
+    (r"\\mathbb\s*\{?\s*([A-Z])(?:\s*\})?", lambda name: r"\reals " if name[1] == "R" else name[1]),
+    (r"\\\{\s*[a-z]\s*(?:\\in\s*(?:\\reals|R)\s*)?[|:]", r"\\{"),  # {x | x > 1} is its condition
+    (r"[,(]\s*(?:where\s+)?[kn]\s*\\in\s*Z\s*\)?$|\bfor (?:all|every|any) [a-z ]+$", ""),
+    (r"\\begin\s*\{(?:[pbB]?matrix|smallmatrix|array\}\s*\{[lcr| ]*)\}", r"\\begin "),
+    (r"(?:\\\\\s*)?\\end\s*\{(?:[pbB]?matrix|smallmatrix|array)\}", r"\\end "),
+    (r"\\mu\s+(?=[mgsFL]\b)", f"{TEXT}u"),
+    (r"(?<=\d)\s*\\Omega\b", " ohm"),
+    (r"(?i)^(?:about|approximately|exactly|\\approx|=|约)\s*|(?<!\.)[.,;]$", ""),
+    (rf"(?ia)(?<![a-z\\]){SPELLED_NUMBER}", lambda spelled: in_digits(spelled[0])),
+)
+
+
+@cached
+def normalize(text: str) -> str:
+    if text.isascii() and text.isdigit():
+        return text
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", _rewrite(text, _RAISED_AND_JOINED))
+        text = _rewrite(text.translate(_TO_ASCII), _AFTER_NFKC)
+    text = " ".join(text.split())
+    for _ in range(3):  # fonts within fonts
+        text = _FONT.sub(lambda font: f"{TEXT}{font[1].strip(' ~')} ", text)
+    text = _SPOKEN.sub(lambda spoken: _WRITTEN[spoken.lastindex or 0], text)
+    return _rewrite(text, _REWRITES).strip()
+
+
+_SAME_WORD = {"true": "yes", "false": "no", "是": "yes", "否": "no", "正确": "yes", "错误": "no"}
+_SAME_WORD |= {"对": "yes", "错": "no", "dne": "doesnotexist"}
+_ORNAMENT = re.compile(r"^(?:the|an?)\s+(?=[a-z]{2})|(?<=[^\W\d]{2})[-.,!](?!\d)|(?<=\b[a-z])\.|['\"]")
+_SPACE = re.compile(r"(?<![\d\s])\s+|\s+(?![\d\s])")  # between two digits, it matters
+_WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
+
+
+@cached
+def as_text(text: str) -> str:
+    """What is left to compare of words, or of mathematics outside the grammar."""
+    if len(text) > MAX_ANSWER:
+        return text.strip()
+    text = _WORD.sub(lambda word: word[0].casefold(), " ".join(normalize(text).split()))
+    text = _SPACE.sub("", _ORNAMENT.sub("", re.sub(r"([_^])\{(\w)\}", r"\1\2", text)))
+    return _SAME_WORD.get(text, text)
+
+
+def _rewrite(text: str, rules: list[Rewrite]) -> str:
+    for pattern, replacement in rules:
+        text = pattern.sub(replacement, text)
+    return text

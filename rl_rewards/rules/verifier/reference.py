@@ -1,0 +1,69 @@
+"""References, as data sets store them."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from rl_rewards.core.errors import UsageError, excerpt
+from rl_rewards.rules.verifier.extract.final import NoAnswer, final_answers
+from rl_rewards.rules.verifier.extract.markers import marked
+from rl_rewards.rules.verifier.extract.prose import Kind
+from rl_rewards.rules.verifier.limits import MAX_REPLY, cached
+from rl_rewards.rules.verifier.parse.grammar import parse
+from rl_rewards.rules.verifier.parse.notation import as_text, normalize
+
+_ANY_KIND: tuple[Kind, ...] = ("choice", "math", "text")
+_QUOTED = r"""(?:"[^"]*"|'[^']*')"""
+_PRINTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*\s*\]")
+_EITHER_FORM = re.compile(r"\\# ?\\#")  # GAOKAO-Bench's "\frac{3}{10} \# \# 0.3"
+
+
+def reference_answers(reference: Any) -> list[str]:
+    """The short answers that a stored reference stands for, any of which is right; none if it is missing."""
+    if isinstance(reference, str):
+        return list(_in_text(reference))
+    if hasattr(reference, "tolist"):  # numpy and torch
+        return reference_answers(reference.tolist())
+    if isinstance(reference, list | tuple | set | frozenset):
+        return [answer for item in reference for answer in reference_answers(item)]
+    if isinstance(reference, Mapping | bytes):
+        raise UsageError(
+            f"Verifier cannot read the reference {excerpt(reference, 80)}. "
+            "Give text, a number or a list of accepted answers."
+        )
+    if isinstance(reference, int) and not isinstance(reference, bool):
+        return [str(Decimal(reference))]  # str() has a limit on digits
+    if isinstance(reference, float):  # 15 digits, so that 0.1 + 0.2 is 0.3
+        reference = (
+            f"{reference:.0f}" if reference.is_integer() and abs(reference) < 2**53 else f"{reference:.15g}"
+        )
+    return [] if reference is None or str(reference) in ("nan", "NaN", "<NA>") else [str(reference)]
+
+
+@cached
+def kind_of(answer: str) -> Kind:
+    """What to look for in a reply, when the reference is no option letter."""
+    tree = parse(answer, False) or parse(answer, True)
+    if tree is None:
+        has_words = re.search(r"(?<![\\a-zA-Z])[^\W\d_]{3}|[\u4e00-\u9fff]", normalize(answer[:200]))
+        return "text" if has_words else "math"
+    if as_text(answer) in ("yes", "no"):
+        return "yes/no"
+    words = tree.args if tree.kind in ("list", "or") else [tree]
+    return "text" if any(part.kind == "text" for part in words) else "math"
+
+
+@cached
+def _in_text(reference: str) -> tuple[str, ...]:
+    reference = reference.strip()
+    if _PRINTED_LIST.fullmatch(reference):
+        items = (item[1:-1].replace("\\\\", "\\") for item in re.findall(_QUOTED, reference))
+        return tuple(answer for item in items for answer in _in_text(item))
+    if "\n#### " in f"\n{reference}" and "\n" not in (last := reference.rpartition("#### ")[2]):
+        return (last.strip(),)
+    if marked(reference[-MAX_REPLY:], _ANY_KIND):
+        with suppress(NoAnswer):
+            return (", ".join(final_answers(reference, _ANY_KIND, "", strict=True)),)
+    return tuple(form.strip() for form in _EITHER_FORM.split(reference) if form.strip())

@@ -1,0 +1,70 @@
+"""The English and Chinese that extracting and parsing both know, as pieces of regular expressions."""
+
+import re
+
+HAN = "\u4e00-\u9fff"
+FUNCTION = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|lg|exp|sqrt|abs"
+
+# Words that hold a sentence together. They are never a unit, nor a product of variables.
+GRAMMAR = (
+    "is|are|was|were|be|been|has|have|had|do|does|did|will|would|can|cannot|could|may|might|must|should|"
+    "equals?|gives?|makes?|an|the|this|that|these|those|which|who|it|its|we|he|she|they|you|my|our|there|"
+    "and|or|nor|but|so|if|unless|as|because|since|then|thus|hence|therefore|when|where|while|though|although|"
+    "of|in|on|at|to|by|for|from|with|after|before|than|except|up|ok|oh|no|not|never|maybe|perhaps|possibly|"
+    "probably|wrong|incorrect|wait|actually|mod|modulo"
+)
+
+# Spoken mathematics, and how it is written.
+SPOKEN = {
+    r"no (?:real )?solutions?|(?:the )?empty set": r"\emptyset ",
+    r"all real numbers|all reals": r"\reals ",
+    r"(?:positive )?infinity|inf": r"\infty ",
+    r"(?:the )?square root of": r"\sqrt ",
+    r"plus or minus": r"\pm ",
+    r"negative(?= [\d$\\]| infinity| one| t[whe]| f[oi]| s[ie]| e[il]| nine)|minus": "-",
+    r"plus": "+",
+    r"(?:times|multiplied by)(?= [\d$\\(])": "*",
+    r"(?:divided by|over|out of)(?= [\d$\\(])": "/",
+    r"to the power(?: of)?": "^",
+    r"squared": "^2",
+    r"cubed": "^3",
+    r"factorial": "!",
+    r"and a half": r"\frac{1}{2}",
+    r"per ?cent": "%",
+    r"degrees?|deg": "°",
+}
+
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+SCALES |= {"trillion": 10**12, "万": 10**4, "亿": 10**8}
+
+_SMALL = (
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen|"
+    "seventeen|eighteen|nineteen"
+)
+_TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
+_COUNTS = {word: n for n, word in enumerate(_SMALL.split("|"))}
+_COUNTS |= {word: 10 * n for n, word in enumerate(_TENS.split("|"), start=2)}
+_PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6}
+_PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000}
+
+PART = f"(?:{'|'.join(_PARTS)})s?"
+_BELOW_100 = rf"(?:(?:{_TENS})(?:[ -](?:{_SMALL})\b)?|{_SMALL})\b"
+_BELOW_1000 = rf"{_BELOW_100}(?: hundred\b(?: (?:and )?{_BELOW_100})?)?"
+SPELLED_NUMBER = (
+    rf"{_BELOW_1000}(?: (?:thousand|million|billion)\b(?: (?:and )?{_BELOW_1000})?){{0,3}}(?:[ -]{PART}\b)?"
+)
+
+
+def in_digits(spelled: str) -> str:
+    """A match of `SPELLED_NUMBER`, such as "two hundred and five" or "three quarters", in digits."""
+    total = group = 0
+    for word in re.findall("[a-z]+", spelled.lower()):
+        if word in _COUNTS:
+            group += _COUNTS[word]
+        elif word == "hundred":
+            group *= 100
+        elif word in SCALES:
+            total, group = total + group * SCALES[word], 0
+        elif parts := _PARTS.get(word) or _PARTS.get(word[:-1]):
+            return rf"\frac{{{total + group}}}{{{parts}}}"
+    return str(total + group)
