@@ -1,0 +1,116 @@
+"""How much of a GPU the engine takes.
+
+vLLM's default is nine tenths of it. A reward model keeps no sequence for long, so a small cache does,
+and the rest is left to the trainer, whose needs grow once its optimizer has stepped.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rl_rewards.core.errors import UsageError
+from rl_rewards.models.colocate.gpu import GIB, Gpu, gibibytes
+from rl_rewards.models.engines.base import EngineOptions
+from rl_rewards.models.engines.vllm.model import OTHER_ENGINE, Model
+
+BATCH_TOKENS = 8192
+BATCH_SEQUENCES = 256
+
+_CONTEXT = GIB  # CUDA's and NCCL's own, which sleep does not return
+_AMPLE_CACHE_TOKENS = 65536
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Estimated bytes on each of the engine's GPUs."""
+
+    name: str
+    weights: int
+    workspace: int
+    cache_a_token: int
+    options: EngineOptions
+
+    @classmethod
+    def of(cls, model: Model, options: EngineOptions, itemsize: int) -> "Needs":
+        config, shards = model.config.get_text_config(), options.tensor_parallel_size
+        if not (heads := getattr(config, "num_attention_heads", None)):
+            raise UsageError(f"vLLM cannot run '{model.name}', which has no attention. {OTHER_ENGINE}")
+        if heads % shards:
+            raise UsageError(
+                f"tensor_parallel_size is {shards}, but it must divide the {heads} attention heads "
+                f"of '{model.name}'"
+            )
+        width = config.hidden_size
+        cache_heads = max((getattr(config, "num_key_value_heads", None) or heads) // shards, 1)
+        cache_width = cache_heads * (getattr(config, "head_dim", None) or width // heads)
+        activations = 6 * width + 3 * (getattr(config, "intermediate_size", None) or 4 * width) // shards
+        logits = 0 if model.head else 4 * BATCH_SEQUENCES * config.vocab_size
+        quantized = options.engine_args.get("quantization") or getattr(config, "quantization_config", None)
+        return cls(
+            name=model.name,
+            weights=model.parameters * (1 if quantized else itemsize) // shards,
+            workspace=(options.batch_tokens or BATCH_TOKENS) * activations * itemsize + 4 * logits,
+            cache_a_token=2 * config.num_hidden_layers * cache_width * itemsize,
+            options=options,
+        )
+
+    def arguments(self, gpu: Gpu | None) -> dict[str, Any]:
+        """The arguments of `vllm.LLM` that size an engine to start on this GPU, or on the CPU."""
+        if gpu is None:
+            return {"kv_cache_memory_bytes": self._cache(spare=2 * GIB)}
+        if share := self._share:
+            self._check_share(gpu, share)
+            return {}  # vLLM measures what is left of the share for its cache
+        least = self._cache(spare=0)
+        self._check(gpu, least, _CONTEXT)
+        cache = self._cache(spare=gpu.free - self._total(least, _CONTEXT))
+        # With the cache's size given, vLLM only checks that this share is free. It skips a measurement
+        # that fails whenever another process frees memory meanwhile.
+        share = self._total(cache, context=0) / gpu.total
+        return {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": share}
+
+    def check_wake(self, gpu: Gpu, arguments: dict[str, Any]) -> None:
+        """Refuse to wake an engine that started with these arguments, if it no longer fits."""
+        if share := self._share:
+            gpu.require(self.name, int(share * gpu.total) - _CONTEXT, "Lower gpu_memory_utilization")
+        else:
+            self._check(gpu, arguments["kv_cache_memory_bytes"], context=0)
+
+    @property
+    def _share(self) -> float | None:
+        share = self.options.engine_args.get("gpu_memory_utilization")
+        if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
+            raise UsageError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+        return share
+
+    def _cache(self, spare: int) -> int:
+        """Room for the longest input at least, and more from half of what is spare."""
+        if self.options.cache_bytes:
+            return max(int(self.options.cache_bytes), self._least_cache)
+        ample = min(_AMPLE_CACHE_TOKENS * self.cache_a_token, self._least_cache + spare // 2)
+        return max(ample, self._least_cache)
+
+    @property
+    def _least_cache(self) -> int:
+        return (self.options.max_length * 17 // 16 + 512) * self.cache_a_token  # blocks are not all full
+
+    def _total(self, cache: int, context: int) -> int:
+        return self.weights + cache + self.workspace + context
+
+    def _check(self, gpu: Gpu, cache: int, context: int) -> None:
+        gpu.require(self.name, self._total(cache, context), self._advice(cache, context))
+
+    def _check_share(self, gpu: Gpu, share: float) -> None:
+        given, least = int(share * gpu.total), self._least_cache
+        if (needed := self._total(least, context=0)) > given:
+            raise UsageError(
+                f"'{self.name}' needs {gibibytes(needed)} on GPU {gpu.name}, but gpu_memory_utilization="
+                f"{share:g} allows it {gibibytes(given)}. {self._advice(least, context=0)} or that share"
+            )
+        gpu.require(self.name, given, "Lower gpu_memory_utilization")
+
+    def _advice(self, cache: int, context: int) -> str:
+        return (
+            f"That is {gibibytes(self.weights)} of weights, {gibibytes(cache)} of cache and "
+            f"{gibibytes(self.workspace + context)} to work in. Lower max_length (now "
+            f"{self.options.max_length}), cache_bytes or batch_tokens, or raise tensor_parallel_size"
+        )
