@@ -1,34 +1,42 @@
 """A language model's verdict as a reward, read from its logprobs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, field
+from dataclasses import KW_ONLY, field, fields
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.core.errors import RewardError, UsageError
 from rl_rewards.core.loop import in_thread
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.judge import templates
 from rl_rewards.judge.labels import Labels, Reading, Scoring, label_names
+from rl_rewards.judge.local import JudgeTokens, LocalJudge
 from rl_rewards.judge.prompt import Case, Prompt, View, read_template
 from rl_rewards.judge.remote import RemoteJudge, base_url
+from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.engine_reward import LOADING, Device, Dtype, EngineName, EngineReward, ModelName
+from rl_rewards.models.engines.base import EngineOptions
+from rl_rewards.models.families.base import length_limit
+from rl_rewards.models.network import LanguageModel
 from rl_rewards.remote.settings import HttpSettings
 from rl_rewards.remote.urls import parse_urls
 
+_LOCAL_ONLY = [option.name for option in fields(EngineOptions)]
+
 
 @settings
-class Judge(HttpSettings):
+class Judge(HttpSettings, EngineReward):
     """The expected value of the label that a model gives, or with `mode="hard"` that of its likeliest label.
 
     With `url` the model is behind an OpenAI-compatible server; without, it runs here. With two labels,
     `parts["log_odds"]` holds the uncalibrated log-odds of the higher one.
     """
 
-    model: str
+    model: ModelName
     url: str | Sequence[str] | None = None
     template: str | None = None
     labels: Annotated[Mapping[str, float], BeforeValidator(label_names)] = field(
@@ -46,10 +54,19 @@ class Judge(HttpSettings):
     calibration: Mapping[Literal["scale", "bias"], float] | None = None
     min_label_probability: Annotated[float, Field(ge=0, le=1)] = 0.05
     extra_body: Mapping[str, JsonValue] | None = None
+    engine: EngineName = "transformers"
+    dtype: Dtype = "auto"
+    device: Device = "auto"
+    colocate: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.url is not None:
             parse_urls(self.url)
+            for name in filter(self._is_set, _LOCAL_ONLY):
+                raise UsageError(f"Judge: {name} is for a judge that runs here. Leave out either it or url")
+        elif self.extra_body:
+            raise UsageError("Judge: extra_body is sent to a server, so it needs url")
         calibration: dict[Any, float] = dict(self.calibration or {})
         if calibration.get("scale", 1) <= 0:
             raise UsageError("Judge: the calibration's scale must be above 0, or wrong answers would win")
@@ -83,20 +100,29 @@ class Judge(HttpSettings):
         return self._prompt.uses("question")
 
     @cached_property
-    def _backend(self) -> RemoteJudge:
-        assert self.url is not None
-        client = self._connect([*map(base_url, parse_urls(self.url))], self.retry_seconds, "OPENAI_API_KEY")
-        labels = Labels(self.labels)
-        return RemoteJudge(
-            client, self.model, self._prompt, labels, self.reasoning_tokens, self.extra_body or {}
-        )
+    def _backend(self) -> LocalJudge | RemoteJudge:
+        raise RewardError(f"'{self.__name__}' was closed during the call")  # else `setup` has set it
 
     def setup(self) -> None:
-        _ = self._backend
+        self._backend = self._start_local() if self.url is None else self._start_remote(self.url)
 
     def teardown(self) -> None:
-        if backend := vars(self).pop("_backend", None):
+        if isinstance(backend := vars(self).pop("_backend", None), RemoteJudge):
             backend.close()
+        super().teardown()
+
+    def _start_local(self) -> LocalJudge:
+        checkpoint = Checkpoint(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
+        with LOADING:
+            limit = length_limit(checkpoint.config, self.max_length)
+            tokens = JudgeTokens(checkpoint, limit, self._prompt, Labels(self.labels), self.reasoning_tokens)
+        self._start_engine(lambda: LanguageModel(checkpoint), limit)
+        return LocalJudge(tokens, self._host)
+
+    def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
+        client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")
+        labels, extra_body = Labels(self.labels), self.extra_body or {}
+        return RemoteJudge(client, self.model, self._prompt, labels, self.reasoning_tokens, extra_body)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         cases = await in_thread(lambda: [self._prompt.case(sample) for sample in samples])

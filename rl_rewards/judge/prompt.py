@@ -20,6 +20,7 @@ View = Literal["final", "last_line", "full"]
 Messages = list[dict[str, str]]
 
 MAX_TEMPLATE_CHARS = 1_000_000
+TOO_LONG = "the template and the reference are too long for the judge, even with the rest cut short"
 _FIELD = re.compile(r"\{(question|response|reference)\}")
 
 

@@ -11,7 +11,10 @@ from rl_rewards.judge.templates import verdict_request
 from rl_rewards.remote.text import defuse
 
 _LOOK_BACK = 80  # characters
-_ANNOUNCED = re.compile(r"\b(verdict|judge?ment|rating|score|grade)( is\b|\W*:)\W*$", re.IGNORECASE)
+_ANNOUNCED = re.compile(
+    r"(\b(verdict|judge?ment|rating|score|grade)( is\b|\W*:)|^\W*(final )?answer\W*:)\W*\Z",
+    re.IGNORECASE | re.MULTILINE,
+)
 _NOT_A_VERDICT = re.compile(
     r"(/|\b(of|or|not|not a) |\d[.,-])[\s\"'*]*$", re.IGNORECASE
 )  # "4/5", "yes or no"
@@ -46,8 +49,8 @@ def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:
 
 
 def _stands_at(label: str, text: str, begin: int) -> bool:
-    """Whether the whole label is there as a word: not "no" in "nothing", nor "1" in "10" or "1.5"."""
-    word = re.compile(rf"(?<![A-Za-z0-9]){re.escape(label)}(?![A-Za-z0-9]|[.,]\d)", re.IGNORECASE)
+    """Whether the whole label is there as a word: not "no" in "nothing" or "no/yes", nor "1" in "1.5"."""
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(label)}(?![a-z0-9]|[.,]\d|/[a-z]| or )", re.IGNORECASE)
     return bool(word.match(text, begin))
 
 

@@ -10,7 +10,7 @@ from yarl import URL
 
 from rl_rewards.core.errors import RewardError
 from rl_rewards.judge.labels import Labels, Reading
-from rl_rewards.judge.prompt import Case, Messages, Prompt
+from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
 from rl_rewards.judge.reasoning import ask_for_verdict, find_verdict
 from rl_rewards.judge.vllm_server import vllm_options
 from rl_rewards.remote.client import Client, Request, together
@@ -71,7 +71,7 @@ class RemoteJudge:
                 too_long = error
             except RewardError as error:
                 return _explained(error)
-        return RewardError(f"the prompt is too long for the judge even with a short response. {too_long}")
+        return RewardError(f"{TOO_LONG}. {too_long}")
 
     async def _verdict(self, messages: Messages, preference: Preference, began: float) -> Reading:
         if self._reasoning_tokens:

@@ -150,7 +150,7 @@ class Client:
             raise self._giving_up(fault)
 
     def _giving_up(self, fault: Fault) -> Fault:
-        asked = f", and it asks for a wait of {fault.retry_after:.3g} s" if fault.retry_after else ""
+        asked = f", and it asks for a wait of {fault.retry_after:g} s" if fault.retry_after else ""
         message = f"{fault}{asked}. Gave up, as retry_seconds is {self.retry_seconds:g}."
         silent = isinstance(fault, Stalled) and self._failing_since < math.inf
         return Unreachable(message) if silent else type(fault)(message)

@@ -10,24 +10,35 @@ from typing import Any, NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from rl_rewards.core.errors import UsageError, suggest
+from rl_rewards.core.errors import FatalError, UsageError, suggest
 from rl_rewards.core.groups import digest
 from rl_rewards.core.loop import in_thread
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import full_text
+from rl_rewards.models.engine_reward import ModelName
+from rl_rewards.models.families.base import Reduction
+from rl_rewards.models.reward_model import FamilyName
 from rl_rewards.remote.client import Client, together
 from rl_rewards.remote.faults import Fault, TooLong
 from rl_rewards.remote.protocols.base import Protocol
 from rl_rewards.remote.protocols.native import Native
 from rl_rewards.remote.protocols.openrlhf import OpenRLHF
+from rl_rewards.remote.protocols.sglang import SGLang
+from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
+from rl_rewards.remote.protocols.vllm import Vllm
 from rl_rewards.remote.replicas import Preference, Replica
 from rl_rewards.remote.settings import HttpSettings
 from rl_rewards.remote.text import SHORTEST_CUT, shorten
 from rl_rewards.remote.urls import parse_urls
 
-PROTOCOLS: dict[str, type[Protocol]] = {"openrlhf": OpenRLHF, "native": Native}
+PROTOCOLS: dict[str, type[Protocol]] = {
+    "openrlhf": OpenRLHF,
+    "native": Native,
+    "vllm": Vllm,
+    "sglang": SGLang,
+}
 
 TRIES_BEFORE_SPLITTING = 2
 
@@ -51,14 +62,31 @@ class RemoteReward(HttpSettings):
     retry_seconds: NonNegativeFloat | None = 600
     _: KW_ONLY
     batch_size: PositiveInt | None = 32
-    tokenizer: str | None = None
+    # As for RewardModel, where the protocol tokenises here.
+    model: ModelName | None = None
+    family: FamilyName | None = None
+    tokenizer: ModelName | None = None
+    base: ModelName | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    max_length: PositiveInt | None = None
+    separator: str = ""
+    label: int | str | None = None
+    normalize: bool = False
+    reduce: Reduction | None = None
 
     def __post_init__(self) -> None:
         parse_urls(self.url)
         self.protocol = self.protocol.strip().lower()
         if self.protocol not in PROTOCOLS:
             raise UsageError(f"unknown protocol '{self.protocol[:40]}'. {suggest(self.protocol, PROTOCOLS)}")
-        PROTOCOLS[self.protocol].check(self)
+        for name in TokenIdProtocol.model_settings:
+            if self._is_set(name) and name not in PROTOCOLS[self.protocol].model_settings:
+                raise UsageError(f"RemoteReward: {name} has no effect with the protocol '{self.protocol}'")
+
+    @property
+    def _needs_prompt(self) -> bool:
+        return self.protocol != "native"  # there, it is the server's reward that knows
 
     @cached_property
     def _protocol(self) -> Protocol:
@@ -79,10 +107,14 @@ class RemoteReward(HttpSettings):
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         call = _Call(self._client, self._protocol)
-        items = await in_thread(call.encode, samples)
-        if self.batch_size is None or await call.protocol.wants_whole_batch(call.client, call.began):
-            return await call.score_whole(items)
-        return await call.score_in_batches(items, self.batch_size)
+        await call.protocol.prepare(call.client, call.began)
+        encoded = await in_thread(lambda: [call.encode(sample) for sample in samples])
+        items = [item for item in encoded if isinstance(item, _Item)]
+        if items and (self.batch_size is None or call.protocol.whole_batch):
+            scores = iter(await call.score_whole(items))
+        else:
+            scores = iter(await call.score_in_batches(items, self.batch_size or 1))
+        return [next(scores) if isinstance(item, _Item) else item for item in encoded]
 
 
 class _Call:
@@ -92,9 +124,14 @@ class _Call:
         self.client, self.protocol = client, protocol
         self.began = time.monotonic()
 
-    def encode(self, samples: Sequence[Sample]) -> list[_Item]:
-        pairs = zip(samples, self.protocol.encode(samples), strict=True)
-        return [_Item(sample, data, json.dumps(data), digest(sample.prompt)) for sample, data in pairs]
+    def encode(self, sample: Sample) -> _Item | Score:
+        try:
+            data = self.protocol.encode(sample)
+            return _Item(sample, data, json.dumps(data), digest(sample.prompt))
+        except FatalError:
+            raise
+        except Exception as error:  # it fails alone
+            return Score.failed(error)
 
     async def score_whole(self, items: Sequence[_Item]) -> list[Score]:
         (preference,) = self.client.replicas.assign([items[0].prompt])
@@ -133,11 +170,9 @@ class _Call:
         limit = len(text)
         while isinstance(fault, TooLong) and limit > SHORTEST_CUT:
             limit = max(limit // 2, SHORTEST_CUT)
-            encoded = await in_thread(
-                self.protocol.encode, [replace(sample, completion=shorten(text, limit))]
-            )
+            shorter = await in_thread(self.protocol.encode, replace(sample, completion=shorten(text, limit)))
             try:
-                (score,) = await self.client.send(self.protocol.request(encoded), self.began, preference)
+                (score,) = await self.client.send(self.protocol.request([shorter]), self.began, preference)
             except Fault as error:
                 fault = error
             else:

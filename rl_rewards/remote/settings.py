@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, MISSING
+from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 from yarl import URL
@@ -27,6 +28,10 @@ class HttpSettings(Reward):
     def _connect(self, urls: Sequence[URL], retry_seconds: float | None, usual_key_env: str) -> Client:
         transport = Transport(urls, self._api_key(usual_key_env), self.max_in_flight, self.timeout)
         return Client(urls, transport, retry_seconds, self.requests_per_second)
+
+    def _is_set(self, name: str) -> bool:
+        field: Any = self.__dataclass_fields__[name]
+        return getattr(self, name) != (field.default_factory() if field.default is MISSING else field.default)
 
     def _api_key(self, usual_variable: str) -> str:
         variable = usual_variable if self.api_key_env is None else self.api_key_env

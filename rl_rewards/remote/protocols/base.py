@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from yarl import URL
 
@@ -17,12 +17,11 @@ if TYPE_CHECKING:
 class Protocol(ABC):
     """Built when the reward starts, so its constructor may load a tokenizer."""
 
+    model_settings: ClassVar[Sequence[str]] = ()  # which of `RewardModel`'s settings it takes
+    whole_batch: bool | None = False  # whether the server's score for a sample depends on its batch mates
+
     def __init__(self, reward: "RemoteReward") -> None:
         self.reward = reward
-
-    @classmethod  # noqa: B027
-    def check(cls, reward: "RemoteReward") -> None:
-        """Refuse settings that do not suit this protocol, without loading anything."""
 
     @staticmethod
     @abstractmethod
@@ -30,16 +29,15 @@ class Protocol(ABC):
         """What a request's route is added to."""
 
     @abstractmethod
-    def encode(self, samples: Sequence[Sample]) -> Sequence[Any]:
+    def encode(self, sample: Sample) -> Any:
         """All that a sample's score depends on, as data that JSON can hold. It may block."""
 
     @abstractmethod
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
         """The request for some encoded samples."""
 
-    async def wants_whole_batch(self, client: Client, began: float) -> bool:
-        """Whether the server's score for a sample depends on the rest of its request."""
-        return False
+    async def prepare(self, client: Client, began: float) -> None:  # noqa: B027
+        """Ask the server whatever is still unknown about it. This comes first in every call."""
 
 
 def one_each(results: Any, count: int) -> list[Any]:

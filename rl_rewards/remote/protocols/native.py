@@ -18,14 +18,14 @@ BYTES_A_SCORE = 1 << 16
 
 
 class Native(Protocol):
-    _whole_batch: bool | None = None
+    whole_batch: bool | None = None
 
     @staticmethod
     def base_url(url: URL) -> URL:
         return without_route(url, ROUTE, "/v1")
 
-    def encode(self, samples: Sequence[Sample]) -> list[Any]:
-        return [json.loads(json_line(vars(sample))) for sample in samples]
+    def encode(self, sample: Sample) -> Any:
+        return json.loads(json_line(vars(sample)))
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
         def read(reply: Any) -> list[Score]:
@@ -33,11 +33,10 @@ class Native(Protocol):
 
         return Request(ROUTE, {"samples": items}, read, (1 << 20) + BYTES_A_SCORE * len(items))
 
-    async def wants_whole_batch(self, client: Client, began: float) -> bool:
-        if self._whole_batch is None:
+    async def prepare(self, client: Client, began: float) -> None:
+        if self.whole_batch is None:
             question = Request(ROUTE, {"samples": []}, lambda reply: bool(reply.get("whole_batch")))
-            self._whole_batch = await client.send(question, began)
-        return self._whole_batch
+            self.whole_batch = await client.send(question, began)
 
 
 def _score(data: Any) -> Score:

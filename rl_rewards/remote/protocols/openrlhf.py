@@ -11,6 +11,9 @@ from rl_rewards.core.jsonl import json_line
 from rl_rewards.core.sample import Message, Sample, Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.text import content, full_text
+from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.engine_reward import LOADING
+from rl_rewards.models.tokenizer import load_tokenizer
 from rl_rewards.remote.client import Request
 from rl_rewards.remote.protocols.base import Protocol, number, one_each
 from rl_rewards.remote.text import defuse, well_formed
@@ -23,19 +26,22 @@ BYTES_A_SCORE = 1 << 16  # some servers echo much in `extra_logs`
 
 
 class OpenRLHF(Protocol):
+    model_settings = ("tokenizer",)
+
     def __init__(self, reward: "RemoteReward") -> None:
         super().__init__(reward)
         self._tokenizer: Any = None
         if reward.tokenizer:
-            transformers = require("transformers", "tokenizers")
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(reward.tokenizer)
+            with LOADING:
+                require("transformers", "tokenizers")
+                self._tokenizer = load_tokenizer(Checkpoint(reward.tokenizer))
 
     @staticmethod
     def base_url(url: URL) -> URL:
         return url if url.path.strip("/") else with_route(url, "/get_reward")
 
-    def encode(self, samples: Sequence[Sample]) -> list[Any]:
-        return [(*map(well_formed, self._texts(sample)), _label(sample.reference)) for sample in samples]
+    def encode(self, sample: Sample) -> Any:
+        return (*map(well_formed, self._texts(sample)), _label(sample.reference))
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
         def read(reply: Any) -> list[Score]:

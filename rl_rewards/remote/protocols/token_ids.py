@@ -1,0 +1,69 @@
+"""What the protocols of inference servers share: a family's tokens go out, its head's outputs come back."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rl_rewards.core.errors import UsageError
+from rl_rewards.core.loop import in_thread
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.models.engine_reward import LOADING
+from rl_rewards.models.families import load_family
+from rl_rewards.models.families.base import Family, FamilyOptions
+from rl_rewards.models.network import Tokens
+from rl_rewards.remote.client import Client, Request
+from rl_rewards.remote.protocols.base import Protocol, number
+
+if TYPE_CHECKING:
+    from rl_rewards.remote.remote_reward import RemoteReward
+
+
+class TokenIdProtocol(Protocol):
+    """Text would get a second BOS, and no reward token, so it is tokenised here as `RewardModel` does it."""
+
+    model_settings = tuple(field.name for field in dataclasses.fields(FamilyOptions))
+    family: Family
+
+    def __init__(self, reward: "RemoteReward") -> None:
+        super().__init__(reward)
+        if model := reward.model or reward.tokenizer:
+            self._load(model)
+
+    @abstractmethod
+    def served_model(self) -> Request[str]:
+        """The request for the name or folder that the server loaded."""
+
+    async def prepare(self, client: Client, began: float) -> None:
+        if not hasattr(self, "family"):
+            model = await client.send(self.served_model(), began)
+            try:
+                await in_thread(self._load, model)
+            except UsageError as error:
+                raise UsageError(
+                    f"set model to where the server's model is found from here: {error}"
+                ) from error
+
+    def encode(self, sample: Sample) -> Any:
+        tokens = self.family.encode(sample)
+        if any(tokens.type_ids or ()):
+            raise UsageError("this model needs token types, which a server cannot be sent. Use RewardModel")
+        return vars(tokens)
+
+    def score(self, item: Any, rows: Sequence[Sequence[Any]]) -> Score:
+        """`rows` are the head's outputs at the scored positions."""
+        widest = {"classifier": self.family.config.num_labels, "qwen_prm": 2}.get(self.family.name or "", 1)
+        for row in rows:
+            if len(row) > widest:
+                raise ValueError(f"it has {len(row)} outputs, so the server is not running the reward head")
+            if failure := next((score for score in map(number, row) if score.status != "ok"), None):
+                return failure
+        return self.family.score(Tokens(**item), rows)
+
+    def _load(self, model: str) -> None:
+        options = {name: getattr(self.reward, name) for name in self.model_settings}
+        options["model"] = model
+        with LOADING:
+            if not hasattr(self, "family"):
+                self.family = load_family(FamilyOptions(**options))

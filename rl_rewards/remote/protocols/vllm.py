@@ -1,0 +1,55 @@
+"""vLLM's `POST /classify`, and `POST /pooling` for the models that it scores at every token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from yarl import URL
+
+from rl_rewards.core.score import Score
+from rl_rewards.remote.client import Request
+from rl_rewards.remote.protocols.base import one_each
+from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
+from rl_rewards.remote.urls import without_route
+
+POOLING_FAMILIES = ("internlm2", "qwen_rm", "qwen_prm")
+BYTES_A_TOKEN = 128
+
+
+class Vllm(TokenIdProtocol):
+    @staticmethod
+    def base_url(url: URL) -> URL:
+        return without_route(url, "/classify", "/pooling", "/v1")
+
+    def served_model(self) -> Request[str]:
+        return Request("/v1/models", None, lambda reply: str(reply["data"][0]["root"]))
+
+    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+        pooling = self.family.name in POOLING_FAMILIES
+
+        def read(reply: Any) -> list[Score]:
+            results = sorted(one_each(reply["data"], len(items)), key=lambda result: result["index"])
+            if [result["index"] for result in results] != list(range(len(items))):
+                raise ValueError("its indices are not those of the inputs")
+            return [
+                self.score(item, self._scored_rows(item, result["data"]) if pooling else [result["probs"]])
+                for item, result in zip(items, results, strict=True)
+            ]
+
+        # Left on, the activation would squeeze the score through a sigmoid.
+        body = {
+            "input": [item["ids"] for item in items],
+            "use_activation": False,
+            "add_special_tokens": False,
+        }
+        limit = (1 << 20) + BYTES_A_TOKEN * sum(len(item["ids"]) for item in items)
+        if pooling:
+            return Request("/pooling", body | {"task": "token_classify"}, read, limit)
+        return Request("/classify", body, read, limit)
+
+    def _scored_rows(self, item: Any, rows: list[Any]) -> list[Any]:
+        ids, positions = item["ids"], item["positions"]
+        if self.family.name == "qwen_prm" and len(rows) == ids.count(ids[positions[-1]]):
+            return rows[-len(positions) :]  # one row for each step marker, any in the prompt included
+        if len(rows) != len(ids):
+            raise ValueError(f"it has {len(rows)} rows for {len(ids)} tokens")
+        return [rows[position] for position in positions]

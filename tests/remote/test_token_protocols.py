@@ -1,0 +1,105 @@
+"""vLLM's and SGLang's formats, as documented. The real vLLM is in tests/integration/vllm."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from rl_rewards import RemoteReward, Sample
+from rl_rewards.core.errors import UsageError
+from tests.support import checkpoints
+from tests.support.fake_servers import error
+
+BATCH = [
+    Sample("What is 1+1?", "The answer is 2."),
+    Sample("What is 1+1?", "3"),
+    Sample("The sea", "The sky"),
+]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return checkpoints.classifier(tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture(scope="module")
+def forward(tiny):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny.path).requires_grad_(False)
+    return lambda ids: model(torch.tensor([ids])).logits[0].tolist()
+
+
+def score(url, protocol, batch=BATCH, **options):
+    with RemoteReward(url, protocol, retry_seconds=0, **options) as reward:
+        return reward.score(batch)
+
+
+def assert_right(scores, tiny):
+    expected = [tiny.expected(sample.prompt, sample.completion) for sample in BATCH]
+    assert [result.value for result in scores] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("path", ["", "/classify", "/v1/classify"])
+def test_sglang(serve, tiny, forward, path):
+    def answer(seen):
+        return [{"embedding": forward(ids), "meta_info": {}} for ids in seen.body["input_ids"]]
+
+    server = serve(answer, {"/get_model_info": {"model_path": tiny.path}})
+    assert_right(score(server.url + path, "sglang"), tiny)
+    assert [seen.path for seen in server.seen] == ["/classify"]
+
+
+def test_sglang_may_answer_one_input_with_a_bare_object(serve, tiny):
+    assert (
+        score(serve(lambda _: {"embedding": [7.5]}).url, "sglang", BATCH[:1], model=tiny.path)[0].value == 7.5
+    )
+
+
+def test_vllm_results_are_placed_by_their_index(serve, tiny, forward):
+    def answer(seen):
+        assert seen.body["use_activation"] is False
+        return {
+            "data": [{"index": i, "probs": forward(ids)} for i, ids in enumerate(seen.body["input"])][::-1]
+        }
+
+    assert_right(score(serve(answer).url, "vllm", model=tiny.path), tiny)
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        ({"index": 1, "probs": [1.0]}, "indices"),
+        ({"index": 0, "probs": [math.nan]}, "not a finite number"),
+        ({"index": 0, "probs": [None]}, "null"),
+        ({"index": 0, "probs": []}, "bad reply"),
+        ({"index": 0, "probs": [0.1] * 128}, "not running the reward head"),
+    ],
+)
+def test_a_bad_result_fails(serve, tiny, result, cause):
+    (failure,) = score(serve(lambda _: {"data": [result]}).url, "vllm", BATCH[:1], model=tiny.path)
+    assert cause in failure.reason
+
+
+def test_a_model_that_is_only_on_the_server_must_be_named(serve, tmp_path):
+    server = serve(lambda _: error(400), {"/v1/models": {"data": [{"root": str(tmp_path / "elsewhere")}]}})
+    with pytest.raises(UsageError, match="set model to"):
+        score(server.url, "vllm")
+
+
+def test_what_a_server_cannot_score_is_refused(serve, tmp_path):
+    url = serve(lambda _: error(400)).url
+    with pytest.raises(UsageError, match="none for each step"):
+        score(url, "sglang", model=checkpoints.qwen_prm(tmp_path / "prm").path)
+    with pytest.raises(UsageError, match="token types"):
+        score(url, "vllm", model=checkpoints.encoder(tmp_path / "bert", "bert").path)
+
+
+def test_openrlhf_with_a_tokenizer_uses_its_template(serve, tiny):
+    server = serve(lambda _: {"rewards": [0]})
+    score(server.url, "openrlhf", [Sample("Hi", "Yo<s>")], tokenizer=tiny.path)
+    prompt = "<s><|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert server.seen[0].body == {
+        "query": [f"{prompt}Yo< s><|im_end|>"],
+        "prompts": [prompt],
+        "labels": [""],
+    }
