@@ -7,11 +7,11 @@ from decimal import Decimal
 from typing import Any
 
 from rl_rewards.core.errors import UsageError, excerpt
-from rl_rewards.rules.verifier.extract.final import NoAnswer, final_answers
+from rl_rewards.rules.verifier.extract.final import final_answers
 from rl_rewards.rules.verifier.extract.markers import marked
-from rl_rewards.rules.verifier.extract.prose import Kind
+from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer
 from rl_rewards.rules.verifier.limits import MAX_REPLY, cached
-from rl_rewards.rules.verifier.parse.grammar import parse
+from rl_rewards.rules.verifier.parse.grammar import read
 from rl_rewards.rules.verifier.parse.notation import as_text, normalize
 
 _ANY_KIND: tuple[Kind, ...] = ("choice", "math", "text")
@@ -45,7 +45,7 @@ def reference_answers(reference: Any) -> list[str]:
 @cached
 def kind_of(answer: str) -> Kind:
     """What to look for in a reply, when the reference is no option letter."""
-    tree = parse(answer, False) or parse(answer, True)
+    tree = read(answer)
     if tree is None:
         has_words = re.search(r"(?<![\\a-zA-Z])[^\W\d_]{3}|[\u4e00-\u9fff]", normalize(answer[:200]))
         return "text" if has_words else "math"

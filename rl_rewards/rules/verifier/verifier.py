@@ -17,9 +17,15 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import final_text, question
 from rl_rewards.rules.verifier.compare.answers import Verdict, compare
-from rl_rewards.rules.verifier.compare.choices import compare_choices, expected_letters, options_in, read_pick
-from rl_rewards.rules.verifier.extract.final import NoAnswer, final_answers
-from rl_rewards.rules.verifier.extract.prose import Kind
+from rl_rewards.rules.verifier.compare.choices import (
+    compare_choices,
+    expected_letters,
+    labelled_value,
+    options_in,
+    read_pick,
+)
+from rl_rewards.rules.verifier.extract.final import final_answers
+from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer
 from rl_rewards.rules.verifier.reference import kind_of, reference_answers
 
 _OPENING = re.compile(r"(?i)(?:(?:the )?(?:final )?answer(?: is)?:?|####)\s*")
@@ -91,8 +97,13 @@ class Verifier(Reward):
     def _compare_values(
         self, answers: list[str], reference: str, asked: str, options: Mapping[str, str]
     ) -> Verdict:
-        answer = ", ".join(dict.fromkeys(_value_of(answer, options) for answer in answers))
+        if options and (pick := next(filter(None, map(read_pick, answers)), None)):
+            if compare(options.get(pick.letters, ""), reference, self.tolerance).matches:
+                return compare_choices(answers, pick.letters, options, self.tolerance)
+        answer = ", ".join(answers)
         verdict = compare(answer, reference, self.tolerance)
+        if not verdict.matches and not options and (value := labelled_value(answer)):
+            verdict = compare(value, reference, self.tolerance)
         if verdict.matches and not options and _is_left_undone(answer, reference, asked):
             return Verdict(False, "it repeats the question's calculation")
         if not verdict.matches and len(answers) > 1:
@@ -107,14 +118,6 @@ def _kinds(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Ki
         return ("choice", "text") if value and kind_of(value) == "text" else ("choice", "math", "text")
     kinds: tuple[Kind, ...] = ("choice", kind_of(reference)) if options else (kind_of(reference),)
     return kinds if "text" in kinds else (*kinds, "text")
-
-
-def _value_of(answer: str, options: Mapping[str, str]) -> str:
-    """What "(B)" or "(B) 48" stands for, when the reference is a value."""
-    pick = read_pick(answer) if options or "(" in answer[:12] else None
-    if not pick or pick.hedged or len(pick.letters) > 1:
-        return answer
-    return options.get(pick.letters) or (pick.value if re.match(r"-?[\w\\]", pick.value) else answer)
 
 
 def _is_left_undone(answer: str, reference: str, asked: str) -> bool:

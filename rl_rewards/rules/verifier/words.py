@@ -11,8 +11,10 @@ GRAMMAR = (
     "equals?|gives?|makes?|an|the|this|that|these|those|which|who|it|its|we|he|she|they|you|my|our|there|"
     "and|or|nor|but|so|if|unless|as|because|since|then|thus|hence|therefore|when|where|while|though|although|"
     "of|in|on|at|to|by|for|from|with|after|before|than|except|up|ok|oh|no|not|never|maybe|perhaps|possibly|"
-    "probably|wrong|incorrect|wait|actually|mod|modulo"
+    "probably|alternatively|wrong|incorrect|wait|actually|mod|modulo"
 )
+
+MAYBE = r"\b(?:maybe|perhaps|possibly|alternatively)\b|也?可能是|也许是?"
 
 # Spoken mathematics, and how it is written.
 SPOKEN = {
@@ -23,13 +25,15 @@ SPOKEN = {
     r"plus or minus": r"\pm ",
     r"negative(?= [\d$\\]| infinity| one| t[whe]| f[oi]| s[ie]| e[il]| nine)|minus": "-",
     r"plus": "+",
-    r"(?:times|multiplied by)(?= [\d$\\(])": "*",
-    r"(?:divided by|over|out of)(?= [\d$\\(])": "/",
+    r"(?:times|multiplied by)(?=\s+[\d$\\(])": "*",
+    r"(?:divided by|over|out of)(?=\s+[\d$\\(])": "/",
     r"to the power(?: of)?": "^",
     r"squared": "^2",
     r"cubed": "^3",
     r"factorial": "!",
     r"and a half": r"\frac{1}{2}",
+    r"(?:12 )?noon": "12:00 pm",
+    r"(?:12 )?midnight": "12:00 am",
     r"per ?cent": "%",
     r"degrees?|deg": "°",
 }
@@ -48,7 +52,7 @@ _PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth"
 _PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000}
 
 PART = f"(?:{'|'.join(_PARTS)})s?"
-_BELOW_100 = rf"(?:(?:{_TENS})(?:[ -](?:{_SMALL})\b)?|{_SMALL})\b"
+_BELOW_100 = rf"(?:(?:{_TENS})(?:[ -](?:{_SMALL})\b)?|(?!one of\b)(?:{_SMALL}))\b"
 _BELOW_1000 = rf"{_BELOW_100}(?: hundred\b(?: (?:and )?{_BELOW_100})?)?"
 SPELLED_NUMBER = (
     rf"{_BELOW_1000}(?: (?:thousand|million|billion)\b(?: (?:and )?{_BELOW_1000})?){{0,3}}(?:[ -]{PART}\b)?"

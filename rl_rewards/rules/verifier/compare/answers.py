@@ -1,18 +1,22 @@
 """Comparing the text of an answer with the text of a reference."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator, TooMuchWork
 from rl_rewards.rules.verifier.compare.structure import Comparison
 from rl_rewards.rules.verifier.limits import cached
-from rl_rewards.rules.verifier.parse.grammar import parse
+from rl_rewards.rules.verifier.parse.grammar import parse, read
 from rl_rewards.rules.verifier.parse.notation import as_text
 
 
 class Verdict(NamedTuple):
     matches: bool
     why: str
+
+
+_TOO_MUCH_WORK = Verdict(False, "too much work to evaluate")
 
 
 @cached
@@ -22,8 +26,7 @@ def compare(answer: str, reference: str, tolerance: float) -> Verdict:
     if answer.isdigit() and reference.isdigit() and (answer + reference).isascii():
         same = answer.lstrip("0") == reference.lstrip("0")
         return Verdict(same, "the same value" if same else "the values differ")
-    given = parse(answer, False) or parse(answer, True)
-    expected = parse(reference, False) or parse(reference, True)
+    given, expected = read(answer), read(reference)
     if given is None or expected is None:
         same = as_text(answer) == as_text(reference) != ""
         unread = "reference" if expected is None else "answer"
@@ -38,4 +41,12 @@ def compare(answer: str, reference: str, tolerance: float) -> Verdict:
             if left and right and (left, right) != (given, expected) and comparison.same(left, right):
                 return Verdict(True, "the same value")
         return Verdict(False, why)
-    return Verdict(False, "too much work to evaluate")
+    return _TOO_MUCH_WORK
+
+
+def matches_any(answer: str, references: Sequence[str], tolerance: float) -> bool:
+    for reference in references:
+        verdict = compare(answer, reference, tolerance)
+        if verdict.matches or verdict == _TOO_MUCH_WORK:
+            return verdict.matches
+    return False

@@ -25,7 +25,7 @@ _mp = mpmath.MPContext()  # our own, so that no other library's precision reache
 _lock = threading.Lock()  # mpmath changes a context's precision while it works
 
 # Where variables are tried: each point draws them all from one range. The last three are whole numbers.
-_RANGES = ((1, 4), (0, 1), (-12, -1), (4, 12), (0, 1), (-1, 0), (-5, 5), (-5, 5), (20, 200))
+_RANGES = ((1, 4), (0, 1), (-12, -1), (4, 12), (0, 1), (-1, 0), (-5, 5), (-5, 5), (200, 900))
 _WHOLE_RANGES = ((2, 9), (5, 20), (9, 40))
 _COUNTERS = ("n", "k")  # always positive whole numbers
 _ENOUGH_POINTS = 3
@@ -141,7 +141,7 @@ class Calculator:
         if variable.kind == "apply":  # an unknown function stands in as one that no answer spells out
             return self._apply(operator.truediv, value, self._add(self.value(variable.args[1]), value**3))
         if name in _COUNTERS or self._point >= len(_RANGES):
-            return Fraction(math.floor(abs(value)) + 1)
+            return Fraction(math.floor(abs(value)) % 50 + 1)
         return value
 
     def _apply(self, operation: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rl_rewards.rules.verifier.compare.answers import Verdict, compare
+from rl_rewards.rules.verifier.compare.answers import Verdict, compare, matches_any
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_REPLY, cached
 from rl_rewards.rules.verifier.parse.notation import normalize
+from rl_rewards.rules.verifier.words import MAYBE
 
 _LABEL = r"(?:\\(?:text|math)[a-z]*\s*\{\s*)?(?:[(（]([A-Ja-j])[)）]|([A-Ja-j])[).:．、：])(?:\s*\})?"
 _LAYOUTS = (  # one a line, or run together
@@ -20,8 +21,7 @@ _INTRODUCTION = r"(?:(?i:options?|choices?|letter)\s*|选项)?"
 _LETTERS = re.compile(
     rf"{_INTRODUCTION}({_ONE}(?:(?:[\s,;/&]|\\&|and\b|or\b)*{_INTRODUCTION}{_ONE})*)(?:选项)?(.*)", re.S
 )
-_BRACKETED = re.compile(r"(?<![a-zA-Z])\(([A-J])\)|\bor\s+([A-J])\b")
-_MAX_GUESSES = 3
+_ANOTHER = re.compile(rf"(?<![a-zA-Z])\(([A-J])\)|(?:\bor|{MAYBE})\s+([A-J])\b")
 
 
 class Pick(NamedTuple):
@@ -61,50 +61,56 @@ def read_pick(text: str) -> Pick | None:
     if value and listed[-1] not in ")]" and not re.match(r"[.:,(]|-\s", value):
         return None  # A + B, or "A cat"
     letters = "".join(re.findall(r"[A-J](?![a-z])", listed))
-    others = {a or b for a, b in _BRACKETED.findall(value)} - set(letters)
+    others = {a or b for a, b in _ANOTHER.findall(value)} - set(letters)
     hedged = bool(others) or (len(set(letters)) > 1 and bool(re.search(r"\bor\b|/", listed)))
     return Pick(letters, value.lstrip(".:, "), hedged)
 
 
+def labelled_value(text: str) -> str:
+    """The 48 of "(B) 48"."""
+    labelled = (
+        "(" in text[:12]
+        and len(text) < MAX_ANSWER
+        and re.fullmatch(r"\([A-J]\)\s+(-?[\w\\].*)", normalize(text))
+    )
+    return labelled[1] if labelled else ""
+
+
 def expected_letters(reference: str, options: Mapping[str, str]) -> str:
-    """The letters that a reference names, or "" if it is something else, such as x or the word BAD."""
+    """The letters that a reference names, or "" if it is something else, such as a or the word BAD."""
     pick = read_pick(reference)
-    if (
-        not pick
-        or pick.hedged
-        or (pick.value and not options and not reference.strip("$ ").startswith(("(", "\\text")))
-    ):
+    if not pick or pick.hedged or pick.letters != "".join(sorted(set(pick.letters))):
         return ""
-    if not options and not re.search("(?<![a-zA-Z])[A-J]", reference):
-        return ""
-    if not options and pick.value[:1] in (*"+-*/^(=",):
-        return ""
-    letters = "".join(sorted(set(pick.letters)))
-    return letters if letters == pick.letters and (not options or set(letters) <= options.keys()) else ""
+    if options:
+        return pick.letters if set(pick.letters) <= options.keys() else ""
+    labelled = not pick.value or labelled_value(reference)
+    return pick.letters if labelled and pick.letters[0] in reference else ""
 
 
 def compare_choices(
     answers: Sequence[str], letters: str, options: Mapping[str, str], tolerance: float
 ) -> Verdict:
     """`answers` are all that the reply ends on, such as a boxed value and a boxed letter."""
-    picks = [pick for answer in answers if (pick := read_pick(answer))]
-    values = [answer for answer in answers if not read_pick(answer)]
-    if any(pick.hedged for pick in picks) or len(values) > _MAX_GUESSES:
-        return Verdict(False, "it hedges between options")
 
     def is_option(value: str, letter: str) -> bool:
         return bool(options.get(letter)) and compare(value, options[letter], tolerance).matches
 
+    picks = [pick for answer in answers if (pick := read_pick(answer))]
+    values = [answer for answer in answers if not read_pick(answer)]
+    # An option's own text may name others: "(D) Both (A) and (B)".
+    if len(values) > 2 or any(pick.hedged and not is_option(pick.value, pick.letters) for pick in picks):
+        return Verdict(False, "it hedges between options")
     if not picks:
-        if len(letters) == 1 and all(is_option(value, letters) for value in values):
+        if all(is_option(value, letters) for value in values):
             return Verdict(True, f"it is the value of option {letters}")
         return Verdict(False, "it is neither that option's letter nor its value")
     written = "".join(pick.letters for pick in picks)
-    ordering = not options and len(written) > 2 and written in answers  # BCA is not ABC
-    if (written if ordering else "".join(sorted(set(written)))) != letters:
+    is_an_order = not options and len(written) > 2 and written in answers  # BCA is not ABC
+    if (written if is_an_order else "".join(sorted(set(written)))) != letters:
         return Verdict(False, "the options differ")
-    if len(letters) == 1 and (value := next(iter(values), picks[-1].value)) and not is_option(value, letters):
-        for other in options:
-            if len(value) < 200 and is_option(value, other):
-                return Verdict(False, f"it names option {letters} but gives the value of {other}")
+    value = values[-1] if values else picks[-1].value
+    if value and len(letters) == 1 and not is_option(value, letters):
+        others = [text for letter, text in options.items() if letter != letters and text]
+        if matches_any(value, others, tolerance):
+            return Verdict(False, f"it names option {letters} but gives another's value")
     return Verdict(True, "the same option")

@@ -1,6 +1,7 @@
 """Comparing two trees: collections, equations, quantities, and at last values."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import pairwise
@@ -61,6 +62,8 @@ class Comparison:
             return self.in_order(
                 *([node("/", *pair) for pair in pairwise(r.args)] for r in (answer, reference))
             )
+        if answer.kind == reference.kind == "+" and Counter(answer.args) == Counter(reference.args):
+            return True  # even if too large to evaluate
         return self.calculator.equal(answer, reference) or self.same_when_rounded(answer, reference)
 
     def in_order(self, given: Sequence[Node], expected: Sequence[Node]) -> bool:
@@ -81,8 +84,11 @@ class Comparison:
         """The separate answers in a tree: 1 and 2 in "1, 2"; both signs of ±3; "x = 1, y = 2" as one."""
         if assignments := _assignments(tree):
             tree = node("named", *assignments)
+        if tree.kind == "relation" and tree.args[-1].kind == "set" and tree.args[1].kind in _NAMES:
+            tree = tree.args[-1]
         if tree.kind in _COLLECTIONS:
-            return [member for item in tree.args for member in self.members(item)]
+            nested = ([item] if item.kind == "set" else self.members(item) for item in tree.args)
+            return [member for members in nested for member in members]
         parts = list(tree.walk())
         self.calculator.spend(len(parts))
         if not (signed := [part for part in parts if part.kind in ("pm", "mp")]):
@@ -128,7 +134,8 @@ class Comparison:
             )
         own_name = answer.args[1]
         if own_name.kind == name.kind == "apply" and own_name.args[1].kind == name.args[1].kind == "symbol":
-            answer = answer.replace(own_name.args[1], name.args[1])  # f(t) = t is f(x) = x
+            if name.args[1] not in answer.variables():
+                answer = answer.replace(own_name.args[1], name.args[1])  # f(t) = t is f(x) = x
         if _same_name(answer.args[1], name) and any(
             self.same(value, expected) for value in self.stated(answer) for expected in self.stated(reference)
         ):
@@ -145,7 +152,7 @@ class Comparison:
         *_, exact, last = equation.args
         yield last
         exact, rounded = _amount(exact), _amount(last)
-        if _has_decimals(rounded) and self.within(rounded, exact, 0.05):
+        if rounded.kind == "decimal" and self.rounds_to(exact, rounded):
             yield last.replace(rounded, exact)
 
     def solves(self, unknown: Node, value: Node, equation: Node) -> bool:
@@ -199,27 +206,33 @@ class Comparison:
         return self.calculator.equal(left, right) or self.same_when_rounded(left, right)
 
     def same_when_rounded(self, answer: Node, reference: Node) -> bool:
+        value, holds = self.calculator.value, self.calculator.holds
         if self.tolerance and (_has_decimals(answer) or _has_decimals(reference)):
-            return self.within(answer, reference, self.tolerance)
-        return self.written_out(answer, reference) or self.written_out(reference, answer)
+            margin = Fraction(str(self.tolerance))
+            if holds(lambda: close(value(answer), value(reference), margin), (answer, reference)):
+                return True
+        shown, exact = (answer, reference) if answer.kind == "decimal" else (reference, answer)
+        return (
+            _is_written_out(shown)
+            and self.rounds_to(exact, shown)
+            and holds(lambda: not _terminates(value(exact)), (exact,))
+        )
 
-    def within(self, left: Node, right: Node, tolerance: float) -> bool:
-        value = self.calculator.value
-        margin = Fraction(str(tolerance))
-        return self.calculator.holds(lambda: close(value(left), value(right), margin), (left, right))
-
-    def written_out(self, decimal: Node, exact: Node) -> bool:
-        """Whether it is a calculator's display of a value whose decimals never end."""
-        if decimal.kind != "decimal" or len(decimal.args[1].replace(".", "").lstrip("0")) < _FULL_PRECISION:
-            return False
+    def rounds_to(self, exact: Node, decimal: Node) -> bool:
         shown, places = decimal.args[0], len(decimal.args[1].partition(".")[2])
         last_place = max(Fraction(1, 10**places), abs(shown) / 2**52)  # a float's last digit is noise
+        error = difference(exact, decimal)
+        return self.calculator.holds(
+            lambda: abs(inexact(self.calculator.value(error))) < inexact(last_place), (error,)
+        )
 
-        def rounds_to_it() -> bool:
-            value = self.calculator.value(exact)
-            return not _terminates(value) and abs(inexact(value) - inexact(shown)) < inexact(last_place)
 
-        return places >= _FULL_PRECISION // 2 and self.calculator.holds(rounds_to_it, (exact,))
+def _is_written_out(tree: Node) -> bool:
+    """Whether it has as many digits as a calculator shows."""
+    if tree.kind != "decimal":
+        return False
+    whole, _, decimals = tree.args[1].partition(".")
+    return len((whole + decimals).lstrip("0")) >= _FULL_PRECISION and len(decimals) >= _FULL_PRECISION // 2
 
 
 def _terminates(value: Value) -> bool:

@@ -8,6 +8,7 @@ import regex
 from rl_rewards.rules.verifier.extract.prose import (
     Kind,
     Mark,
+    NoAnswer,
     has_digits,
     sentence_end,
     sentence_start,
@@ -18,114 +19,112 @@ from rl_rewards.rules.verifier.limits import MAX_STATEMENT
 
 _IS = r"\b(?:is|are|was|were|be|equals?|equal to)\b|(?<=\b(?:it|that))['’]s\b|[是为]"
 _VERB = regex.compile(rf"(?i){_IS}")
-# Read backwards from a value: the words that present it as a result.
-_PRESENTED = regex.compile(
-    rf"(?ir)(?:{_IS}|\b(?:gets?|gives?(?: us)?|makes?|ha(?:s|ve)|yields?|choose|select|pick|go with|matches|"
-    r"corresponds to|total of)\b|[=≈:：得选有]|等于|>>)"
+_PRESENTED = regex.compile(  # (?r) reads backwards from a value
+    rf"(?ir)(?:{_IS}|[=≈:：得选有]|等于|\b(?:gets?|gives?(?: us)?|makes?|ha(?:s|ve|d)|yields?|choose|select|"
+    r"pick|go with|matches|corresponds to|total of|(?<=\bnot .{1,20})but)\b)"
     r"(?:[\s:：*$]|\b(?:about|approximately|exactly|only|just|now|therefore|thus|not|the)\b)*"
 )
 _CONFIRMED = regex.compile(
-    r"(?i)[^.\n]{0,40}? is (?:the )?(?:correct|right|best|(?:final )?answer|result|solution)|是?正确"
+    r"(?i) (?:is|are) (?:the )?(?:correct|right|best|(?:final )?answer|result)|是?正确"
 )
-_ASIDE = regex.compile(r"(?i)\b(?:because|since|when|if|after|given)\b|\(")
+_OPENS_CLAUSE = regex.compile(r"(?ir)(?:^|[.!?。\n,]|\bso)[ *]{0,9}")
+_OPENS_LINE = regex.compile(r"(?<=(?:^|\n)[ *-]{0,9})")
+_GOES_ON = regex.compile(r"(?<!\)) [a-z]")  # "Option A ignores friction"
+_ASIDE = regex.compile(
+    r"(?i)(?:\b(?:because|since|when|if|after|given)\b|\()(?!.*\b(?:so|thus|therefore|then)\b)"
+)
 _SMALL_TALK = regex.compile(r"(?i)\W*(?:I hope|hope|let me know|feel free|thank|please|good luck)")
 _NUMBERING = regex.compile(
-    r"(?i)(?<=(?:^|\n)[\s#*]*)\d+[.)] +\S|(?<=\b(?:step|case|part|question|problem) )\d"
+    r"(?i)(?<=(?:^|\n)[ #*]{0,9})\d+[.)] +[^\s\d]|(?<=\b(?:step|case|part|question) )\d"
 )
-_MAX_AFTERWORD = 300  # characters without a value that may follow the closing statement
+_NUMBER = regex.compile(r"\d+(?:[.,]\d+)*")
+_MAX_AFTERWORD = 200  # characters that may follow the closing statement's value
+_MAX_VALUES = 40  # the last ones
 
 
-def stated(text: str, kinds: Sequence[Kind], question: str) -> list[Mark]:
-    """The value that each of the last sentences puts forward, in order."""
-    start = 0 if len(text) <= MAX_STATEMENT else sentence_end(text, len(text) - MAX_STATEMENT)
+def stated(text: str, kinds: Sequence[Kind], question: str, start: int = 0) -> list[Mark]:
+    """The values that the last sentences put forward, in order."""
+    if len(text) - start > MAX_STATEMENT:
+        start = sentence_end(text, len(text) - MAX_STATEMENT)
+    question = question[-MAX_STATEMENT:]
     for kind in kinds:
         if kind == "text":
             return _last_words(text, start, question)
-        values = [value for value in values_in(text, start, kind) if _may_answer(text, value)]
+        values = [
+            value for value in list(values_in(text, start, kind))[-_MAX_VALUES:] if _may_answer(text, value)
+        ]
         sentences = groupby(values, lambda value: sentence_start(text, value.start))
-        marks = [mark for at, group in sentences if (mark := _main_value(text, at, list(group), question))]
-        if kind == "choice" and len({m.answer for m in marks if _opens_line(text, m)}) > 1:
-            marks = [mark for mark in marks if not _opens_line(text, mark)]  # it goes through the options
+        marks = [mark for at, group in sentences for mark in _results(text, at, list(group), question)]
+        if kind == "choice":
+            marks = _without_listed_options(text, marks)
         if marks and (kind != "math" or len(text) - marks[-1].end < _MAX_AFTERWORD):
             return marks
     return []
 
 
 def is_presented(text: str, value: Mark) -> bool:
+    """Whether the words around it offer it as a result: "is 7", "we get 7", "B is correct"."""
+    before = _PRESENTED.match(text, max(0, value.start - 40), value.start)
     return bool(
-        _PRESENTED.match(text, max(0, value.start - 40), value.start) or _CONFIRMED.match(text, value.end)
+        before
+        or "=" in value.answer
+        or _CONFIRMED.match(text, value.start + len(value.answer))
+        or _CONFIRMED.match(text, value.end)
     )
 
 
 def _may_answer(text: str, value: Mark) -> bool:
-    if value.kind == "math":
-        if value.answer.endswith(("=", "+", "-", "/")) or _NUMBERING.match(text, value.start):
-            return False
-        if has_digits(value.answer):
-            return True
+    if value.answer.endswith(("=", "+", "-", "/")) or _NUMBERING.match(text, value.start):
+        return False
+    if (value.kind == "math" and has_digits(value.answer)) or is_presented(text, value):
+        return True
     if value.kind == "yes/no":
-        return (
-            is_presented(text, value)
-            or regex.match(r"(?i)(?<=(?:^|[.!?。\n,]|\bso)[\s*]*)", text, pos=value.start) is not None
-        )
-    alone = _opens_line(text, value) and (value.kind == "choice" or value.end >= len(text) - 1)
-    if (
-        value.kind == "choice"
-        and alone
-        and regex.match(r" [a-z]", text, pos=value.end)
-        and value.answer[-1] != ")"
-        and not value.answer.startswith("(")
-    ):
-        alone = False  # "Option A ignores friction"
-    return alone or is_presented(text, value) or "=" in value.answer
+        return bool(_OPENS_CLAUSE.match(text, 0, value.start))
+    alone = not _GOES_ON.match(text, value.end) if value.kind == "choice" else value.end >= len(text) - 1
+    return alone and bool(_OPENS_LINE.match(text, value.start))
 
 
-def _opens_line(text: str, value: Mark) -> bool:
-    return not text[max(0, value.start - 8) : value.start].rpartition("\n")[2].strip(" *-")
-
-
-def _main_value(text: str, start: int, values: list[Mark], question: str) -> Mark | None:
-    """Of a sentence's values, the result rather than what it was worked out from."""
+def _results(text: str, start: int, values: list[Mark], question: str) -> list[Mark]:
+    """Of a sentence's values, the results rather than what they were worked out from."""
     sentence = text[start : sentence_end(text, values[-1].end)].strip()
-    bare = len(sentence) <= values[-1].end - values[0].start + 5 and len(values) == 1
-    if sentence.endswith(("?", "？")) or (not bare and sentence.rstrip(".") in question):
-        return None
-    results = [value for value in values if is_presented(text, value) or "=" in value.answer]
-    if bare or results:
-        results = [value for value in results if has_digits(value.answer)] or results or values
+    if sentence.endswith(("?", "？")):
+        return []
+    if len(sentence) <= len(values[0].answer) + 4:
+        return values[:1]
+    if sentence.rstrip(".") in question:
+        return []
+    if results := [value for value in values if is_presented(text, value)]:
+        results = [value for value in results if has_digits(value.answer)] or results
         aside = _ASIDE.search(text, results[0].end, results[-1].start)  # it is 7, because 14 / 2 is 7
-        if aside and not regex.search(
-            r"\b(?:so|thus|therefore|then)\b", text[aside.end() : results[-1].start]
-        ):
-            results = [value for value in results if value.end <= aside.start()]
-        return results[-1]
-    given = set(_numbers(question))
-    return next(
-        (value for value in reversed(values) if not given.issuperset(_numbers(value.answer) or ["?"])), None
-    )
+        return [value for value in results if not aside or value.end <= aside.start()]
+    given = set(_NUMBER.findall(question))
+    return [value for value in values if not given.issuperset(_NUMBER.findall(value.answer) or [""])]
 
 
-def _numbers(text: str) -> list[str]:
-    return regex.findall(r"\d+(?:[.,]\d+)*", text[-MAX_STATEMENT:])
+def _without_listed_options(text: str, marks: list[Mark]) -> list[Mark]:
+    """A reply that goes through the options, one a line, does not choose by that."""
+    listed = [mark for mark in marks if _OPENS_LINE.match(text, mark.start)]
+    if len({mark.answer for mark in listed}) < 2:
+        return marks
+    if listed[-1] == marks[-1] and "\n" not in text[listed[-1].end :]:
+        if len(listed) > 2 and len(listed[-1].answer) < 4 < len(listed[-2].answer):
+            return listed[-1:]  # a bare letter below the list
+        raise NoAnswer("it lists options without choosing")
+    return [mark for mark in marks if mark not in listed]
 
 
 def _last_words(text: str, start: int, question: str) -> list[Mark]:
-    """What follows the last "is" of the last sentence; what precedes it if the rest was in the question."""
-    sentences = [value for value in _sentences(text, start) if not _SMALL_TALK.match(value.answer)]
+    """What follows the last "is" of a sentence, or what precedes it if the rest was in the question."""
+    known = _words(question) | {"it", "that", "the", "answer", "correct", "so"}
     marks = []
-    for sentence in sentences[-2:]:
+    for sentence in _sentences(text, start)[-2:]:
         verbs = list(_VERB.finditer(text, sentence.start, sentence.end))
-        predicate = value_at(text, verbs[-1].end(), ["text"]) if verbs else sentence
-        if (
-            predicate
-            and verbs
-            and _words(predicate.answer) <= _words(question) | {"the", "answer", "correct"}
-        ):
+        claim = value_at(text, verbs[-1].end(), ["text"]) if verbs else sentence
+        if claim and verbs and _words(claim.answer) <= known:
             subject = text[sentence.start : verbs[-1].start()].strip()
-            if not _words(subject) <= _words(question) | {"it", "that", "the", "answer", "so"}:
-                predicate = Mark(sentence.start, predicate.end, subject, "text")
-        if predicate and not text.startswith(("?", "？"), sentence.end):
-            marks.append(predicate)
+            claim = claim if _words(subject) <= known else Mark(sentence.start, claim.end, subject, "text")
+        if claim and not text.startswith(("?", "？"), sentence.end):
+            marks.append(claim)
     return marks
 
 
@@ -133,11 +132,12 @@ def _sentences(text: str, start: int) -> list[Mark]:
     """Each up to its first aside."""
     sentences = []
     while start < len(text):
-        if sentence := value_at(text, start, ["text"]):
+        sentence = value_at(text, start, ["text"])
+        if sentence and not _SMALL_TALK.match(sentence.answer):
             sentences.append(sentence)
         start = sentence_end(text, sentence.end if sentence else start)
     return sentences
 
 
 def _words(text: str) -> set[str]:
-    return set(regex.findall(r"\w+", text[-MAX_STATEMENT:].lower()))
+    return set(regex.findall(r"\w+", text.lower()))

@@ -3,31 +3,36 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rl_rewards.rules.verifier.extract.prose import Kind, Mark, sentence_end, value_at
+import regex
+
+from rl_rewards.rules.verifier.extract.prose import NOUNS, SENTENCE_END, Kind, Mark, value_at
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_MARKERS, MAX_TOKENS
+from rl_rewards.rules.verifier.parse.units import read_unit
 
 CUT_OFF = "\0cut off"  # the answer of a box or a tag that never closes
 
 # A quick scan for where a marker may be. The patterns below then look closer.
 _CUE = re.compile(
-    r"boxed|\\fbox|<answer>|<ANSWER>|[aA]nswer|ANSWER|####|\nA:|答|故选|orrect (?:option|choice)"
+    r"boxed|fbox|<answer>|<Answer>|<ANSWER>|answer|Answer|ANSWER|####|\nA:|答|故选|ct option|ct choice"
 )
-_BOX = re.compile(r"(?:boxed|\\fbox)\s{0,9}(?:(\{)|$)|(?<=\\)boxed ([^\s$]+)")
+_BOX = re.compile(r"(?:boxed|fbox)\s{0,9}\{|(?<=\\)boxed(?:$| ([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _TAG = re.compile(r"(?is)<answer>(?:(.*?)</answer>)?")
-_PHRASE = re.compile(
+_PHRASE = regex.compile(
     r"""(?ix)
-    (?: (?<!this\ )(?<!your\ )(?<!wrong\ )(?<!incorrect\ ) answers? | orrect\ (?:option|choice) )
+    (?: (?<!(?:this|your|wrong|incorrect)\ ) answers? | (?<=\bcorre)ct\ (?:option|choice) )
     (?: \ (?:choices?|options?|here) | \ (?:to|for)\ (?:the|this|your)\ (?:question|problem) )? [*"}]*
-    (?: \s* [:：=] | \ (?:is|are|(?:would|should|must|will)\ be|seems\ to\ be)\b | (?<=[\w*])[ ]*(?=\n) (?P<heading>) )
-    | 答案(?:应该?|就)?(?:[】\]是为选:：]|\*\*)+ | 答[:：] | 故选 | \nA: (?P<alone>) | \#\#\#\# (?P<line>)
+    (?: \s{0,9} [:：=] | \ (?:is|are|(?:would|should|must|will|seems\ to)\ be)\b
+      | (?<=(?:^|\n) [#* ]{0,9} (?:final\ )? answer \**) \ * \n )  # a heading
+    | 答案(?:应该?|就)?(?:[】\]是为选:：]|\*\*)+ | 答[:：] | 故选 | (?P<letter>\nA:) | (?P<hashes>\#\#\#\#)
     """
 )
-_HEADING = re.compile(r"(?i)(?:^|\n)[#*\s]*(?:final |the )?$")
-_COMMENT = re.compile(r"(?i)(?:in)?correct|right|wrong|not\b|based|as follows|given|unknown")
+_COMMENT = re.compile(r"(?i)(?:(?:in)?correct|right|wrong|not|based|as follows|given)\b")
 _BOLD = re.compile(
-    r"(?<![\w)])\*\*(?![\s*])([^*\n]{1,200})\*\*(?![:：\d])|\\(?:textbf|mathbf)\{([^{}]{1,200})\}"
+    r"\*\*(?<![\w)]..)(?![\s*])([^*\n]{1,200})\*\*(?![:：\d])|\\(?:textbf|mathbf)\{([^{}]{1,200})\}"
 )
+_ANSWER_FIRST = re.compile(r"(?i)([^\n]{1,200})(?=\n\W{0,9}(?:explanation|reason|because|解析))")
+_AFTER_MATH = re.compile(r"\$*(?:\\[)\]])?(?:(\\?%)|(?= ?[^\W\d]))")
 
 
 def marked(text: str, kinds: Sequence[Kind]) -> list[Mark]:
@@ -36,34 +41,38 @@ def marked(text: str, kinds: Sequence[Kind]) -> list[Mark]:
     enclosed = list(_enclosed(text, cues))
     marks = enclosed.copy()
     for cue in cues:
-        phrase = _PHRASE.match(text, cue)
-        if not phrase or any(mark.start <= cue < mark.end for mark in enclosed):
+        following = next((mark.start for mark in enclosed if mark.end > cue), len(text))
+        if following <= cue or not (phrase := _PHRASE.match(text, cue)):
             continue
-        following = next((mark.start for mark in enclosed if mark.start > cue), None)
-        if following is not None and _leads_up_to(text, phrase.end(), following):
+        if following < len(text) and _leads_up(text[phrase.end() : following]):
             continue
-        if (mark := _after(phrase, kinds)) and not (following is not None and following < mark.end):
+        if (mark := _after(phrase, kinds)) and mark.end <= following:
             marks.append(mark)
-    return sorted(marks, key=lambda mark: mark.start)
+    return sorted(marks)
 
 
-def bold(text: str, kinds: Sequence[Kind]) -> list[Mark]:
-    """Bold text that is a value and nothing else. A bold heading is not."""
+def emphasised(text: str, kinds: Sequence[Kind]) -> list[Mark]:
+    """Values that stand alone in bold, or on a first line above their explanation."""
     marks = []
-    for found in list(_BOLD.finditer(text))[-MAX_MARKERS:]:
-        inside = (found[1] or found[2]).rstrip(".。 ")
+    for found in filter(None, [_ANSWER_FIRST.match(text), *list(_BOLD.finditer(text))[-MAX_MARKERS:]]):
+        inside = found[found.lastindex or 0].rstrip(".。 ")
         value = value_at(inside, 0, kinds)
-        if not value or inside.endswith((":", "：")) or (value.end < len(inside) and value.kind != "choice"):
-            continue
-        numbering = found[0].endswith(".**") and text[found.end() :][:1] == " "
-        heading = (
-            value.kind == "text"
-            and text[found.start() - 1 : found.start()] in "\n"
-            and found.end() < len(text) - 1
-        )
-        if not numbering and not heading:
+        whole = value and (value.end == len(inside) or value.kind == "choice")
+        if value and whole and not (found.re is _BOLD and _is_heading(found, value)):
             marks.append(Mark(found.start(), found.end(), value.answer, value.kind))
     return marks
+
+
+def _is_heading(bold: re.Match[str], value: Mark) -> bool:
+    text = bold.string
+    opens_line = (
+        not text[max(0, bold.start() - 6) : bold.start()].rpartition("\n")[2].strip("-*#. 0123456789")
+    )
+    goes_on = bold.end() < len(text) - 1
+    numbering = text.startswith(".** ", bold.end() - 3)
+    return bold[0].endswith((":**", "：**")) or (
+        opens_line and goes_on and (value.kind == "text" or numbering)
+    )
 
 
 def _enclosed(text: str, cues: list[int]) -> Iterator[Mark]:
@@ -71,10 +80,8 @@ def _enclosed(text: str, cues: list[int]) -> Iterator[Mark]:
     for cue in cues:
         if cue < covered:
             continue
-        if tag := _TAG.match(text, cue):
-            if tag[1] is not None and "<answer>" in tag[1].lower():
-                continue  # it only spoke of the tag
-            mark = Mark(cue, tag.end(), CUT_OFF if tag[1] is None else tag[1], "tag")
+        if (tag := _TAG.match(text, cue)) and "<answer>" not in (tag[1] or "").lower():
+            mark = Mark(cue, tag.end(), CUT_OFF if tag[1] is None else tag[1].strip(), "tag")
         elif box := _BOX.match(text, cue):
             mark = _box(text, box)
         else:
@@ -86,42 +93,43 @@ def _enclosed(text: str, cues: list[int]) -> Iterator[Mark]:
 
 def _box(text: str, box: re.Match[str]) -> Mark:
     start = box.start() - text.endswith("\\", 0, box.start())
-    if box[2]:
-        return Mark(start, box.end(), box[2].rstrip("."), "box")
+    if box[1]:
+        return Mark(start, box.end(), box[1].rstrip("."), "box")
     depth = 1
-    for count, brace in enumerate(_BRACE.finditer(text, box.end(), box.end() + MAX_ANSWER)):
+    for _, brace in zip(
+        range(MAX_TOKENS), _BRACE.finditer(text, box.end(), box.end() + MAX_ANSWER), strict=False
+    ):
         depth += (brace[0] == "{") - (brace[0] == "}")
         if depth == 0:
-            return Mark(start, brace.end(), text[box.end() : brace.start()].strip(), "box")
-        if count > MAX_TOKENS:
-            break
+            inside = text[box.end() : brace.start()].strip()
+            unit = _unit_after(text, brace.end()) if inside[-1:].isdigit() else ""
+            return Mark(start, brace.end(), inside + unit, "box")
     return Mark(start, box.end(), CUT_OFF, "box")
 
 
-def _leads_up_to(text: str, start: int, end: int) -> bool:
-    between = text[start:end]
-    return len(between) < 200 and (
-        not between.strip(" \n:$\\[(*")
-        or sentence_end(between, 0) == len(between)
-        and between[-1] not in ".\n。"
-    )
+def _unit_after(text: str, position: int) -> str:
+    """The kg of "$\\boxed{8}$ kg"."""
+    if not (closing := _AFTER_MATH.match(text, position)):
+        return ""
+    if closing[1]:
+        return closing[1]
+    words = NOUNS.match(text, closing.end(), closing.end() + 60)
+    if not words or text.startswith(("$", "\\"), words.end()) or not read_unit(words[0], nouns_allowed=False):
+        return ""
+    return rf"\text{{{words[0]}}}"
 
 
-def _after(phrase: re.Match[str], kinds: Sequence[Kind]) -> Mark | None:
-    text = phrase.string
-    if phrase["heading"] is not None and not _HEADING.search(
-        text[max(0, phrase.start() - 20) : phrase.start()] or "\n"
-    ):
-        return None
-    value = value_at(text, phrase.end(), kinds)
+def _leads_up(between: str) -> bool:
+    return len(between) < 200 and not SENTENCE_END.search(between.lstrip(" \n:$\\[(*"))
+
+
+def _after(phrase: regex.Match[str], kinds: Sequence[Kind]) -> Mark | None:
+    value = value_at(phrase.string, phrase.end(), kinds)
     if not value or (value.kind == "text" and _COMMENT.match(value.answer)):
         return None
-    # "#### 2. Add them" is a heading, and "A: 18" may be the first of a list of options.
-    rest = text[value.end : value.end + 200]
-    if phrase["line"] is not None and (
-        rest.partition("\n")[0].strip(" .") or (value.kind == "text" and rest.strip(" ."))
-    ):
-        return None
-    if phrase["alone"] is not None and ("choice" in kinds or "\nB:" in rest):
-        return None
+    rest = phrase.string[value.end : value.end + 200]
+    if phrase["hashes"] and (rest if value.kind == "text" else rest.partition("\n")[0]).strip(" ."):
+        return None  # a heading, such as "#### 2. Add them"
+    if phrase["letter"] and ("choice" in kinds or "\nB:" in rest):
+        return None  # the first of a list of options
     return value

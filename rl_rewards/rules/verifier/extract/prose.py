@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import regex
 
 from rl_rewards.rules.verifier.limits import MAX_STATEMENT
-from rl_rewards.rules.verifier.words import FUNCTION, GRAMMAR, SCALES, SPELLED_NUMBER, SPOKEN
+from rl_rewards.rules.verifier.words import FUNCTION, GRAMMAR, MAYBE, SCALES, SPELLED_NUMBER, SPOKEN
 
-Kind = Literal["choice", "math", "yes/no", "text"]  # what sort of answer to look for
+Kind = Literal["choice", "math", "yes/no", "text"]  # the sorts of answer to look for
 
 
 class Mark(NamedTuple):
@@ -20,76 +20,80 @@ class Mark(NamedTuple):
     kind: Kind | Literal["box", "tag"]
 
 
-SENTENCE_END = regex.compile(
-    r"[.!?](?=[\s*\"”]|$)(?<!\b(?:[A-Z]|[ap]\.m|e\.g|i\.e|Mr|Mrs|Dr|St)\.)|[。！？\n]"
-)
-MAYBE = r"(?i:maybe|perhaps|possibly|probably|alternatively|else|even|also|可能是?|也许是?)"
+class NoAnswer(Exception):
+    """The reply gives none. The message says why."""
 
-_DISPLAYED = (
-    r"\$\$[^$]{1,600}+\$\$|\$[^$\n]{1,600}+\$(?!\d)|\\\((?s:.{1,600}?)\\\)|\\\[(?s:.{1,600}?)\\\]"
-    r"|\\begin\{(?s:.{1,600}?)\\end\{\w+\*?\}"
+
+_FULL_STOP = r"[.!?](?=[\s*\"”]|$)(?<!\b(?:[ap]\.m|e\.g|i\.e|Mr|Mrs|Dr|St|[A-Z]\.[A-Z])\.)|[。！？\n]"
+SENTENCE_END = regex.compile(_FULL_STOP)
+_LAST_SENTENCE_END = regex.compile(rf"(?r){_FULL_STOP}")
+
+# Mathematics is a run of these.
+_ATOMS = (
+    r"\d++(?:[a-z]{1,3}(?![a-z]))?",  # 12, 12cm
+    r"\$\$[^$]{1,600}+\$\$|\$[^$\n]{1,600}+\$(?!\d)",  # but not "$5 and $7"
+    r"\\\((?s:.{1,600}?)\\\)|\\\[(?s:.{1,600}?)\\\]|\\begin\{(?s:.{1,600}?)\\end\{\w+\*?\}",
+    r"\\[a-zA-Z]++(?:\{[^{}]*+\})?|\\.",
+    r"(?<![a-zA-Z]|[a-z]['’])(?=[a-zA-Z])(?:"
+    rf"(?i:{'|'.join((*SPOKEN, SPELLED_NUMBER, *SCALES))}|[ap]\.m\.?|o'clock)(?![a-z])"
+    rf"|(?:{FUNCTION}|pi)[a-z]?(?![a-z])"
+    rf"|(?!(?i:{GRAMMAR})\b|[aAI] [a-z]{{2}}|I['’])[a-zA-Z]{{1,2}}(?![a-zA-Z]|['’][a-z]))",  # variables
+    r"[.．](?=\d)|(?<=\.\d+|, ?)\.\.\.|(?<=\d)[:：](?=\S)|(?<=\d ):(?= \d)|!(?= ?[-+*/=)])",
+    r"(?!(?<=[\w%$] )\((?:[a-z]{2}|≈|[\d. ]++[-+*×/][^a-z]*?\)))\(",  # but not an aside: 7 (3 + 4)
+    r"根号|[负万亿_°℃℉ℝ]|\p{Greek}|\p{No}|[^\w\s\p{So}(.。!！?？:：\"“”#【】]",
 )
-_SPOKEN = rf"(?i:{'|'.join(SPOKEN)}|{SPELLED_NUMBER}|{'|'.join(SCALES)}|[ap]\.m\.?|o'clock)(?![a-z])"
-_VARIABLES = rf"(?!(?i:{GRAMMAR})\b|[aAI] [a-z]{{2}}|I['’])[a-zA-Z]{{1,2}}(?![a-zA-Z]|['’][a-z])"
-_ATOM = (
-    rf"(?:\d++|{_DISPLAYED}|\\[a-zA-Z]++(?:\{{[^{{}}]*+\}})?|\\.|\.\.\.|[.．](?=\d)|(?<=\d)[a-z]{{1,3}}(?![a-z])"
-    rf"|(?<![a-zA-Z]|[a-z]['’])(?=[a-zA-Z])(?:{_SPOKEN}|(?:{FUNCTION}|pi)[a-z]?(?![a-z])|{_VARIABLES})"
-    r"|根号|[负万亿]|[:：](?=\S)(?<=\d.)|:(?= \d)(?<=\d :)|!(?=\s*[-+*/=)])|\p{Greek}|\p{No}"
-    r"|[^\w\s.。!！?？:：\"“”#【】]|_)"
-)
+_ATOM = f"(?:{'|'.join(_ATOMS)})"
 _NOUNS = (
-    rf"(?:(?: ?(?!(?i:{GRAMMAR})\b|(?i:{SPELLED_NUMBER}))[a-zA-Z]++(?:/[a-z]++|\^\{{?-?\d\}}?|[²³])*+){{1,3}}"
-    r"| ?(?:平方|立方)?(?:[千厘毫分]?[米克升]|公[里斤]|小时|分钟|[个元度天秒吨年人种只次岁])(?:以[上下])?)"
+    rf"(?:(?: ?(?!(?i:{GRAMMAR}|{SPELLED_NUMBER})\b)[a-zA-Z]++(?:/[a-z]++|\^\{{?-?\d\}}?|[²³])*+){{1,3}}"
+    r"| ?(?:[平立]方)?(?:[千厘毫分]?[米克升]|公[里斤]|小时|分钟|[个元度天秒吨年人种只次岁])(?:以[上下])?)"
 )
-_TERM = rf"{_ATOM}(?:[ \t]*+{_ATOM})*+{_NOUNS}?+"
-_AND_OR = rf"(?:[ ,，、(]*+(?:and\b|or\b|to\b|或者?|[和且到至])(?: *{MAYBE})*+|[,，、]) *+"
-_DIGITS = regex.compile(
-    rf"\d|\p{{No}}|[π∞∅]|\\(?:pi|infty|emptyset|frac|sqrt)|\b(?!one\b)(?i:{SPELLED_NUMBER})"
-)
-
+NOUNS = regex.compile(_NOUNS)
+_TERM = rf"{_ATOM}(?:[ \t]*+{_ATOM})*+(?:(?<=[\w$}})%°²³]){_NOUNS})?+"
+_AND_OR = rf"(?:[ ,，、(]*+(?:and\b|or\b|to\b|或者?|[和且到至]|(?i:{MAYBE}))|[,，、])(?: |(?i:{MAYBE}))*+"
 _LETTER = (
-    r"(?:(?i:options?|choices?) *|选项)?(?:[$*]|\\\(|\\(?:text|math)[a-z]*\{)*+ ?"
-    r"(?:[(（\[] ?[A-Ja-jＡ-Ｊ] ?[)）\]]|(?![AI] (?!is\b|and\b|or\b|because\b|since\b|as\b)[a-z]{2}|I['’])"
-    r"[A-JＡ-Ｊ]++(?![a-zA-Z\d_^]| ?[-+=<>/] ?[\da-z])\)?)(?:[$*}]|\\\))*+(?:选项)?"
+    r"(?:(?i:options?|choices?) *|选项)?(?:[$*]|\\\(|\\(?:text|math)[a-z]*\{)*+"
+    r"(?:[(（\[] ?[A-Ja-jＡ-Ｊ] ?[)）\]]"
+    r"|(?![AI] (?!(?:is|and|or|because|since|as)\b)[a-z]{2}|I['’])"  # not "A cat" or "I think"
+    r"[A-JＡ-Ｊ]++(?![a-zA-Z\d_^]| ?[-+=<>/] ?[\da-z](?![a-z]))\)?)"
+    r"(?:[$*}]|\\\))*+(?:选项)?"
 )
-_YES_NO = (
-    r"(?:(?i:yes|no|true|false)\b(?! (?!or\b|and\b|it\b|because\b|since\b)[a-z])|正确|错误|[是否](?=\W|$))"
-)
-VALUES: dict[Kind, regex.Pattern[str]] = {
+_YES_NO = r"(?:(?i:yes|no|true|false)\b(?! (?!(?:or|and|it|because|since)\b)[a-z])|正确|错误|[是否](?=\W|$))"
+_CLAUSE = rf"(?!{_FULL_STOP}|,? (?:because|since|which|while|whereas|as it)\b|, (?:not|but)\b|[，；])"
+_VALUES: dict[Kind, regex.Pattern[str]] = {
     "math": regex.compile(rf"{_TERM}(?:{_AND_OR}{_TERM})*+"),
     "choice": regex.compile(
-        rf"{_LETTER}(?:(?:{_AND_OR}|[ /&]*+){_LETTER}(?! (?:is|are) (?:not|wrong|incorrect)))*+|[a-j](?=\.?\s*$)"
+        rf"(?<![a-zA-Z])(?:{_LETTER}(?:(?:{_AND_OR}|[ /&]*+){_LETTER}(?! is (?:not|wrong|incorrect)))*+"
+        r"|[a-j](?=\.?$))"
     ),
-    "yes/no": regex.compile(rf"{_YES_NO}(?:(?:{_AND_OR}|[ /]*+){_YES_NO})*+"),
-    "text": regex.compile(
-        rf"(?:(?!{SENTENCE_END.pattern}|,? (?:because|since|which|as it)\b|, not\b| \(|[，；]).)++"
-    ),
+    "yes/no": regex.compile(rf"(?<![a-zA-Z]){_YES_NO}(?:(?:{_AND_OR}|[ /]*+){_YES_NO})*+"),
+    "text": regex.compile(rf"(?:{_CLAUSE}(?! \().)++"),
 }
-_OPTION_TEXT = regex.compile(rf"[.:]? *{VALUES['text'].pattern}")
+_OPTION_TEXT = regex.compile(rf"(?:(?<=\))[.:]?|[.:](?= )|(?= [\d$]))(?:{_CLAUSE}.)++")
 _LEAD_IN = regex.compile(
-    r"(?i)(?:[\s:：,=≈\"“`]|\*\*|\*(?=\w)|(?:therefore|thus|then|simply|just|clearly|indeed|about|around|"
-    r"approximately|roughly|exactly|equal to|actually|probably|likely|either|both|still|that)\b|约为?)*+"
+    r"(?i)(?:[\s:：,=≈\"“`]|\*\*|\*(?=\w)|约为?|(?:therefore|thus|then|simply|just|clearly|indeed|about|around|"
+    r"approximately|roughly|exactly|equal to|actually|probably|likely|either|both|still|that)\b)++"
 )
-_LOOSE_START = regex.compile(r"(?:[\s,，、;；=≈)）'’>•]|\*\*|[-*] (?=[\d$a-zA-Z])(?<=^..)|<<[^<>]*>>)*+")
-_LOOSE_END = regex.compile(r"(?r)(?:[\s,，、;；(（*`—]| -)*+")
+_LOOSE_START = regex.compile(r"(?:^[-*] |[\s,，、;；=≈)）'’>•]|\*\*)++")
+_LOOSE_END = regex.compile(r"(?r)(?:[\s,，、;；(（*`—]| -)++")
+_DIGITS = regex.compile(
+    rf"[\d\p{{No}}π∞∅]|\\(?:pi|infty|emptyset|frac|sqrt)|\b(?!one\b)(?i:{SPELLED_NUMBER})"
+)
 
 
 def value_at(text: str, position: int, kinds: Sequence[Kind]) -> Mark | None:
     """The value that the text starts with at this position."""
-    limit = min(position + MAX_STATEMENT, len(text))
-    position = _end(_LEAD_IN.match(text, position, limit))
+    limit = position + MAX_STATEMENT
+    if lead_in := _LEAD_IN.match(text, position, limit):
+        position = lead_in.end()
     for kind in kinds:
-        found = VALUES[kind].match(text, position, limit)
-        if found and (found.end() < limit or limit == len(text)) and (mark := _trimmed(found, kind)):
+        found = _VALUES[kind].match(text, position, limit)
+        if found and found.end() < limit - 1 and (mark := _trimmed(found, kind)):
             return mark
     return None
 
 
 def values_in(text: str, start: int, kind: Kind) -> Iterator[Mark]:
-    for found in VALUES[kind].finditer(text, start):
-        if not (found[0][0].isalpha() and regex.match("[a-zA-Z]", text[found.start() - 1 : found.start()])):
-            if mark := _trimmed(found, kind):
-                yield mark
+    return filter(None, (_trimmed(found, kind) for found in _VALUES[kind].finditer(text, start)))
 
 
 def has_digits(value: str) -> bool:
@@ -97,8 +101,9 @@ def has_digits(value: str) -> bool:
 
 
 def sentence_start(text: str, position: int) -> int:
-    ends = SENTENCE_END.finditer(text, max(0, position - 300), min(len(text), position + 1))
-    return max((end.end() for end in ends if end.end() <= position), default=max(0, position - 300))
+    earliest = max(0, position - MAX_STATEMENT)
+    previous = _LAST_SENTENCE_END.search(text, earliest, position)
+    return previous.end() if previous else earliest
 
 
 def sentence_end(text: str, position: int) -> int:
@@ -108,18 +113,13 @@ def sentence_end(text: str, position: int) -> int:
 
 def _trimmed(found: regex.Match[str], kind: Kind) -> Mark | None:
     text, (start, end) = found.string, found.span()
-    start += _end(_LOOSE_START.match(found[0]))
-    if kind == "choice" and regex.match(r"(?<=\))|\.? *[\d$]|[.:] ", text, pos=end):
-        if option_text := _OPTION_TEXT.match(text, end, end + MAX_STATEMENT):
-            return Mark(start, end, text[start : option_text.end()], kind)
-    loose = _LOOSE_END.match(text, start, end)
-    end = loose.start() if loose else end
+    if loose := _LOOSE_START.match(found[0]):
+        start += loose.end()
+    if kind == "choice" and (option_text := _OPTION_TEXT.match(text, end, end + 300)):
+        return Mark(start, end, text[start : option_text.end()], kind)
+    if loose := _LOOSE_END.match(text, start, end):
+        end = loose.start()
     answer = text[start:end]
-    if answer.endswith((")", "）")) and not regex.search(r"[(（\[]", answer):
-        answer = answer[:-1]
+    if not regex.search(r"[(（\[]", answer):
+        answer = answer.rstrip(")）")
     return Mark(start, end, answer, kind) if regex.search(r"[\w∞∅]", answer) else None
-
-
-def _end(found: regex.Match[str] | None) -> int:
-    assert found, "the pattern also matches nothing"
-    return found.end()

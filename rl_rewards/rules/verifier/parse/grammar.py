@@ -15,9 +15,14 @@ _ENCLOSING = {"|": ("|", "abs"), r"\lfloor": (r"\rfloor", "floor"), r"\lceil": (
 _STARTS_FACTOR = {"value", "symbol", "function", "(", "[", "{", r"\frac", r"\binom", r"\begin", *_ENCLOSING}
 
 
+def read(text: str) -> Node | None:
+    """The likeliest reading of an answer. None if it is outside the grammar or its limits."""
+    return parse(text, False) or parse(text, True)
+
+
 @cached
-def parse(text: str, literally: bool = False) -> Node | None:
-    """The usual reading of an answer, or the literal one (see `tokens`). None if it has none."""
+def parse(text: str, literally: bool) -> Node | None:
+    """The usual reading, or the literal one: see `tokens`."""
     if len(text) <= MAX_ANSWER:
         with suppress(Unreadable):
             parser = _Parser(tokenize(normalize(text), literally), literally)
@@ -97,7 +102,11 @@ class _Parser:
             return value
         if value.kind == "quantity":  # 20°C, or 5% profit
             return node("quantity", value.args[0], unit.value) if unit.value.measure else value
-        return node("quantity", value, unit.value)
+        measured = node("quantity", value, unit.value)
+        if self.peek() == "value":  # 2 hours 30 minutes
+            self.deeper()
+            return node("list", measured, self.quantity())
+        return measured
 
     def sum(self) -> Node:
         terms = [self.signed(self.product)]
@@ -125,6 +134,8 @@ class _Parser:
         factors = [self.power()]
         while self.peek() != stop and self.starts_factor(factors[-1]):
             factors.append(self.power())
+        if len(factors) == 2 and factors[1].kind in ("row", "column"):
+            return _scaled(*factors)
         return _joined("*", factors)
 
     def starts_factor(self, previous: Node) -> bool:
@@ -150,11 +161,20 @@ class _Parser:
         return value
 
     def exponent(self) -> Node:
+        self.deeper()
         value = self.signed(self.atom)
         return node("^", value, self.exponent()) if self.take("^") else value
 
     def atom(self) -> Node:
+        depth = self.depth
         self.deeper()
+        value = self.primary()
+        if value.kind == "text":
+            raise Unreadable  # no arithmetic on words
+        self.depth = depth
+        return value
+
+    def primary(self) -> Node:
         token = self.expect(*_STARTS_FACTOR, r"\{")
         match token.kind:
             case "value":
@@ -234,6 +254,12 @@ class _Parser:
         else:
             value = node(name, argument)
         return node("^", value, exponent) if exponent else value
+
+
+def _scaled(factor: Node, matrix: Node) -> Node:
+    if matrix.kind not in ("row", "column"):
+        return node("*", factor, matrix)
+    return node(matrix.kind, *(_scaled(factor, entry) for entry in matrix.args))
 
 
 def _joined(kind: str, items: list[Node]) -> Node:

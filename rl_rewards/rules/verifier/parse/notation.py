@@ -20,6 +20,12 @@ def _compiled(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[
     return [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
 
+def _equations(environment: re.Match[str]) -> str:
+    """Its rows as a list, or as a chain where a row starts with "="."""
+    rows = environment[2].replace("&", "").strip().removesuffix("\\\\")
+    return re.sub(r"\\\\(?=\s*=)", "", rows).replace("\\\\", ",")
+
+
 # Before NFKC, which would make 2³ into 23 and 1½ into 11/2.
 _RAISED_AND_JOINED = _compiled(
     ("[⁰¹²³⁴-⁹]+⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),
@@ -28,6 +34,7 @@ _RAISED_AND_JOINED = _compiled(
     ("(?<=[①-⑳])(?=[①-⑳])", ","),
     ("(?:\\d[\u0304\u0305])+", lambda digits: rf"\overline{{{digits[0][::2]}}}"),
     ("[º˚]", "°"),
+    ("ℝ", r"\\reals "),
 )
 _COMMANDS = {"≤⩽≦": "le", "≥⩾≧": "ge", "≠": "ne", "≈": "approx", "±": "pm", "∓": "mp", "∞": "infty"}
 _COMMANDS |= {"√": "sqrt", "∪": "cup", "∩": "cap", "∈": "in", "∅": "emptyset", "∖": "setminus"}
@@ -93,9 +100,10 @@ _RESPELLED |= dict.fromkeys((r"\!", r"\(", r"\)", r"\[", r"\]", "$", "`"), "") |
 _SPOKEN = re.compile(rf"(?<![a-z\\])(?:{'|'.join(f'({words})' for words in SPOKEN)})\b", re.I | re.A)
 _WRITTEN = ["", *SPOKEN.values()]
 _REWRITES = _compiled(
-    (r"\\\\(?=(?:d?frac|sqrt|pi|left|right|infty|cdot|times)\b)(?!.*\\end)", r"\\"),  # escaped twice
+    (r"\\\\(?=(?:d?frac|sqrt|pi|left|right|bigg?|infty|cdot|times)\b)(?!.*\\end)", r"\\"),  # escaped twice
     (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # a lone dollar sign is money
-    (r"\\(?:left|right)\.", ""),
+    (r"\\(?:left|right)\.|(?<=\\\\)\[[\d.]+(?:pt|mm|e[xm])\]", ""),
+    (r"\\begin\{(cases|align(?:ed|\*?))\}((?:[^&,]|&(?=\s?=)){1,600}?)\\end\{\1\}", _equations),
     (r"\\[a-zA-Z]+|\\.|[$~`]|[<>]=|\+/-", lambda found: _RESPELLED.get(found[0], found[0])),
     (r"(?<=[\w)])(?: \*\* |\*\*)(?=[\w(-])", "^"),
     (r"\*\*|^[\s\"]+|(?<![\s\"])[\s\"]+$", ""),
@@ -104,6 +112,15 @@ _REWRITES = _compiled(
     (r"\{,\}(?=\d{3}(?!\d))", ","),
     (r"\{,\}", "."),
     (r"(?<=\d) ?[xX] ?(?=10\s*\^)", "*"),
+    (r"\{([^{}]{1,80})\\over\b([^{}]{1,80})\}", r"\\frac{\1}{\2}"),
+    (r"\{([^{}]{1,80})\\choose\b([^{}]{1,80})\}", r"\\binom{\1}{\2}"),
+    (r"\bC\s*_\{?(\d+)\}?\^(?:\{(\d+)\}|(\d))", r"\\binom{\1}{\2\3}"),
+    (r"(?<![\\a-z])log(2|10)\(", r"log_{\1}("),
+    (r"^[A-Z] ?(?=\([^,]*,[^=]*$)", ""),  # the point P(1, 2)
+    (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
+    (" != ", r"\\ne "),
+    (rf"\\frac\{{({TEXT}[a-zA-Z]+ )\}}\{{({TEXT}[a-zA-Z]+ (?:\^\d)?)\}}$", r"\1/\2"),  # a unit
+    (r"^\s*USD\s*", r"\\$"),
     (r"\\(frac|binom)\s*(\d)", r"\\\1{\2}"),
     (r"\\mathbb\s*\{?\s*([A-Z])(?:\s*\})?", lambda name: r"\reals " if name[1] == "R" else name[1]),
     (r"\\\{\s*[a-z]\s*(?:\\in\s*(?:\\reals|R)\s*)?[|:]", r"\\{"),  # {x | x > 1} is its condition
@@ -133,7 +150,8 @@ def normalize(text: str) -> str:
 
 _SAME_WORD = {"true": "yes", "false": "no", "是": "yes", "否": "no", "正确": "yes", "错误": "no"}
 _SAME_WORD |= {"对": "yes", "错": "no", "dne": "doesnotexist"}
-_ORNAMENT = re.compile(r"^(?:the|an?)\s+(?=[a-z]{2})|(?<=[^\W\d]{2})[-.,!](?!\d)|(?<=\b[a-z])\.|['\"]")
+_FORMULA = re.compile(r"[\\=+^<>(]|\d ?- ?\d")
+_PUNCTUATION = re.compile(r"^(?:the|an?) (?=[a-z]{2})|(?<=[a-zA-Z])[-!]|-(?=[a-z])|[.,](?!\d)|['\"_]")
 _SPACE = re.compile(r"(?<![\d\s])\s+|\s+(?![\d\s])")  # between two digits, it matters
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
 
@@ -143,8 +161,12 @@ def as_text(text: str) -> str:
     """What is left to compare of words, or of mathematics outside the grammar."""
     if len(text) > MAX_ANSWER:
         return text.strip()
-    text = _WORD.sub(lambda word: word[0].casefold(), " ".join(normalize(text).split()))
-    text = _SPACE.sub("", _ORNAMENT.sub("", re.sub(r"([_^])\{(\w)\}", r"\1\2", text)))
+    text = re.sub(r"([_^])\{(\w)\}", r"\1\2", " ".join(normalize(text).split()))
+    if _FORMULA.search(text):  # x is not X there, and every sign counts
+        text = _WORD.sub(lambda word: word[0].casefold(), text)
+    else:
+        text = _PUNCTUATION.sub("", text.casefold())
+    text = _SPACE.sub("", text)
     return _SAME_WORD.get(text, text)
 
 

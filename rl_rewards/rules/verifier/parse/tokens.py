@@ -27,7 +27,7 @@ class Token(NamedTuple):
 _SPACE = re.compile(r"\s*")
 _TIME = re.compile(
     r"([01]?\d|2[0-4])(?::([0-5]\d)(?::([0-5]\d))?)?(?![\d:])(?:\s*(?:([ap])\.?\s?m\b\.?|o'clock))?",
-    re.I | re.A,
+    re.I,
 )
 _SPACED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[ _']\d{3})+(?![\d/])|\d*")
 _GROUPED_DIGITS = re.compile(
@@ -46,7 +46,7 @@ _NUMBER_BASE = re.compile(r"_\s*(?:\{\s*\(?(\d+)\)?\s*\}|(\d+))")
 _UNIT_WORD = rf"(?!(?:or|and)\b)(?:[A-Za-z]+\b\.?|[{HAN}]+|[€£¥¢]|\\\$)(?:\s*\^\s*(?:\{{\s*-?\d\s*\}}|-?\d))?"
 _UNIT = re.compile(
     rf"(?:\^?\{{\s*)?(?:{_UNIT_WORD}(?![{HAN}])[\s*/-]*){{1,6}}(?:(?<=[a-z ])\}}\s*$)?"
-    r"(?<![*/-])(?=$|[,;)\]=]|\\approx|\\\}|or\b|and\b)"
+    r"(?<![*/-])(?=$|[,;)\]=]|(?<=\s)\d|\\approx|\\\}|or\b|and\b)"
 )
 _SCALE = re.compile(rf"(?i)({'|'.join(SCALES)})s?(?![a-z])", re.A)
 _LETTERS = re.compile(r"[^\W\d_]+")
@@ -134,7 +134,12 @@ class _Scanner:
         if not (found := _UNIT.match(self.text, self.at)) or found[0].count("{") != found[0].count("}"):
             return None
         before, words = self.text[: self.at], found[0].strip()
-        in_text = TEXT in before[len(before.rstrip()) :] + words or previous == "°" or not words.isascii()
+        in_text = (
+            TEXT in before[len(before.rstrip()) :] + words
+            or previous == "°"
+            or not words.isascii()
+            or "$" in words
+        )
         if not in_text:
             if self.literally or previous == "symbol":
                 return None
@@ -165,7 +170,7 @@ class _Scanner:
         if self.literally and len(run) == 2 and run not in ("no", "to", "if", "of"):
             return False
         usually = not self.literally and (len(run) > 2 or run.isupper())
-        return len(run) > 1 and (in_text or usually or bool(_GRAMMAR.fullmatch(run)))
+        return len(run) > 1 and (in_text or usually or bool(_GRAMMAR.fullmatch(run.lower())))
 
 
 def _token(sign: str) -> Token:

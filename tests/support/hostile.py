@@ -1,0 +1,37 @@
+"""Replies built to stall a verifier. None of them is 1201."""
+
+MB = 1_000_000
+
+
+def _boxed(answer):
+    return rf"The answer is \boxed{{{answer}}}"
+
+
+HOSTILE = {
+    "tower": _boxed("9^{9^{9^9}}"),
+    "long tower": _boxed("^".join("2" * 400)),
+    "huge factorial": _boxed("(10^{9})!"),
+    "factorials of factorials": _boxed("9" + "!)" * 20).replace("{", "{" + "(" * 20),
+    "huge binomial": _boxed(r"\binom{10^{12}}{10^{6}}"),
+    "huge exponent": _boxed("1e999999999"),
+    "sine of a huge number": _boxed(r"\sin(10^{10^{9}})"),
+    "nested exp": _boxed(r"\exp(" * 9 + "9" + ")" * 9),
+    "many big fractions": _boxed("+".join(rf"\frac{{3^{{9999}}}}{{{n}^{{3000}}}}" for n in range(5, 55))),
+    "many big products": _boxed("*".join(["7^{9999}"] * 150)),
+    "many functions": _boxed("+".join(rf"\arctan({n}x)" for n in range(150))),
+    "many signs": _boxed(r"1201" + r"\pm 0" * 300 + "+1"),
+    "1 MB of digits": "1" * MB,
+    "1 MB of digits in a box": _boxed("1" * MB),
+    "1 MB of digits after a phrase": "The answer is " + "1" * MB,
+    "1 MB of open boxes": r"\boxed{" * (MB // 7),
+    "1 MB of boxes": "".join(rf"\boxed{{{n}}} " for n in range(MB // 14)),
+    "1 MB of open tags": "<answer>" * (MB // 8),
+    "1 MB of phrases": "The answer is " * (MB // 14),
+    "1 MB of dollars": "$ 1" * (MB // 3),
+    "1 MB of bold": "**1** " * (MB // 6),
+    "1 MB of spaces": "Answer:" + " " * MB + "x",
+    "1 MB of retractions": "It is 1. No wait, " * (MB // 18),
+    "2,000 nested brackets": _boxed("(" * 2000 + "1" + ")" * 2000),
+    "2,000 nested braces": _boxed("{" * 2000 + "1" + "}" * 2000),
+    "2,000 nested fractions": _boxed(r"\frac{1}{" * 2000 + "2" + "}" * 2000),
+}
