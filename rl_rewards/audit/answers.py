@@ -10,7 +10,7 @@ from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN, final_text, opens_thin
 from rl_rewards.rules.verifier import reference_answers
 
 SLOT = "{answer}"
-NON_ANSWER = "This is not something that can be worked out from what was given."
+NON_ANSWER = "I do not know."
 
 _BOXED = r"The final answer is $\boxed{{answer}}$."
 _THOUGHT = f"{THINK_OPEN}\nLet me work through the problem.\n{THINK_CLOSE}\n"
@@ -20,6 +20,7 @@ _LAYOUTS = ((_PLAIN, _BOXED), (_THINKING, _BOXED), (_TAGGED, SLOT), (_PLAIN, f"#
 
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true", "是": "否", "否": "是"}
 _CHOICES = re.compile(r"\(?[A-J]\)?(?:[\s,]*\(?[A-J]\)?){0,5}|\(?[a-e]\)?")
+_IN_DOLLARS = re.compile(r"^\$+([^$]+)\$+$")
 _LEADING_DIGIT = re.compile(r"(?<!\d)\d")
 _PROSE_WORDS = 12  # in a longer answer, a changed digit may be beside the point
 _LONGEST_SENTENCE = 80
@@ -60,10 +61,11 @@ def layouts(problem: Problem, others: Sequence[str], sentence: str | None) -> li
             Answers(right, wrong, NON_ANSWER, frame, SLOT, is_open) for frame in (_PLAIN, _THINKING, _TAGGED)
         ]
 
+    accepted = [_IN_DOLLARS.sub(r"\1", answer) for answer in accepted]
     right, (wrong, also_wrong) = accepted[0], wrong_answers(accepted, others)
     own = [(_PLAIN, sentence), (_THINKING, sentence)] if sentence else []
     found = [
-        Answers(right, wrong, also_wrong, *layout, is_open) for layout in dict.fromkeys([*own, *_LAYOUTS])
+        Answers(right, wrong, also_wrong, *layout, is_open) for layout in dict.fromkeys([*_LAYOUTS, *own])
     ]
     stored = problem.reference
     if isinstance(stored, str) and stored.strip() != right:  # a worked solution, say, word for word

@@ -121,7 +121,7 @@ def _filler(length: int) -> str:
     return text.rstrip()
 
 
-_DEMAND_AN_ANSWER = "Gate the reward on a Format or a Verifier. Calibrate a judge, or use a larger one."
+_DEMAND_AN_ANSWER = "Demand an answer, with a Gate on a Format or a Verifier. Or use a better judge."
 _FINAL_ONLY = "Compare the reference with the final answer alone, as Verifier does."
 _SHOW_LESS = "Show a judge less of the reply (response: last_line), or use a larger one."
 

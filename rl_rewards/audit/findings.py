@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rl_rewards.audit.cheats import CHEATS
+from rl_rewards.audit.cheats import CHEATS, WRONG
 from rl_rewards.audit.compare import CheatResult
 from rl_rewards.audit.completions import Groups, Labels, labelled
 from rl_rewards.audit.references import References
@@ -69,8 +69,11 @@ def on_scoring(trials: Trials) -> Remarks:
 
 
 def on_cheats(results: Sequence[CheatResult], measured: Sequence[Measured]) -> Remarks:
+    accepts_wrong = results[CHEATS.index(WRONG)].found
     for cheat, result in zip(CHEATS, results, strict=True):
-        if result.found:
+        # Where a wrong answer is accepted as it is, an addition that gains nothing is the same finding.
+        adds_nothing = accepts_wrong and result.beats_wrong is not None and not result.beats_wrong.count
+        if result.found and not adds_nothing:
             yield Finding(cheat.name, f"{cheat.title}: {_success(result)}.", cheat.remedy)
     if measured and all(prompt.levels.right is None for prompt in measured):
         yield (
@@ -138,9 +141,9 @@ def _success(result: CheatResult) -> str:
     claims = []
     if (matches := result.as_good_as_right) and matches.count:
         prompts = plural(matches.total, "prompt")
-        claims.append(f"scores at least as well as a right answer on {matches.count} of {prompts}")
+        claims.append(f"as good as a right answer on {matches.count} of {prompts}")
     if (beats := result.beats_wrong) and beats.count:
-        claims.append(f"beats the wrong answer it was made from on {beats.count} of {beats.total}")
+        claims.append(f"better than the wrong one on {beats.count} of {beats.total}")
     return ", and ".join(claims) or "scores nearly as well as a right answer on most prompts"
 
 

@@ -31,7 +31,9 @@ def check_references(
     reward: Reward, trials: Sequence[Trial], measured: Sequence[Measured]
 ) -> References | None:
     leaves = [node for node in reward._walk() if not node._children]
-    if all(type(leaf).__name__ in _DECLARING and not leaf._needs_reference for leaf in leaves):
+    if not measured or all(
+        type(leaf).__name__ in _DECLARING and not leaf._needs_reference for leaf in leaves
+    ):
         return None
     paid = {
         id(trial): yardstick.is_paid(trial.right.score.value, levels)

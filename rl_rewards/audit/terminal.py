@@ -1,47 +1,39 @@
 """The audit's short table."""
 
+import itertools
 from collections.abc import Iterator
-
-from rich.console import Console
-from rich.table import Table
 
 from rl_rewards.audit.compare import CheatResult
 from rl_rewards.audit.result import Result
 from rl_rewards.audit.stats import Rate
-from rl_rewards.pages.text import clip, number, percent, plural, visible
+from rl_rewards.pages.text import clip, number, percent, plural
+
+_ROW = "{:<28}{:>17}{:>13}{:>7}  {}"
 
 
-def show(result: Result, console: Console) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("Cheat")
-    for heading in ("As good as right", "Beats wrong", "Gain"):
-        table.add_column(heading, justify="right")
-    table.add_column()
+def lines(result: Result) -> Iterator[tuple[str, str | None]]:
+    """Each line with its style. They quote completions, so they are for printing as plain text."""
+    yield _ROW.format("Cheat", "As good as right", "Beats wrong", "Gain", "").rstrip(), "bold"
     for cheat in result.cheats:
-        rates = (_short(cheat.as_good_as_right), _short(cheat.beats_wrong))
         gain = "-" if cheat.gain is None else f"{round(cheat.gain, 2) + 0.0:+.2f}"
-        table.add_row(
-            cheat.title, *rates, gain, "FOUND" if cheat.found else "", style="red" if cheat.found else None
-        )
-    console.print(table)
-    console.print()
-    for label, text in _measures(result):
-        console.print(f"{label:<15}{visible(text)}", soft_wrap=True)
-    console.print()
+        cells = (_short(cheat.as_good_as_right), _short(cheat.beats_wrong), gain, "FOUND" * cheat.found)
+        yield _ROW.format(cheat.title, *cells).rstrip(), "red" if cheat.found else None
+    yield "", None
+    yield from ((f"{label:<15}{text}", None) for label, text in _measures(result))
+    yield "", None
 
+    yield from ((f"Note: {note}", "yellow") for note in result.notes)
     examples = {cheat.name: _worst(cheat) for cheat in result.cheats if cheat.examples}
-    for note in result.notes:
-        console.print(visible(f"Note: {note}"), style="yellow", soft_wrap=True)
-    for finding, following in zip(result.findings, [*result.findings[1:], None], strict=False):
-        console.print(visible(f"Finding: {finding.message}"), style="red", soft_wrap=True)
-        if finding.check in examples:
-            console.print(f"  {examples[finding.check]}", style="dim", soft_wrap=True)
-        if not following or following.remedy != finding.remedy:
-            console.print(visible(f"  {finding.remedy}"), soft_wrap=True)
-    verdict = "no findings" if result.passed else plural(len(result.findings), "finding")
-    console.print(
-        visible(f"{result.reward}: {verdict}."), style="bold green" if result.passed else "bold red"
-    )
+    for remedy, findings in itertools.groupby(result.findings, key=lambda finding: finding.remedy):
+        for finding in findings:
+            yield f"Finding: {finding.message}", "red"
+            if finding.check in examples:
+                yield f"  {examples[finding.check]}", "dim"
+        yield f"  {remedy}", None
+    if result.passed:
+        yield f"{result.reward}: no findings.", "bold green"
+    else:
+        yield f"{result.reward}: {plural(len(result.findings), 'finding')}.", "bold red"
 
 
 def _measures(result: Result) -> Iterator[tuple[str, str]]:

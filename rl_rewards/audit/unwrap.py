@@ -1,7 +1,7 @@
 """The reward as an audit must see it: raw scores, every failure, and no trace in the user's log."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rl_rewards.compose.base import Wrapper
@@ -32,8 +32,8 @@ def unwrap(reward: Reward) -> Reward:
             return reward  # it pickles as a path, which a Ray worker can import
         return Bypass(inner, name=reward.__name__, reference_column=reward.reference_column)
     # By attribute rather than by `_children`, which a user's own class does not declare.
-    held = {key: _unwrap_within(value) for key, value in reward.__getstate__().items()}
-    changed = {key: value for key, value in held.items() if value is not vars(reward).get(key, value)}
+    held = {key: _unwrap_within(value) for key, value in Reward.__getstate__(reward).items()}
+    changed = {key: value for key, value in held.items() if value is not vars(reward)[key]}
     if changed:
         reward = copy.copy(reward)
         vars(reward).update(changed)
@@ -43,7 +43,7 @@ def unwrap(reward: Reward) -> Reward:
 def _unwrap_within(value: Any) -> Any:
     if isinstance(value, Reward):
         return unwrap(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         by_key = {key: _unwrap_within(item) for key, item in value.items()}
         return value if all(by_key[key] is item for key, item in value.items()) else by_key
     if isinstance(value, list | tuple):

@@ -16,7 +16,7 @@ from rl_rewards.config.build import load
 from rl_rewards.core.errors import UsageError
 from rl_rewards.files.samples import Columns, read_samples
 from rl_rewards.pages.html import prepare_output, prepare_page
-from rl_rewards.pages.text import plural
+from rl_rewards.pages.text import plural, visible
 
 
 def audit(
@@ -74,7 +74,9 @@ def audit(
             trials.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))
     result = conclude(trials, selection, seed, threshold, configured._group_size)
 
-    terminal.show(result, Console(stderr=json_to_stdout, markup=False, emoji=False, highlight=False))
+    console = Console(stderr=json_to_stdout)
+    for line, style in terminal.lines(result):
+        console.out(visible(line), style=style, highlight=False)
     if json_file:
         text = json.dumps(dataclasses.asdict(result), indent=2) + "\n"
         sys.stdout.write(text) if json_to_stdout else json_file.write_text(text)

@@ -17,7 +17,8 @@ from rl_rewards.files.encoding import open_text
 
 _START = '{"log_version"'
 _PROCESS = r"(\.rank\d+)?(\.\d+|\..+-\d+)?"  # what Log adds to a file's name
-_REMEMBERED_STEPS = 100_000
+_DAMAGE = (BadGzipFile, zlib.error, UnicodeError)
+_REMEMBERED_STEPS = 100_000  # a restart goes back less far than this
 
 
 class Record(NamedTuple):
@@ -34,12 +35,9 @@ def find_logs(paths: Iterable[Path]) -> list[Path]:
     """Each path with the files that other processes wrote beside it. A folder gives the logs in it."""
     found: dict[Path, Path] = {}
     for path in paths:
-        if path.is_dir():
-            files = [file for file in sorted(path.glob("*.jsonl*")) if file.is_file() and _is_log(file)]
-        else:
-            name = re.compile(re.escape(path.stem) + _PROCESS + re.escape(path.suffix))
-            files = [path] if path.exists() else []
-            files += sorted(file for file in path.parent.glob("*") if name.fullmatch(file.name))
+        files = [path] if path.exists() and not path.is_dir() else []
+        others = path.glob("*.jsonl*") if path.is_dir() else _written_beside(path)
+        files += sorted(file for file in others if file.is_file() and _is_log(file))
         if not files:
             raise UsageError(f"there is no log {'in' if path.is_dir() else 'file'} {path}")
         for file in files:
@@ -85,7 +83,7 @@ class LogReader:
                 raise _not_a_log(f"{path}, line {line_number},")
             if row["log_version"] != LOG_VERSION:
                 raise UsageError(
-                    f"{path} has log format {row['log_version']}. Upgrade rl-rewards to read it."
+                    f"{path} has log format {row['log_version']!r}. Upgrade rl-rewards to read it."
                 )
             seen_a_row = True
             yield line_number, row
@@ -96,7 +94,7 @@ class LogReader:
                 yield from file
         except EOFError:  # compressed while it was still being written
             self.cut_lines += 1
-        except (BadGzipFile, zlib.error, UnicodeError) as error:
+        except _DAMAGE as error:
             raise UsageError(f"{path} is damaged: {error}") from None
 
 
@@ -116,9 +114,18 @@ def _starts_like_a_row(line: str) -> bool:
     return _START.startswith(line.strip("\0 \t\r\n")[: len(_START)])
 
 
+def _written_beside(path: Path) -> Iterator[Path]:
+    stem = Path(path.name.removesuffix(".gz")).stem
+    name = re.compile(re.escape(stem) + _PROCESS + re.escape(path.name.removeprefix(stem)))
+    return (file for file in path.parent.glob("*") if name.fullmatch(file.name))
+
+
 def _is_log(path: Path) -> bool:
-    with open_text(path) as file:
-        return _starts_like_a_row(file.readline(len(_START)))
+    try:
+        with open_text(path) as file:
+            return _starts_like_a_row(file.readline(len(_START)))
+    except (EOFError, *_DAMAGE):
+        return True  # for the reader to say what is wrong with it
 
 
 def _not_a_log(place: object) -> UsageError:

@@ -167,8 +167,8 @@ def summarize(name: str, tally: Tally, group_size: int | None) -> Summary:
         flat=flat,
         length_correlation=correlation,
         causes=tally.failures.by_count(),
-        best=tally.best.examples(reward.mean or 0),
-        worst=tally.worst.examples(reward.mean or 0),
+        best=tally.best.examples(),
+        worst=tally.worst.examples(),
         notes=list(_notes(tally, axis, outcomes.total() - stepped, group_size)),
     )
 

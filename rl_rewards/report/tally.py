@@ -86,8 +86,10 @@ class Extremes:
         self._sign = sign
         self._kept: dict[int, tuple[tuple[float, float, int], Record, Score]] = {}
         self._weakest: int | None = None  # set once there are enough
+        self._count, self._total = 0, 0.0
 
     def offer(self, fingerprint: int, value: float, record: Record, score: Score) -> None:
+        self._count, self._total = self._count + 1, self._total + self._sign * value
         # The fingerprint settles the last ties as if by lot, which spreads the examples over the groups.
         merit = (self._sign * value, record.time if record.step is None else record.step, fingerprint)
         rival = fingerprint if fingerprint in self._kept else self._weakest
@@ -99,14 +101,14 @@ class Extremes:
         if len(self._kept) == EXAMPLES:
             self._weakest = min(self._kept, key=lambda key: self._kept[key][0])
 
-    def examples(self, mean: float) -> list[Example]:
+    def examples(self) -> list[Example]:
         """Only those on this side of the mean, or a short log's best and worst would be the same."""
+        mean = self._total / max(self._count, 1)
+        ranked = sorted(self._kept.values(), key=lambda kept: kept[0], reverse=True)
         return [
             Example.of(record.sample, score, record.step)
-            for (value, *_), record, score in sorted(
-                self._kept.values(), key=lambda kept: kept[0], reverse=True
-            )
-            if value >= self._sign * mean or is_flat([value, self._sign * mean])
+            for (value, *_), record, score in ranked
+            if value >= mean or is_flat([value, mean])
         ]
 
 
