@@ -11,7 +11,7 @@ from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.files.row import Row
-from rl_rewards.files.samples import Item, _spelt_list
+from rl_rewards.files.samples import Item, spelt_list
 
 LABEL = "correct"
 MOST_COMPLETIONS = 256  # of one prompt
@@ -93,7 +93,7 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
 
 def _labels(item: Item) -> list[bool | None]:
     info = item.samples[0].info
-    value = _spelt_list(next((info[key] for key in info if str(key).strip().lower() == LABEL), None))
+    value = spelt_list(next((info[key] for key in info if str(key).strip().lower() == LABEL), None))
     if isinstance(value, list) and len(value) == len(item.samples):
         return [_label(entry, item.row) for entry in value]
     if isinstance(value, list) or (len(item.samples) > 1 and _label(value, item.row) is not None):

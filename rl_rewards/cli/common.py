@@ -1,7 +1,6 @@
 """What the commands share: arguments, and messages on standard error."""
 
 import os
-import re
 import stat
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from rich.console import Console
 
 from rl_rewards.core.errors import UsageError
 from rl_rewards.files.encoding import STANDARD_INPUT
+from rl_rewards.pages.text import visible
 
 # Messages quote completions, so nothing in them is markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -32,16 +32,9 @@ CompletionColumn = Annotated[
 ReferenceColumn = Annotated[str | None, typer.Option(help="The reference's column.")]
 GroupColumn = Annotated[str | None, typer.Option(help="The column that names a sample's group.")]
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Untrusted text that cannot move the cursor or recolour the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
 
 def say(message: str, style: str | None = None) -> None:
-    console.print(printable(message), style=style)
+    console.print(visible(message), style=style)
 
 
 def refuse_overwriting(output: Path | None, *inputs: Path | str) -> None:

@@ -8,12 +8,16 @@ from typing import Any
 
 import typer
 
+from rl_rewards.cli.audit import audit
 from rl_rewards.cli.common import say
+from rl_rewards.cli.report import report
 from rl_rewards.cli.score import score
+from rl_rewards.cli.serve import serve
 from rl_rewards.core.errors import RewardError, UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(score)
+for command in (score, serve, audit, report):
+    app.command()(command)
 
 
 @app.callback()

@@ -141,13 +141,13 @@ class _SampleReader:
                     f"in a file with semicolons, the comma in the {key} {data[key]!r} may be a decimal mark, "
                     "a thousands mark or a list. Write 3.5, 3500 or '3, 5'."
                 )
-        if (chat := _spelt_list(data.get("prompt"))) and is_chat(chat):
+        if (chat := spelt_list(data.get("prompt"))) and is_chat(chat):
             data["prompt"] = chat
             # Only beside a chat prompt: otherwise a completion that looks like messages is just text.
-            if (chat := _spelt_list(data.get("completion"))) and is_chat(chat):
+            if (chat := spelt_list(data.get("completion"))) and is_chat(chat):
                 data["completion"] = chat
         if "completions" in data:
-            data["completions"] = _spelt_list(data["completions"] or None)
+            data["completions"] = spelt_list(data["completions"] or None)
 
 
 def _logged_columns(record: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +183,7 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and value == value else value
 
 
-def _spelt_list(cell: Any) -> Any:
+def spelt_list(cell: Any) -> Any:
     """A list written as JSON or as Python prints it; any other cell as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         for parse in (json.loads, ast.literal_eval):

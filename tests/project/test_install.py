@@ -46,6 +46,9 @@ def test_an_install_scores_with_no_torch(repository, tmp_path, source):
     assert (packages / "rl_rewards/py.typed").exists()
     assert not {"torch", "transformers", "numpy"} & set(os.listdir(packages))
 
+    shipped = [path.relative_to(ROOT) for path in ROOT.glob("rl_rewards/**/*.*") if path.suffix != ".pyc"]
+    assert [path for path in shipped if not (packages / path).exists()] == []
+
     (tmp_path / "model.yaml").write_text("{type: model, model: any}")
     missing = installed("rl-rewards", "score", "model.yaml", input=ROW)
     assert missing.returncode == 2
