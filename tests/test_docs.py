@@ -1,0 +1,55 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+
+import pytest
+
+from rl_rewards import Reward, load
+from tests.support.commands import run
+from tests.support.docs import ROOT, examples
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("configs", "recipes"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    names = {"__name__": "example"}
+    for example in examples(page):
+        if example.tested_in:
+            assert page.removeprefix("docs/") in (ROOT / example.tested_in).read_text()
+        elif example.language == "python":
+            exec(compile(example.code, page, "exec"), names)
+        elif example.language == "yaml":
+            (tmp_path / "reward.yaml").write_text(example.code)
+            assert isinstance(load("reward.yaml"), Reward)
+        elif example.language == "console":
+            check_session(example.code)
+
+
+def check_session(session):
+    """Each `$ command` prints the lines under it; `...` stands for any text."""
+    for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
+        command, _, shown = step.partition("\n")
+        command = command.replace("rl-rewards ", "python -m rl_rewards ")
+        printed = run("bash", "-c", f"{{ {command}; }} 2>&1").stdout
+        assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), printed, re.DOTALL), printed
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", (ROOT / page).read_text()):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page})" not in readme] == []
