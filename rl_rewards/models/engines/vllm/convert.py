@@ -22,7 +22,7 @@ from tokenizers import Tokenizer, models
 
 from rl_rewards.core.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.tensor_files import read_names
+from rl_rewards.models.tensor_files import read_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _write(folder: Path, checkpoint: Checkpoint, config: Any, weights: Weights) 
     unwritten = dict(weights)
     for number, path in enumerate(checkpoint.weight_files):
         # vLLM passes over a language model's head in a backbone's files, but over no other tensor.
-        names = set(read_names(path)) - {"lm_head.weight"} if path.suffix == ".safetensors" else set()
+        names = set(read_shapes(path)) - {"lm_head.weight"} if path.suffix == ".safetensors" else set()
         if names and names <= unwritten.keys() and not checkpoint.adapter:
             (folder / f"linked-{number:05}.safetensors").symlink_to(path.resolve())
             unwritten = {name: tensor for name, tensor in unwritten.items() if name not in names}

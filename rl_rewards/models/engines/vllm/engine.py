@@ -55,7 +55,7 @@ class VllmEngine(Engine):
         self._lent: Sequence[Gpu] = ()
         self._sizes = self._needs.arguments(self._fullest_gpu())
         self._process: EngineProcess | None = None
-        self._has_started = self._closed = False
+        self._has_started = self._asleep = self._closed = False
         if start:
             self._running()
             if options.colocate:
@@ -85,11 +85,13 @@ class VllmEngine(Engine):
     def wake(self) -> None:
         if self._process and (gpu := self._fullest_gpu()):
             self._needs.check_wake(gpu, self._sizes)
-        self._switch("wake")
+        if self._asleep:
+            self._switch("wake")
         self._running()
 
     def sleep(self) -> None:
-        self._switch("sleep")
+        if not self._asleep:
+            self._switch("sleep")
 
     def interrupt(self) -> None:
         self._closed = True
@@ -127,6 +129,7 @@ class VllmEngine(Engine):
         try:
             if self._process:
                 self._process.call(state)
+                self._asleep = state == "sleep"
         except EngineDied as error:
             self._forget_process(error)
 
@@ -152,7 +155,7 @@ class VllmEngine(Engine):
                 f"vLLM could not start '{self._model.name}': {error}\n"
                 f"{OTHER_ENGINE} if vLLM cannot run this model."
             ) from None
-        self._has_started = True
+        self._has_started, self._asleep = True, False
         return process
 
     def _arguments(self) -> dict[str, Any]:

@@ -55,9 +55,10 @@ class Needs:
 
     def arguments(self, gpu: Gpu | None) -> dict[str, Any]:
         """The arguments of `vllm.LLM` that size an engine to start on this GPU, or on the CPU."""
+        share = self._share
         if gpu is None:
             return {"kv_cache_memory_bytes": self._cache(spare=2 * GIB)}
-        if share := self._share:
+        if share:
             self._check_share(gpu, share)
             return {}  # vLLM measures what is left of the share for its cache
         least = self._cache(spare=0)

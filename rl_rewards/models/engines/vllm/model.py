@@ -61,8 +61,7 @@ def _backbone(network: Backbone, max_length: int) -> Model:
 
 def _language_model(checkpoint: Checkpoint, max_length: int) -> Model:
     config, weights = checkpoint.config, checkpoint.tensors()
-    with_output = max_length + 1  # vLLM gives log-probabilities only for a token that it generates
-    _check_positions(checkpoint, config, with_output)
+    _check_positions(checkpoint, config, max_length)
     if config.get_text_config() is config and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         _check_weights(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, weights)
     arguments = {
@@ -70,7 +69,7 @@ def _language_model(checkpoint: Checkpoint, max_length: int) -> Model:
         "revision": None if checkpoint.adapter else checkpoint.revision,
         "trust_remote_code": checkpoint.trust_remote_code,
         "runner": "generate",
-        "max_model_len": with_output,
+        "max_model_len": max_length,
         "skip_tokenizer_init": True,
         "logprobs_mode": "raw_logprobs",
     }
@@ -82,7 +81,7 @@ def _check_positions(checkpoint: Checkpoint, config: Any, length: int) -> None:
     if rope.get("rope_type") == "longrope" and length > (short := rope["original_max_position_embeddings"]):
         raise UsageError(
             f"vLLM would run even short inputs to '{checkpoint.name}' with its long-context scaling, which "
-            f"changes the scores. {OTHER_ENGINE}, or set max_length below {short}"
+            f"changes the scores. {OTHER_ENGINE}, or set max_length to {short} or less"
         )
 
 

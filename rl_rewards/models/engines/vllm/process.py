@@ -122,7 +122,6 @@ def _environment(inherited: Mapping[str, str]) -> dict[str, str]:
         **kept,
         "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans machines
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would keep our socket open after a crash
-        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # a judge's one output token comes after the last position
         "PYTHONUNBUFFERED": "1",
     }
 
