@@ -49,9 +49,10 @@ def refuse_broken_groups(reward: Reward, samples: Sequence[Sample]) -> None:
 
 
 def _refuse_sizes(node: Normalize, sizes: Iterable[int]) -> None:
+    group_size = node.group_size if node.by == "group" else None
     for size in sizes:
-        if size < 2 or size % (node.group_size or 1):
-            whole = f"groups of {node.group_size}" if node.group_size else "groups"
+        if size < 2 or size % (group_size or 1):
+            whole = f"groups of {group_size}" if group_size else "groups"
             found = f"only {size} sample{'s' * (size > 1)}" + " in a row for one prompt" * (
                 node.by == "group"
             )

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# The set-up of arXiv 2503.23829: a vLLM judge compares a response's last line with a reference from DATA,
+# a JSON list of {"query": [system message, user message], "label": reference}.
+# The arguments go to OpenRLHF; docs/openrlhf.md lists the variables.
+#   DATA=train.json MODE=soft NORMALIZE=group recipes/openrlhf_rlvr.sh
+: "${DATA:?Set DATA to the JSON file of questions and references}" "${INPUT_KEY:=query}" "${LABEL_KEY=}"
+: "${MODEL:=Qwen/Qwen2.5-7B}" "${GPUS:=4}" "${OUT:=runs/rlvr}" "${JUDGE_GPU:=$GPUS}" "${JUDGE_PORT:=8000}"
+source "$(dirname "$0")/openrlhf_common.sh"
+export OUT MODE=${MODE:-soft} NORMALIZE=${NORMALIZE:-batch}
+export JUDGE_MODEL=${JUDGE_MODEL:-virtuoussy/Qwen2.5-7B-Instruct-RLVR}
+
+[[ $MODE =~ ^(soft|hard)$ ]] || fail "MODE is soft or hard, not $MODE."
+[[ $NORMALIZE =~ ^(batch|group)$ ]] || fail "NORMALIZE is batch or group, not $NORMALIZE."
+
+# The server normalises while OpenRLHF sends it whole batches. From 0.9.1 the estimator has to:
+# group_norm takes each group's z-scores, and reinforce standardises the batch's advantages.
+REWARD=$CONFIGS/rlvr.yaml estimator=reinforce
+if openrlhf_is_before 0.9.1; then
+    REWARD=$CONFIGS/rlvr-normalized.yaml
+elif [[ $NORMALIZE == group ]]; then
+    estimator=group_norm
+fi
+
+if [[ -z ${JUDGE_URL:-} ]]; then
+    export JUDGE_URL=http://127.0.0.1:$JUDGE_PORT/v1
+    read -ra judge_flags <<<"${JUDGE_FLAGS:-}"
+    start_and_wait "${JUDGE_URL%/v1}/health" env CUDA_VISIBLE_DEVICES="$JUDGE_GPU" \
+        "$PYTHON" -m vllm.entrypoints.openai.api_server --model "$JUDGE_MODEL" \
+        --host 127.0.0.1 --port "$JUDGE_PORT" "${judge_flags[@]}"
+    export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((GPUS - 1)))} # keep Ray off the judge's
+fi
+serve_reward --references "$DATA"
+train --algo.advantage.estimator "$estimator" --rollout.n_samples_per_prompt 4 --algo.kl.init_coef 0.01 "$@"

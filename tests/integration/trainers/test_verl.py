@@ -1,0 +1,77 @@
+"""verl's real config, loader and reward managers."""
+
+import asyncio
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import verl
+from hydra import compose, initialize_config_dir
+from verl.trainer.ppo.reward import load_reward_manager
+from verl.utils.config import validate_config
+
+from tests.support.docs import ROOT, examples
+from tests.support.policy import byte_tokenizer
+
+ANSWERS = [("It is 42.", "42"), ("41", "42"), ("\\boxed{\\frac12}", "0.5"), ("", "1")]
+
+
+def recipe_config(*overrides):
+    env = os.environ | {"PYTHON": "echo", "TRAIN": "train.parquet", "TEST": "test.parquet"}
+    command = subprocess.check_output([ROOT / "recipes/verl_grpo.sh", *overrides], env=env, text=True).split()
+    assert command[:2] == ["-m", "verl.trainer.main_ppo"]
+    with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+        return compose("ppo_trainer", command[2:])
+
+
+def score(config, **extra_info):
+    tokenizer = byte_tokenizer()
+
+    def rollout(completion, reference):
+        responses = tokenizer(
+            completion + "<|im_end|>", padding="max_length", max_length=32, return_tensors="pt"
+        )
+        columns = {
+            "data_source": "math",
+            "reward_model": {"ground_truth": reference},
+            "extra_info": extra_info,
+        }
+        mask = torch.cat([torch.ones(1, 3, dtype=torch.long), responses["attention_mask"]], dim=1)
+        return verl.DataProto.from_dict(
+            {"responses": responses["input_ids"], "attention_mask": mask},
+            {name: np.array([value], dtype=object) for name, value in columns.items()},
+        )
+
+    async def run():
+        manager = load_reward_manager(config, tokenizer)
+        return await asyncio.gather(*(manager.run_single(rollout(*answer)) for answer in ANSWERS))
+
+    return asyncio.run(run())
+
+
+def test_the_recipe_passes_verls_checks():
+    config = recipe_config()
+    validate_config(config, use_reference_policy=False, use_critic=False)
+    assert config.algorithm.adv_estimator == "grpo"
+
+
+@pytest.mark.parametrize("manager", ["naive", "dapo"])
+def test_the_recipes_reward_file(manager):
+    results = score(recipe_config(f"reward.reward_manager.name={manager}"))
+    assert [result["reward_score"] for result in results] == [1, 0, 1, 0]
+
+
+def test_the_file_in_the_docs_gives_parts_and_sees_the_prompt(tmp_path):
+    (tmp_path / "asked.py").write_text("def asked(sample): return len(sample.prompt[0]['content'])")
+    (tmp_path / "reward.yaml").write_text(
+        "{type: sum, parts: [verifier, {type: python, path: 'asked:asked'}]}"
+    )
+    code = next(block.code for block in examples("verl.md") if block.language == "python")
+    (tmp_path / "file.py").write_text(code.replace("/path/to", str(tmp_path)))
+    config = recipe_config(f"reward.custom_reward_function.path={tmp_path}/file.py")
+    results = score(config, prompt=[{"role": "user", "content": "Why?"}])
+    expected = [{"score": 4 + right, "verifier": right, "asked": 4} for right in (1, 0, 1, 0)]
+    assert [result["reward_extra_info"] for result in results] == expected

@@ -1,0 +1,149 @@
+"""A reward server on a free loopback port, in this process or in its own."""
+
+import asyncio
+import json
+import re
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import asynccontextmanager, contextmanager
+
+import aiohttp
+from aiohttp import web
+
+from rl_rewards import Reward
+from rl_rewards.server.options import Options
+from rl_rewards.server.routes import Routes
+from rl_rewards.server.service import Service
+
+
+def chatml(question, completion=None, system=None):
+    """A prompt in ChatML or, with a completion, a whole query."""
+    opening = f"<|im_start|>system\n{system}<|im_end|>\n" if system else ""
+    prompt = f"{opening}<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    return prompt if completion is None else f"{prompt}{completion}<|im_end|>"
+
+
+def rollouts(*rows):
+    """OpenRLHF's request for rows of (question, completion) or (question, completion, label)."""
+    return {
+        "query": [chatml(row[0], row[1]) for row in rows],
+        "prompts": [chatml(row[0]) for row in rows],
+        "labels": [row[2] if len(row) > 2 else "" for row in rows],
+    }
+
+
+class Echo(Reward):
+    """Scores a completion as the number it spells, keeps its batches, and waits while `gate` is closed."""
+
+    def __init__(self, name=None):
+        super().__init__(name=name)
+        self.batches = []
+        self.gate = threading.Event()
+        self.gate.set()
+
+    @property
+    def seen(self):
+        return [sample for batch in self.batches for sample in batch]
+
+    async def evaluate(self, samples):
+        self.batches.append(list(samples))
+        while not self.gate.is_set():
+            await asyncio.sleep(0.002)
+        return [None if sample.completion == "skip" else float(sample.completion) for sample in samples]
+
+
+class Client:
+    def __init__(self, session, url, service):
+        self.session, self.url, self.service = session, url, service
+
+    async def post(self, body, path="/get_reward", **options):
+        data = body if isinstance(body, bytes) else json.dumps(body)
+        async with self.session.post(self.url + path, data=data, **options) as response:
+            return response.status, await response.json()
+
+    async def rewards(self, body):
+        status, reply = await self.post(body)
+        assert status == 200, reply
+        return reply["rewards"]
+
+    async def get(self, path):
+        async with self.session.get(self.url + path) as response:
+            return response.status, await response.text()
+
+
+@asynccontextmanager
+async def serving(reward, start=True, **settings):
+    options = Options(**settings)
+    service = Service(reward, options)
+    runner = web.AppRunner(Routes(service, options).application(), handler_cancellation=True)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+    try:
+        if start:
+            await service.start()
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True)
+        ) as session:
+            yield Client(session, f"http://127.0.0.1:{runner.addresses[0][1]}", service)
+    finally:
+        await runner.cleanup()
+        reward.close()
+
+
+async def until(condition):
+    for _ in range(10_000):
+        if condition():
+            return
+        await asyncio.sleep(0.003)
+    raise AssertionError("the condition never came true")
+
+
+class ServerProcess:
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+        self.url = self.wait_for(r"Listening on (\S+)")[1]
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, pattern):
+        deadline = time.monotonic() + 120
+        while True:
+            ended = self.process.poll() is not None
+            if match := re.search(pattern, self.log):
+                return match
+            assert not ended and time.monotonic() < deadline, self.log
+            time.sleep(0.02)
+
+    def request(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            with urllib.request.urlopen(self.url + path, data, timeout=120) as response:
+                return response.status, json.load(response)
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code, json.load(error)
+
+
+@contextmanager
+def serve_command(folder, *arguments, ready=True, env=None):
+    """`rl-rewards serve` with these arguments, run in `folder`."""
+    log = folder / f"serve-{time.monotonic_ns()}.log"
+    command = [sys.executable, "-m", "rl_rewards", "serve", *map(str, arguments), "--port", "0"]
+    with log.open("w") as file, subprocess.Popen(command, cwd=folder, stderr=file, env=env) as process:
+        try:
+            server = ServerProcess(process, log)
+            if ready:
+                server.wait_for("Ready")
+            yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
