@@ -4,6 +4,7 @@
     python -m benchmarks.reward_model --model Qwen/Qwen3-8B --random-weights --dtype bfloat16 --groups 8
 
 It uses a GPU if there is one. Every scorer gets the same samples and dtype, and must give the same scores.
+reward_model_vllm.py adds vLLM.
 """
 
 import argparse
@@ -62,7 +63,7 @@ def values(reward: RewardModel) -> Scorer:
 
 
 def race(
-    scorers: Mapping[str, Scorer], batches: Sequence[Sequence[Sample]]
+    scorers: Mapping[str, Scorer], batches: Sequence[Sequence[Sample]], pause: float = 0
 ) -> tuple[dict[str, float], float]:
     """Each scorer's median seconds a batch, and the furthest that any score is from the first scorer's."""
     seconds: dict[str, list[float]] = {name: [] for name in scorers}
@@ -73,6 +74,7 @@ def race(
             start = time.perf_counter()
             scores.append(scorer(samples))
             seconds[name].append(time.perf_counter() - start)
+            time.sleep(pause)  # for a scorer whose threads spin on after it has answered
         furthest = max(furthest, (torch.tensor(scores) - torch.tensor(scores[0])).abs().max().item())
     return {name: statistics.median(times) for name, times in seconds.items()}, furthest
 
@@ -105,10 +107,10 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
     peer = Transformers(path, dtype, device)
     rate = matmul_rate(dtype, device)
     print(
-        f"{device}, {arguments.dtype}, {torch.get_num_threads()} threads, matrix multiply {rate / 1e9:.0f} GFLOP/s\n"
+        f"{device}, {arguments.dtype}, {torch.get_num_threads()} threads, matmul {rate / 1e9:.0f} GFLOP/s\n"
     )
     print(
-        "| Workload | TRL's way | Length-sorted | RewardModel | vs TRL | vs sorted | Of matmul rate | Max diff |"
+        "| Workload | TRL's way | Length-sorted | RewardModel | vs TRL | vs sorted | Of matmul | Max diff |"
     )
     print("|---|---|---|---|---|---|---|---|")
     with RewardModel(path, dtype=arguments.dtype, device=device) as reward:
@@ -129,9 +131,10 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
             )
 
 
-def main() -> None:
+def run(benchmark: Callable[[str, argparse.Namespace], None], description: str) -> None:
+    """Read the command line, save the model, and give both to `benchmark`."""
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--random-weights", action="store_true", help="fetch only the config and tokenizer")
@@ -144,10 +147,10 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        compare(
+        benchmark(
             save_model(Path(folder), arguments.model, arguments.layers, arguments.random_weights), arguments
         )
 
 
 if __name__ == "__main__":
-    main()
+    run(compare, __doc__)

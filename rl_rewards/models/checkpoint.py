@@ -1,14 +1,14 @@
 """A model's files, in a folder or on the Hugging Face Hub. Each is fetched when first needed."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_rewards.core.errors import UsageError, require
-from rl_rewards.models.tensor_files import read_names, read_tensors
+from rl_rewards.models.tensor_files import read_shapes, read_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,9 +18,8 @@ _WEIGHTS = (
     "model.safetensors",
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
 )
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _SIDE_HEADS = ("value_head.safetensors", "value_head.bin")
 _RAW_WEIGHTS = ("*.safetensors", "*.pt", "*.pth", "*.bin")
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "value_head")
@@ -69,7 +68,7 @@ class Checkpoint:
     @cached_property
     def adapter(self) -> dict[str, Any] | None:
         """The PEFT settings, if the weights are an adapter's."""
-        if self._is_file or any(self.file(name) for name in _WEIGHTS if not name.startswith("adapter")):
+        if self._is_file or (self.file("config.json") and self._first(_WEIGHTS)):
             return None
         return self.json("adapter_config.json")
 
@@ -117,17 +116,21 @@ class Checkpoint:
     @cached_property
     def weight_files(self) -> list[Path]:
         """Every file of weights, with a value head that is kept beside them."""
-        main = Path(self.name).expanduser() if self._is_file else self._first(_WEIGHTS) or self._raw_file()
-        files = self._shards(main) if main.name.endswith(".index.json") else [main]
-        return [*files, self.side_head] if self.side_head and self.side_head != main else files
+        main = Path(self.name).expanduser() if self._is_file else self._first(_WEIGHTS)
+        adapter = self._first(_ADAPTERS) if self.adapter else None  # TRL saves its head beside one, as `main`
+        if not main and not adapter:
+            main = self._raw_file()
+        files = self._shards(main) if main and main.name.endswith(".index.json") else [main]
+        return list(dict.fromkeys(filter(None, [*files, adapter, self.side_head])))
 
     @cached_property
     def side_head(self) -> Path | None:
         return self._first(_SIDE_HEADS)
 
     @cached_property
-    def tensor_names(self) -> Collection[str]:
-        return [name for path in self.weight_files for name in read_names(path)]
+    def shapes(self) -> Mapping[str, Sequence[int]]:
+        """The shape of each tensor in the files."""
+        return {name: shape for path in self.weight_files for name, shape in read_shapes(path).items()}
 
     def tensors(self) -> dict[str, "Tensor"]:
         """Every weight, mapped from disk. An adapter comes merged into its base model."""

@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def read_names(path: Path) -> Collection[str]:
-    """The tensors' names. For safetensors this needs no torch."""
+def read_shapes(path: Path) -> Mapping[str, Sequence[int]]:
+    """Each tensor's shape. For safetensors this needs no torch."""
     if path.suffix != ".safetensors":
-        return list(_unpickle(path))
+        return {name: tuple(tensor.shape) for name, tensor in _unpickle(path).items()}
     safetensors = require("safetensors", "models")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return file.keys()
+            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise _damaged(path, error) from error
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 HIDDEN, VOCABULARY = 128, 512
 CORPUS = [
@@ -45,6 +45,11 @@ ARCHITECTURES = {
     "mistral": {**_DECODER, "sliding_window": 16},
     "gptj": {**_GPT, "rotary_dim": 16},
     "gpt2": _GPT,
+    "gemma3_text": {**_DECODER, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "mixtral": {**_DECODER, "num_local_experts": 3, "sliding_window": 16},
+    "phi3": {**_DECODER, "sliding_window": 16},
+    "qwen3_moe": {**_DECODER, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gpt_neox": {key: value for key, value in _DECODER.items() if key != "num_key_value_heads"},
     "mamba": {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "num_hidden_layers": 2, "state_size": 4},
 }
 
@@ -117,18 +122,11 @@ def classifier(folder, architecture="llama", tokens=None, shard_size="1GB", **ov
 
 def encoder(folder, architecture="deberta-v2"):
     """A DeBERTa like OpenAssistant's, or a BERT, which also has token types."""
-    backend = Tokenizer(models.Unigram())
-    backend.pre_tokenizer = pre_tokenizers.Metaspace()
     special = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]"]
-    alphabet = [chr(code) for code in range(33, 127)]
-    trainer = trainers.UnigramTrainer(
-        vocab_size=200,
-        special_tokens=special,
-        unk_token="[UNK]",
-        initial_alphabet=alphabet,
-        show_progress=False,
-    )
-    backend.train_from_iterator(CORPUS, trainer)
+    pieces = ["▁", *map(chr, range(33, 127)), *sorted({f"▁{word}" for word in " ".join(CORPUS).split()})]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in special + pieces], unk_id=3))
+    backend.normalizer = normalizers.NFKC()
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
     backend.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B:1 [SEP]:1",
@@ -352,7 +350,8 @@ def _internlm2_tokenizer(folder):
         num_threads=1,
         minloglevel=2,
     )
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    # The real one has a piece that is a NUL, so this one gets it too, as a serialised `pieces` entry.
+    (folder / "tokenizer.model").write_bytes(model.getvalue() + b"\x0a\x03\x0a\x01\x00")
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     added = {0: "<unk>", 1: "<s>", 2: "</s>"}
     added |= {pieces.piece_to_id("[UNUSED_TOKEN_145]"): "<|im_end|>"}
@@ -364,7 +363,10 @@ def _internlm2_tokenizer(folder):
             i: {"content": t, "special": True, "normalized": False} for i, t in added.items()
         },
         "chat_template": BOS_AND_TURNS,
-        "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "pad_token": "</s>",
+        "unk_token": "<unk>",
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return pieces

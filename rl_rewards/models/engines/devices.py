@@ -17,9 +17,9 @@ def pick_device(device: str) -> torch.device:
     if device == "auto" and not gpus:
         if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
             logger.warning(
-                "The model runs on the CPU, because CUDA_VISIBLE_DEVICES hides the GPUs from this process, as "
-                "TRL's async trainer does. To use a GPU, start `rl-rewards serve` on one and score through "
-                'RemoteReward. Set device="cpu" if the CPU is what you want.'
+                "The model runs on the CPU, because CUDA_VISIBLE_DEVICES hides the GPUs from this process, "
+                "as TRL's async trainer does. To use a GPU, run the reward server (rl-rewards serve) on one "
+                'and score through RemoteReward. Set device="cpu" if the CPU is what you want.'
             )
         return torch.device("cpu")
     try:

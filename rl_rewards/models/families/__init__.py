@@ -59,7 +59,7 @@ def _by_config(checkpoint: Checkpoint) -> str | None:
 
 def _by_tensors(checkpoint: Checkpoint) -> str:
     for name, family in FAMILIES.items():
-        if family.matches_tensors(checkpoint.tensor_names):
+        if family.matches_tensors(checkpoint.shapes):
             return name
     kind = ", ".join(checkpoint.raw_config.get("architectures") or ["model"])
     raise UsageError(

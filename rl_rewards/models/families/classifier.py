@@ -1,5 +1,6 @@
 """`*ForSequenceClassification`: a decoder read at its last token, or an encoder given a text pair."""
 
+import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -11,6 +12,8 @@ from rl_rewards.models.families.layout import plain_text
 from rl_rewards.models.families.text_pair import PairLayout
 from rl_rewards.models.families.weights import backbone, take_head
 from rl_rewards.models.network import Classifier, Network, Tokens
+
+_HEAD = re.compile(r"(^|\.)score(\.\d)?\.weight$")
 
 
 class SequenceClassifier(Family):
@@ -28,7 +31,7 @@ class SequenceClassifier(Family):
 
     @classmethod
     def matches_tensors(cls, names: Collection[str]) -> bool:
-        return any(name.removeprefix("base_model.model.") == "score.weight" for name in names)
+        return not {"score.weight", "base_model.model.score.weight"}.isdisjoint(names)
 
     def network(self) -> Network:
         if self._is_encoder or (self.options.trust_remote_code and _has_own_code(self.checkpoint)):
@@ -60,10 +63,14 @@ class SequenceClassifier(Family):
 
     def _read_labels(self) -> list[str]:
         """A config that is silent about labels reads as two, and an adapter's is its base model's."""
-        if {"id2label", "num_labels"} & self.checkpoint.raw_config.keys() or self._is_encoder:
+        stated = {
+            "id2label",
+            "num_labels",
+        } & self.checkpoint.raw_config.keys() and not self.checkpoint.adapter
+        if stated or self._is_encoder:
             return [name for _, name in sorted(self.config.id2label.items())]
-        head = [t for name, t in self.checkpoint.tensors().items() if name.startswith("score.")]
-        return [f"LABEL_{i}" for i in range(min(map(len, head), default=1))]
+        widths = [shape[0] for name, shape in self.checkpoint.shapes.items() if _HEAD.search(name)]
+        return [f"LABEL_{i}" for i in range(min(widths, default=1))]
 
     def _choose_label(self, label: int | str | None) -> int:
         labels, model = self._labels, self.checkpoint.name

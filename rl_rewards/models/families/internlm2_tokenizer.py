@@ -1,5 +1,6 @@
 """InternLM2's tokenizer, which the checkpoints supply only as remote code and a SentencePiece model."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
@@ -7,6 +8,9 @@ from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
 from rl_rewards.core.errors import require
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.tokenizer import load_tokenizer
+
+# One of its pieces is a NUL, which newer releases of SentencePiece refuse to load.
+_NUL_STAND_IN = "\ufdd1"
 
 
 def load_without_remote_code(source: Checkpoint) -> Any:
@@ -23,7 +27,14 @@ class InternLM2Tokenizer(PreTrainedTokenizer):
     vocab_files_names: ClassVar = {"vocab_file": "tokenizer.model"}
 
     def __init__(self, vocab_file: str, **settings: Any) -> None:
-        self._pieces = require("sentencepiece", "models").SentencePieceProcessor(model_file=vocab_file)
+        model = require("sentencepiece.sentencepiece_model_pb2", "models").ModelProto()
+        model.ParseFromString(Path(vocab_file).read_bytes())
+        with_nul = [piece for piece in model.pieces if "\0" in piece.piece]
+        for piece in with_nul:
+            piece.piece = piece.piece.replace("\0", _NUL_STAND_IN)
+        self._nul = _NUL_STAND_IN if with_nul else "\0"
+        processor = require("sentencepiece", "models").SentencePieceProcessor
+        self._pieces = processor(model_proto=model.SerializeToString())
         defaults = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
         super().__init__(**defaults | settings | {"special_tokens_pattern": "bos"})
 
@@ -35,7 +46,7 @@ class InternLM2Tokenizer(PreTrainedTokenizer):
         return {self.convert_ids_to_tokens(i): i for i in range(self.vocab_size)} | self.added_tokens_encoder
 
     def _tokenize(self, text: str) -> list[str]:
-        return self._pieces.encode(text, out_type=str)
+        return self._pieces.encode(text.replace("\0", self._nul), out_type=str)
 
     def _convert_token_to_id(self, token: str) -> int:
         return self._pieces.piece_to_id(token)

@@ -17,7 +17,7 @@ class Nemotron(Family):
 
     def network(self) -> Network:
         tensors = self.checkpoint.tensors()
-        vocabulary = tensors.get("lm_head.weight")
+        vocabulary = tensors.get("lm_head.weight", tensors.get("embed_out.weight"))
         if vocabulary is None and getattr(self.config, "tie_word_embeddings", False):
             vocabulary = next((t for name, t in tensors.items() if name.endswith(_EMBEDDINGS)), None)
         if vocabulary is None:

@@ -20,7 +20,6 @@ class OpenRLHF(Family):
             raise UsageError(f"normalize needs a mean and a std in the config of '{checkpoint.name}'")
         if self.tokenizer.inner.eos_token is None:
             raise UsageError("an OpenRLHF model is read at a closing EOS, but its tokenizer has no EOS token")
-        self._mean, self._std = (raw["mean"], raw["std"]) if options.normalize else (0.0, 1.0)
 
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:
@@ -45,4 +44,5 @@ class OpenRLHF(Family):
         return ids if ids[-1:] == [inner.eos_token_id] else self.tokenizer.encode(f"{text} {inner.eos_token}")
 
     def _value(self, row: Sequence[float]) -> float:
-        return (row[0] - self._mean) / self._std
+        raw = self.checkpoint.raw_config
+        return (row[0] - raw["mean"]) / raw["std"] if self.options.normalize else row[0]

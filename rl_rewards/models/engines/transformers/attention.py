@@ -19,7 +19,7 @@ from rl_rewards.models.network import Tokens
 logger = logging.getLogger(__name__)
 
 # Small blocks skip more of the masked pairs. On a GPU, few calls matter more.
-_CPU_BLOCK_ROWS, _GPU_BLOCK_ROWS = 128, 1024
+_CPU_BLOCK_ROWS, _GPU_BLOCK_ROWS = 256, 1024
 _KEPT_MASK_KEYS = 4096  # wider masks are rebuilt in each layer, or long inputs would take quadratic memory
 
 
@@ -41,9 +41,8 @@ class MaskedAttention:
         queries = query.split([block.size for block in self._blocks])
         outputs = []
         for block, rows in zip(self._blocks, queries, strict=True):
-            states = (rows, key.index_select(0, block.keys), value.index_select(0, block.keys))
-            by_head = [state.transpose(0, 1) for state in states]
-            outputs.append(_attend(*by_head, block.mask(query.dtype), scale, softcap).transpose(0, 1))  # type: ignore[call-arg]
+            keys, values = key.index_select(0, block.keys), value.index_select(0, block.keys)
+            outputs.append(_attend(rows, keys, values, block.mask(query.dtype), scale, softcap))
         return torch.cat(outputs)
 
 
@@ -76,16 +75,16 @@ class _Block:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    """Here the heads come first."""
+    query, key, value = (states.transpose(0, 1) for states in (query, key, value))
     groups = len(query) // len(key)
     if groups > 1 and (softcap or query.device.type != "cpu"):  # no GPU kernel takes a mask and groups
         key, value = key.repeat_interleave(groups, 0), value.repeat_interleave(groups, 0)
     if softcap:
         scores = (query.float() @ key.float().mT).mul_(scale / softcap).tanh_().mul_(softcap).add_(mask)
-        return scores.softmax(-1).to(value.dtype) @ value
+        return (scores.softmax(-1).to(value.dtype) @ value).transpose(0, 1)
     return scaled_dot_product_attention(
         query[None], key[None], value[None], mask, scale=scale, enable_gqa=len(query) != len(key)
-    )[0]
+    )[0].transpose(0, 1)
 
 
 class FlashAttention:
@@ -99,7 +98,9 @@ class FlashAttention:
         self._longest = int(np.diff(row_offsets).max()), int(np.diff(key_offsets).max())
         self._window = (window - 1 if window else -1, 0)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: None) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None
+    ) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
@@ -132,8 +133,12 @@ class Shape:
 @functools.cache
 def flash_works(shape: Shape) -> bool:
     """Whether the kernel runs here and agrees with the masks. It varies with the GPU and with torch."""
-    if shape.dtype == torch.float32:
+    if shape.device.type == "cpu" or shape.dtype == torch.float32:
         return False
+    return flash_agrees(shape)
+
+
+def flash_agrees(shape: Shape) -> bool:
     inputs = [Tokens.read_at_end([0] * 9 + [branch] * 3 * branch) for branch in (1, 2, 3)]
     pack, window = Pack(inputs, 100, PrefixCache(0)), 5 if shape.windowed else None
     rows, generator = np.arange(len(pack.ids)), torch.Generator().manual_seed(0)

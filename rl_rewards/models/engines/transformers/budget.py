@@ -35,5 +35,5 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def too_long(tokens: int) -> RewardError:
     return RewardError(
-        f"out of memory on one input of {tokens} tokens. Lower max_length or cache_bytes, or free some memory"
+        f"out of memory on one input of {tokens} tokens. Lower max_length, or free some memory"
     )

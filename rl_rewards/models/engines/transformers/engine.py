@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from rl_rewards.models.engines.transformers.readout import ClassifierReadout, He
 from rl_rewards.models.network import Backbone, Classifier, Network, Outputs, Tokens
 
 T = TypeVar("T")
+Take = Callable[[Iterable[Tokens], int], Any]  # the inputs that are left and a budget -> the next batch
 
 # A CPU wants activations that stay in its caches, and a GPU enough work to hide the launches.
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
@@ -117,37 +119,43 @@ class TransformersEngine(Engine):
             torch.cuda.empty_cache()
 
     def _read(self, inputs: Sequence[Tokens], reduce: Callable[[Tensor], Tensor]) -> list[Outputs]:
-        ordered = self._runner.order(dict.fromkeys(inputs))
-        batches = self._in_batches(
-            ordered, self._runner.take, lambda *batch: reduce(self._runner.run(*batch))
-        )
-        # The one wait for the GPU. Until here, each batch was prepared while the one before it ran.
-        rows = iter(torch.cat(list(batches)).tolist() if ordered else ())
-        outputs = {tokens: list(itertools.islice(rows, len(tokens.positions))) for tokens in ordered}
+        def read(distinct: Iterable[Tokens], take: Take) -> dict[Tokens, Outputs]:
+            ordered = self._runner.order(distinct)
+            batches = self._in_batches(ordered, take, lambda *batch: reduce(self._runner.run(*batch)))
+            # The one wait for the GPU. Until here, each batch was prepared while the one before it ran.
+            rows = iter(torch.cat(list(batches)).tolist() if ordered else ())
+            return {tokens: list(itertools.islice(rows, len(tokens.positions))) for tokens in ordered}
+
+        outputs = read(dict.fromkeys(inputs), self._runner.take)
+        # A mask does not stop a NaN, so one input that overflows spoils its batch mates and the cache.
+        if spoilt := [tokens for tokens, rows in outputs.items() if not math.isfinite(sum(map(sum, rows)))]:
+            self._runner.free()
+            outputs |= read(spoilt, lambda rest, _: self._runner.take(rest, 0))
         return [outputs[tokens] for tokens in inputs]
 
     def _in_batches(
         self,
         inputs: Sequence[Tokens],
-        take: Callable[[Iterable[Tokens], int], Any],
+        take: Take,
         run: Callable[[Any, torch.device], T],
     ) -> Iterator[T]:
-        done, retried_alone = 0, -1
+        done, last_resort = 0, False
         while done < len(inputs):
             if self._interrupted:
                 raise RewardError("the reward was closed during the call")
-            batch = take((inputs[i] for i in range(done, len(inputs))), self._budget.tokens)
+            rest = (inputs[i] for i in range(done, len(inputs)))
+            batch = take(rest, 0 if last_resort else self._budget.tokens)
             result = self._unless_out_of_memory(run, batch)
             if result is not None:
                 yield result
-                done += len(batch.inputs)
+                done, last_resort = done + len(batch.inputs), False
                 self._budget.sufficed()
             elif len(batch.inputs) > 1:
                 self._budget.halve(batch.cost)
-            elif retried_alone == done:
+            elif last_resort:
                 raise too_long(len(batch.inputs[0].ids))
             else:
-                retried_alone = done
+                last_resort = True
 
     def _unless_out_of_memory(self, run: Callable[[Any, torch.device], T], batch: Any) -> T | None:
         device = self.model.get_input_embeddings().weight.device

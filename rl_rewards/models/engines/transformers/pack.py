@@ -15,7 +15,7 @@ from rl_rewards.models.network import Tokens
 
 # An input costs more than its new tokens: the keys gathered for it, and a judge's row of logits.
 _SHARED_TOKENS_PER_TOKEN = 16
-_LEAST_COST = 8
+_LEAST_COST = 16
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Pack:
 
     def __init__(self, inputs: Iterable[Tokens], budget: int, cache: PrefixCache) -> None:
         runs = _take(inputs, budget, cache)
+        self.cache = cache
         self.inputs = [run.tokens for run in runs]
         self.cost = sum(run.cost for run in runs)
         self.ids = np.array([token for run in runs for token in run.tokens.ids[run.start :]], np.int64)
@@ -65,11 +66,11 @@ class Pack:
             [path[list(tokens.positions)] for tokens, path in zip(self.inputs, self.paths, strict=True)]
         )
 
-    def reserve(self, cache: PrefixCache) -> tuple[np.ndarray, np.ndarray]:
+    def reserve(self) -> tuple[np.ndarray, np.ndarray]:
         """Enter the inputs in the cache. Returns the slots to fill, and the key that goes in each."""
         keys: dict[int, int] = {}  # a slot may change hands, and then its last owner has it
         for tokens, path in zip(self.inputs, self.paths, strict=True):
-            known, slots = cache.add(tokens.ids)
+            known, slots = self.cache.add(tokens.ids)
             keys.update(zip(slots, path[known:].tolist(), strict=False))
         return np.fromiter(keys, np.int64), np.fromiter(keys.values(), np.int64)
 

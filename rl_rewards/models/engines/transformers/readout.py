@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from rl_rewards.models.engines.transformers.lean import forward_of, replace_forward
 from rl_rewards.models.network import Head
 
 Readout = Callable[..., Tensor]  # (rows, **the model's inputs) -> [rows, outputs]
@@ -48,10 +49,8 @@ class LogitsReadout:
         self._model = model
         self._lm_head = model.get_output_embeddings()
         self._rows: Tensor | None = None
-        # Under a device map, accelerate wraps `forward` to fetch the weights and move the input.
-        method = "_old_forward" if hasattr(self._lm_head, "_old_forward") else "forward"
-        self._usual = getattr(self._lm_head, method)
-        setattr(self._lm_head, method, self._project)
+        self._usual = forward_of(self._lm_head)
+        replace_forward(self._lm_head, self._project)
 
     def __call__(self, rows: Tensor, **inputs: Any) -> Tensor:
         self._rows = rows

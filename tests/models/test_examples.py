@@ -1,0 +1,36 @@
+"""The example in docs/models.md, the configs and the benchmark run, with tiny models swapped in."""
+
+import argparse
+import dataclasses
+
+import pytest
+
+from benchmarks import reward_model as benchmark
+from rl_rewards import load
+from rl_rewards.models.families import FAMILIES
+from tests.support import checkpoints
+from tests.support.docs import ROOT, examples
+from tests.support.scoring import assert_right
+
+
+def test_the_example(tiny, capsys):
+    [example] = [example for example in examples("models.md") if example.language == "python"]
+    exec(example.code.replace("Skywork/Skywork-Reward-V2-Qwen3-8B", tiny().path), {})
+    printed = [float(number) for number in capsys.readouterr().out.split()[-2:]]
+    assert printed == pytest.approx([tiny().expected("What is 1+1?", text) for text in "23"], abs=1e-4)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "encoder"])
+def test_each_family_has_a_config_that_works(tiny, family):
+    reward = load(ROOT / f"configs/models/{family}.yaml")
+    with dataclasses.replace(reward, **tiny(family).settings, max_length=None, dtype="auto") as swapped:
+        assert_right(swapped, tiny(family))
+
+
+def test_the_benchmarks_scorers_agree(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "matmul_rate", lambda *_: 1e12)
+    model = checkpoints.language_model(tmp_path / "model")
+    path = benchmark.save_model(tmp_path / "classifier", model, random_weights=True)
+    benchmark.compare(path, argparse.Namespace(dtype="float32", workloads=["128/128"], groups=1, repeats=1))
+    *_, difference, _ = capsys.readouterr().out.splitlines()[-1].split("|")
+    assert float(difference) < 1e-4
