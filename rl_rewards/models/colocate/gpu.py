@@ -24,7 +24,7 @@ class Gpu:
         if device.type != "cuda":
             return None
         release_cache(device)
-        return cls(*gpu_names(device, 1), *torch.cuda.mem_get_info(device))
+        return cls(gpu_names(device, 1)[0], *torch.cuda.mem_get_info(device))
 
     def require(self, model: str, needed: int, advice: str) -> None:
         if needed > self.free:
@@ -38,8 +38,6 @@ class Gpu:
 
 def gpu_names(device: torch.device, count: int) -> list[str]:
     """The device and those after it. An index counts only the GPUs that this process sees."""
-    if device.type != "cuda":
-        return []
     seen = torch.cuda.device_count()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in listed.split(",")][:seen] if listed else list(map(str, range(seen)))

@@ -83,8 +83,10 @@ class VllmEngine(Engine):
         self._lent = gpus
 
     def wake(self) -> None:
-        if self._process and (gpu := self._fullest_gpu()):
-            self._needs.check_wake(gpu, self._sizes)
+        if self._process and (gpu := self._fullest_gpu()) and not self._needs.can_wake(gpu, self._sizes):
+            self._needs.arguments(gpu)  # raises unless a smaller cache would fit
+            self._process.kill()
+            self._forget_process("the trainer has grown, so the cache has to be smaller")
         if self._asleep:
             self._switch("wake")
         self._running()
@@ -133,10 +135,10 @@ class VllmEngine(Engine):
         except EngineDied as error:
             self._forget_process(error)
 
-    def _forget_process(self, error: EngineDied) -> None:
+    def _forget_process(self, cause: EngineDied | str) -> None:
         self._process = None
         if not self._closed:
-            logger.warning("vLLM stopped running '%s' and will be restarted: %s", self._model.name, error)
+            logger.warning("vLLM stopped running '%s' and will be restarted: %s", self._model.name, cause)
 
     def _running(self) -> EngineProcess:
         if self._closed:
@@ -144,7 +146,7 @@ class VllmEngine(Engine):
         if self._process:
             return self._process
         self._sizes = self._needs.arguments(self._fullest_gpu())
-        process = self._process = EngineProcess(self._gpu_names())
+        process = self._process = EngineProcess(self._variables())
         try:
             process.call("load", self._arguments(), patience=_START_SECONDS)
         except EngineDied as error:
@@ -182,8 +184,15 @@ class VllmEngine(Engine):
     def _fullest_gpu(self) -> Gpu | None:
         return min(self._lent, key=lambda gpu: gpu.free) if self._lent else Gpu.measure(self._device)
 
-    def _gpu_names(self) -> list[str]:
-        return [gpu.name for gpu in self._lent] or gpu_names(self._device, self._options.tensor_parallel_size)
+    def _variables(self) -> dict[str, str]:
+        shards = self._options.tensor_parallel_size
+        if self._device.type != "cuda":  # unless it is told a number, vLLM drops to one thread
+            return {
+                "CUDA_VISIBLE_DEVICES": "",
+                "OMP_NUM_THREADS": str(max(torch.get_num_threads() // shards, 1)),
+            }
+        names = [gpu.name for gpu in self._lent] or gpu_names(self._device, shards)
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 
 def _chunks(sequences: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:

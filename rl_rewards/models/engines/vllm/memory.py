@@ -62,19 +62,18 @@ class Needs:
             self._check_share(gpu, share)
             return {}  # vLLM measures what is left of the share for its cache
         least = self._cache(spare=0)
-        self._check(gpu, least, _CONTEXT)
+        gpu.require(self.name, self._total(least, _CONTEXT), self._advice(least, _CONTEXT))
         cache = self._cache(spare=gpu.free - self._total(least, _CONTEXT))
         # With the cache's size given, vLLM only checks that this share is free. It skips a measurement
         # that fails whenever another process frees memory meanwhile.
         share = self._total(cache, context=0) / gpu.total
         return {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": share}
 
-    def check_wake(self, gpu: Gpu, arguments: dict[str, Any]) -> None:
-        """Refuse to wake an engine that started with these arguments, if it no longer fits."""
+    def can_wake(self, gpu: Gpu, arguments: dict[str, Any]) -> bool:
+        """Whether an engine that started with these arguments still fits."""
         if share := self._share:
-            gpu.require(self.name, int(share * gpu.total) - _CONTEXT, "Lower gpu_memory_utilization")
-        else:
-            self._check(gpu, arguments["kv_cache_memory_bytes"], context=0)
+            return share * gpu.total - _CONTEXT <= gpu.free
+        return self._total(arguments["kv_cache_memory_bytes"], context=0) <= gpu.free
 
     @property
     def _share(self) -> float | None:
@@ -96,9 +95,6 @@ class Needs:
 
     def _total(self, cache: int, context: int) -> int:
         return self.weights + cache + self.workspace + context
-
-    def _check(self, gpu: Gpu, cache: int, context: int) -> None:
-        gpu.require(self.name, self._total(cache, context), self._advice(cache, context))
 
     def _check_share(self, gpu: Gpu, share: float) -> None:
         given, least = int(share * gpu.total), self._least_cache

@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -45,13 +45,13 @@ class EngineDied(RewardError):
 
 
 class EngineProcess:
-    def __init__(self, gpus: Iterable[str]) -> None:
+    def __init__(self, variables: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             arguments = [os.getpid(), theirs.fileno(), _WORKER, *sys.path]
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, *map(str, arguments)],
-                env=_environment(os.environ) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)},
+                env={**_environment(os.environ), **variables},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -66,10 +66,7 @@ class EngineProcess:
         self._reader = threading.Thread(target=_relay, args=(self._process.stdout, self._output), daemon=True)
         self._reader.start()
         self._end = weakref.finalize(self, _end, self._process, ours, os.getpid())
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+        self._end.atexit = False  # at exit the reward is closed, and an earlier kill would look like a crash
 
     def call(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
         """Run a method of `worker.Vllm`. Anything but a result ends the process."""
@@ -86,11 +83,14 @@ class EngineProcess:
         if kind == "result":
             return value
         self.kill()
+        with suppress(OSError):
+            self._stream.close()
         raise EngineDied(self._explain(value))
 
     def kill(self) -> None:
         """End it and its workers. From another thread, this interrupts `call`."""
-        self._end()
+        if pending := self._end.detach():  # calling a finalizer does nothing once Python is exiting
+            _end(*pending[2])
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(30)  # its GPU memory is free only once it is gone
 
@@ -107,7 +107,7 @@ class EngineProcess:
         lines = list(self._output)
         if error is None:
             status = self._process.returncode or 0
-            ending = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+            ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             error = f"its process ended ({ending})" + "".join(f"\n  {line}" for line in lines[-3:])
         # A worker's exception reaches us only as output: vLLM raises "see stack trace" in its place.
         matches = (_EXCEPTION.search(line) for line in lines if "WARNING" not in line)

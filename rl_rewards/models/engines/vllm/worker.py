@@ -100,7 +100,7 @@ def main(parent: int, descriptor: int) -> None:
                 reply("result", getattr(vllm, method)(*arguments))
             except Exception as error:
                 traceback.print_exc()
-                reply("error", f"{type(error).__name__}: {error}")
+                reply("error", f"{type(error).__name__}: {error}".removesuffix(": "))
     _end_process_group()
 
 

@@ -1,0 +1,1 @@
+PoolerConfig = dict

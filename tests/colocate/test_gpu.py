@@ -1,0 +1,38 @@
+"""The transformers engine on a real GPU. Run it on an idle one."""
+
+import pytest
+import torch
+from pytest import approx
+
+from rl_rewards import RewardModel
+from rl_rewards.models.colocate.offload import Offload
+from tests.support.colocation import GIB, SAMPLES, free_memory, large_classifier, values
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_weights_go_from_pinned_memory_to_the_gpu_and_back():
+    module, device = torch.nn.Linear(4096, 4096), torch.device("cuda:0")
+    weight, before = module.weight.detach().clone(), torch.cuda.memory_allocated(device)
+    offload = Offload(module, device)
+    assert module.weight.is_pinned()
+    offload.wake()
+    assert module.weight.device == device
+    assert torch.equal(module.weight.cpu(), weight)
+    offload.sleep()
+    assert module.weight.is_pinned()
+    assert torch.cuda.memory_allocated(device) == before
+
+
+def test_each_call_returns_the_memory_and_the_trainers_cached_blocks(tmp_path):
+    tiny, size = large_classifier(tmp_path)
+    expected = [tiny.expected(sample.prompt, sample.completion) for sample in SAMPLES]
+    idle = free_memory()
+    with RewardModel(tiny.path, dtype="float32", colocate=True) as reward:
+        assert idle - free_memory() < size / 4
+        for _ in range(3):
+            torch.empty(GIB * 2, dtype=torch.uint8, device="cuda:0")  # leaves a cached block
+            torch.cuda.reset_peak_memory_stats(0)
+            assert values(reward.score(SAMPLES)) == approx(expected, abs=1e-2)
+            assert torch.cuda.max_memory_allocated(0) > size
+            assert idle - free_memory() < size / 4
