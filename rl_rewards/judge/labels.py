@@ -39,12 +39,13 @@ class Labels:
     def spelled_by(self, token: str) -> str | None:
         return self._by_spelling.get(_plain(token))
 
-    def cased(self, label: str) -> list[str]:
-        """The ways in which a model is likely to write a label."""
-        return list(dict.fromkeys([label, label.lower(), label.capitalize(), label.upper()]))
+    def spellings(self) -> list[str]:
+        """The ways in which a model is likely to write the labels."""
+        cases = (str, str.lower, str.capitalize, str.upper)
+        return list(dict.fromkeys(case(label) for label in self.values for case in cases))
 
     def learn_openings(self, first_tokens: Mapping[str, str]) -> None:
-        """Read a label of several tokens by its first, given the first token of each `cased` spelling."""
+        """Read a label of several tokens by its first, given the first token of each of `spellings`."""
         for label in self.values:
             if _plain(first_tokens[label]) == _plain(label):
                 continue

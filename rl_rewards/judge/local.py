@@ -7,7 +7,7 @@ from rl_rewards.core.errors import RewardError, UsageError
 from rl_rewards.core.loop import in_thread
 from rl_rewards.judge.labels import Labels, Reading
 from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
-from rl_rewards.judge.reasoning import ask_for_verdict, find_verdict
+from rl_rewards.judge.reasoning import NO_THINKING, ask_for_verdict, find_verdict
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.host import Host
 from rl_rewards.models.tokenizer import Tokenizer, load_tokenizer
@@ -33,8 +33,7 @@ class JudgeTokens:
             raise UsageError(
                 f"the judge takes {max_length} tokens, too few for its template and reasoning_tokens"
             )
-        spellings = [spelling for label in labels.values for spelling in labels.cased(label)]
-        labels.learn_openings({spelling: self._first_token(spelling) for spelling in spellings})
+        labels.learn_openings({spelling: self._first_token(spelling) for spelling in labels.spellings()})
         self.label_tokens = self._find_label_tokens(checkpoint)
         self.stop_ids = self._find_stop_ids(checkpoint)
 
@@ -55,7 +54,7 @@ class JudgeTokens:
     def _fit(
         self, case: Case, reasoning_tokens: int, extend: Callable[[Messages], Messages]
     ) -> _Input | None:
-        thinking = {} if reasoning_tokens else {"enable_thinking": False}
+        thinking = {} if reasoning_tokens else NO_THINKING
         for messages, note in self._prompt.attempts(case):
             ids = self._tokenizer.encode_chat(extend(messages), add_generation_prompt=True, **thinking)
             if len(ids) + max(reasoning_tokens, 1) <= self._max_length:

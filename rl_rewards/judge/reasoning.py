@@ -10,6 +10,8 @@ from rl_rewards.judge.prompt import Messages
 from rl_rewards.judge.templates import verdict_request
 from rl_rewards.remote.text import defuse
 
+NO_THINKING = {"enable_thinking": False}  # for the chat template, when the verdict is to come at once
+
 _LOOK_BACK = 80  # characters
 _ANNOUNCED = re.compile(
     r"(\b(verdict|judge?ment|rating|score|grade)( is\b|\W*:)|^\W*(final )?answer\W*:)\W*\Z",

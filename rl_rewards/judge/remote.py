@@ -12,7 +12,7 @@ from rl_rewards.core.errors import RewardError
 from rl_rewards.judge.labels import Labels, Reading
 from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
 from rl_rewards.judge.reasoning import ask_for_verdict, find_verdict
-from rl_rewards.judge.vllm_server import vllm_options
+from rl_rewards.judge.vllm_server import VllmProbe
 from rl_rewards.remote.client import Client, Request, together
 from rl_rewards.remote.faults import Denied, Fault, Rejected, TooLong
 from rl_rewards.remote.replicas import Preference
@@ -59,7 +59,7 @@ class RemoteJudge:
         began = time.monotonic()
         if cases and self._vllm_options is None:
             with suppress(Fault):  # the next call asks again; this one meets the fault by itself
-                self._vllm_options = await vllm_options(self._client, began, self._model, self._labels)
+                self._vllm_options = await VllmProbe(self._client, began, self._model).options(self._labels)
         preferences = self._client.replicas.assign([case.question + case.reference for case in cases])
         return await together(self._read(*job, began) for job in zip(cases, preferences, strict=True))
 
@@ -95,8 +95,8 @@ class RemoteJudge:
             "top_logprobs": TOP_LOGPROBS,
             **(self._vllm_options or {}),
         }
-        if self._vllm_options and not reason:
-            body["chat_template_kwargs"] = {"enable_thinking": False}
+        if reason:
+            body.pop("chat_template_kwargs", None)
         body = {key: value for key, value in (body | dict(self._extra_body)).items() if value is not None}
         return Request(ROUTE, body, _parse, (1 << 20) + BYTES_A_TOKEN * max_tokens)
 

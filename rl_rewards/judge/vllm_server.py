@@ -1,55 +1,78 @@
-"""Asking a vLLM server for the labels' own logprobs, which it gives whatever their rank."""
+"""What vLLM offers a judge beyond OpenAI's API: above all, the labels' logprobs whatever their rank."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rl_rewards.judge.labels import Labels
+from rl_rewards.judge.reasoning import NO_THINKING
 from rl_rewards.remote.client import Client, Request, together
-from rl_rewards.remote.faults import BadReply, Denied, Rejected, Unavailable
+from rl_rewards.remote.faults import BadReply, Denied, Fault, Rejected, Unavailable
 
 T = TypeVar("T")
 
 MAX_TOKEN_IDS = 128  # vLLM's limit
 
 
-async def vllm_options(client: Client, began: float, model: str, labels: Labels) -> dict[str, Any]:
-    """What to add to each request; nothing, unless this is vLLM and its tokenizer can be reached."""
+@dataclass(frozen=True)
+class VllmProbe:
+    """The questions put to a server before its first verdict."""
 
-    async def ask(route: str, body: Any, read: Callable[[Any], T]) -> T:
-        request = Request(route, body, read, max_reply_bytes=1 << 24)
-        try:  # other servers may answer a route that they lack with any error
-            return await client.send(replace(request, tries=3), began)
-        except Unavailable:
-            return await client.send(request, began)
+    client: Client
+    began: float
+    model: str
 
-    async def tokenize(text: str) -> list[int]:
-        body = {"model": model, "prompt": text, "add_special_tokens": False}
-        return await ask("/../tokenize", body, lambda reply: [int(token) for token in reply["tokens"]])
+    async def options(self, labels: Labels) -> dict[str, Any]:
+        """What to add to a request for a verdict; nothing, unless this is vLLM and its tokenizer answers."""
+        try:
+            if not await self._ask("/models", None, _is_vllm):
+                return {}
+            token_ids = await self._label_tokens(labels)
+        except (Denied, Rejected, BadReply):
+            return {}
+        return {
+            "logprob_token_ids": token_ids if len(token_ids) <= MAX_TOKEN_IDS else None,
+            "chat_template_kwargs": NO_THINKING if await self._can_skip_thinking() else None,
+        }
 
-    async def first_token(text: str, ids: list[int]) -> str:
+    async def _label_tokens(self, labels: Labels) -> list[int]:
+        """A reply's tokens are matched by their text, so the stray ones among these do no harm."""
+        spellings = labels.spellings()
+        # After a line break too, because SentencePiece puts a space before the start of a text.
+        texts = [start + spelling for spelling in spellings for start in ("", " ", "\n")]
+        ids = dict(zip(texts, await together(self._tokenize(prompt=text) for text in texts), strict=True))
+        firsts = await together(self._first_token(spelling, ids[spelling]) for spelling in spellings)
+        labels.learn_openings(dict(zip(spellings, firsts, strict=True)))
+        return sorted({token for tokens in ids.values() for token in tokens})
+
+    async def _first_token(self, text: str, ids: list[int]) -> str:
         if len(ids) == 1:
             return text
         for token in ids:
-            body = {"model": model, "tokens": [token]}
-            if piece := await ask("/../detokenize", body, lambda reply: reply["prompt"].strip()):
+            body = {"model": self.model, "tokens": [token]}
+            if piece := await self._ask("/../detokenize", body, lambda reply: reply["prompt"].strip()):
                 return str(piece)
         return ""
 
-    spellings = [spelling for label in labels.values for spelling in labels.cased(label)]
-    # After a line break too, because SentencePiece puts a space before the start of a text.
-    texts = [start + spelling for spelling in spellings for start in ("", " ", "\n")]
-    try:
-        if not await ask("/models", None, _is_vllm):
-            return {}
-        ids = dict(zip(texts, await together(map(tokenize, texts)), strict=True))
-        firsts = await together(first_token(spelling, ids[spelling]) for spelling in spellings)
-    except (Denied, Rejected, BadReply):
-        return {}
-    labels.learn_openings(dict(zip(spellings, firsts, strict=True)))
-    # Tokens are matched by their text when the reply is read, so the stray ones among these do no harm.
-    wanted = sorted({token for tokens in ids.values() for token in tokens})
-    return {"logprob_token_ids": wanted if len(wanted) <= MAX_TOKEN_IDS else None}
+    async def _can_skip_thinking(self) -> bool:
+        """The switch is sent only where it changes the prompt, because Mistral's tokenizers refuse it."""
+        chat = [{"role": "user", "content": "Hi"}]
+        try:
+            switched = await self._tokenize(messages=chat, chat_template_kwargs=NO_THINKING)
+            return switched != await self._tokenize(messages=chat)
+        except Fault:
+            return False
+
+    async def _tokenize(self, **text: Any) -> list[int]:
+        body = {"model": self.model, "add_special_tokens": False, **text}
+        return await self._ask("/../tokenize", body, lambda reply: [int(token) for token in reply["tokens"]])
+
+    async def _ask(self, route: str, body: Any, read: Callable[[Any], T]) -> T:
+        request = Request(route, body, read, max_reply_bytes=1 << 24)
+        try:  # other servers may answer a route that they lack with any error
+            return await self.client.send(replace(request, tries=3), self.began)
+        except Unavailable:
+            return await self.client.send(request, self.began)
 
 
 def _is_vllm(reply: Any) -> bool:

@@ -61,7 +61,7 @@ class Client:
         preference = preference or self.replicas.all
         tried: set[Replica] = set()
         spent, pause, suspicions, bad_replies = 0.0, FIRST_PAUSE_SECONDS, 0, 0
-        while True:
+        while suspicions < request.tries:
             async with self.transport.slots:
                 self._refuse_if_hopeless(began)
                 started = time.monotonic()
@@ -74,7 +74,7 @@ class Client:
             tried.add(replica)
             suspicions += fault.suspect
             bad_replies += isinstance(fault, BadReply)
-            if not fault.transient or suspicions >= request.tries or bad_replies >= BAD_REPLY_TRIES:
+            if not fault.transient or bad_replies >= BAD_REPLY_TRIES:
                 raise fault
             self._warn(fault)
             if any(other.ready and other not in tried for other in preference):
@@ -85,6 +85,7 @@ class Client:
             wait = min(fault.retry_after + pause * random.uniform(0.5, 1), left)
             await asyncio.sleep(wait)
             spent, pause = spent + wait, min(2 * pause, LONGEST_PAUSE_SECONDS)
+        raise fault  # after the pause, which whatever is sent in its place must keep too
 
     async def _wait_for_replica(self, preference: Preference, tried: set[Replica], began: float) -> Replica:
         """Waiting holds a slot, so that a queue of any length sends a trickle to a server that is down."""
@@ -151,16 +152,13 @@ class Client:
 
     def _giving_up(self, fault: Fault) -> Fault:
         asked = f", and it asks for a wait of {fault.retry_after:g} s" if fault.retry_after else ""
-        message = f"{fault}{asked}. Gave up, as retry_seconds is {self.retry_seconds:g}."
-        silent = isinstance(fault, Stalled) and self._failing_since < math.inf
-        return Unreachable(message) if silent else type(fault)(message)
+        return type(fault)(f"{fault}{asked}. Gave up, as retry_seconds is {self.retry_seconds:g}.")
 
     def _warn(self, fault: Fault) -> None:
         if time.monotonic() - self._warned_at >= WARNING_INTERVAL_SECONDS:
             self._warned_at = time.monotonic()
-            limit = (
-                "until it works" if self.retry_seconds == math.inf else f"for up to {self.retry_seconds:g} s"
-            )
+            seconds = self.retry_seconds
+            limit = "until it works" if seconds == math.inf else f"for up to {seconds:g} s"
             logger.warning("%s. Retrying %s.", fault, limit)
 
 

@@ -86,7 +86,7 @@ class RemoteReward(HttpSettings):
 
     @property
     def _needs_prompt(self) -> bool:
-        return self.protocol != "native"  # there, it is the server's reward that knows
+        return True
 
     @cached_property
     def _protocol(self) -> Protocol:
@@ -110,10 +110,10 @@ class RemoteReward(HttpSettings):
         await call.protocol.prepare(call.client, call.began)
         encoded = await in_thread(lambda: [call.encode(sample) for sample in samples])
         items = [item for item in encoded if isinstance(item, _Item)]
-        if items and (self.batch_size is None or call.protocol.whole_batch):
+        if self.batch_size is None or call.protocol.whole_batch:
             scores = iter(await call.score_whole(items))
         else:
-            scores = iter(await call.score_in_batches(items, self.batch_size or 1))
+            scores = iter(await call.score_in_batches(items, self.batch_size))
         return [next(scores) if isinstance(item, _Item) else item for item in encoded]
 
 
@@ -134,6 +134,8 @@ class _Call:
             return Score.failed(error)
 
     async def score_whole(self, items: Sequence[_Item]) -> list[Score]:
+        if not items:
+            return []
         (preference,) = self.client.replicas.assign([items[0].prompt])
         request = self.protocol.request([item.encoded for item in items])
         return await self.client.send(request, self.began, preference)

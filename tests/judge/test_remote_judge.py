@@ -226,6 +226,23 @@ def test_vllm_is_recognised_once_it_is_up(serve):
     assert [seen.body["logprob_token_ids"] for seen in server.seen[asked - 1 :]] == [[7], [7]]
 
 
+@pytest.mark.parametrize("template", ["has a switch", "ignores it", "refuses it"])
+def test_thinking_is_switched_off_where_vllms_template_can_do_so(serve, template):
+    def answer(seen):
+        switched = seen.body.get("chat_template_kwargs") == {"enable_thinking": False}
+        if switched and template == "refuses it":
+            return error(400, "chat_template is not supported for Mistral tokenizers.")
+        if seen.path == "/tokenize":
+            return {"tokens": [7, 8] if switched and template == "has a switch" else [7]}
+        return verdict(seen)
+
+    server = serve(answer, VLLM_MODELS)
+    assert judge(server)[0].status == "ok"
+    assert ("chat_template_kwargs" in server.seen[-1].body) == (template == "has a switch")
+    judge(server, reasoning_tokens=9)
+    assert "chat_template_kwargs" not in server.seen[-1].body
+
+
 def test_in_a_cascade_from_a_config_and_a_pickle(serve, tmp_path):
     server = serve(verdict)
     (tmp_path / "prompt.txt").write_text("{response}")

@@ -1,12 +1,14 @@
 """Batching, and the two protocols that send text."""
 
+import asyncio
 import math
 
 import pytest
 
-from rl_rewards import RemoteReward, Sample, Score
+from rl_rewards import Normalize, RemoteReward, Sample, Score
 from rl_rewards.core.errors import UsageError
-from tests.support.fake_servers import error, reset, rewards, worth
+from tests.support.fake_servers import error, in_turn, reset, rewards, stall, worth
+from tests.support.server import Echo, serving
 
 BATCH = [Sample(f"q{i // 4} ", f"a{i}") for i in range(20)]
 RIGHT = [worth(sample.prompt + sample.completion) for sample in BATCH]
@@ -70,6 +72,26 @@ def test_one_bad_sample_does_not_fail_its_batch_mates(serve, fault, retry_second
     scores = score(serve(answer), BATCH, retry_seconds=retry_seconds)
     assert [result.value for result in scores] == [*RIGHT[:13], None, *RIGHT[14:]]
     assert scores[13].status == "failed"
+
+
+def test_a_sample_that_hangs_the_server_does_not_fail_its_batch_mate(serve):
+    server = serve(lambda seen: stall(seen) if "q0 a1" in seen.body["query"] else rewards(seen))
+    scores = score(server, BATCH[:2], retry_seconds=0, timeout=1)
+    assert [result.value for result in scores] == [RIGHT[0], None]
+
+
+def test_splitting_a_batch_keeps_to_retry_after(serve):
+    busy = [lambda _: error(503, headers={"Retry-After": "0.2"})] * 2
+    server = serve(in_turn(*busy, rewards))
+    assert [result.value for result in score(server, BATCH)] == RIGHT
+    assert server.seen[2].at - server.seen[1].at >= 0.2
+
+
+def test_a_sample_that_cannot_be_encoded_fails_alone(serve):
+    circular = []
+    circular.append(circular)
+    scores = score(serve(rewards), [BATCH[0], Sample("q", "a", circular)])
+    assert [result.value for result in scores] == [RIGHT[0], None]
 
 
 def test_a_batch_is_not_split_over_a_wrong_key(serve):
@@ -140,6 +162,19 @@ def test_native_asks_whether_the_server_needs_the_whole_batch(serve, whole_batch
     server = serve(answer)
     assert len(score(server, BATCH * 2, protocol="native", batch_size=16)) == 40
     assert sorted(len(seen.body["samples"]) for seen in server.seen) == sizes
+
+
+@pytest.mark.parametrize("by", ["group", "batch"])
+def test_normalize_behind_our_server_equals_normalize_here(by):
+    reward = Normalize(Echo(), by=by)
+    batch = [Sample(f"q{i % 3}", str(i * i % 7)) for i in range(60)]
+
+    async def through_server():
+        async with serving(reward) as client:
+            with RemoteReward(client.url, "native", batch_size=4) as remote:
+                return await remote.ascore(batch)
+
+    assert asyncio.run(through_server()) == reward.score(batch)
 
 
 @pytest.mark.parametrize(
