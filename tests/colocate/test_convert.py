@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from rl_rewards.core.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
@@ -55,6 +57,23 @@ def test_converts_once_and_again_when_the_weights_change(tmp_path, monkeypatch):
         assert folder_of(network(tiny)) == first
     checkpoints.edit_weights(tiny.path, {"model.norm.weight": torch.full((128,), 7.0)})
     assert tensors(folder_of(network(tiny)))["model.norm.weight"].tolist() == [7] * 128
+
+
+def test_an_adapter_is_merged_again_when_its_base_changes(tmp_path):
+    base, adapter = checkpoints.classifier(tmp_path / "base"), tmp_path / "adapter"
+    shutil.copytree(base.path, adapter, ignore=shutil.ignore_patterns("config.json", "model.safetensors"))
+    settings = {"peft_type": "LORA", "lora_alpha": 3, "base_model_name_or_path": base.path}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    layer = "model.layers.0.self_attn.o_proj"
+    update = {"lora_A": torch.ones(1, 128), "lora_B": torch.ones(128, 1)}
+    save_file(
+        {f"base_model.model.{layer}.{k}.weight": t for k, t in update.items()},
+        adapter / "adapter_model.safetensors",
+    )
+    for value in (1.0, 2.0):
+        checkpoints.edit_weights(base.path, {f"{layer}.weight": torch.full((128, 128), value)})
+        folder = folder_of(load_family(FamilyOptions(str(adapter))).network())
+        assert tensors(folder)[f"{layer}.weight"].unique().tolist() == [value + 3]
 
 
 @pytest.mark.parametrize("locks_work", [True, False])

@@ -146,9 +146,10 @@ class VllmEngine(Engine):
         if self._process:
             return self._process
         self._sizes = self._needs.arguments(self._fullest_gpu())
+        arguments = self._arguments()
         process = self._process = EngineProcess(self._variables())
         try:
-            process.call("load", self._arguments(), patience=_START_SECONDS)
+            process.call("load", arguments, patience=_START_SECONDS)
         except EngineDied as error:
             self._process = None
             # Settings that have worked once are not at fault, so a later call may succeed.
