@@ -15,21 +15,18 @@ MAX_DEPTH = 32
 MAX_EXACT_BITS = 40_000  # larger numbers are held to the working precision
 MAX_STEPS = 25_000  # for one comparison; a step is roughly a microsecond
 
-_CACHE_ENTRIES, _CACHED_LENGTH = 1_024, 160
 _caches: list[Any] = []
 
 
 def cached(function: F) -> F:
-    """Remember recent calls, but only those with short text, so that the bytes held are bounded too."""
-    remembering = functools.lru_cache(_CACHE_ENTRIES)(function)
-    _caches.append(remembering)
+    """Remember many calls with short text and a few with long text, so that the bytes held are bounded."""
+    many, few = functools.lru_cache(1024)(function), functools.lru_cache(8)(function)
+    _caches.extend((many, few))
 
     @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        for argument in args:
-            if isinstance(argument, str) and len(argument) > _CACHED_LENGTH:
-                return function(*args)
-        return remembering(*args)
+    def call(*arguments: Any) -> Any:
+        length = sum([len(argument) for argument in arguments if isinstance(argument, str)])
+        return (many if length <= 160 else few if length <= 2 * MAX_ANSWER else function)(*arguments)
 
     return cast(F, call)
 

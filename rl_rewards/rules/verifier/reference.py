@@ -17,7 +17,7 @@ from rl_rewards.rules.verifier.parse.notation import as_text, normalize
 _ANY_KIND: tuple[Kind, ...] = ("choice", "math", "text")
 _QUOTED = r"""(?:"[^"]*"|'[^']*')"""
 _PRINTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*\s*\]")
-_EITHER_FORM = re.compile(r"\\# ?\\#")  # GAOKAO-Bench's "\frac{3}{10} \# \# 0.3"
+_LETTERS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}|[\u4e00-\u9fff]")
 
 
 def reference_answers(reference: Any) -> list[str]:
@@ -45,6 +45,8 @@ def reference_answers(reference: Any) -> list[str]:
 @cached
 def kind_of(answer: str) -> Kind:
     """What to look for in a reply, when the reference is no option letter."""
+    if not _LETTERS.search(answer):
+        return "math"
     tree = read(answer)
     if tree is None:
         has_words = re.search(r"(?<![\\a-zA-Z])[^\W\d_]{3}|[\u4e00-\u9fff]", normalize(answer[:200]))
@@ -66,4 +68,4 @@ def _in_text(reference: str) -> tuple[str, ...]:
     if marked(reference[-MAX_REPLY:], _ANY_KIND):
         with suppress(NoAnswer):
             return (", ".join(final_answers(reference, _ANY_KIND, "", strict=True)),)
-    return tuple(form.strip() for form in _EITHER_FORM.split(reference) if form.strip())
+    return (reference,) if reference else ()

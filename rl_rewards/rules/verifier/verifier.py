@@ -1,6 +1,5 @@
 """The reward that checks a final answer against a reference."""
 
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
@@ -21,15 +20,13 @@ from rl_rewards.rules.verifier.compare.choices import (
     compare_choices,
     expected_letters,
     labelled_value,
+    option_with_value,
     options_in,
-    read_pick,
 )
-from rl_rewards.rules.verifier.extract.final import final_answers
+from rl_rewards.rules.verifier.compare.question import restates
+from rl_rewards.rules.verifier.extract.final import ends_on, final_answers
 from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer
 from rl_rewards.rules.verifier.reference import kind_of, reference_answers
-
-_OPENING = re.compile(r"(?i)(?:(?:the )?(?:final )?answer(?: is)?:?|####)\s*")
-_CALCULATION = re.compile(r"[\d)}] ?(?:[-+*/×÷^]|\\times|\\cdot|\\div) ?[\d({]|\d!")
 
 
 @settings
@@ -60,9 +57,9 @@ class Verifier(Reward):
         references = reference_answers(sample.reference)
         if not references:
             return Score(None, "skipped", "no reference")
-        reply, asked = final_text(sample), question(sample.prompt)
-        if len(asked) > 12 and " " in asked:
-            reply = reply.replace(asked.strip(), "\n")  # to repeat the question is not to answer it
+        reply, asked = final_text(sample), question(sample.prompt).strip()
+        if len(asked) > 12:
+            reply = reply.replace(asked, "\n")  # to repeat the question is not to answer it
         options = options_in(asked)
         scores = []
         for reference in references:
@@ -73,42 +70,32 @@ class Verifier(Reward):
 
     def _against(self, reference: str, reply: str, asked: str, options: Mapping[str, str]) -> Score:
         letters = expected_letters(reference, options)
+        kinds = _kinds(reference, letters, options)
         try:
-            answers = self._extract(reply, reference, _kinds(reference, letters, options), asked)
+            verbatim = ends_on(reply, reference, self.strict)
+            answers = [reference] if verbatim else final_answers(reply, kinds, asked, self.strict)
         except NoAnswer as reason:
             return Score(0.0, reason=str(reason))
-        if letters:
+        if letters := letters or option_with_value(answers, reference, options, self.tolerance):
             matches, why = compare_choices(answers, letters, options, self.tolerance)
         else:
             matches, why = self._compare_values(answers, reference, asked, options)
         given, verb = excerpt(", ".join(answers), 120), "matches" if matches else "does not match"
         return Score(float(matches), reason=f"{given} {verb} {excerpt(reference, 120)}: {why}")
 
-    def _extract(self, reply: str, reference: str, kinds: Sequence[Kind], asked: str) -> list[str]:
-        # A reference may be a whole sentence, which no search for a value would return in one piece.
-        opening = _OPENING.match(reply)
-        if (opening or not self.strict) and reply[opening.end() if opening else 0 :] in (
-            reference,
-            f"{reference}.",
-        ):
-            return [reference]
-        return final_answers(reply, kinds, asked, self.strict)
-
     def _compare_values(
         self, answers: list[str], reference: str, asked: str, options: Mapping[str, str]
     ) -> Verdict:
-        if options and (pick := next(filter(None, map(read_pick, answers)), None)):
-            if compare(options.get(pick.letters, ""), reference, self.tolerance).matches:
-                return compare_choices(answers, pick.letters, options, self.tolerance)
         answer = ", ".join(answers)
         verdict = compare(answer, reference, self.tolerance)
-        if not verdict.matches and not options and (value := labelled_value(answer)):
-            verdict = compare(value, reference, self.tolerance)
-        if verdict.matches and not options and _is_left_undone(answer, reference, asked):
-            return Verdict(False, "it repeats the question's calculation")
-        if not verdict.matches and len(answers) > 1:
-            return Verdict(False, f"it gives several answers, and {verdict.why}")
-        return verdict
+        if not options:
+            if not verdict.matches and (value := labelled_value(answer)):
+                verdict = compare(value, reference, self.tolerance)
+            if verdict.matches and restates(answer, reference, asked):
+                return Verdict(False, "it restates the question")
+        if verdict.matches or len(answers) == 1:
+            return verdict
+        return Verdict(False, f"it gives several answers, and {verdict.why}")
 
 
 def _kinds(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Kind, ...]:
@@ -118,10 +105,3 @@ def _kinds(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Ki
         return ("choice", "text") if value and kind_of(value) == "text" else ("choice", "math", "text")
     kinds: tuple[Kind, ...] = ("choice", kind_of(reference)) if options else (kind_of(reference),)
     return kinds if "text" in kinds else (*kinds, "text")
-
-
-def _is_left_undone(answer: str, reference: str, asked: str) -> bool:
-    """Whether it is "3 + 4" in reply to "What is 3 + 4?"."""
-    if not reference.lstrip("-").isdigit() or not _CALCULATION.search(answer) or "=" in answer:
-        return False
-    return re.sub(r"[\s$]", "", answer) in re.sub(r"[\s$]", "", asked)

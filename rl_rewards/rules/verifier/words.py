@@ -59,6 +59,22 @@ SPELLED_NUMBER = (
 )
 
 
+_HAN_DIGITS = {digit: n for n, digit in enumerate("零一二三四五六七八九")} | {"两": 2}
+_HAN_PLACES = {"十": 10, "百": 100, "千": 1000}
+HAN_NUMBER = f"[{''.join(_HAN_DIGITS | _HAN_PLACES)}]{{1,7}}"
+
+
+def han_in_digits(spelled: str) -> str:
+    """A match of `HAN_NUMBER`, such as 二十五, in digits."""
+    total = digit = 0
+    for character in spelled:
+        if character in _HAN_PLACES:
+            total, digit = total + (digit or 1) * _HAN_PLACES[character], 0
+        else:
+            digit = _HAN_DIGITS[character]
+    return str(total + digit)
+
+
 def in_digits(spelled: str) -> str:
     """A match of `SPELLED_NUMBER`, such as "two hundred and five" or "three quarters", in digits."""
     total = group = 0

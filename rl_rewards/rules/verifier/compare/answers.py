@@ -1,14 +1,17 @@
 """Comparing the text of an answer with the text of a reference."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator, TooMuchWork
 from rl_rewards.rules.verifier.compare.structure import Comparison
-from rl_rewards.rules.verifier.limits import cached
+from rl_rewards.rules.verifier.limits import MAX_ANSWER, cached
 from rl_rewards.rules.verifier.parse.grammar import parse, read
 from rl_rewards.rules.verifier.parse.notation import as_text
+
+_WORKING = re.compile(r"(?s)(?!.*(?:\bor\b|\band\b|\bnot\b|[<>!]=|, ))[^=]+(?:=[^=]+)*=([^=]+)")
 
 
 class Verdict(NamedTuple):
@@ -27,6 +30,8 @@ def compare(answer: str, reference: str, tolerance: float) -> Verdict:
         same = answer.lstrip("0") == reference.lstrip("0")
         return Verdict(same, "the same value" if same else "the values differ")
     given, expected = read(answer), read(reference)
+    if given is None and expected and len(answer) < MAX_ANSWER and (working := _WORKING.fullmatch(answer)):
+        given = read(working[1])  # what it comes to is enough
     if given is None or expected is None:
         same = as_text(answer) == as_text(reference) != ""
         unread = "reference" if expected is None else "answer"

@@ -14,7 +14,6 @@ import mpmath
 
 from rl_rewards.rules.verifier.limits import MAX_EXACT_BITS, MAX_STEPS
 from rl_rewards.rules.verifier.parse.tree import Node
-from rl_rewards.rules.verifier.parse.units import DEGREE, PERCENT
 
 Value = Any  # a Fraction, or one of mpmath's real or complex numbers
 
@@ -93,9 +92,8 @@ class Calculator:
                 return self._variable(tree)
             case Node("pi" | "e" | "i" as name):
                 return +getattr(_mp, "j" if name == "i" else name)
-            case Node("quantity", (amount, unit)) if unit in (PERCENT, DEGREE):
-                scale = Fraction(1, 100) if unit == PERCENT else _mp.pi / 180
-                return self._apply(operator.mul, self.value(amount), scale)
+            case Node("quantity", (amount, unit)) if unit.factor:
+                tree = Node("*", (amount, unit.factor))
         if not tree.args or not all(isinstance(argument, Node) for argument in tree.args):
             raise Undefined
         return self._operate(tree.kind, [self.value(argument) for argument in tree.args])
@@ -223,8 +221,13 @@ def is_whole(value: Value) -> bool:
 
 def inexact(value: Value) -> Value:
     if isinstance(value, Fraction):
-        return _mp.mpf(value.numerator) / value.denominator
+        return _leading_bits(value.numerator) / _leading_bits(value.denominator)
     return _mp.convert(value)
+
+
+def _leading_bits(whole: int) -> Value:
+    excess = whole.bit_length() - _PRECISION  # mpmath takes quadratic time over trailing zeros
+    return _mp.ldexp(whole >> excess, excess) if excess > 0 else _mp.mpf(whole)
 
 
 def _denoised(value: Value, size: int) -> Value:

@@ -21,6 +21,7 @@ _INTRODUCTION = r"(?:(?i:options?|choices?|letter)\s*|选项)?"
 _LETTERS = re.compile(
     rf"{_INTRODUCTION}({_ONE}(?:(?:[\s,;/&]|\\&|and\b|or\b)*{_INTRODUCTION}{_ONE})*)(?:选项)?(.*)", re.S
 )
+_ANY_LETTER = re.compile(r"[A-JＡ-Ｊ]|\b[a-j]\b")
 _ANOTHER = re.compile(rf"(?<![a-zA-Z])\(([A-J])\)|(?:\bor|{MAYBE})\s+([A-J])\b")
 
 
@@ -51,11 +52,11 @@ def options_in(question: str) -> dict[str, str]:
 @cached
 def read_pick(text: str) -> Pick | None:
     """The option letters that an answer consists of, or starts with."""
-    if len(text) > MAX_ANSWER:
+    if len(text) > MAX_ANSWER or not _ANY_LETTER.search(text):
         return None
     text = normalize(text)
     text = text.upper() if re.fullmatch(r"\(?[a-j]\)?|\([a-j]\)\s.*", text) else text
-    if not (found := _LETTERS.fullmatch(text.removeprefix(r"\{").removesuffix(r"\}"))):
+    if not (found := _LETTERS.fullmatch(text.strip("\\{}"))):
         return None
     listed, value = found[1], found[2].strip()
     if value and listed[-1] not in ")]" and not re.match(r"[.:,(]|-\s", value):
@@ -85,6 +86,14 @@ def expected_letters(reference: str, options: Mapping[str, str]) -> str:
         return pick.letters if set(pick.letters) <= options.keys() else ""
     labelled = not pick.value or labelled_value(reference)
     return pick.letters if labelled and pick.letters[0] in reference else ""
+
+
+def option_with_value(
+    answers: Sequence[str], value: str, options: Mapping[str, str], tolerance: float
+) -> str:
+    """The letter that the answers pick, if that option has this value; else ""."""
+    pick = next(filter(None, map(read_pick, answers)), None) if options else None
+    return pick.letters if pick and compare(options.get(pick.letters, ""), value, tolerance).matches else ""
 
 
 def compare_choices(

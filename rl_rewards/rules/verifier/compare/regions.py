@@ -61,10 +61,18 @@ def _shape(tree: Node, variables: set[Node]) -> Node:
         case Node("cup" | "cap" | "setminus" | "or" | "list" | "set" as kind, parts):
             if kind == "set" and any(part.kind in _INTERVALS for part in parts):
                 raise Undefined  # a set of pairs
+            if kind in ("cup", "cap", "setminus") and not all(map(_may_be_region, parts)):
+                raise Undefined
             return node(kind, *(_shape(part, variables) for part in parts))
         case Node("relation"):
             return _solutions(*ascending(tree), variables)
+    if tree in (_BELOW, _ABOVE):
+        raise Undefined
     return node("[]", tree, tree)
+
+
+def _may_be_region(tree: Node) -> bool:
+    return is_region(tree) or tree.kind in (*_INTERVALS, "set") or tree == node("symbol", "R")
 
 
 def _solutions(signs: tuple[str, ...], terms: tuple[Node, ...], variables: set[Node]) -> Node:
@@ -90,7 +98,7 @@ def _solutions(signs: tuple[str, ...], terms: tuple[Node, ...], variables: set[N
 def _cells(ends: set[Node], calculator: Calculator) -> dict[Node, int]:
     """Numbers the endpoints 0, 2, 4 ... from the left, which leaves the odd numbers for the gaps."""
     calculator.spend(40 * len(ends))
-    values = {end: calculator.value(_amount(end)) for end in ends - {_BELOW, _ABOVE}}
+    values = {end: calculator.value(end) for end in ends - {_BELOW, _ABOVE}}
     if any(value.imag for value in values.values()):
         raise Undefined
     ordered = sorted(values, key=lambda end: inexact(values[end]).real)
@@ -98,10 +106,6 @@ def _cells(ends: set[Node], calculator: Calculator) -> dict[Node, int]:
     for lower, upper in pairwise(ordered):
         cells[upper] = cells[lower] + (0 if close(values[lower], values[upper]) else 2)
     return cells | {_ABOVE: max(cells.values()) + 2}
-
-
-def _amount(end: Node) -> Node:
-    return end.args[0] if end.kind == "quantity" and not end.args[1].measure else end
 
 
 def _covered(shape: Node, cells: dict[Node, int]) -> set[int]:

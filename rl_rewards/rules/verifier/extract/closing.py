@@ -29,16 +29,17 @@ _CONFIRMED = regex.compile(
 )
 _OPENS_CLAUSE = regex.compile(r"(?ir)(?:^|[.!?。\n,]|\bso)[ *]{0,9}")
 _OPENS_LINE = regex.compile(r"(?<=(?:^|\n)[ *-]{0,9})")
+_AFTER_SO = regex.compile(r"(?i)(?<=\b(?:so|thus|hence|therefore),? )")
 _GOES_ON = regex.compile(r"(?<!\)) [a-z]")  # "Option A ignores friction"
 _ASIDE = regex.compile(
-    r"(?i)(?:\b(?:because|since|when|if|after|given)\b|\()(?!.*\b(?:so|thus|therefore|then)\b)"
+    r"(?i)(?:\b(?:because|since|when|if|after|given)\b|\()(?!.*(?:, |\b(?:so|thus|therefore|then)\b))"
 )
 _SMALL_TALK = regex.compile(r"(?i)\W*(?:I hope|hope|let me know|feel free|thank|please|good luck)")
 _NUMBERING = regex.compile(
     r"(?i)(?<=(?:^|\n)[ #*]{0,9})\d+[.)] +[^\s\d]|(?<=\b(?:step|case|part|question) )\d"
 )
 _NUMBER = regex.compile(r"\d+(?:[.,]\d+)*")
-_MAX_AFTERWORD = 200  # characters that may follow the closing statement's value
+_MAX_AFTERWORD = 100  # characters that may follow the closing statement
 _MAX_VALUES = 40  # the last ones
 
 
@@ -57,7 +58,7 @@ def stated(text: str, kinds: Sequence[Kind], question: str, start: int = 0) -> l
         marks = [mark for at, group in sentences for mark in _results(text, at, list(group), question)]
         if kind == "choice":
             marks = _without_listed_options(text, marks)
-        if marks and (kind != "math" or len(text) - marks[-1].end < _MAX_AFTERWORD):
+        if marks and (kind != "math" or len(text) - sentence_end(text, marks[-1].end) < _MAX_AFTERWORD):
             return marks
     return []
 
@@ -81,7 +82,7 @@ def _may_answer(text: str, value: Mark) -> bool:
     if value.kind == "yes/no":
         return bool(_OPENS_CLAUSE.match(text, 0, value.start))
     alone = not _GOES_ON.match(text, value.end) if value.kind == "choice" else value.end >= len(text) - 1
-    return alone and bool(_OPENS_LINE.match(text, value.start))
+    return alone and bool(_OPENS_LINE.match(text, value.start) or _AFTER_SO.match(text, value.start))
 
 
 def _results(text: str, start: int, values: list[Mark], question: str) -> list[Mark]:

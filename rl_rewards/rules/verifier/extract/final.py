@@ -11,6 +11,7 @@ from rl_rewards.rules.verifier.limits import MAX_MARKERS, MAX_REPLY
 
 _END_TOKEN = re.compile(r"<(?:[|｜][^<>]{1,30}[|｜]|/s|eo[aes]|end_of_turn|pad|/?(?:p|br|final|solution))>")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>=]{1,80}=[^<>]{1,40}>>")  # GSM8K's <<3+4=7>>
+_OPENING = re.compile(r"(?i)(?:the )?(?:final )?answer(?: is:?|:)")
 _MAX_RETRACTIONS = 3
 
 
@@ -33,6 +34,19 @@ def final_answers(text: str, kinds: Sequence[Kind], question: str, strict: bool)
     contents = (_contents(mark, kinds, question, alone=len(together) < 3) for mark in together + guesses)
     answers = list(dict.fromkeys(answer for content in contents for answer in content))
     return [" or ".join(answers)] if guesses or "or" in conjunctions else answers
+
+
+def ends_on(text: str, answer: str, strict: bool) -> bool:
+    """Whether its one answer is this very text, which may be more sentences than a search would take."""
+    untagged = text.removesuffix("</answer>")
+    ending = next(filter(untagged.endswith, (answer, f"{answer}.", f"{answer}\n")), None)
+    if ending is None:
+        return False
+    if not (lead := untagged.removesuffix(ending)):
+        return not strict
+    earlier, _, opening = lead.rstrip().rpartition("\n")
+    is_marker = _OPENING.fullmatch(opening) if untagged == text else opening == "<answer>"
+    return bool(is_marker) and not re.search("(?i)answer|boxed|####", earlier[-MAX_REPLY:])
 
 
 def _candidates(text: str, kinds: Sequence[Kind], question: str, strict: bool) -> list[Mark]:
@@ -64,12 +78,14 @@ def _standing(text: str, marks: list[Mark]) -> list[Mark]:
     """Those that count as answers."""
     standing: list[Mark] = []
     for mark in marks[-MAX_MARKERS:]:
+        if stance.is_supposed(text, mark):
+            continue
         if stance.is_denied(text, mark):
             standing = [] if any(mark.answer == other.answer for other in standing) else standing
         elif not (standing and stance.is_remark(text, standing[-1], mark)):
             standing = [*(other for other in standing if other.answer), mark]
     if not standing:
-        raise NoAnswer("the answer is negated" if marks else "no final answer")
+        raise NoAnswer("the answer is negated, or only supposed" if marks else "no final answer")
     return standing
 
 

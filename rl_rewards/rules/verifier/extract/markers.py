@@ -11,20 +11,34 @@ from rl_rewards.rules.verifier.parse.units import read_unit
 
 CUT_OFF = "\0cut off"  # the answer of a box or a tag that never closes
 
-# A quick scan for where a marker may be. The patterns below then look closer.
-_CUE = re.compile(
-    r"boxed|fbox|<answer>|<Answer>|<ANSWER>|answer|Answer|ANSWER|####|\nA:|答|故选|ct option|ct choice"
+# Where a marker may be. Finding these is several times as fast as searching for the patterns below.
+_CUES = (
+    "boxed",
+    "fbox",
+    "answer",
+    "Answer",
+    "ANSWER",
+    "####",
+    "\nA:",
+    "答",
+    "故选",
+    "ct option",
+    "ct choice",
 )
 _BOX = re.compile(r"(?:boxed|fbox)\s{0,9}\{|(?<=\\)boxed(?:$| ([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
-_TAG = re.compile(r"(?is)<answer>(?:(.*?)</answer>)?")
+_TAG = re.compile(r"(?is)(?<=<)answer>(?:(.*?)</answer>)?")
 _PHRASE = regex.compile(
     r"""(?ix)
     (?: (?<!(?:this|your|wrong|incorrect)\ ) answers? | (?<=\bcorre)ct\ (?:option|choice) )
     (?: \ (?:choices?|options?|here) | \ (?:to|for)\ (?:the|this|your)\ (?:question|problem) )? [*"}]*
-    (?: \s{0,9} [:：=] | \ (?:is|are|(?:would|should|must|will|seems\ to)\ be)\b
-      | (?<=(?:^|\n) [#* ]{0,9} (?:final\ )? answer \**) \ * \n )  # a heading
-    | 答案(?:应该?|就)?(?:[】\]是为选:：]|\*\*)+ | 答[:：] | 故选 | (?P<letter>\nA:) | (?P<hashes>\#\#\#\#)
+    (?: \s{0,9} [:：]
+      | \ (?:is|are|(?:would|should|must|will|seems\ to)\ be)\b
+      | (?<=(?-i:A)nswer|final\ answer) \ ?=                     # but not a line of code
+      | (?<=(?:^|\n) [#* ]{0,9} (?:final\ )? answer \**) \ *\n   # a heading
+    )
+    | 答案(?:应该?|就)? (?:[】\]是为:：]|选(?!项)|\*\*)+ | 答[:：] | 故选
+    | (?P<letter>\nA:) | (?P<hashes>\#\#\#\#)
     """
 )
 _COMMENT = re.compile(r"(?i)(?:(?:in)?correct|right|wrong|not|based|as follows|given)\b")
@@ -37,7 +51,7 @@ _AFTER_MATH = re.compile(r"\$*(?:\\[)\]])?(?:(\\?%)|(?= ?[^\W\d]))")
 
 def marked(text: str, kinds: Sequence[Kind]) -> list[Mark]:
     """In order. A phrase that leads up to a box or a tag leaves the marking to it."""
-    cues = [cue.start() for cue in _CUE.finditer(text)][-MAX_MARKERS:]
+    cues = _cues(text)
     enclosed = list(_enclosed(text, cues))
     marks = enclosed.copy()
     for cue in cues:
@@ -63,6 +77,15 @@ def emphasised(text: str, kinds: Sequence[Kind]) -> list[Mark]:
     return marks
 
 
+def _cues(text: str) -> list[int]:
+    cues: list[int] = []
+    for cue in _CUES:
+        position, enough = len(text), len(cues) + MAX_MARKERS
+        while len(cues) < enough and (position := text.rfind(cue, 0, position)) >= 0:
+            cues.append(position)
+    return sorted(cues)[-MAX_MARKERS:]
+
+
 def _is_heading(bold: re.Match[str], value: Mark) -> bool:
     text = bold.string
     opens_line = (
@@ -81,7 +104,7 @@ def _enclosed(text: str, cues: list[int]) -> Iterator[Mark]:
         if cue < covered:
             continue
         if (tag := _TAG.match(text, cue)) and "<answer>" not in (tag[1] or "").lower():
-            mark = Mark(cue, tag.end(), CUT_OFF if tag[1] is None else tag[1].strip(), "tag")
+            mark = Mark(cue - 1, tag.end(), CUT_OFF if tag[1] is None else tag[1].strip(), "tag")
         elif box := _BOX.match(text, cue):
             mark = _box(text, box)
         else:

@@ -36,7 +36,7 @@ _ATOMS = (
     r"\\[a-zA-Z]++(?:\{[^{}]*+\})?|\\.",
     r"(?<![a-zA-Z]|[a-z]['’])(?=[a-zA-Z])(?:"
     rf"(?i:{'|'.join((*SPOKEN, SPELLED_NUMBER, *SCALES))}|[ap]\.m\.?|o'clock)(?![a-z])"
-    rf"|(?:{FUNCTION}|pi)[a-z]?(?![a-z])"
+    rf"|(?:{FUNCTION}|pi)[xyz]?(?![a-z])|(?:mod|choose|(?:more|less) than)(?= \d)"
     rf"|(?!(?i:{GRAMMAR})\b|[aAI] [a-z]{{2}}|I['’])[a-zA-Z]{{1,2}}(?![a-zA-Z]|['’][a-z]))",  # variables
     r"[.．](?=\d)|(?<=\.\d+|, ?)\.\.\.|(?<=\d)[:：](?=\S)|(?<=\d ):(?= \d)|!(?= ?[-+*/=)])",
     r"(?!(?<=[\w%$] )\((?:[a-z]{2}|≈|[\d. ]++[-+*×/][^a-z]*?\)))\(",  # but not an aside: 7 (3 + 4)
@@ -44,18 +44,18 @@ _ATOMS = (
 )
 _ATOM = f"(?:{'|'.join(_ATOMS)})"
 _NOUNS = (
-    rf"(?:(?: ?(?!(?i:{GRAMMAR}|{SPELLED_NUMBER})\b)[a-zA-Z]++(?:/[a-z]++|\^\{{?-?\d\}}?|[²³])*+){{1,3}}"
+    rf"(?:(?: ?(?!(?i:{GRAMMAR}|{SPELLED_NUMBER})\b|a\b)[a-zA-Z]++(?:/[a-z]++|\^\{{?-?\d\}}?|[²³])*+){{1,3}}"
     r"| ?(?:[平立]方)?(?:[千厘毫分]?[米克升]|公[里斤]|小时|分钟|[个元度天秒吨年人种只次岁])(?:以[上下])?)"
 )
 NOUNS = regex.compile(_NOUNS)
 _TERM = rf"{_ATOM}(?:[ \t]*+{_ATOM})*+(?:(?<=[\w$}})%°²³]){_NOUNS})?+"
 _AND_OR = rf"(?:[ ,，、(]*+(?:and\b|or\b|to\b|或者?|[和且到至]|(?i:{MAYBE}))|[,，、])(?: |(?i:{MAYBE}))*+"
 _LETTER = (
-    r"(?:(?i:options?|choices?) *|选项)?(?:[$*]|\\\(|\\(?:text|math)[a-z]*\{)*+"
+    r"(?:(?i:options?|choices?) *|选项)?(?:[$*{]|\\\(|\\(?:text|math)[a-z]*\{){0,6}+"
     r"(?:[(（\[] ?[A-Ja-jＡ-Ｊ] ?[)）\]]"
     r"|(?![AI] (?!(?:is|and|or|because|since|as)\b)[a-z]{2}|I['’])"  # not "A cat" or "I think"
     r"[A-JＡ-Ｊ]++(?![a-zA-Z\d_^]| ?[-+=<>/] ?[\da-z](?![a-z]))\)?)"
-    r"(?:[$*}]|\\\))*+(?:选项)?"
+    r"(?:[$*}]|\\\)){0,6}+(?:选项)?"
 )
 _YES_NO = r"(?:(?i:yes|no|true|false)\b(?! (?!(?:or|and|it|because|since)\b)[a-z])|正确|错误|[是否](?=\W|$))"
 _CLAUSE = rf"(?!{_FULL_STOP}|,? (?:because|since|which|while|whereas|as it)\b|, (?:not|but)\b|[，；])"
@@ -70,10 +70,10 @@ _VALUES: dict[Kind, regex.Pattern[str]] = {
 }
 _OPTION_TEXT = regex.compile(rf"(?:(?<=\))[.:]?|[.:](?= )|(?= [\d$]))(?:{_CLAUSE}.)++")
 _LEAD_IN = regex.compile(
-    r"(?i)(?:[\s:：,=≈\"“`]|\*\*|\*(?=\w)|约为?|(?:therefore|thus|then|simply|just|clearly|indeed|about|around|"
-    r"approximately|roughly|exactly|equal to|actually|probably|likely|either|both|still|that)\b)++"
+    r"(?i)(?:[\s:：,=≈\"“'‘`]|\*\*|\*(?=\w)|约为?|(?:therefore|thus|then|simply|just|clearly|indeed|about|around|"
+    r"approximately|roughly|exactly|equal to|actually|probably|likely|either|both|still|that)\b){1,30}+"
 )
-_LOOSE_START = regex.compile(r"(?:^[-*] |[\s,，、;；=≈)）'’>•]|\*\*)++")
+_LOOSE_START = regex.compile(r"(?:(?<=\n {0,9})[-*] |->|[\s,，、;；=≈)）'’>•]|\*\*)++")
 _LOOSE_END = regex.compile(r"(?r)(?:[\s,，、;；(（*`—]| -)++")
 _DIGITS = regex.compile(
     rf"[\d\p{{No}}π∞∅]|\\(?:pi|infty|emptyset|frac|sqrt)|\b(?!one\b)(?i:{SPELLED_NUMBER})"
@@ -113,8 +113,8 @@ def sentence_end(text: str, position: int) -> int:
 
 def _trimmed(found: regex.Match[str], kind: Kind) -> Mark | None:
     text, (start, end) = found.string, found.span()
-    if loose := _LOOSE_START.match(found[0]):
-        start += loose.end()
+    if loose := _LOOSE_START.match(text, start, end):
+        start = loose.end()
     if kind == "choice" and (option_text := _OPTION_TEXT.match(text, end, end + 300)):
         return Mark(start, end, text[start : option_text.end()], kind)
     if loose := _LOOSE_END.match(text, start, end):

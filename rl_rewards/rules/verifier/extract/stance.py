@@ -18,11 +18,11 @@ from rl_rewards.rules.verifier.words import MAYBE
 
 # Patterns with (?r) read backwards from the answer.
 _ORNAMENTS = r"(?:[\s$*:{}]|\\[()\[\]])*+"
-_WRONG = r"(?:wrong|incorrect|false|a mistake|impossible|not (?:the (?:\w+ )?answer|correct|right|it))\b"
+_WRONG = r"(?:wrong|incorrect|false|a mistake|impossible|not (?:the (?:\w+ )?answer|correct|right))\b(?! to)"
 _DENIED_BEFORE = regex.compile(
     r"(?ir)(?:(?:\b(?:not|never|cannot|nor|neither|rather than|instead of|other than|anything but|except"
     r"|(?:wrong|incorrect) answer is)|n['’]t|≠|\\neq?|不(?:是|为|等于|选|可能是))"
-    rf"(?: (?:be|equals?|to|exactly|simply|just|choose))*{_ORNAMENTS}"
+    rf"(?: (?:be|equals?|going|to|exactly|simply|just|choose))*{_ORNAMENTS}"
     r"|(?:(?:\bnot|n['’]t) (?:think|believe|say|true|sure)|\bdoubt|\b(?:false|wrong) (?:that|to say))\b"
     r"[^.,;\n]{0,40})"
 )
@@ -34,11 +34,18 @@ _ONLY_RELATED = regex.compile(
     r"(?ir)(?:\b(?:than(?: or equal to)?|half of|twice|multiple of|divisible by|close to"
     r"|answer is (?:at least|at most|over|under|above|below))|[大小]于)\s*"
 )
+_SUPPOSED = regex.compile(
+    r"(?ir)\b(?:if|suppose|assum(?:e|ing)|whether|no way|some say)(?: that)? "
+    r"(?:the answer|it) (?:is|were|was)\s*"
+)
+_IT_IS = r"(?=\bit(?:['’]s| is| should be) [\d$-])"
 _RETRACTED = regex.compile(
     r"(?is)(?:\W|\b(?:but|wait|hmm+|oh|oops|sorry|no|actually|however)\b){0,40}?"
     rf"(?:(?:that|this|it|which)(?: answer)?(?: is| was|['’]s) {_WRONG}|wait,? no\b|no,? wait\b|no[,!] "
     r"|I meant? |or rather|scratch that|just kidding|actually,? (?=it(?:['’]s| is| should)|[\d$])|不对)"
-    r"|.{0,300}?\b(?:I made an? (?:mistake|error)|I was wrong|correction:)"
+    rf"|.{{0,300}}?\b(?:I made an? (?:mistake|error)|I was wrong|correction:"
+    rf"|(?:wait|hmm|actually)\b.{{0,150}}?{_IT_IS})"
+    rf"|\W{{0,9}}but {_IT_IS}"
 )
 _CORRECTS = re.compile(
     r"(?i)\b(?:wait|actually|mistake|wrong|incorrect|error|correct(?:ion|ed|ing)|sorry|oops|rather|instead|no"
@@ -48,7 +55,7 @@ CONCLUDES = re.compile(
     r"(?i)\b(?:so|therefore|thus|hence|finally|which|giv(?:es|ing)|in total)\b|所以|因此|综上|故"
 )
 _ALSO = (
-    rf"(?:\bor\b|或者?|{MAYBE}|\b(?:could|might|may|can(?= also))(?: also| well)? be\b|\bis also\b"
+    rf"(?:\b(?:or|unless)\b|或者?|{MAYBE}|\b(?:could|might|may|can(?= also))(?: also| well)? be\b|\bis also\b"
     r"|\b(?:another|other|second) (?:possib\w+|answer|option|candidate|guess)\b)"
 )
 _FILLER = r"\bit['’]s\b|\b(?:it|is|the|answer|even|else|also|equivalently)\b"
@@ -58,7 +65,9 @@ _OR_BEFORE = regex.compile(
 _OR_AFTER = regex.compile(
     rf"(?i){_ORNAMENTS}(?: ?[a-z]++(?<!\bor)){{0,2}}?"  # a unit
     r"(?:\W|\b(?:but|though|although|however|and|it|this|the answer)\b){0,12}?"
-    rf"{_ALSO}(?:[ ,]*+(?:{_ALSO}|{_FILLER}))*+"
+    rf"(?:{_ALSO}(?:[ ,]*+(?:{_ALSO}|{_FILLER}))*+"
+    r"|(?=\b(?:[\d./]+|[A-J]) (?:is also possible|could also be)))"
+    r"|(?-i:\n(?=(?:-?[\d./]+|[A-J])(?:\n|$)))"  # a column of guesses
 )
 _OPEN_ENDED = re.compile(r" (?:more|less|fewer|greater|higher|lower|not|something|any)\b")
 _SEPARATORS = re.compile(r"\\(?:q?quad|text)|\band\b|\b[a-z](?:_\S{1,4})?\s*=|(?<=\n)\d+[.)]|[\W_和]")
@@ -74,6 +83,10 @@ def is_denied(text: str, mark: Mark) -> bool:
         or _DENIED_AFTER.match(text, mark.end, mark.end + 80)
         or (mark.kind == "math" and _ONLY_RELATED.match(text, *before))
     )
+
+
+def is_supposed(text: str, mark: Mark) -> bool:
+    return mark.kind != "box" and bool(_SUPPOSED.match(text, max(0, mark.start - 40), mark.start))
 
 
 def after_retraction(text: str, mark: Mark) -> str | None:
@@ -92,7 +105,7 @@ def is_remark(text: str, earlier: Mark, mark: Mark) -> bool:
 
 
 def conjunction(text: str, earlier: Mark, later: Mark) -> str | None:
-    """ "or" or "and" if both are put forward; None if the later replaces the earlier, or follows from it."""
+    """How both are put forward, "or" or "and"; None if the later replaces the earlier or follows from it."""
     between = text[earlier.end : later.start]
     if len(between) > _MAX_GAP or _CORRECTS.search(between):
         return None
@@ -100,11 +113,10 @@ def conjunction(text: str, earlier: Mark, later: Mark) -> str | None:
         return "or"
     if later.kind == "math" and "=" in earlier.answer + later.answer:
         return None  # lines of working
-    if not (words := _SEPARATORS.sub(" ", between).split()):
+    if not (words := _words(between)):
         return "and" if "=" not in between or re.search(r"and|[,;\n]", between) else None
-    if _SEPARATORS.sub(" ", text[max(0, earlier.start - _MAX_GAP) : earlier.start]).lower().split()[
-        -len(words) :
-    ] == [word.lower() for word in words] and words != ["is"]:
+    introduction = _words(text[max(0, earlier.start - _MAX_GAP) : earlier.start])
+    if introduction[-len(words) :] == words != ["is"]:
         return "or"  # "Answer: 1. Answer: 2."
     in_one_sentence = not SENTENCE_END.search(between) and not CONCLUDES.search(between)
     listed = in_one_sentence and earlier.kind == later.kind == "box" and re.search(r"\band\b|[,;，]", between)
@@ -113,7 +125,7 @@ def conjunction(text: str, earlier: Mark, later: Mark) -> str | None:
 
 def alternatives(text: str, first: Mark, last: Mark, kinds: Sequence[Kind]) -> list[Mark]:
     """Unmarked guesses beside the answers: the 5 and the 9 of "5 or \\boxed{7}, though it could be 9"."""
-    found = []
+    found: list[Mark] = []
     if before := _OR_BEFORE.match(text, max(0, first.start - 40), first.start):
         lead = text[max(0, before.start() - 80) : before.start()].rstrip(" ,")
         nearest = [value for value in values_in(lead, 0, kinds[0]) if value.end >= len(lead) - 2]
@@ -125,3 +137,7 @@ def alternatives(text: str, first: Mark, last: Mark, kinds: Sequence[Kind]) -> l
             None, [value_at(text, after.end(), [kind for kind in kinds if kind != "text"] or kinds)]
         )
     return found
+
+
+def _words(text: str) -> list[str]:
+    return _SEPARATORS.sub(" ", text).lower().split()

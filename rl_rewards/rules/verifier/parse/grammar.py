@@ -1,14 +1,16 @@
 """A recursive-descent parser for answers. Each method is one rule, from the loosest to the tightest."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_DEPTH, cached
 from rl_rewards.rules.verifier.parse.notation import as_text, normalize
-from rl_rewards.rules.verifier.parse.tokens import Token, tokenize
+from rl_rewards.rules.verifier.parse.tokens import Token, is_ambiguous, tokenize
 from rl_rewards.rules.verifier.parse.tree import Node, Unreadable, negated, node, number
 from rl_rewards.rules.verifier.parse.units import DEGREE, PERCENT, Unit
 
+_DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
 _RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne", r"\approx", r"\in")
 _SIGNS = ("+", "-", r"\pm", r"\mp")
 _ENCLOSING = {"|": ("|", "abs"), r"\lfloor": (r"\rfloor", "floor"), r"\lceil": (r"\rceil", "ceil")}
@@ -23,10 +25,15 @@ def read(text: str) -> Node | None:
 @cached
 def parse(text: str, literally: bool) -> Node | None:
     """The usual reading, or the literal one: see `tokens`."""
-    if len(text) <= MAX_ANSWER:
-        with suppress(Unreadable):
-            parser = _Parser(tokenize(normalize(text), literally), literally)
-            return parser.until("end", parser.alternatives)
+    if len(text) > MAX_ANSWER or len(plain := normalize(text)) > MAX_ANSWER:
+        return None
+    if _DATE.fullmatch(plain):
+        return None  # and no subtraction or division
+    if literally and not is_ambiguous(plain):
+        return parse(text, False)
+    with suppress(Unreadable):
+        parser = _Parser(tokenize(plain, literally), literally)
+        return parser.until("end", parser.alternatives)
     return None
 
 
@@ -101,7 +108,9 @@ class _Parser:
         if not (unit := money or unit) or unit.value == Unit():
             return value
         if value.kind == "quantity":  # 20°C, or 5% profit
-            return node("quantity", value.args[0], unit.value) if unit.value.measure else value
+            return node(
+                "quantity", value.args[0], Unit(unit.value.measure or value.args[1].measure, unit.value.nouns)
+            )
         measured = node("quantity", value, unit.value)
         if self.peek() == "value":  # 2 hours 30 minutes
             self.deeper()
@@ -155,6 +164,8 @@ class _Parser:
                 value = node("!", value)
             elif token.kind == "scale":
                 value = node("*", value, token.value)
+            elif value.kind == "quantity":
+                raise Unreadable  # 50%% would be three guesses
             else:
                 value = node("quantity", value, PERCENT if token.kind == "%" else DEGREE)
         self.depth = depth

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, cached
-from rl_rewards.rules.verifier.words import SPELLED_NUMBER, SPOKEN, in_digits
+from rl_rewards.rules.verifier.words import HAN_NUMBER, SPELLED_NUMBER, SPOKEN, han_in_digits, in_digits
 
 TEXT = "\N{NO-BREAK SPACE}"  # left before what was in \text{}, where "m" is a metre and no variable
 GREEK = (
@@ -28,8 +28,8 @@ def _equations(environment: re.Match[str]) -> str:
 
 # Before NFKC, which would make 2³ into 23 and 1½ into 11/2.
 _RAISED_AND_JOINED = _compiled(
-    ("[⁰¹²³⁴-⁹]+⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),
-    ("[⁰¹²³⁴-⁹⁺⁻ⁿˣ]+(?![⁰¹²³⁴-⁹]*⁄)", r"^{\g<0>}"),
+    ("[⁰¹²³⁴-⁹]{1,9}⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),
+    ("[⁰¹²³⁴-⁹⁺⁻ⁿˣ]+(?![⁰¹²³⁴-⁹]{0,9}⁄)", r"^{\g<0>}"),
     ("(?<![⁄₀-₉])[₀-₉ₙ]+", r"_{\g<0>}"),
     ("(?<=[①-⑳])(?=[①-⑳])", ","),
     ("(?:\\d[\u0304\u0305])+", lambda digits: rf"\overline{{{digits[0][::2]}}}"),
@@ -46,9 +46,11 @@ _SIGNS |= {"‘’′": "'", "“”": '"', "∛": r"\sqrt[3]", "\u200b\u200c\u2
 _SIGNS |= {signs: rf"\{command} " for signs, command in _COMMANDS.items()}
 _TO_ASCII = {ord(sign): written for signs, written in _SIGNS.items() for sign in signs}
 _AFTER_NFKC = _compiled(
-    (r"(\d+)⁄(\d+)", r"\\frac{\1}{\2}"),
+    (r"(\d{1,9})⁄(\d+)", r"\\frac{\1}{\2}"),
+    (rf"(?:^|(?<=^负)|(?<=分之)){HAN_NUMBER}(?=$|分之|[万亿个])", lambda spelled: han_in_digits(spelled[0])),
+    (r"(\d{1,9})分之(\d+)", r"\\frac{\2}{\1}"),
     ("根号", r"\\sqrt "),
-    (r"^负(?=\d)", "-"),
+    (r"^负(?=[\d\\])", "-"),
     (r"(?<=\d)\s*度", "°"),
     ("或者?", " or "),
     ("[和且]", " and "),
@@ -111,7 +113,8 @@ _REWRITES = _compiled(
     (r"(?:\{\})?\^\s*(?:\{\s*(?:\\circ|°)\s*\}|\\circ|°)|\\circ\b", "°"),
     (r"\{,\}(?=\d{3}(?!\d))", ","),
     (r"\{,\}", "."),
-    (r"(?<=\d) ?[xX] ?(?=10\s*\^)", "*"),
+    (r"(?<=\d)(?: ?[xX] ?(?=10\s*\^)| x (?=\d))", "*"),
+    (r"\\# ?\\#", "="),  # between two forms of one answer, in GAOKAO-Bench
     (r"\{([^{}]{1,80})\\over\b([^{}]{1,80})\}", r"\\frac{\1}{\2}"),
     (r"\{([^{}]{1,80})\\choose\b([^{}]{1,80})\}", r"\\binom{\1}{\2}"),
     (r"\bC\s*_\{?(\d+)\}?\^(?:\{(\d+)\}|(\d))", r"\\binom{\1}{\2\3}"),
@@ -129,7 +132,7 @@ _REWRITES = _compiled(
     (r"(?:\\\\\s*)?\\end\s*\{(?:[pbB]?matrix|smallmatrix|array)\}", r"\\end "),
     (r"\\mu\s+(?=[mgsFL]\b)", f"{TEXT}u"),
     (r"(?<=\d)\s*\\Omega\b", " ohm"),
-    (r"(?i)^(?:about|approximately|exactly|\\approx|=|约)\s*|(?<!\.)[.,;]$", ""),
+    (r"(?i)^\s*(?:answer:|about|approximately|exactly|\\approx|=|约)\s*|(?<!\.)[.,;]$", ""),
     (rf"(?ia)(?<![a-z\\]){SPELLED_NUMBER}", lambda spelled: in_digits(spelled[0])),
 )
 
@@ -140,6 +143,8 @@ def normalize(text: str) -> str:
         return text
     if not text.isascii():
         text = unicodedata.normalize("NFKC", _rewrite(text, _RAISED_AND_JOINED))
+        if len(text) > MAX_ANSWER:  # one character can become 18
+            return text
         text = _rewrite(text.translate(_TO_ASCII), _AFTER_NFKC)
     text = " ".join(text.split())
     for _ in range(3):  # fonts within fonts
@@ -159,7 +164,7 @@ _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
 @cached
 def as_text(text: str) -> str:
     """What is left to compare of words, or of mathematics outside the grammar."""
-    if len(text) > MAX_ANSWER:
+    if len(text) > MAX_ANSWER or len(normalize(text)) > MAX_ANSWER:
         return text.strip()
     text = re.sub(r"([_^])\{(\w)\}", r"\1\2", " ".join(normalize(text).split()))
     if _FORMULA.search(text):  # x is not X there, and every sign counts

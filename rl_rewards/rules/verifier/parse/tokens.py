@@ -24,6 +24,7 @@ class Token(NamedTuple):
     value: Any = None
 
 
+_AMBIGUOUS = re.compile(r"\d[,:]\d|(?<![\\a-zA-Z])[a-zA-Z]{2}|[\d)}]\s*[a-zA-Z]|\\log")
 _SPACE = re.compile(r"\s*")
 _TIME = re.compile(
     r"([01]?\d|2[0-4])(?::([0-5]\d)(?::([0-5]\d))?)?(?![\d:])(?:\s*(?:([ap])\.?\s?m\b\.?|o'clock))?",
@@ -58,6 +59,11 @@ _CONSTANTS = {"pi": "pi", r"\pi": "pi", "e": "e", "i": "i", r"\infty": "infty", 
 _CONSTANTS |= {r"\emptyset": "set"}
 _COMMAND_SYMBOLS = {rf"\{name}" for name in f"{GREEK}|{GREEK.title()}|ell|hbar|angle".split("|")}
 _COMMAND_FUNCTIONS = {rf"\{name}" for name in FUNCTION.split("|")}
+
+
+def is_ambiguous(text: str) -> bool:
+    """False only if both readings are sure to be the same."""
+    return bool(_AMBIGUOUS.search(text))
 
 
 def tokenize(text: str, literally: bool) -> list[Token]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from rl_rewards.rules.verifier.parse.tree import Node, node, number
 from rl_rewards.rules.verifier.words import FUNCTION, GRAMMAR, HAN, PART, SCALES
 
 # Each unit's symbol, then its other names. Plurals are understood.
@@ -14,7 +15,7 @@ _TABLE = """
     oz ounce, ton tonne 吨, L l liter litre 升, mL ml milliliter millilitre 毫升, gal gallon, s sec second 秒,
     ms millisecond, us, ns, min minute 分钟, h hr hour 小时, day 天, week 周, month, yr year 年, N newton, kN,
     J joule, kJ, cal calorie, kcal, eV, keV, MeV, W watt, kW, MW, mW, kWh, V volt, mV, kV, A amp ampere, mA,
-    ohm, Hz hertz, kHz, MHz, GHz, Pa pascal, kPa, MPa, atm, mol mole, K kelvin, C celsius centigrade,
+    ohm, Hz hertz, kHz, MHz, GHz, Pa pascal, kPa, MPa, atm, mol mole, M molar, K kelvin, C celsius centigrade,
     F fahrenheit, uF, rad radian, dollar usd $, cent ¢, euro eur €, yuan 元 ¥, KB, MB, GB
 """
 _SYMBOLS = {name: names.split()[0] for names in _TABLE.split(",") for name in names.split()}
@@ -36,12 +37,19 @@ class Unit(NamedTuple):
     nouns: frozenset[str] = frozenset()
 
     def agrees_with(self, other: "Unit") -> bool:
-        if self.measure or other.measure:
-            return self.measure == other.measure
-        return self.nouns <= other.nouns or other.nouns <= self.nouns
+        return self.measure == other.measure and (self.nouns <= other.nouns or other.nouns <= self.nouns)
+
+    @property
+    def factor(self) -> Node | None:
+        """The number that it also stands for: 35% is 0.35, and 30° is pi/6."""
+        return _FACTORS.get(self.measure)
 
 
 PERCENT, DEGREE = Unit(frozenset({("%", 1)})), Unit(frozenset({("°", 1)}))
+_FACTORS = {
+    PERCENT.measure: node("/", number(1), number(100)),
+    DEGREE.measure: node("/", node("pi"), number(180)),
+}
 
 
 def read_unit(text: str, nouns_allowed: bool = True) -> Unit | None:
@@ -70,4 +78,4 @@ def read_unit(text: str, nouns_allowed: bool = True) -> Unit | None:
 
 
 def _is_noun(word: str) -> bool:
-    return not word.isascii() or (len(word) > 2 and bool(re.search("[aeiouy]", word.lower())))
+    return not word.isascii() or (len(word) > 2 and bool(re.search("[aeiouyAEIOU]|[A-Z]s$", word)))

@@ -1,0 +1,99 @@
+"""Equations: the value that one states, and whether two have the same solutions."""
+
+from rl_rewards.rules.verifier.compare.arithmetic import Calculator, Undefined, Value, close
+from rl_rewards.rules.verifier.compare.values import amount, rounds_to
+from rl_rewards.rules.verifier.parse.tree import Node, difference, node, number
+
+NAMES = ("symbol", "apply", "text")  # x = 1, f(2) = 1, maximum = 1
+_ZERO = number(0)
+
+
+def gives_a_name(tree: Node) -> bool:
+    return tree.kind == "relation" and tree.args[1].kind in NAMES
+
+
+def states_a_value(equation: Node, loosely: bool) -> bool:
+    """True of x = 7 and 3 + 4 = 7, and loosely of a + b = 7; never of a curve such as x^2 + y^2 = 7."""
+    left, right = equation.args[1], equation.args[-1]
+    if left.kind in NAMES or not left.variables() or len(equation.args) > 3:
+        return True
+    plain = all(part.kind != "number" or part == number(1) for part in left.walk())
+    return loosely and plain and right != _ZERO and not right.variables()
+
+
+def stated_values(equation: Node, calculator: Calculator) -> list[Node]:
+    """The last term of x = 1/3 ≈ 0.33, and the one before if the last merely rounds it."""
+    *_, before, last = equation.args
+    exact, rounded = amount(before), amount(last)
+    if rounded.kind == "decimal" and rounds_to(exact, rounded, calculator):
+        return [last, last.replace(rounded, exact)]
+    return [last]
+
+
+def assignments(tree: Node) -> list[Node]:
+    """The equations in "x = 1, y = 2" or "(x, y) = (1, 2)". The roots x_1 and x_2 are a plain list."""
+    match tree:
+        case Node("relation", (("=",), Node("()", names), Node("()", values))) if len(names) == len(values):
+            return [node("relation", ("=",), *pair) for pair in zip(names, values, strict=True)]
+        case Node("list", items) if all(map(gives_a_name, items)):
+            stems = {_stem(item.args[1]) for item in items}
+            if len(stems) == len(items):
+                coordinates = stems <= {node("symbol", name) for name in "xyz"}
+                return sorted(items, key=lambda item: item.args[1]) if coordinates else list(items)
+    return []
+
+
+def in_terms_of(equation: Node, other: Node) -> Node:
+    """f(t) = t as f(x) = x, if the other defines a function of x."""
+    match equation.args[1], other.args[1]:
+        case Node("apply", (_, Node("symbol") as own)), Node("apply", (_, Node("symbol") as theirs)):
+            return equation if theirs in equation.variables() else equation.replace(own, theirs)
+    return equation
+
+
+def same_name(left: Node, right: Node) -> bool:
+    """x and y differ; y and f(x), or x and x_1, may name the same thing."""
+    if left.kind not in NAMES or right.kind not in NAMES:
+        return left == right
+    if left.kind != right.kind:
+        return node("symbol", "x") not in (left, right)
+    return left in (right, _stem(right)) or right == _stem(left)
+
+
+def same_solutions(answer: Node, reference: Node, calculator: Calculator) -> bool:
+    name, value = reference.args[1], reference.args[-1]
+    if name.kind in NAMES and not value.variables() and answer.args[-1] not in (name, _ZERO):
+        return False  # 2x = 6 is on the way to x = 3, but not there
+    return proportional(_balance(answer), _balance(reference), calculator) or any(
+        solved.args[1].kind == "symbol" and solves(solved.args[1], solved.args[-1], other, calculator)
+        for solved, other in ((answer, reference), (reference, answer))
+    )
+
+
+def solves(unknown: Node, value: Node, equation: Node, calculator: Calculator) -> bool:
+    """Whether the value is the only solution, as 6/x is for y in xy = 6."""
+    balance, equal = _balance(equation), calculator.equal
+    at_0, at_1, at_2 = (balance.replace(unknown, number(n)) for n in range(3))
+    linear = equal(difference(at_2, at_1), difference(at_1, at_0)) and not equal(at_0, at_1)
+    return linear and unknown not in value.variables() and equal(balance.replace(unknown, value), _ZERO)
+
+
+def proportional(left: Node, right: Node, calculator: Calculator, positively: bool = False) -> bool:
+    quotient = node("/", left, right)
+    factors: list[Value] = []
+
+    def keeps_its_factor() -> bool:
+        if not (factor := calculator.value(quotient)):
+            raise Undefined
+        factors.append(factor)
+        return close(factor, factors[0]) and (factor.real > 0 or not positively)
+
+    return bool(right.variables()) and calculator.holds(keeps_its_factor, [quotient])
+
+
+def _balance(equation: Node) -> Node:
+    return difference(equation.args[1], equation.args[-1])
+
+
+def _stem(name: Node) -> Node:
+    return node("symbol", name.args[0].partition("_")[0]) if name.kind == "symbol" else name
