@@ -47,14 +47,11 @@ class Labels:
     def learn_openings(self, first_tokens: Mapping[str, str]) -> None:
         """Read a label of several tokens by its first, given the first token of each of `spellings`."""
         for label in self.values:
-            if _plain(first_tokens[label]) == _plain(label):
-                continue
-            for spelling in (label, label.capitalize()):
-                opening = _plain(first_tokens[spelling])
-                if not opening or not _plain(label).startswith(opening):
-                    raise UsageError(
-                        f"the judge has no token that begins the label '{label}'; choose another"
-                    )
+            openings = [_plain(first_tokens[spelling]) for spelling in (label, label.capitalize())]
+            openings = [opening for opening in openings if opening and _plain(label).startswith(opening)]
+            if not openings:
+                raise UsageError(f"the judge has no token that begins the label '{label}'; choose another")
+            for opening in openings:
                 if (other := self._by_spelling.setdefault(opening, label)) != label:
                     raise UsageError(
                         f"the labels '{other}' and '{label}' both begin with the token '{opening}', so "

@@ -243,6 +243,18 @@ def test_thinking_is_switched_off_where_vllms_template_can_do_so(serve, template
     assert "chat_template_kwargs" not in server.seen[-1].body
 
 
+def test_a_label_that_splits_only_when_capitalised_keeps_its_probability(serve):
+    def answer(seen):
+        if seen.path == "/tokenize":
+            return {"tokens": [1, 2] if seen.body.get("prompt") == "Incorrect" else [3]}
+        if seen.path == "/detokenize":
+            return {"prompt": "In"}
+        return chat(token("In", {"In": 0.6, "Correct": 0.2}))
+
+    (score,) = judge(serve(answer, VLLM_MODELS), labels={"correct": 1, "incorrect": 0})
+    assert score.value == pytest.approx(0.25)
+
+
 def test_in_a_cascade_from_a_config_and_a_pickle(serve, tmp_path):
     server = serve(verdict)
     (tmp_path / "prompt.txt").write_text("{response}")
