@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of Verifier: nothing may raise, and nothing may be slow. Not part of the test suite.
+"""Fuzzes Verifier, outside the test suite: nothing may raise, and nothing may be slow.
 
     pip install atheris
     python tests/verifier/fuzz.py -max_total_time=300

@@ -101,9 +101,12 @@ def test_order_counts_in_a_tuple_but_not_in_a_set(items, random):
     assert not accepts(reference, short)
 
 
-PIECES = r"""0 1 2.5 99999 1,000 x y n e i A B f( \pi \infty \frac \sqrt \sqrt[ \sin \log_ \arcsin \binom \pm \mp \cup
-    \setminus \in \le \ne \approx \lfloor \rfloor \text{ \boxed{ \begin{pmatrix} \end{pmatrix} \overline{ \{ \} \\ & { }
-    ( ) [ ] | ^ _ + - * / ! % ° = < , : ; . $ ** or and not kg 4:30 ½ ² ① 答案是 Answer: <answer> </answer> <think>"""
+PIECES = r"""
+    0 1 2.5 99999 1,000 x y n e i A B f( \pi \infty \frac \sqrt \sqrt[ \sin \log_ \arcsin \binom \pm \mp
+    \cup \setminus \in \le \ne \approx \lfloor \rfloor \text{ \boxed{ \begin{pmatrix} \end{pmatrix}
+    \overline{ \{ \} \\ & { } ( ) [ ] | ^ _ + - * / ! % ° = < , : ; . $ ** or and not kg 4:30 ½ ² ①
+    答案是 Answer: <answer> </answer> <think>
+"""
 soup = st.lists(st.sampled_from([*PIECES.split(), " ", "\n", "\0", "\ud800"]), max_size=14).map("".join)
 
 

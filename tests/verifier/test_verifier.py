@@ -54,6 +54,10 @@ def test_references_as_data_sets_store_them(stored, answers):
     assert score(r"\boxed{1234}", stored).value == 0
 
 
+def test_a_reference_whose_backslashes_became_control_characters():
+    assert score(r"\boxed{1.5}", "\frac{1}{2} \times 3").value == 1
+
+
 def test_numeric_references_match_other_forms():
     assert score(r"\boxed{\frac13}", 1 / 3).value == 1
     assert score(r"\boxed{10^{4500}}", 10**4500).value == 1

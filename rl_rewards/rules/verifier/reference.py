@@ -59,7 +59,7 @@ def kind_of(answer: str) -> Kind:
 
 @cached
 def _in_text(reference: str) -> tuple[str, ...]:
-    reference = reference.strip()
+    reference = reference.strip(" \r\n")
     if _PRINTED_LIST.fullmatch(reference):
         items = (item[1:-1].replace("\\\\", "\\") for item in re.findall(_QUOTED, reference))
         return tuple(answer for item in items for answer in _in_text(item))
@@ -68,4 +68,4 @@ def _in_text(reference: str) -> tuple[str, ...]:
     if marked(reference[-MAX_REPLY:], _ANY_KIND):
         with suppress(NoAnswer):
             return (", ".join(final_answers(reference, _ANY_KIND, "", strict=True)),)
-    return (reference,) if reference else ()
+    return (reference,) if reference.strip() else ()

@@ -103,5 +103,7 @@ def _kinds(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Ki
     if letters:
         value = options.get(letters)
         return ("choice", "text") if value and kind_of(value) == "text" else ("choice", "math", "text")
-    kinds: tuple[Kind, ...] = ("choice", kind_of(reference)) if options else (kind_of(reference),)
-    return kinds if "text" in kinds else (*kinds, "text")
+    kind = kind_of(reference)
+    if kind == "text":
+        return ("choice", "text") if options else ("text",)
+    return (kind, "choice", "text") if options else (kind, "text")

@@ -20,7 +20,7 @@ MAYBE = r"\b(?:maybe|perhaps|possibly|alternatively)\b|也?可能是|也许是?"
 SPOKEN = {
     r"no (?:real )?solutions?|(?:the )?empty set": r"\emptyset ",
     r"all real numbers|all reals": r"\reals ",
-    r"(?:positive )?infinity|inf": r"\infty ",
+    r"(?:positive )?infinity|infinitely many|inf": r"\infty ",
     r"(?:the )?square root of": r"\sqrt ",
     r"plus or minus": r"\pm ",
     r"negative(?= [\d$\\]| infinity| one| t[whe]| f[oi]| s[ie]| e[il]| nine)|minus": "-",

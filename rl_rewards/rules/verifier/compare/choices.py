@@ -82,8 +82,8 @@ def expected_letters(reference: str, options: Mapping[str, str]) -> str:
     pick = read_pick(reference)
     if not pick or pick.hedged or pick.letters != "".join(sorted(set(pick.letters))):
         return ""
-    if options:
-        return pick.letters if set(pick.letters) <= options.keys() else ""
+    if set(pick.letters) <= options.keys():
+        return pick.letters
     labelled = not pick.value or labelled_value(reference)
     return pick.letters if labelled and pick.letters[0] in reference else ""
 

@@ -2,7 +2,9 @@
 
 import re
 
-_CALCULATION = re.compile(r"[\w)}](?:[-+*/×÷^]|\\times|\\cdot|\\div)[\w({\\]|\d!|\d[a-z].*[<>=]")
+_CALCULATION = re.compile(
+    r"[\w)}](?:[-+*/×÷^]|\\times|\\cdot|\\div)(?!\{\\(?:text|math|circ)|\\(?:text|math|circ))[\w({\\]|\d!|\d[a-z].*[<>=]"
+)
 _FRACTION = re.compile(r"-?\d+/\d+")
 
 

@@ -56,6 +56,9 @@ _AFTER_NFKC = _compiled(
     ("[和且]", " and "),
 )
 
+# What is left of \frac or \times in a file that was written without doubling its backslashes.
+_MISREAD_ESCAPE = re.compile("\f(?=rac)|\t(?=imes|heta|ext\\{)|\b(?=egin|inom|eta)|\r(?=ight)")
+_ESCAPES = {"\f": "f", "\t": "t", "\b": "b", "\r": "r"}
 _FONT = re.compile(
     r"\\(?:text(?:bf|it|rm|normal|sf|tt|up)?|math(?:rm|bf|it|sf|tt|cal)|[mhf]box|operatorname|emph|"
     r"boldsymbol|bm|boxed|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
@@ -92,73 +95,80 @@ _PLAIN = {
     " and ": "land wedge",
 } | {rf"\{command}": aliases for command, aliases in _ALIASES.items()}
 _RESPELLED = {rf"\{name}": written for written, names in _PLAIN.items() for name in names.split()}
-_RESPELLED |= dict.fromkeys((r"\,", r"\;", r"\:", "\\ ", "~"), " ") | {
-    r"\%": "%",
-    "<=": r"\le ",
-    ">=": r"\ge ",
-}
-_RESPELLED |= dict.fromkeys((r"\!", r"\(", r"\)", r"\[", r"\]", "$", "`"), "") | {"+/-": r"\pm "}
+_RESPELLED |= dict.fromkeys((r"\,", r"\;", r"\:", "\\ ", "~"), " ")
+_RESPELLED |= dict.fromkeys((r"\!", r"\(", r"\)", r"\[", r"\]", "$", "`"), "")
+_RESPELLED |= {r"\%": "%", "<=": r"\le ", ">=": r"\ge ", "+/-": r"\pm ", " != ": r"\ne "}
 
 _SPOKEN = re.compile(rf"(?<![a-z\\])(?:{'|'.join(f'({words})' for words in SPOKEN)})\b", re.I | re.A)
 _WRITTEN = ["", *SPOKEN.values()]
 _REWRITES = _compiled(
+    # Typography
     (r"\\\\(?=(?:d?frac|sqrt|pi|left|right|bigg?|infty|cdot|times)\b)(?!.*\\end)", r"\\"),  # escaped twice
-    (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # a lone dollar sign is money
-    (r"\\(?:left|right)\.|(?<=\\\\)\[[\d.]+(?:pt|mm|e[xm])\]", ""),
+    (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)|^\s*USD\s*", r"\1\\$"),  # a lone dollar sign is money
+    (r"\\(?:left|right)\.", ""),
+    (r"\\\\\[[\d.]+(?:pt|mm|e[xm])\]", r"\\\\"),
     (r"\\begin\{(cases|align(?:ed|\*?))\}((?:[^&,]|&(?=\s?=)){1,600}?)\\end\{\1\}", _equations),
-    (r"\\[a-zA-Z]+|\\.|[$~`]|[<>]=|\+/-", lambda found: _RESPELLED.get(found[0], found[0])),
-    (r"(?<=[\w)])(?: \*\* |\*\*)(?=[\w(-])", "^"),
-    (r"\*\*|^[\s\"]+|(?<![\s\"])[\s\"]+$", ""),
+    (r"\\[a-zA-Z]+|\\.|[$~`]|[<>]=|\+/-| != ", lambda found: _RESPELLED.get(found[0], found[0])),
+    (r"\*\*(?:(?<=[\w)]..)(?=[\w(-])|(?<=[\w)] ..) (?=[\w(-]))", "^"),
+    (r"\*\*", ""),
     (r"<su([pb])>(.{1,20}?)</su.>", lambda tag: f"{'^' if tag[1] == 'p' else '_'}{{{tag[2]}}}"),
-    (r"(?:\{\})?\^\s*(?:\{\s*(?:\\circ|°)\s*\}|\\circ|°)|\\circ\b", "°"),
+    # Numbers and units
     (r"\{,\}(?=\d{3}(?!\d))", ","),
     (r"\{,\}", "."),
-    (r"(?<=\d)(?: ?[xX] ?(?=10\s*\^)| x (?=\d))", "*"),
-    (r"\\# ?\\#", "="),  # between two forms of one answer, in GAOKAO-Bench
+    (r"(\d)(?: ?[xX] ?(?=10\s*\^)| x (?=\d))", r"\1*"),
+    (r"(?:\{\})?\^\s*(?:\{\s*(?:\\circ|°)\s*\}|\\circ|°)|\\circ\b", "°"),
+    (rf"\\frac\{{({TEXT}[a-zA-Z]+ )\}}\{{({TEXT}[a-zA-Z]+ (?:\^\d)?)\}}$", r"\1/\2"),
+    (r"\\mu\s+(?=[mgsFL]\b)", f"{TEXT}u"),
+    (r"\\Omega$(?<=[\d\s]\\Omega)", " ohm"),
+    # Functions, points and matrices
     (r"\{([^{}]{1,80})\\over\b([^{}]{1,80})\}", r"\\frac{\1}{\2}"),
     (r"\{([^{}]{1,80})\\choose\b([^{}]{1,80})\}", r"\\binom{\1}{\2}"),
-    (r"\bC\s*_\{?(\d+)\}?\^(?:\{(\d+)\}|(\d))", r"\\binom{\1}{\2\3}"),
-    (r"(?<![\\a-z])log(2|10)\(", r"log_{\1}("),
-    (r"^[A-Z] ?(?=\([^,]*,[^=]*$)", ""),  # the point P(1, 2)
-    (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
-    (" != ", r"\\ne "),
-    (rf"\\frac\{{({TEXT}[a-zA-Z]+ )\}}\{{({TEXT}[a-zA-Z]+ (?:\^\d)?)\}}$", r"\1/\2"),  # a unit
-    (r"^\s*USD\s*", r"\\$"),
+    (r"C_\{?(\d+)\}?\^(?:\{(\d+)\}|(\d))", r"\\binom{\1}{\2\3}"),
     (r"\\(frac|binom)\s*(\d)", r"\\\1{\2}"),
+    (r"log(?<!\\log)(2|10)\(", r"log_{\1}("),
+    (r"^[A-Z] ?(?=\([^,]*,[^=]*$)", ""),  # the point P(1, 2)
+    (r"\\begin\s*\{(?:[pbB]?matrix|smallmatrix|array\}\s*\{[lcr| ]*)\}", r"\\begin "),
+    (r"\\(?:\\\s*\\)?end\s*\{(?:[pbB]?matrix|smallmatrix|array)\}", r"\\end "),
+    # Sets
+    (r"([)\]]) ?U ?(?=[(\[])", r"\1\\cup "),
     (r"\\mathbb\s*\{?\s*([A-Z])(?:\s*\})?", lambda name: r"\reals " if name[1] == "R" else name[1]),
     (r"\\\{\s*[a-z]\s*(?:\\in\s*(?:\\reals|R)\s*)?[|:]", r"\\{"),  # {x | x > 1} is its condition
-    (r"[,(]\s*(?:where\s+)?[kn]\s*\\in\s*Z\s*\)?$|\bfor (?:all|every|any) [a-z ]+$", ""),
-    (r"\\begin\s*\{(?:[pbB]?matrix|smallmatrix|array\}\s*\{[lcr| ]*)\}", r"\\begin "),
-    (r"(?:\\\\\s*)?\\end\s*\{(?:[pbB]?matrix|smallmatrix|array)\}", r"\\end "),
-    (r"\\mu\s+(?=[mgsFL]\b)", f"{TEXT}u"),
-    (r"(?<=\d)\s*\\Omega\b", " ohm"),
-    (r"(?i)^\s*(?:answer:|about|approximately|exactly|\\approx|=|约)\s*|(?<!\.)[.,;]$", ""),
-    (rf"(?ia)(?<![a-z\\]){SPELLED_NUMBER}", lambda spelled: in_digits(spelled[0])),
+    # What goes without saying
+    (r"[,(]\s*(?:where\s+)?[kn]\s*\\in\s*Z\s*\)?$", ""),
+    (r"for (?:all|every|any|each) [a-z\s,]{1,40}?(?:\\in\s*[^\s,]+\s*)?(?=\.?$|,\s*and\b)", ""),
+    (r"(?i)^[\s\"]*(?:(?:answer:|about|approximately|exactly|\\approx|=|约)\s*)?", ""),
+    (r"\\# ?\\#", "="),  # between two forms of one answer, in GAOKAO-Bench
 )
+_SPELLED = re.compile(rf"(?ia)(?<![a-z\\]){SPELLED_NUMBER}")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
 
 
 @cached
 def normalize(text: str) -> str:
     if text.isascii() and text.isdigit():
         return text
+    if not text.isprintable():
+        text = _MISREAD_ESCAPE.sub(lambda escape: f"\\{_ESCAPES[escape[0]]}", text)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", _rewrite(text, _RAISED_AND_JOINED))
         if len(text) > MAX_ANSWER:  # one character can become 18
             return text
         text = _rewrite(text.translate(_TO_ASCII), _AFTER_NFKC)
     text = " ".join(text.split())
-    for _ in range(3):  # fonts within fonts
+    for _ in range(min(3, text.count("{"))):  # fonts within fonts
         text = _FONT.sub(lambda font: f"{TEXT}{font[1].strip(' ~')} ", text)
-    text = _SPOKEN.sub(lambda spoken: _WRITTEN[spoken.lastindex or 0], text)
-    return _rewrite(text, _REWRITES).strip()
+    if _WORD.search(text):
+        text = _SPOKEN.sub(lambda spoken: _WRITTEN[spoken.lastindex or 0], text)
+        text = _SPELLED.sub(lambda spelled: in_digits(spelled[0]), text)
+    text = _rewrite(text, _REWRITES).rstrip(f' {TEXT}",;')
+    return text if text.endswith("..") else text.removesuffix(".").rstrip(f' {TEXT}",')
 
 
 _SAME_WORD = {"true": "yes", "false": "no", "是": "yes", "否": "no", "正确": "yes", "错误": "no"}
 _SAME_WORD |= {"对": "yes", "错": "no", "dne": "doesnotexist"}
 _FORMULA = re.compile(r"[\\=+^<>(]|\d ?- ?\d")
-_PUNCTUATION = re.compile(r"^(?:the|an?) (?=[a-z]{2})|(?<=[a-zA-Z])[-!]|-(?=[a-z])|[.,](?!\d)|['\"_]")
+_PUNCTUATION = re.compile(r"^(?:the|an?) (?=[a-z]{2})|(?<=[a-zA-Z])[-!]|(?<=\d)-(?=[a-z])|[.,](?!\d)|['\"_]")
 _SPACE = re.compile(r"(?<![\d\s])\s+|\s+(?![\d\s])")  # between two digits, it matters
-_WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
 
 
 @cached
@@ -177,5 +187,6 @@ def as_text(text: str) -> str:
 
 def _rewrite(text: str, rules: list[Rewrite]) -> str:
     for pattern, replacement in rules:
-        text = pattern.sub(replacement, text)
+        if pattern.search(text):  # far cheaper than a sub that finds nothing
+            text = pattern.sub(replacement, text)
     return text

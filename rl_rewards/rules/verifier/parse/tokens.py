@@ -34,7 +34,7 @@ _SPACED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[ _']\d{3})+(?![\d/])|\d*")
 _GROUPED_DIGITS = re.compile(
     rf"(?<!\d,)[1-9]\d{{0,2}}(?:,\d\d)*(?:,\d{{3}})+(?!,?\d)|{_SPACED_DIGITS.pattern}"
 )
-_REPEATING = re.compile(
+_REPEATING = re.compile(  # .1\overline{6}, .1(6), .1\dot{6}, .166...
     r"\.(\d*)\s*(?:\\overline\s*\{?(\d+)\}?|\((\d+)\)|\\dot\s*\{?(\d)\}?(?:(\d*)\\dot\s*\{?(\d)\}?)?)"
     r"|\.(\d{0,20}?)(\d{1,20}?)\8+\s*\.\.\."
 )
@@ -45,8 +45,8 @@ _MIXED = re.compile(
 )
 _NUMBER_BASE = re.compile(r"_\s*(?:\{\s*\(?(\d+)\)?\s*\}|(\d+))")
 _UNIT_WORD = rf"(?!(?:or|and)\b)(?:[A-Za-z]+\b\.?|[{HAN}]+|[€£¥¢]|\\\$)(?:\s*\^\s*(?:\{{\s*-?\d\s*\}}|-?\d))?"
-_UNIT = re.compile(
-    rf"(?:\^?\{{\s*)?(?:{_UNIT_WORD}(?![{HAN}])[\s*/-]*){{1,6}}(?:(?<=[a-z ])\}}\s*$)?"
+_UNIT = re.compile(  # a few words that end an item
+    rf"(?:\^?\{{\s*(?=[a-z]{{2}}))?(?:{_UNIT_WORD}(?![{HAN}])[\s*/-]*){{1,6}}(?:(?<=[a-z ])\}}\s*$)?"
     r"(?<![*/-])(?=$|[,;)\]=]|(?<=\s)\d|\\approx|\\\}|or\b|and\b)"
 )
 _SCALE = re.compile(rf"(?i)({'|'.join(SCALES)})s?(?![a-z])", re.A)
@@ -57,7 +57,7 @@ _GRAMMAR = re.compile(GRAMMAR)
 _KEYWORDS = {"or": "or", "and": ",", ";": ",", "is": "=", "are": "=", "equals": "=", r"\cupdot": r"\cup"}
 _CONSTANTS = {"pi": "pi", r"\pi": "pi", "e": "e", "i": "i", r"\infty": "infty", r"\reals": "reals"}
 _CONSTANTS |= {r"\emptyset": "set"}
-_COMMAND_SYMBOLS = {rf"\{name}" for name in f"{GREEK}|{GREEK.title()}|ell|hbar|angle".split("|")}
+_COMMAND_SYMBOLS = {rf"\{name}" for name in f"{GREEK}|{GREEK.title()}|ell|hbar|angle|min|max".split("|")}
 _COMMAND_FUNCTIONS = {rf"\{name}" for name in FUNCTION.split("|")}
 
 
@@ -96,7 +96,7 @@ class _Scanner:
             yield from self.letters(letters[0], self.text[letters.start() - 1] == TEXT or previous == "word")
         elif sign := self.take(_SIGN):
             self.brackets += (sign[0] in ("(", "[", r"\{")) - (sign[0] in (")", "]", r"\}"))
-            yield _token(sign[0])
+            yield Token("=") if sign[0] == ":" and previous == "word" else _token(sign[0])
 
     def time(self) -> Node | None:
         found = _TIME.match(self.text, self.at)
@@ -106,6 +106,7 @@ class _Scanner:
         return node("time", *(int(part or 0) for part in found.groups()[:3]), (found[4] or "").lower())
 
     def number(self) -> Node:
+        is_exponent = self.text.endswith("^", 0, self.at)
         commas_group = (self.brackets == 0) != self.literally
         found = self.take(_GROUPED_DIGITS if commas_group else _SPACED_DIGITS)
         whole = re.sub(r"\D", "", found[0]) if found else ""
@@ -118,7 +119,7 @@ class _Scanner:
             written = f"{whole}.{decimals[1].replace(' ', '')}"
             value = node("decimal", _exactly(written), written)
         else:
-            value = self.whole_number(_exactly(whole))
+            value = number(_exactly(whole)) if is_exponent else self.whole_number(_exactly(whole))
         if not self.literally and (exponent := self.take(_EXPONENT)):
             return node("*", value, node("^", number(10), number(int(exponent[1]))))
         return value
@@ -126,8 +127,7 @@ class _Scanner:
     def whole_number(self, whole: Fraction) -> Node:
         if base := self.take(_NUMBER_BASE):
             return node("quantity", number(whole), Unit(frozenset({(f"base {base[1] or base[2]}", 1)})))
-        mixed = _MIXED.match(self.text, self.at)
-        if mixed and not self.text.endswith("^", 0, self.at - len(str(whole.numerator % 10**9))):
+        if mixed := _MIXED.match(self.text, self.at):
             above, below = (int(part) for part in mixed.groups() if part)
             if above < below:
                 self.at = mixed.end()
