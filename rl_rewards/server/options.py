@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rl_rewards.rollouts.batcher import MAX_BATCH
+
 TOKEN_VARIABLE = "RL_REWARDS_TOKEN"
 
 
@@ -16,6 +18,6 @@ class Options:
     scores_from: str | None = None
     token: str | None = field(default=None, repr=False)
     no_auth: bool = False
-    max_batch: int = 1024
+    max_batch: int = MAX_BATCH
     max_queue: int = 65_536
     max_body_mb: int = 128

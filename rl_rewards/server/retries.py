@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Retries:
         # Equal requests that are both waiting may be two samples of a group, and a Log must see both.
         self._shares_running = not any(isinstance(node, Log) for node in reward._walk())
         self._running: dict[bytes, Work] = {}
-        self._kept: dict[bytes, tuple[float, Attempt]] = {}  # oldest first
+        self._kept: OrderedDict[bytes, tuple[float, Attempt]] = OrderedDict()  # oldest first
         self._kept_samples = 0
 
     def __contains__(self, key: bytes) -> bool:

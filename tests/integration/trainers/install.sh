@@ -5,6 +5,8 @@ pip install -q transformers==5.15.0 ray==2.55.0 accelerate datasets einops fasta
     aiohttp mpmath prometheus-client regex rich typer psutil pytest pytest-timeout
 DS_BUILD_OPS=0 pip install -q --no-build-isolation deepspeed==0.19.6
 pip install -q --no-deps openrlhf==0.11.2 trl==1.12.0 verl==0.9.1
+# OpenRLHF and verl install a `tests` package, which would hide ours.
+rm -r "$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/tests"
 for version in 0.5.7 0.6.4 0.8.11 0.10.1; do
     pip install -q --no-deps --target "$(dirname "$(command -v pip)")/../openrlhf-$version" "openrlhf==$version"
 done

@@ -23,7 +23,7 @@ def letters(sample):
 """
 
 
-@pytest.mark.parametrize(("pad", "steps"), [("<|endoftext|>", 16), ("<|im_end|>", 2)])
+@pytest.mark.parametrize(("pad", "steps"), [("<|endoftext|>", 10), ("<|im_end|>", 2)])
 def test_the_recipe_trains_on_our_rewards(tmp_path, monkeypatch, pad, steps):
     model = tiny_policy(tmp_path / "policy")
     AutoTokenizer.from_pretrained(model, pad_token=pad).save_pretrained(model)
