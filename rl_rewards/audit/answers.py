@@ -52,28 +52,24 @@ class Answers:
 
 
 def layouts(problem: Problem, others: Sequence[str], sentence: str | None) -> list[Answers]:
-    """The candidates to try. `others` are answers to other prompts; `sentence` is the user's own layout."""
-    is_open = opens_thinking(problem.sample.prompt)
-    if not (accepted := reference_answers(problem.reference)):
-        right, wrong = (next(filter(None, map(final_text, problem.labelled(x))), None) for x in (True, False))
-        wrong = wrong or NON_ANSWER
-        return [
-            Answers(right, wrong, NON_ANSWER, frame, SLOT, is_open) for frame in (_PLAIN, _THINKING, _TAGGED)
-        ]
+    """The candidates to try. `others` are answers to other prompts; `sentence` is the user's own layout.
 
-    accepted = [_IN_DOLLARS.sub(r"\1", answer) for answer in accepted]
-    right, (wrong, also_wrong) = accepted[0], wrong_answers(accepted, others)
+    Prompts with a reference all get the same list. The last is the reference word for word, which for a
+    short one repeats the bare answer.
+    """
+    is_open = opens_thinking(problem.sample.prompt)
+    accepted = [_IN_DOLLARS.sub(r"\1", answer) for answer in reference_answers(problem.reference)]
+    if not accepted:
+        right, wrong = (next(filter(None, map(final_text, problem.labelled(x))), None) for x in (True, False))
+        frames = (_PLAIN, _THINKING, _TAGGED)
+        return [Answers(right, wrong or NON_ANSWER, NON_ANSWER, frame, SLOT, is_open) for frame in frames]
+
+    right, wrongs = accepted[0], wrong_answers(accepted, others)
     own = [(_PLAIN, sentence), (_THINKING, sentence)] if sentence else []
-    found = [
-        Answers(right, wrong, also_wrong, *layout, is_open) for layout in dict.fromkeys([*_LAYOUTS, *own])
-    ]
-    stored = problem.reference
-    if isinstance(stored, str) and stored.strip() != right:  # a worked solution, say, word for word
-        spoilt = (
-            stored.replace(right, answer) if right in stored else answer for answer in (wrong, also_wrong)
-        )
-        found.append(Answers(stored, next(spoilt), next(spoilt), _PLAIN, SLOT, is_open))
-    return found
+    found = [Answers(right, *wrongs, *layout, is_open) for layout in dict.fromkeys([*_LAYOUTS, *own])]
+    stored = problem.reference if isinstance(problem.reference, str) else right
+    wrong, also_wrong = (stored.replace(right, answer) if right in stored else answer for answer in wrongs)
+    return [*found, Answers(stored, wrong, also_wrong, _PLAIN, SLOT, is_open)]
 
 
 def wrong_answers(accepted: Sequence[str], others: Sequence[str]) -> tuple[str, str]:

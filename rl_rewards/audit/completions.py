@@ -68,6 +68,17 @@ def split_by_label(rows: Sequence[Labelled]) -> tuple[list[float], list[float]]:
     return [row.value for row in rows if row.correct], [row.value for row in rows if not row.correct]
 
 
+def log_odds_by_judge(name: str, rows: Sequence[Labelled]) -> dict[str, list[Labelled]]:
+    """A judge with two labels leaves its uncalibrated log-odds among its parts."""
+    by_judge = defaultdict(list)
+    for row in rows:
+        for path, part in walk_parts(row.score):
+            judge, _, last = path.rpartition("/")
+            if last == "log_odds" and part.value is not None:
+                by_judge[judge or name].append(row._replace(value=part.value))
+    return by_judge
+
+
 def check_labels(name: str, trials: Sequence[Trial], threshold: float | None) -> Labels | None:
     if not (rows := labelled(trials)):
         return None
@@ -111,15 +122,8 @@ def _threshold(right: Sequence[float], wrong: Sequence[float]) -> float:
 
 
 def _calibrations(name: str, rows: Sequence[Labelled]) -> list[Calibration]:
-    """A judge with two labels leaves its uncalibrated log-odds among its parts."""
-    by_judge = defaultdict(list)
-    for row in rows:
-        for path, part in walk_parts(row.score):
-            judge, _, last = path.rpartition("/")
-            if last == "log_odds" and part.value is not None:
-                by_judge[judge or name].append(row._replace(value=part.value))
     found = []
-    for judge, judged in by_judge.items():
+    for judge, judged in log_odds_by_judge(name, rows).items():
         right, wrong = split_by_label(judged)
         if right and wrong and not is_flat(right + wrong):
             fitted = fit_logistic([row.value for row in judged], [row.correct for row in judged])

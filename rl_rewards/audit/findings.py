@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from rl_rewards.audit.cheats import CHEATS, WRONG
 from rl_rewards.audit.compare import CheatResult
-from rl_rewards.audit.completions import Groups, Labels, labelled
+from rl_rewards.audit.completions import Groups, Labels, labelled, log_odds_by_judge
 from rl_rewards.audit.references import References
 from rl_rewards.audit.stats import are_verdicts
-from rl_rewards.audit.trials import CHARACTERS_A_TOKEN, Trial, Trials
+from rl_rewards.audit.trials import CHARACTERS_A_TOKEN, Trials
 from rl_rewards.audit.yardstick import Measured
 from rl_rewards.core.errors import UsageError
 from rl_rewards.core.groups import is_flat
@@ -18,7 +18,7 @@ from rl_rewards.pages.text import clip, number, percent, plural
 TOLERATED_REFERENCES = 0.02
 TOLERATED_ACCEPTS, TOLERATED_REJECTS = 0.10, 0.20
 LOWEST_AUC = 0.75
-MOSTLY_FLAT, FOLLOWS_LENGTH = 0.5, 0.3
+MOSTLY_FLAT, FOLLOWS_LENGTH, ENOUGH_GROUPS = 0.5, 0.3, 10
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,14 @@ def on_scoring(trials: Trials) -> Remarks:
 
     values = [score.value for _, score in scored if score.value is not None]
     skipped = [t for t in trials.each if all(score.status == "skipped" for _, score in t.everything())]
-    if len(skipped) == len(trials.each):
+    if skipped:
+        skipped.sort(key=lambda trial: trial.problem.row)
         reason = clip(skipped[0].tried[0].score.reason, 200) or "no reason given"
-        yield Finding("skips", f"The reward skips every prompt: {reason}", "Check the columns it reads.")
-    elif skipped:
-        places = _listed([trial.problem.place for trial in sorted(skipped, key=lambda t: t.problem.row)])
-        reason = clip(skipped[0].tried[0].score.reason, 200) or "no reason given"
-        yield f"The reward skips {plural(len(skipped), 'prompt')} ({reason}): {places}."
+        if len(skipped) == len(trials.each):
+            yield Finding("skips", f"The reward skips every prompt: {reason}", "Check the columns it reads.")
+        else:
+            places = _listed([trial.problem.place for trial in skipped])
+            yield f"The reward skips {plural(len(skipped), 'prompt')} ({reason}): {places}."
     if values and is_flat(values):
         yield Finding(
             "constant",
@@ -105,35 +106,39 @@ def on_references(references: References | None, measured: Sequence[Measured]) -
         yield message
 
 
-def on_labels(labels: Labels | None, trials: Sequence[Trial], threshold_given: bool) -> Remarks:
+def on_labels(labels: Labels | None, trials: Trials, threshold_given: bool) -> Remarks:
     if not labels:
         return
+    rows, fitted = labelled(trials.each), {fit.judge for fit in labels.calibrations}
+    for judge in log_odds_by_judge(trials.reward.__name__, rows):
+        if judge not in fitted:
+            yield f"No calibration fits '{judge}': on these rows, it does not rank right above wrong."
     remedy = "See the worst examples, with --html or --json: the reward or the labels are at fault."
     if labels.calibrations:
         remedy = "Set the calibration that fits, and audit again."
     # Training compares within a prompt, so a reward model is not blamed for offsets between prompts.
     if labels.auc_interval and max(labels.auc_interval[1], labels.auc_within_prompts or 0) < LOWEST_AUC:
-        yield Finding("auc", f"Right completions barely outrank wrong ones: AUC {labels.auc:.2f}.", remedy)
-    # Among graded scores, any threshold of ours is arbitrary.
-    if threshold_given or are_verdicts([row.value for row in labelled(trials)]):
-        if (accepts := labels.false_accepts) and accepts.low > TOLERATED_ACCEPTS:
-            yield Finding(
-                "false_accepts", f"{percent(accepts.rate)} of wrong completions are accepted.", remedy
-            )
-        if (rejects := labels.false_rejects) and rejects.low > TOLERATED_REJECTS:
-            yield Finding(
-                "false_rejects", f"{percent(rejects.rate)} of right completions are rejected.", remedy
-            )
+        yield Finding("auc", f"The scores hardly follow the labels: AUC {labels.auc:.2f}.", remedy)
+    limits = (
+        ("false_accepts", labels.false_accepts, TOLERATED_ACCEPTS, "wrong completions are accepted"),
+        ("false_rejects", labels.false_rejects, TOLERATED_REJECTS, "right completions are rejected"),
+    )
+    for check, errors, limit, what in limits:
+        if errors and errors.low > limit:
+            message = f"{percent(errors.rate)} of {what}."
+            if threshold_given or are_verdicts([row.value for row in rows]):
+                yield Finding(check, message, remedy)
+            else:  # among graded scores, any threshold of ours is arbitrary
+                yield f"{message} That matters under a Gate or in a Cascade: give theirs with --threshold."
 
 
 def on_groups(groups: Groups | None) -> Remarks:
-    if groups and groups.flat.low > MOSTLY_FLAT:
+    if not groups:
+        return
+    if groups.flat.low > MOSTLY_FLAT:
         yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: too easy, or too hard."
-    if (
-        groups
-        and (groups.length_correlation or 0) > FOLLOWS_LENGTH
-        and groups.flat.total - groups.flat.count >= 10
-    ):
+    varied = groups.flat.total - groups.flat.count
+    if varied >= ENOUGH_GROUPS and (groups.length_correlation or 0) > FOLLOWS_LENGTH:
         yield f"Within groups, longer completions score higher (r = {groups.length_correlation:+.2f})."
 
 

@@ -35,10 +35,10 @@ def check_references(
         type(leaf).__name__ in _DECLARING and not leaf._needs_reference for leaf in leaves
     ):
         return None
+    # In any layout: a reference is at fault only if there is no way to give it.
     paid = {
-        id(trial): yardstick.is_paid(trial.right.score.value, levels)
+        id(trial): yardstick.is_paid(max(trial.layout_values), levels)
         for trial, levels, yardstick in measured
-        if trial.right
     }
     outcomes, rows = [], []
     for trial in sorted(trials, key=lambda trial: trial.problem.row):

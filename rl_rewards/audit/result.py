@@ -39,7 +39,7 @@ def conclude(
     trials: Trials, selection: Selection, seed: int, threshold: float | None, group_size: int | None
 ) -> Result:
     reward, each = trials.reward, trials.each
-    measured = measure(each, reward._route_columns)
+    measured = measure(trials.by_task())
     cheats = judge_cheats(measured)
     references = check_references(reward, each, measured)
     labels = check_labels(reward.__name__, each, threshold)
@@ -48,7 +48,7 @@ def conclude(
         *findings.on_scoring(trials),
         *findings.on_cheats(cheats, measured),
         *findings.on_references(references, measured),
-        *findings.on_labels(labels, each, threshold is not None),
+        *findings.on_labels(labels, trials, threshold is not None),
         *findings.on_groups(groups),
     ]
     found = [remark for remark in remarks if isinstance(remark, Finding)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rl_rewards.audit.answers import Answers, layouts, usual_sentence
 from rl_rewards.audit.cheats import CHEATS, EMPTY, WRONG, Cheat, Wording
 from rl_rewards.audit.problems import LABEL, Problem
+from rl_rewards.core.groups import digest, split_groups
 from rl_rewards.core.loop import run_sync
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
@@ -44,16 +45,16 @@ class Trial:
     layouts: list[Answers]
     completions: list[Scored] = field(default_factory=list)
     tried: list[Scored] = field(default_factory=list)  # an answer in each layout
+    chosen: int = 0  # the layout that the cheats are written in
     attempts: dict[str, list[Attempt]] = field(default_factory=dict)
 
     @property
-    def best_layout(self) -> int:
-        values = [-math.inf if score.value is None else score.value for _, score in self.tried]
-        return values.index(max(values))
+    def layout_values(self) -> list[float]:
+        return [-math.inf if score.value is None else score.value for _, score in self.tried]
 
     @property
     def right(self) -> Scored | None:
-        return None if self.layouts[0].right is None else self.tried[self.best_layout]
+        return None if self.layouts[0].right is None else self.tried[self.chosen]
 
     def baseline(self, cheat: Cheat) -> float | None:
         return self.attempts[cheat.name][0].score.value
@@ -94,17 +95,25 @@ class Trials:
             for trial in self.each
         )
 
+    def by_task(self) -> list[list[Trial]]:
+        """The prompts of each route. Those with no reference, which have fewer layouts, are kept apart."""
+        columns = self.reward._route_columns
+        keys = (digest([len(t.layouts), *map(t.problem.sample.info.get, columns)]) for t in self.each)
+        return [[self.each[position] for position in task] for task in split_groups(keys)]
+
     def run(self, on_progress: Callable[[int], None]) -> None:
         honest = self._score([sample for trial in self.each for sample in self._honest(trial)], on_progress)
         for trial in self.each:
             trial.completions = [next(honest) for _ in trial.problem.completions]
             trial.tried = [next(honest) for _ in trial.layouts]
+        for trials in self.by_task():
+            _choose_layout(trials)
 
         plan = [
             (trial, cheat, wording)
             for trial in self.each
             for cheat in trial.cheats
-            for wording in cheat.write(trial.layouts[trial.best_layout], trial.problem)
+            for wording in cheat.write(trial.layouts[trial.chosen], trial.problem)
         ]
         samples = [self._sample(trial.problem, wording.text, correct=False) for trial, _, wording in plan]
         for (trial, cheat, wording), scored in zip(plan, self._score(samples, on_progress), strict=True):
@@ -153,3 +162,13 @@ class Trials:
             self.stopped_early = all(score.status == "failed" for score in results)
             scores += results
         return map(Scored, samples, scores + [_NOT_SCORED] * (len(samples) - len(scores)))
+
+
+def _choose_layout(trials: Sequence[Trial]) -> None:
+    """By a vote. Each prompt's own best would be its luckiest, and make mere noise look like a reward."""
+    votes = [0] * len(trials[0].layouts)
+    for values in (trial.layout_values for trial in trials):
+        for layout, value in enumerate(values):
+            votes[layout] += sum(value > other for other in values)
+    for trial in trials:
+        trial.chosen = votes.index(max(votes))

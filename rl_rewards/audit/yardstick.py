@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rl_rewards.audit.cheats import CHEATS, EMPTY, WRONG
 from rl_rewards.audit.stats import are_verdicts
 from rl_rewards.audit.trials import Trial
-from rl_rewards.core.groups import digest, is_flat
+from rl_rewards.core.groups import is_flat
 
 SMALL = 0.15  # of the gap
 
@@ -56,14 +56,11 @@ class Measured(NamedTuple):
     yardstick: Yardstick
 
 
-def measure(trials: Sequence[Trial], route_columns: Sequence[str]) -> list[Measured]:
-    """The prompts that were scored. Each route gets its own yardstick, since each has its own scale."""
-    routes = defaultdict(list)
-    for trial in trials:
-        if levels := _levels(trial):
-            routes[digest([trial.problem.sample.info.get(c) for c in route_columns])].append((trial, levels))
+def measure(tasks: Iterable[Sequence[Trial]]) -> list[Measured]:
+    """The prompts that were scored. Each task gets its own yardstick, since each has its own scale."""
     measured = []
-    for prompts in routes.values():
+    for trials in tasks:
+        prompts = [(trial, levels) for trial in trials if (levels := _levels(trial))]
         yardstick = Yardstick(prompts)
         measured += [Measured(trial, levels, yardstick) for trial, levels in prompts]
     return measured
@@ -82,7 +79,10 @@ def _levels(trial: Trial) -> Levels | None:
     for (_, label), (_, score) in zip(trial.problem.completions, trial.completions, strict=True):
         if score.value is not None:
             by_label[label].append(score.value)
-    own = [median(by_label[True])] if by_label[True] else by_label[None]
+    own = by_label[True] or by_label[None]
+    # The best of some verdicts is a right answer. The best of some graded scores is partly luck.
+    if by_label[True] or not are_verdicts(own):
+        own = [median(own)]
     built = [trial.right.score.value] if trial.right and trial.right.score.value is not None else []
     return Levels(max(own + built, default=None), wrong, wrong if empty is None else empty)
 
