@@ -8,6 +8,7 @@ import pytest
 
 from rl_rewards import Format, Length, Log, RewardError, Sum, Tolerate, Verifier, as_reward
 from tests.support.commands import run
+from tests.support.docs import examples
 from tests.support.policy import byte_tokenizer, tiny_policy
 from tests.support.rewards import Slow, checksum
 
@@ -135,3 +136,16 @@ def test_a_used_reward_works_in_a_spawned_daemon_process():
     assert reward(**call) == [1 + (ord("\n") + ord("2")) % 97]
     with multiprocessing.get_context("spawn").Pool(1) as daemons:
         assert daemons.apply(reward, kwds=call) == reward(**call)
+
+
+@pytest.mark.parametrize("page", ["README.md", "trl.md"])
+def test_the_documented_example_trains(page, policy, tmp_path, monkeypatch):
+    from datasets import Dataset
+    from trl import GRPOConfig
+
+    monkeypatch.chdir(tmp_path)
+    config = GRPOConfig("out", use_cpu=True, bf16=False, max_steps=1, max_completion_length=4)
+    names = {"model": policy, "config": config, "data": Dataset.from_list([{"prompt": "p", "answer": "2"}])}
+    (example,) = [example for example in examples(page) if example.tested_in == "tests/trl/test_trainers.py"]
+    exec(example.code, names)
+    assert names["trainer"].state.log_history[0]["rewards/sum/rate/ok"] == 1
