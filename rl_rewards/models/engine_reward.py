@@ -98,8 +98,8 @@ class EngineReward(Reward, _OrderedBySubclass):
         raise RewardError(f"'{self.__name__}' was closed during the call")  # else `_start_engine` has set it
 
     def _start_engine(self, network: Callable[[], Network], max_length: int) -> None:
-        names = (field.name for field in dataclasses.fields(EngineOptions))
-        options = EngineOptions(**{name: getattr(self, name) for name in names} | {"max_length": max_length})
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(EngineOptions)}
+        options = dataclasses.replace(EngineOptions(**given), max_length=max_length)
         host = self._host_class()(self.engine, network, options)
         try:
             with LOADING:
