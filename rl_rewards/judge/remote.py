@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,6 +21,12 @@ ROUTE = "/chat/completions"
 TOP_LOGPROBS = 20  # the most that OpenAI gives, and vLLM by default
 SENTINEL = -9999.0  # this or less means "not measured"
 BYTES_A_TOKEN = 1 << 14
+
+# What to try when a server's refusal has this word.
+_ADVICE = {
+    "logprob": f"If it gives fewer than {TOP_LOGPROBS}, say 5, set extra_body: {{top_logprobs: 5}}.",
+    "max_completion_tokens": "If it does, set extra_body: {max_tokens: null, max_completion_tokens: 1}.",
+}
 
 
 def base_url(url: URL) -> URL:
@@ -57,9 +62,25 @@ class RemoteJudge:
 
     async def read(self, cases: Sequence[Case]) -> list[Reading | RewardError]:
         began = time.monotonic()
-        if cases and self._vllm_options is None:
-            with suppress(Fault):  # the next call asks again; this one meets the fault by itself
-                self._vllm_options = await VllmProbe(self._client, began, self._model).options(self._labels)
+        if not cases or self._vllm_options is not None or await self._probe(began):
+            return await self._read_all(cases, began)
+        # Either the server is down, or it only lacks the probe's routes. The verdicts tell which.
+        readings = await self._read_all(cases, began)
+        if all(isinstance(reading, Fault) and reading.transient for reading in readings):
+            return readings
+        if not await self._probe(time.monotonic()):
+            self._vllm_options = self._vllm_options or {}
+        return await self._read_all(cases, time.monotonic()) if self._vllm_options else readings
+
+    async def _probe(self, began: float) -> bool:
+        """Learn what the server offers. False if it gave no clear answer."""
+        try:
+            self._vllm_options = await VllmProbe(self._client, began, self._model).options(self._labels)
+        except Fault:
+            return False
+        return True
+
+    async def _read_all(self, cases: Sequence[Case], began: float) -> list[Reading | RewardError]:
         preferences = self._client.replicas.assign([case.question + case.reference for case in cases])
         return await together(self._read(*job, began) for job in zip(cases, preferences, strict=True))
 
@@ -141,9 +162,8 @@ def _entry(data: Any) -> tuple[str, float]:
 
 
 def _explained(error: RewardError) -> RewardError:
-    if isinstance(error, Denied | Rejected) and "logprob" in str(error):
-        return RewardError(
-            f"{error}. The judge needs a model that gives logprobs. "
-            f"If it gives fewer than {TOP_LOGPROBS}, say 5, set extra_body: {{top_logprobs: 5}}."
-        )
+    if isinstance(error, Denied | Rejected):
+        for word, advice in _ADVICE.items():
+            if word in str(error):
+                return type(error)(f"{error}. The judge needs a model that gives logprobs. {advice}")
     return error

@@ -1,13 +1,13 @@
 """What vLLM offers a judge beyond OpenAI's API: above all, the labels' logprobs whatever their rank."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rl_rewards.judge.labels import Labels
 from rl_rewards.judge.reasoning import NO_THINKING
 from rl_rewards.remote.client import Client, Request, together
-from rl_rewards.remote.faults import BadReply, Denied, Fault, Rejected, Unavailable
+from rl_rewards.remote.faults import BadReply, Denied, Fault, Rejected
 
 T = TypeVar("T")
 
@@ -68,11 +68,8 @@ class VllmProbe:
         return await self._ask("/../tokenize", body, lambda reply: [int(token) for token in reply["tokens"]])
 
     async def _ask(self, route: str, body: Any, read: Callable[[Any], T]) -> T:
-        request = Request(route, body, read, max_reply_bytes=1 << 24)
-        try:  # other servers may answer a route that they lack with any error
-            return await self.client.send(replace(request, tries=3), self.began)
-        except Unavailable:
-            return await self.client.send(request, self.began)
+        """With few tries, because other servers may answer a route that they lack with any error."""
+        return await self.client.send(Request(route, body, read, 1 << 24, tries=3), self.began)
 
 
 def _is_vllm(reply: Any) -> bool:

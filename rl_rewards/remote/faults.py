@@ -12,7 +12,8 @@ from rl_rewards.core.errors import RewardError
 
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (\w+ ){0,2}(length|tokens)|too (long|large|many tokens)"
-    r"|longer than|token limit|max_new_tokens. must be",
+    r"|longer than|token limit|max_new_tokens. must be|max_model_len|model.s context"
+    r"|(input|prompt) length|reduce the length",
     re.IGNORECASE,
 )
 
@@ -52,10 +53,6 @@ class BadReply(Broken):
     """A reply of the wrong shape or size. Waiting rarely cures it, so it gets few tries."""
 
 
-class Unavailable(Broken):
-    """What a server says while it starts, or a gateway for one that is gone."""
-
-
 class Stalled(Broken):
     """No reply within the timeout."""
 
@@ -80,8 +77,6 @@ def kind_of(status: int, body: str) -> type[Fault]:
         return Rejected
     if status == 500 and "context size" in body:  # older llama.cpp
         return TooLong
-    if status in (502, 503, 504):
-        return Unavailable
     return Broken if status == 408 or (status >= 500 and status != 501) else Denied
 
 

@@ -7,7 +7,7 @@ from yarl import URL
 
 from rl_rewards.core.errors import UsageError
 
-_PUBLIC_PARTS = {"get_reward", "rewards", "classify", "pooling", "openai", "completions"}
+_PUBLIC_PARTS = {"get_reward", "rewards", "classify", "pooling", "openai", "chat", "completions", "models"}
 _SHORTEST_SECRET = 4  # hiding shorter words, such as "v1", would garble the message
 
 

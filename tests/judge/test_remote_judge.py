@@ -114,9 +114,18 @@ def test_an_unreadable_verdict_fails_with_its_cause(serve, reply, cause):
     assert cause in score.reason
 
 
-def test_a_model_that_refuses_logprobs(serve):
-    server = serve(lambda _: error(403, "You are not allowed to request logprobs from this model"))
-    assert "not allowed to request logprobs" in judge(server)[0].reason
+@pytest.mark.parametrize(
+    ("status", "message", "advice"),
+    [
+        (403, "You are not allowed to request logprobs from this model", "top_logprobs: 5"),
+        (400, "max_tokens is not supported. Use max_completion_tokens instead.", "max_tokens: null"),
+    ],
+)
+def test_a_model_that_refuses_the_request(serve, status, message, advice):
+    server = serve(lambda _: error(status, message))
+    reason = judge(server)[0].reason
+    assert reason.startswith(f"{server.url}/v1/chat/completions: HTTP {status}: '{message}'")
+    assert advice in reason
     assert len(server.seen) == 1
 
 
@@ -161,6 +170,8 @@ def limited(characters, message):
         "The input (900 tokens) is longer than the model's context length (512 tokens).",
         "the request exceeds the available context size, try increasing it",
         "prompt is too long: 900 tokens > 512 maximum",
+        "Range of input length should be [1, 512]",
+        "Please reduce the length of the messages or completion.",
     ],
 )
 def test_a_response_too_long_for_the_judge_loses_its_middle(serve, message):
@@ -208,14 +219,36 @@ def test_reasoning_with_no_verdict_is_followed_by_a_request_for_one(serve, first
 VLLM_MODELS = {"/v1/models": {"data": [{"id": "m", "owned_by": "vllm"}]}}
 
 
-def test_vllm_without_its_tokenizer_route_is_read_like_any_server(serve):
-    server = serve(lambda seen: error(404) if seen.path == "/tokenize" else verdict(seen), VLLM_MODELS)
-    assert judge(server)[0].status == "ok"
-    assert "logprob_token_ids" not in server.seen[-1].body
+def vllm(seen):
+    """Its "no" is seen only when asked for by id."""
+    if seen.path == "/tokenize":
+        return {"tokens": [7]}
+    return chat(token("yes", {"yes": 0.9, "no": 0.1 if "logprob_token_ids" in seen.body else 0}))
+
+
+@pytest.mark.parametrize("status", [404, 500, 502])
+def test_vllm_without_its_tokenizer_route_is_read_like_any_server(serve, status):
+    server = serve(lambda seen: error(status) if seen.path == "/tokenize" else verdict(seen), VLLM_MODELS)
+    with Judge("m", server.url, retry_seconds=None) as reward:
+        assert reward.score([SAMPLE])[0].status == "ok"
+        server.answer = vllm  # which a second probe would find
+        assert reward.score([SAMPLE])[0].value == 1
+    verdicts = [seen.body for seen in server.seen if seen.path != "/tokenize"]
+    assert ["logprob_token_ids" in body for body in verdicts] == [False, False]
+
+
+def test_vllm_behind_a_gateway_gives_exact_logprobs_from_the_call_that_waited_for_it(serve):
+    def starting(seen):
+        if seen.path != "/tokenize":
+            server.answer = vllm
+        return error(503)
+
+    server = serve(starting, VLLM_MODELS)
+    assert judge(server)[0].value == pytest.approx(0.9)
 
 
 def test_vllm_is_recognised_once_it_is_up(serve):
-    server = serve(lambda seen: {"tokens": [7]} if seen.path == "/tokenize" else verdict(seen), VLLM_MODELS)
+    server = serve(vllm, VLLM_MODELS)
     server.stop()
     with Judge("m", server.url, retry_seconds=0) as reward:
         assert reward.score([SAMPLE])[0].status == "failed"
