@@ -13,6 +13,7 @@ from rl_rewards.core.outcomes import has_skips, refuse_partial_skips
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.remote.faults import Fault, Rejected
 
 MAX_BATCH = 1024
 
@@ -139,6 +140,9 @@ def _share_an_error(results: Sequence[Sequence[Score]]) -> list[bool]:
 
 def _error_ids(scores: Iterable[Score]) -> Iterator[int]:
     for score in scores:
-        if score.error is not None:
-            yield id(score.error)
+        # The HTTP client has already waited out any other fault, and would wait as long again.
+        if score.status == "failed" and (
+            isinstance(score.error, Rejected) or not isinstance(score.error, Fault)
+        ):
+            yield id(score.error or score)  # from another process, only the shared score is left of it
         yield from _error_ids(score.parts.values())

@@ -12,11 +12,12 @@ from rl_rewards.core.sample import Message
 
 # Tokens that begin, end or pad a text in one tokenizer or another.
 FILLERS = (
-    *("<s>", "</s>", "<unk>", "<pad>", "<bos>", "<eos>", "[PAD]", "<|pad|>", "<|padding|>", "<|PAD_TOKEN|>"),
-    *("<|startoftext|>", "<|endoftext|>", "<|im_end|>", "<|vision_pad|>", "<end_of_turn>"),
-    *("<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>", "<|finetune_right_pad_id|>"),
-    *("<|reserved_special_token_0|>", "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"),
+    *("<s>", "</s>", "<unk>", "<pad>", "<PAD>", "[PAD]", "<bos>", "<eos>", "<end_of_turn>"),
+    *("<|startoftext|>", "<|endoftext|>", "<|im_end|>", "<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>"),
+    *("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"),
 )
+# Fine-tuners pad with any spare token: <|vision_pad|>, <|reserved_special_token_250|>.
+_SPARE_TOKEN = r"<\|(?:\w{0,20}(?:pad|PAD)\w{0,20}|(?:reserved_special_token|dummy)_\d{1,4})\|>"
 
 _LONGEST_HEADER = 200  # characters
 
@@ -62,12 +63,12 @@ class Template:
 
     @cached_property
     def _opening(self) -> Any:
-        return regex.compile(rf"(?:{_any_of({*self.fillers, *self.ends})})*+")
+        return regex.compile(rf"(?:{_any_of({*self.fillers, *self.ends})}|{_SPARE_TOKEN})*+")
 
     @cached_property
     def _ending(self) -> Any:
-        padding = set(self.fillers) - set(self.ends)
-        return regex.compile(rf"(?r)(?:{_any_of(self.ends)}\s*+)*+(?:{_any_of(padding)}\s*+)*+")
+        padding = f"(?:{_any_of(set(self.fillers) - set(self.ends))}|{_SPARE_TOKEN})"
+        return regex.compile(rf"(?r)(?:{_any_of(self.ends)}\s*+)*+(?:{padding}\s*+)*+")
 
 
 def _any_of(markers: Collection[str]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rl_rewards.core.sample import Text
+from rl_rewards.core.text import question
 from rl_rewards.rollouts.align import completion_after
 from rl_rewards.rollouts.learn_template import fillers_of, learn_template, load_tokenizer
 from rl_rewards.rollouts.templates import PLAIN, TEMPLATES, Template
@@ -33,6 +34,10 @@ class Transcripts:
     def split_after(self, prompt: str, query: str) -> tuple[Text, str]:
         """Only the prompt decides the template and the messages, since the policy did not write it."""
         template = self._template_of(prompt)
+        if template is self.plain and self.is_templated(query):
+            messages, completion = self.split(query)
+            if question(messages).strip() == prompt.strip():  # the client sent the bare question
+                return messages, completion
         completion = completion_after(prompt, query, template)
         return self._as_messages(prompt, template), template.without_ending(completion)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rl_rewards.compose.log import Log
+from rl_rewards.core.errors import UsageError
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -22,6 +23,12 @@ class Attempt(NamedTuple):
     size: int
     work: Work
     failures: int = 0  # how often this request has been answered with one
+
+    @property
+    def may_recover(self) -> bool:
+        """Whether waiting could help. It cannot with a wrong request, or one that was only skipped."""
+        error = self.work.exception()
+        return not isinstance(error, UsageError) if error else bool(_unscored(self.work.result()))
 
 
 class Retries:
@@ -73,7 +80,7 @@ class Retries:
         if earlier is None or earlier.work.exception():
             return self._batcher.submit(samples)
         scores = earlier.work.result()
-        again = [position for position, score in enumerate(scores) if score.status in ("failed", "masked")]
+        again = _unscored(scores)
         if again and self._all_or_nothing:
             return self._batcher.submit(samples)
         return asyncio.create_task(_mend(scores, again, self._batcher.submit([samples[i] for i in again])))
@@ -83,6 +90,10 @@ class Retries:
             del self._running[key]
         if not work.cancelled():
             work.exception()  # its client may have left, and asyncio warns of an error that nobody read
+
+
+def _unscored(scores: Sequence[Score]) -> list[int]:
+    return [position for position, score in enumerate(scores) if score.status in ("failed", "masked")]
 
 
 async def _mend(scores: Sequence[Score], positions: Sequence[int], work: Work) -> list[Score]:

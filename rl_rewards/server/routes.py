@@ -18,6 +18,7 @@ from rl_rewards.server.service import Refusal, Service
 
 logger = logging.getLogger(__name__)
 
+_METHODS = {"/get_reward": "POST", "/v1/rewards": "POST", "/health": "GET", "/metrics": "GET"}
 _BODIES_HELD = 8  # all open requests together may hold this many bodies of the largest size
 _REPEAT_SECONDS = 10  # a thousand requests that fail alike are one line in the log
 _NO_TOKEN = "the token is missing or wrong. Add ?token=... to the URL, or send Authorization: Bearer ..."
@@ -42,6 +43,7 @@ class Routes:
             app.router.add_post(path, functools.partial(self._post, path, answer))
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
+        app.router.add_route("*", "/{path:.*}", self._unknown)
         return app
 
     async def drain(self) -> None:
@@ -58,6 +60,11 @@ class Routes:
         if not self._is_allowed(request):
             return self._error("/metrics", 401, _NO_TOKEN)
         return web.Response(body=self._service.metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _unknown(self, request: web.Request) -> web.Response:
+        """The path is not logged, since it may hold a misplaced token."""
+        routes = ", ".join(f"{method} {path}" for path, method in _METHODS.items())
+        return self._error("An unknown route", 405 if request.path in _METHODS else 404, f"use {routes}")
 
     async def _post(self, route: str, answer: Answer, request: web.Request) -> web.Response:
         started = time.perf_counter()

@@ -34,8 +34,7 @@ def run_server(reward: Reward, options: Options) -> None:
 
 async def _serve(service: Service, options: Options) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    _catch_signals(signals)
     routes = Routes(service, options)
     runner = web.AppRunner(
         routes.application(), access_log=None, logger=_SILENT, handler_cancellation=True, shutdown_timeout=5
@@ -44,7 +43,7 @@ async def _serve(service: Service, options: Options) -> None:
     try:
         site = await _listen(runner, options)
         # The port is taken first: a clash shows before a slow load, and early requests can wait.
-        loading = asyncio.create_task(_load(service, _url(runner)))
+        loading = asyncio.create_task(_load(service, _url(runner), signals))
         stop = asyncio.create_task(signals.get())
         await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
@@ -69,9 +68,15 @@ async def _listen(runner: web.AppRunner, options: Options) -> web.TCPSite:
     return site
 
 
-async def _load(service: Service, url: str) -> None:
+def _catch_signals(signals: asyncio.Queue[int]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+
+async def _load(service: Service, url: str, signals: asyncio.Queue[int]) -> None:
     logger.info("Listening on %s and loading '%s'.", url, service.reward.__name__)
     await service.start()
+    _catch_signals(signals)  # again: Ray has put in its own, which aborts 3 s after a SIGTERM
     logger.info("Ready: %s/get_reward", url)
 
 

@@ -61,7 +61,8 @@ class Service:
         try:
             return self._numbers.for_openrlhf(samples, self._scores_of(attempt))
         except RewardError:
-            attempt = attempt._replace(failures=attempt.failures + 1)
+            if attempt.may_recover:
+                attempt = attempt._replace(failures=attempt.failures + 1)
             self._retries.keep(attempt)
             await asyncio.sleep(FAILURE_PAUSES.get(attempt.failures, 0))
             raise

@@ -71,6 +71,19 @@ def test_health_waits_for_the_load_and_sigterm_for_the_accepted_requests(folder)
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
+def test_sigterm_stays_ours_when_the_reward_connects_to_ray(tmp_path):
+    (tmp_path / "pool.yaml").write_text("{type: ray_pool, replicas: 1, reward: verifier}")
+    with serve_command(tmp_path, "pool.yaml") as server:
+        assert server.request("/get_reward", rollouts(("q", "4", "4"), ("q", "5", "4")))[1]["rewards"] == [
+            1,
+            0,
+        ]
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+    assert "SIGTERM received" not in server.log
+
+
 def test_ctrl_c_stops_a_load_that_never_ends(folder):
     with serve_command(folder, "gated.yaml", ready=False) as server:
         server.process.send_signal(signal.SIGINT)

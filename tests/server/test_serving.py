@@ -3,16 +3,18 @@
 import asyncio
 import json
 import logging
+import pickle
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rl_rewards import Log, RemoteReward, RewardModel, Route, Sample, Sum, Tolerate, as_reward
+from rl_rewards.compose.base import Wrapper
 from rl_rewards.core.errors import UsageError
-from rl_rewards.server import service
 from rl_rewards.server.access import check_access_settings
 from rl_rewards.server.options import Options
 from rl_rewards.server.service import Service
+from tests.support import fake_servers
 from tests.support.server import Echo, rollouts, serving, until
 
 
@@ -66,6 +68,28 @@ async def test_a_sample_that_sinks_its_batch_fails_only_its_own_request(fallback
     async with serving(Tolerate(Sum([echo]), fallback)) as client:
         replies = await all_at_once(client, echo, [rollouts(("q", text)) for text in ("1", "oops", "3")])
     assert [reply.get("rewards") for _, reply in replies] == [[1], fallback and [fallback], [3]]
+
+
+@asynchronous
+async def test_a_batch_that_sank_in_another_process_fails_only_the_bad_request():
+    class Elsewhere(Wrapper):
+        async def evaluate(self, samples):
+            return pickle.loads(pickle.dumps(await self.reward._run(samples)))
+
+    echo = Echo()
+    async with serving(Elsewhere(echo)) as client:
+        replies = await all_at_once(client, echo, [rollouts(("q", text)) for text in ("1", "oops", "3")])
+    assert [reply.get("rewards") for _, reply in replies] == [[1], None, [3]]
+
+
+@asynchronous
+async def test_an_outage_that_the_client_gave_up_on_is_not_waited_out_again():
+    echo = Echo()
+    with fake_servers.serving(lambda _: fake_servers.error(429)) as busy:
+        async with serving(Sum([echo, RemoteReward(busy.url, retry_seconds=0)])) as client:
+            replies = await all_at_once(client, echo, [rollouts(("q", number)) for number in (1, 2, 3)])
+    assert [status for status, _ in replies] == [503] * 3
+    assert len(echo.seen) == 2 + 3
 
 
 @asynchronous
@@ -142,9 +166,17 @@ async def test_equal_requests_share_their_work_unless_a_log_must_see_each(logged
     assert len(echo.seen) - 2 == scored
 
 
+@pytest.fixture
+def pauses(monkeypatch):
+    """The sleeps of a second or more, which are not slept."""
+    asked, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda s: sleep(s) if s < 1 else asked.append(s) or sleep(0))
+    return asked
+
+
 @asynchronous
-async def test_a_retry_after_a_failure_scores_only_what_failed(monkeypatch):
-    pauses, seen, sleep = [], [], asyncio.sleep
+async def test_a_retry_after_a_failure_scores_only_what_failed(pauses):
+    seen = []
 
     @as_reward
     def recovering(sample):
@@ -153,13 +185,32 @@ async def test_a_retry_after_a_failure_scores_only_what_failed(monkeypatch):
             raise ConnectionError("the judge is down")
         return float(sample.completion)
 
-    monkeypatch.setattr(service.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     async with serving(recovering) as client:
         replies = [await client.post(rollouts(("q", 1), ("q", 2), ("q", 3))) for _ in range(5)]
     assert [status for status, _ in replies] == [503, 503, 503, 503, 200]
     assert replies[-1][1]["rewards"] == [1, 2, 3]
     assert seen == ["1", "2", "3", "2", "2", "2", "2"]
-    assert [seconds for seconds in pauses if seconds >= 1] == [4, 8, 16]
+    assert pauses == [4, 8, 16]
+
+
+@pytest.mark.parametrize(("completions", "status"), [(["skip"], 503), (["skip", "1"], 400)])
+@asynchronous
+async def test_a_refusal_that_time_cannot_cure_is_not_held_back(pauses, completions, status):
+    async with serving(Echo()) as client:
+        replies = [await client.post(rollouts(*(("q", text) for text in completions))) for _ in range(3)]
+    assert ([code for code, _ in replies], pauses) == ([status] * 3, [])
+
+
+@asynchronous
+async def test_a_wrong_route_is_told_the_right_ones_and_logged(caplog):
+    async with serving(Echo()) as client:
+        status, reply = await client.post(rollouts(("q", 1)), "/s3cret")
+        assert (await client.get("/get_reward"))[0] == 405
+    logged = "".join(r.getMessage() for r in caplog.records if r.name.startswith("rl_rewards"))
+    assert status == 404
+    assert "POST /get_reward" in reply["error"]
+    assert reply["error"] in logged
+    assert "s3cret" not in logged
 
 
 @asynchronous

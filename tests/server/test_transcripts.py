@@ -196,6 +196,16 @@ def test_untemplated_text_alone_is_all_completion():
     assert Transcripts().split("<s>2+2 is 4</s>") == ("", "2+2 is 4")
 
 
+@pytest.mark.parametrize("pad", ["<|fim_pad|>", "<|PAD_TOKEN|>", "<|reserved_special_token_250|>"])
+def test_a_spare_token_as_padding(pad):
+    assert Transcripts().split(pad * 2 + chatml(QUESTION, "5") + pad * 2) == (CHAT[-1:], "5")
+
+
+def test_the_bare_question_as_the_prompt_of_a_templated_query():
+    assert Transcripts().split_after(QUESTION, chatml(QUESTION, "5")) == (CHAT[-1:], "5")
+    assert Transcripts().split_after("2+2?", chatml(QUESTION, "5"))[0] == "2+2?"
+
+
 def test_only_the_templates_own_ending_is_dropped():
     assert Transcripts().split(chatml("Strike it", "<s>out</s>") + "<pad>")[1] == "<s>out</s>"
 
