@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from rl_rewards.cli.common import Config
+from rl_rewards.cli.common import Config, ReferenceColumn
 from rl_rewards.config.build import load
+from rl_rewards.core.errors import UsageError
 from rl_rewards.server.options import TOKEN_VARIABLE, Options
 
 
@@ -18,6 +19,7 @@ def serve(
     references: Annotated[
         Path | None, Option(metavar="FILE", help="Finds the reference and other columns by the question.")
     ] = None,
+    reference_column: ReferenceColumn = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="The policy's, if its chat template is not a built-in one.")
     ] = None,
@@ -42,11 +44,14 @@ def serve(
     """Serve a reward: POST /get_reward (OpenRLHF), POST /v1/rewards, GET /health, GET /metrics."""
     from rl_rewards.server.run import run_server
 
+    if reference_column and not references:
+        raise UsageError("--reference-column names a column of --references, so it needs that file")
     logging.getLogger("rl_rewards.server").setLevel(logging.INFO)
     options = Options(
         host=host,
         port=port,
         references=references,
+        reference_column=reference_column,
         tokenizer=tokenizer,
         skipped=skipped,
         scores_from=scores_from,

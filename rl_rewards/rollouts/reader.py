@@ -14,9 +14,17 @@ NO_LABEL = ""  # what OpenRLHF sends when no label key is set
 
 
 class RolloutReader:
-    def __init__(self, reward: Reward, references: Source | None = None, tokenizer: Any = None) -> None:
+    def __init__(
+        self,
+        reward: Reward,
+        references: Source | None = None,
+        tokenizer: Any = None,
+        column: str | None = None,
+    ) -> None:
         self._transcripts = Transcripts(tokenizer)
-        self._references = None if references is None else References(references, reward, self._transcripts)
+        self._references = (
+            None if references is None else References(references, reward, self._transcripts, column)
+        )
         self._needs_reference = needs_reference(reward)
         self._route_columns = reward._route_columns
 

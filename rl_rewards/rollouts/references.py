@@ -28,19 +28,19 @@ class Entry(NamedTuple):
 
 
 class References:
-    def __init__(self, source: Source, reward: Reward, transcripts: Transcripts) -> None:
+    def __init__(self, source: Source, reward: Reward, transcripts: Transcripts, column: str | None) -> None:
         self._entries: dict[str, Entry] = {}
         self._aliases: dict[str, str | None] = {}  # None where two questions share one
         self._needs_reference = needs_reference(reward)
         self._deciding = [*reward._route_columns, *reward._column_reader().named]
-        for place, sample in _read(source, reward):
+        for place, sample in _read(source, reward, column):
             prompt = (
                 transcripts.read_prompt(sample.prompt) if isinstance(sample.prompt, str) else sample.prompt
             )
             self._add(prompt, Entry(sample.reference, sample.info, place))
         if not self._entries:
-            raise UsageError(f"there are no references in {excerpt(source, 120)}")
-        self._lengths = sorted({len(asked) for asked in self._entries if asked}, reverse=True)
+            raise UsageError(f"there are no references in {excerpt(source, 120)}: no row has a question")
+        self._lengths = sorted({len(asked) for asked in self._entries}, reverse=True)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -57,6 +57,8 @@ class References:
 
     def _add(self, prompt: Text, entry: Entry) -> None:
         asked = _key(question(prompt))
+        if not asked:
+            return  # it would match every text in which no question is found
         first = self._entries.setdefault(asked, entry)
         for column in self._deciding:
             if _differ(first.info.get(column), entry.info.get(column)):
@@ -96,10 +98,10 @@ def _conflict(what: str, asked: str, first: Entry, second: Entry) -> UsageError:
     )
 
 
-def _read(source: Source, reward: Reward) -> Iterator[tuple[str, Sample]]:
-    """Each row as a sample with no completion, and its place."""
+def _read(source: Source, reward: Reward, column: str | None) -> Iterator[tuple[str, Sample]]:
+    """Each row as a sample with no completion, and its place. `column` holds a file's references."""
     if isinstance(source, str | os.PathLike):
-        yield from _read_file(Path(source).expanduser(), reward)
+        yield from _read_file(Path(source).expanduser(), reward, column)
     elif isinstance(source, Mapping):
         for number, (asked, reference) in enumerate(source.items(), 1):
             yield f"references, entry {number}", Sample(asked, "", reference)
@@ -110,12 +112,12 @@ def _read(source: Source, reward: Reward) -> Iterator[tuple[str, Sample]]:
             yield place, reader.sample(columns.pop(_question_column(row, place)), "", columns)
 
 
-def _read_file(path: Path, reward: Reward) -> Iterator[tuple[str, Sample]]:
+def _read_file(path: Path, reward: Reward, column: str | None) -> Iterator[tuple[str, Sample]]:
     with closing(read_rows(path, QUESTION_COLUMNS)) as rows:  # type: ignore[type-var]
         first = next(rows, None)
     if first is not None:
-        column = _question_column(first.data, first.place)
-        columns = Columns(prompt=None if column.strip().lower() == "prompt" else column.strip())
+        asked = _question_column(first.data, first.place).strip()
+        columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=column)
         for item in read_samples(path, reward, columns, need_completions=False):
             yield from ((item.row.place, sample) for sample in item.samples[:1])
 

@@ -13,6 +13,7 @@ class Options:
     host: str = "127.0.0.1"
     port: int = 5000
     references: Path | None = None
+    reference_column: str | None = None
     tokenizer: str | None = None
     skipped: float | None = None
     scores_from: str | None = None

@@ -42,7 +42,7 @@ class Service:
         self.ready = asyncio.Event()
         self.metrics = Metrics(lambda: self._batcher.unfinished)
         self._numbers = Numbers(reward, options.skipped, options.scores_from)
-        self._reader = RolloutReader(reward, options.references, options.tokenizer)
+        self._reader = RolloutReader(reward, options.references, options.tokenizer, options.reference_column)
         self._batcher = Batcher(reward, options.max_batch, self.metrics.batch_size.observe)
         self._retries = Retries(reward, self._batcher, options.max_queue)
         self._needs_groups = reward._needs_groups

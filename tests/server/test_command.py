@@ -74,7 +74,8 @@ def test_health_waits_for_the_load_and_sigterm_for_the_accepted_requests(folder)
 @pytest.mark.slow
 def test_sigterm_stays_ours_when_the_reward_connects_to_ray(tmp_path):
     (tmp_path / "pool.yaml").write_text("{type: ray_pool, replicas: 1, reward: verifier}")
-    with serve_command(tmp_path, "pool.yaml") as server:
+    env = os.environ | {"MASTER_PORT": str(os.getpid())}  # a local Ray that no other job shares
+    with serve_command(tmp_path, "pool.yaml", env=env) as server:
         assert server.request("/get_reward", rollouts(("q", "4", "4"), ("q", "5", "4")))[1]["rewards"] == [
             1,
             0,
@@ -128,6 +129,15 @@ def test_references_and_a_token_from_the_environment_which_reaches_no_log(tmp_pa
             assert b" 400 " in connection.recv(100)
     assert "unknown question: '3+3?'" in server.log
     assert "s3cret" not in server.log
+
+
+def test_the_reference_column_is_chosen_by_its_flag(tmp_path):
+    row = {"problem": "2+2?", "solution": "5", "answer": "6", "grading": {"gold": "4"}}
+    (tmp_path / "data.jsonl").write_text(json.dumps(row))
+    flags = ["--references", "data.jsonl", "--reference-column", "grading.gold"]
+    with serve_command(tmp_path, "verifier", *flags) as server:
+        body = {"query": [chatml("2+2?", answer) for answer in "456"]}
+        assert server.request("/get_reward", body)[1]["rewards"] == [1, 0, 0]
 
 
 def test_the_requests_in_the_docs_get_the_replies_shown(tmp_path):

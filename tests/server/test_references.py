@@ -73,6 +73,13 @@ def test_an_unknown_question_is_an_error_if_a_reference_is_needed(reader, questi
     assert reader(reward=Echo()).read(chatml(question, "4")).reference is None
 
 
+def test_a_row_with_no_question_is_the_reference_of_nothing(reader):
+    blanks = reader("blanks.csv", "prompt,answer\n,7\n2+2?,4\n ,8\n")
+    assert blanks.read("2+2? 4").reference == "4"
+    with pytest.raises(UsageError, match="unknown question"):
+        blanks.read("3+4? 7")
+
+
 def test_two_references_for_one_question(reader):
     text = "prompt,answer\n2+2?,4\n3+3?,6\n2+2? ,5\n"
     with pytest.raises(UsageError, match=r"line 4: two different references for .*2\+2.*line 2"):
