@@ -26,6 +26,7 @@ from rl_rewards.rules.verifier.compare.choices import (
 from rl_rewards.rules.verifier.compare.question import restates
 from rl_rewards.rules.verifier.extract.final import ends_on, final_answers
 from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer
+from rl_rewards.rules.verifier.extract.turn import own_answer
 from rl_rewards.rules.verifier.reference import kind_of, reference_answers
 
 
@@ -60,7 +61,7 @@ class Verifier(Reward):
         reply, asked = final_text(sample), question(sample.prompt).strip()
         if len(asked) > 12:
             reply = reply.replace(asked, "\n")  # to repeat the question is not to answer it
-        options = options_in(asked)
+        reply, options = own_answer(reply), options_in(asked)
         scores = []
         for reference in references:
             scores.append(self._against(reference, reply, asked, options))

@@ -15,12 +15,13 @@ GRAMMAR = (
 )
 
 MAYBE = r"\b(?:maybe|perhaps|possibly|alternatively)\b|也?可能是|也许是?"
+ROMAN_OPTION = r"(?<=\))\s+I+\b"  # "(E) I and II" names no option I
 
 # Spoken mathematics, and how it is written.
 SPOKEN = {
     r"no (?:real )?solutions?|(?:the )?empty set": r"\emptyset ",
     r"all real numbers|all reals": r"\reals ",
-    r"(?:positive )?infinity|infinitely many|inf": r"\infty ",
+    r"(?:positive )?infinity|infinitely many|inf|oo": r"\infty ",
     r"(?:the )?square root of": r"\sqrt ",
     r"plus or minus": r"\pm ",
     r"negative(?= [\d$\\]| infinity| one| t[whe]| f[oi]| s[ie]| e[il]| nine)|minus": "-",
@@ -39,7 +40,7 @@ SPOKEN = {
 }
 
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-SCALES |= {"trillion": 10**12, "万": 10**4, "亿": 10**8}
+SCALES |= {"trillion": 10**12, "lakh": 10**5, "crore": 10**7, "万": 10**4, "亿": 10**8}
 
 _SMALL = (
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen|"

@@ -10,8 +10,12 @@ from rl_rewards.rules.verifier.compare.structure import Comparison
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, cached
 from rl_rewards.rules.verifier.parse.grammar import parse, read
 from rl_rewards.rules.verifier.parse.notation import as_text
+from rl_rewards.rules.verifier.parse.tree import Node, node
+from rl_rewards.rules.verifier.words import MAYBE
 
-_WORKING = re.compile(r"(?s)(?!.*(?:\bor\b|\band\b|\bnot\b|[<>!]=|, ))[^=]+(?:=[^=]+)*=([^=]+)")
+_WORKING = re.compile(
+    rf"(?s)(?!.*(?:\b(?:or|and|not|if|else|otherwise)\b|{MAYBE}|[<>!]=|, ))[^=]+(?:=[^=]+)*=([^=]+)"
+)
 
 
 class Verdict(NamedTuple):
@@ -38,7 +42,7 @@ def compare(answer: str, reference: str, tolerance: float) -> Verdict:
         return Verdict(same, "the same text" if same else f"the text differs, and the {unread} is no formula")
     with Calculator() as calculator, suppress(TooMuchWork):
         comparison = Comparison(calculator, tolerance)
-        if comparison.same(given, expected):
+        if comparison.same(_with_counter_of(expected, given), expected):
             return Verdict(True, "the same value")
         why = "the text differs" if expected.kind == "text" else comparison.why
         # One side at a time may be read literally. With both, 100,200 would equal 200,100.
@@ -47,6 +51,15 @@ def compare(answer: str, reference: str, tolerance: float) -> Verdict:
                 return Verdict(True, "the same value")
         return Verdict(False, why)
     return _TOO_MUCH_WORK
+
+
+def _with_counter_of(reference: Node, answer: Node) -> Node:
+    """A family of angles may be counted by either letter: nπ is kπ."""
+    counters = {node("symbol", "n"), node("symbol", "k")}
+    if node("pi") not in reference.walk():
+        return answer
+    own, theirs = counters & answer.variables(), counters & reference.variables()
+    return answer.replace(*own, *theirs) if len(own) == len(theirs) == 1 else answer
 
 
 def matches_any(answer: str, references: Sequence[str], tolerance: float) -> bool:

@@ -24,10 +24,12 @@ _mp = mpmath.MPContext()  # our own, so that no other library's precision reache
 _lock = threading.Lock()  # mpmath changes a context's precision while it works
 
 # Where variables are tried: each point draws them all from one range. The last three are whole numbers.
-_RANGES = ((1, 4), (0, 1), (-12, -1), (4, 12), (0, 1), (-1, 0), (-5, 5), (-5, 5), (200, 900))
+_RANGES = ((1, 4), (0, 1), (-12, -1), (4, 12), (0, 1), (-1, 0), (-5, 5), (-5, 5), (200, 900), (-900, -200))
 _WHOLE_RANGES = ((2, 9), (5, 20), (9, 40))
+_ALL_RANGES = _RANGES + _WHOLE_RANGES
 _COUNTERS = ("n", "k")  # always positive whole numbers
 _ENOUGH_POINTS = 3
+_SPARE_POINTS = 20  # more from the last range: (n - k)! is undefined at many
 
 _FUNCTIONS = {name: getattr(_mp, name) for name in ("sin", "cos", "sinh", "cosh", "tanh", "exp")}
 _FUNCTIONS |= {"arcsin": _mp.asin, "arccos": _mp.acos, "arctan": _mp.atan}
@@ -68,8 +70,11 @@ class Calculator:
         parts = [part for tree in about for part in tree.walk()]
         self.spend(len(parts))
         varies = any(part.kind in ("symbol", "apply") for part in parts)
+        spare = _SPARE_POINTS if any(part.kind == "!" for part in parts) else 0
         confirmed = 0
-        for self._point in range(len(_RANGES + _WHOLE_RANGES) if varies else 1):
+        for self._point in range(len(_ALL_RANGES) + spare if varies else 1):
+            if self._point >= len(_ALL_RANGES) and confirmed >= _ENOUGH_POINTS:
+                break
             self._left_the_reals = False
             try:
                 if claim():
@@ -117,6 +122,8 @@ class Calculator:
                 return self._power(first, 1 / values[1])
             case "log":
                 return self._apply(operator.truediv, *map(self._log, values))
+            case "min" | "max" if not any(value.imag for value in values):
+                return (min if kind == "min" else max)(values, key=lambda value: inexact(value).real)
             case "floor":
                 return _floor(first)
             case "ceil":
@@ -134,7 +141,7 @@ class Calculator:
         self.spend(8)
         name = variable.args[0]
         seed = hashlib.sha256(f"{self._point} {name}".encode(errors="replace")).digest()
-        low, high = (_RANGES + _WHOLE_RANGES)[self._point]
+        low, high = _ALL_RANGES[min(self._point, len(_ALL_RANGES) - 1)]
         value = low + (high - low) * Fraction(1 + int.from_bytes(seed[:4], "big") % 10_006, 10_007)
         if variable.kind == "apply":  # an unknown function stands in as one that no answer spells out
             return self._apply(operator.truediv, value, self._add(self.value(variable.args[1]), value**3))

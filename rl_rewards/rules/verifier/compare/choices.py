@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rl_rewards.rules.verifier.compare.answers import Verdict, compare, matches_any
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_REPLY, cached
 from rl_rewards.rules.verifier.parse.notation import normalize
-from rl_rewards.rules.verifier.words import MAYBE
+from rl_rewards.rules.verifier.words import MAYBE, ROMAN_OPTION
 
 _LABEL = r"(?:\\(?:text|math)[a-z]*\s*\{\s*)?(?:[(（]([A-Ja-j])[)）]|([A-Ja-j])[).:．、：])(?:\s*\})?"
 _LAYOUTS = (  # one a line, or run together
@@ -19,10 +19,13 @@ _SECOND_LABEL = re.compile(r"[Bb][).:．、：）]")
 _ONE = r"(?:\(\s*[A-J]\s*\)|\[[A-J]\]|[A-J]+(?![a-zA-Z\d])\)?)"
 _INTRODUCTION = r"(?:(?i:options?|choices?|letter)\s*|选项)?"
 _LETTERS = re.compile(
-    rf"{_INTRODUCTION}({_ONE}(?:(?:[\s,;/&]|\\&|and\b|or\b)*{_INTRODUCTION}{_ONE})*)(?:选项)?(.*)", re.S
+    rf"{_INTRODUCTION}({_ONE}(?:(?!{ROMAN_OPTION})(?:[\s,;/&]|\\&|and\b|or\b)*{_INTRODUCTION}{_ONE})*)"
+    r"(?:选?项)?(.*)",
+    re.S,
 )
 _ANY_LETTER = re.compile(r"[A-JＡ-Ｊ]|\b[a-j]\b")
-_ANOTHER = re.compile(rf"(?<![a-zA-Z])\(([A-J])\)|(?:\bor|{MAYBE})\s+([A-J])\b")
+_ANOTHER = re.compile(rf"(?<![a-zA-Z])\(([A-J])\)|(?:\bor|{MAYBE}|[.,;](?=\s+[A-J](?:\.\s|$)))\s+([A-J])\b")
+_DISOWNED = re.compile(r"is (?:not|wrong|incorrect)\b")
 
 
 class Pick(NamedTuple):
@@ -61,6 +64,8 @@ def read_pick(text: str) -> Pick | None:
     listed, value = found[1], found[2].strip()
     if value and listed[-1] not in ")]" and not re.match(r"[.:,(]|-\s", value):
         return None  # A + B, or "A cat"
+    if _DISOWNED.match(value):
+        return None
     letters = "".join(re.findall(r"[A-J](?![a-z])", listed))
     others = {a or b for a, b in _ANOTHER.findall(value)} - set(letters)
     hedged = bool(others) or (len(set(letters)) > 1 and bool(re.search(r"\bor\b|/", listed)))

@@ -17,6 +17,8 @@ def states_a_value(equation: Node, loosely: bool) -> bool:
     left, right = equation.args[1], equation.args[-1]
     if left.kind in NAMES or not left.variables() or len(equation.args) > 3:
         return True
+    if loosely and (left.kind in ("sin", "cos", "tan") or right.kind == "column") and not right.variables():
+        return right != _ZERO
     plain = all(part.kind != "number" or part == number(1) for part in left.walk())
     return loosely and plain and right != _ZERO and not right.variables()
 
@@ -27,6 +29,8 @@ def stated_values(equation: Node, calculator: Calculator) -> list[Node]:
     exact, rounded = amount(before), amount(last)
     if rounded.kind == "decimal" and rounds_to(exact, rounded, calculator):
         return [last, last.replace(rounded, exact)]
+    if _is_plain(before) and _is_plain(last) and not calculator.equal(before, last):
+        return [last] if before.kind == "decimal" and equation.args[0][-1] != "=" else []  # 1/2 = 1/3
     return [last]
 
 
@@ -89,6 +93,10 @@ def proportional(left: Node, right: Node, calculator: Calculator, positively: bo
         return close(factor, factors[0]) and (factor.real > 0 or not positively)
 
     return bool(right.variables()) and calculator.holds(keeps_its_factor, [quotient])
+
+
+def _is_plain(tree: Node) -> bool:
+    return tree.kind in ("number", "decimal") or (tree.kind == "/" and all(map(_is_plain, tree.args)))
 
 
 def _balance(equation: Node) -> Node:

@@ -90,7 +90,7 @@ def _solutions(signs: tuple[str, ...], terms: tuple[Node, ...], variables: set[N
         return node(f"{opening})", terms[0], _ABOVE)
     if variable == terms[0] and signs in (("=",), (r"\in",)):
         return _shape(terms[1], variables)
-    if variable == terms[0] and signs == (r"\ne",):
+    if variable == terms[0] and signs in ((r"\ne",), (r"\notin",)):
         return node("setminus", _LINE, _shape(terms[1], variables))
     raise Undefined
 

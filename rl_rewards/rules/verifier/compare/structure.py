@@ -6,7 +6,7 @@ from itertools import pairwise, product
 from rl_rewards.rules.verifier.compare import equations
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator
 from rl_rewards.rules.verifier.compare.regions import ascending, is_region, same_region
-from rl_rewards.rules.verifier.compare.values import same_value, without_units
+from rl_rewards.rules.verifier.compare.values import is_rounding, same_value, without_units
 from rl_rewards.rules.verifier.parse.tree import Node, difference, negated, node
 
 _COLLECTIONS = ("list", "or", "set")
@@ -90,6 +90,8 @@ class Comparison:
                 return True  # 1, 2 for (1, 2)
             if kind != "set" and all(self.same(item, only) for item in given):
                 return True  # 1/2 or 0.5
+            if kind == "or" and len(given) == 2 and is_rounding(given[1], given[0], self.calculator):
+                return self.same(given[0], only)  # 1/3, or about 0.33
         elif len(given) == 1 < len(expected) and expected_kind == "list":
             if given[0].kind == "named":
                 return self._in_any_order(given[0].args, expected)

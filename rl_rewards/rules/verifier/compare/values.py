@@ -36,6 +36,17 @@ def rounds_to(exact: Node, decimal: Node, calculator: Calculator) -> bool:
     return calculator.holds(lambda: abs(inexact(calculator.value(error))) < last_place, [error])
 
 
+def is_rounding(shown: Node, exact: Node, calculator: Calculator) -> bool:
+    """Whether it only puts a fraction or a surd in decimals, to two digits or more."""
+    decimal = amount(shown)
+    if decimal.kind != "decimal" or amount(exact).kind in ("number", "decimal"):
+        return False
+    if shown.kind == "quantity" != exact.kind and shown.args[1].factor:
+        exact = Node("/", (exact, shown.args[1].factor))
+    digits = decimal.args[1].replace(".", "").lstrip("0")
+    return len(digits) > 1 and rounds_to(amount(exact), decimal, calculator)
+
+
 def without_units(answer: Node, reference: Node) -> list[tuple[Node, Node]]:
     """The pairs of amounts that would make two quantities the same. None do if their units disagree."""
     units = [tree.args[1] for tree in (answer, reference) if tree.kind == "quantity"]

@@ -12,6 +12,7 @@ from rl_rewards.rules.verifier.limits import MAX_MARKERS, MAX_REPLY
 _END_TOKEN = re.compile(r"<(?:[|｜][^<>]{1,30}[|｜]|/s|eo[aes]|end_of_turn|pad|/?(?:p|br|final|solution))>")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>=]{1,80}=[^<>]{1,40}>>")  # GSM8K's <<3+4=7>>
 _OPENING = re.compile(r"(?i)(?:the )?(?:final )?answer(?: is:?|:)")
+_SENTENCE_IN_BOX = re.compile(r"\\text\{((?:Yes|No), [^{}]*)\}")
 _MAX_RETRACTIONS = 3
 
 
@@ -95,6 +96,8 @@ def _contents(mark: Mark, kinds: Sequence[Kind], question: str, alone: bool) -> 
     if not mark.answer:
         raise NoAnswer("the answer is empty")
     # A tag may hold a sentence, or a whole solution with its own box.
+    if mark.kind == "box" and kinds[0] == "yes/no" and (words := _SENTENCE_IN_BOX.fullmatch(mark.answer)):
+        mark = mark._replace(answer=words[1], kind="tag")
     if mark.kind == "tag" and alone and (kinds[0] != "text" or re.search(r"boxed|\bis\b|:", mark.answer)):
         try:
             return final_answers(mark.answer, kinds, question, strict=False)

@@ -7,6 +7,7 @@ import regex
 
 from rl_rewards.rules.verifier.extract.prose import NOUNS, SENTENCE_END, Kind, Mark, value_at
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_MARKERS, MAX_TOKENS
+from rl_rewards.rules.verifier.parse.notation import normalize
 from rl_rewards.rules.verifier.parse.units import read_unit
 
 CUT_OFF = "\0cut off"  # the answer of a box or a tag that never closes
@@ -27,14 +28,15 @@ _CUES = (
 )
 _BOX = re.compile(r"(?:boxed|fbox)\s{0,9}\{|(?<=\\)boxed(?:$| ([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
-_TAG = re.compile(r"(?is)(?<=<)answer>(?:(.*?)</answer>)?")
+_TAG = re.compile(r"(?is)(?:(?<=<)|(?<=<final_))answer>(?:(.*?)</(?:final_)?answer>)?")
 _PHRASE = regex.compile(
     r"""(?ix)
-    (?: (?<!(?:this|your|wrong|incorrect)\ ) answers? | (?<=\bcorre)ct\ (?:option|choice) )
+    (?: (?<!(?:this|your|wrong|incorrect|(?:check|verify)(?:ing)?\ (?:the|our|my))\ ) answers?
+      | (?<=\bcorre)ct\ (?:option|choice) )
     (?: \ (?:choices?|options?|here) | \ (?:to|for)\ (?:the|this|your)\ (?:question|problem) )? [*"}]*
     (?: \s{0,9} [:：]
       | \ (?:is|are|(?:would|should|must|will|seems\ to)\ be)\b
-      | (?<=(?-i:A)nswer|final\ answer) \ ?=                     # but not a line of code
+      | (?<=(?-i:A)nswer|final\ answer) (?:\ ?=|\ [-–—→]\ )       # but not a line of code
       | (?<=(?:^|\n) [#* ]{0,9} (?:final\ )? answer \**) \ *\n   # a heading
     )
     | 答案(?:应该?|就)? (?:[】\]是为:：]|选(?!项)|\*\*)+ | 答[:：] | 故选
@@ -46,6 +48,9 @@ _BOLD = re.compile(
     r"\*\*(?<![\w)]..)(?![\s*])([^*\n]{1,200})\*\*(?![:：\d])|\\(?:textbf|mathbf)\{([^{}]{1,200})\}"
 )
 _ANSWER_FIRST = re.compile(r"(?i)([^\n]{1,200})(?=\n\W{0,9}(?:explanation|reason|because|解析))")
+_TYPESET_UNIT = re.compile(
+    r"(?:(?:[ ~/]|\\[ ,;]){0,4}\\(?:text|mathrm)\{[^{}]{1,40}\}(?:\^(?:\d|\{-?\d\}))?){1,4}"
+)
 _AFTER_MATH = re.compile(r"\$*(?:\\[)\]])?(?:(\\?%)|(?= ?[^\W\d]))")
 
 
@@ -73,7 +78,8 @@ def emphasised(text: str, kinds: Sequence[Kind]) -> list[Mark]:
         value = value_at(inside, 0, kinds)
         whole = value and (value.end == len(inside) or value.kind == "choice")
         if value and whole and not (found.re is _BOLD and _is_heading(found, value)):
-            marks.append(Mark(found.start(), found.end(), value.answer, value.kind))
+            unit = _unit_after(text, found.end()) if inside[-1:].isdigit() else ""
+            marks.append(Mark(found.start(), found.end(), value.answer + unit, value.kind))
     return marks
 
 
@@ -132,6 +138,9 @@ def _box(text: str, box: re.Match[str]) -> Mark:
 
 def _unit_after(text: str, position: int) -> str:
     """The kg of "$\\boxed{8}$ kg"."""
+    typeset = _TYPESET_UNIT.match(text, position)
+    if typeset and read_unit(normalize(typeset[0]), nouns_allowed=False):
+        return typeset[0]
     if not (closing := _AFTER_MATH.match(text, position)):
         return ""
     if closing[1]:

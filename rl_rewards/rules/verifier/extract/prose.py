@@ -6,7 +6,15 @@ from typing import Literal, NamedTuple
 import regex
 
 from rl_rewards.rules.verifier.limits import MAX_STATEMENT
-from rl_rewards.rules.verifier.words import FUNCTION, GRAMMAR, MAYBE, SCALES, SPELLED_NUMBER, SPOKEN
+from rl_rewards.rules.verifier.words import (
+    FUNCTION,
+    GRAMMAR,
+    MAYBE,
+    ROMAN_OPTION,
+    SCALES,
+    SPELLED_NUMBER,
+    SPOKEN,
+)
 
 Kind = Literal["choice", "math", "yes/no", "text"]  # the sorts of answer to look for
 
@@ -24,7 +32,9 @@ class NoAnswer(Exception):
     """The reply gives none. The message says why."""
 
 
-_FULL_STOP = r"[.!?](?=[\s*\"”]|$)(?<!\b(?:[ap]\.m|e\.g|i\.e|Mr|Mrs|Dr|St|[A-Z]\.[A-Z])\.)|[。！？\n]"
+_FULL_STOP = (
+    r"\.\$(?= [A-Z])|[.!?](?=[\s*\"”]|$)(?<!\b(?:[ap]\.m|e\.g|i\.e|Mr|Mrs|Dr|St|[A-Z]\.[A-Z])\.)|[。！？\n]"
+)
 SENTENCE_END = regex.compile(_FULL_STOP)
 _LAST_SENTENCE_END = regex.compile(rf"(?r){_FULL_STOP}")
 
@@ -37,7 +47,8 @@ _ATOMS = (
     r"(?<![a-zA-Z]|[a-z]['’])(?=[a-zA-Z])(?:"
     rf"(?i:{'|'.join((*SPOKEN, SPELLED_NUMBER, *SCALES))}|[ap]\.m\.?|o'clock)(?![a-z])"
     rf"|(?:{FUNCTION}|pi)[xyz]?(?![a-z])|(?:mod|choose|(?:more|less) than)(?= \d)"
-    rf"|(?!(?i:{GRAMMAR})\b|[aAI] [a-z]{{2}}|I['’])[a-zA-Z]{{1,2}}(?![a-zA-Z]|['’][a-z]))",  # variables
+    rf"|(?!(?i:{GRAMMAR})\b|[aAI] [a-z]{{2}}|a (?:[$\d]|\\\()|us\b|I['’]|i\.e\.)"
+    r"[a-zA-Z]{1,2}(?![a-zA-Z]|['’][a-z]))",  # variables
     r"[.．](?=\d)|(?<=\.\d+|, ?)\.\.\.|(?<=\d)[:：](?=\S)|(?<=\d ):(?= \d)|!(?= ?[-+*/=)])",
     r"(?!(?<=[\w%$] )\((?:[a-z]{2}|≈|[\d. ]++[-+*×/][^a-z]*?\)))\(",  # but not an aside: 7 (3 + 4)
     r"根号|[负万亿_°℃℉ℝ]|\p{Greek}|\p{No}|[^\w\s\p{So}(.。!！?？:：\"“”#【】]",
@@ -48,21 +59,24 @@ _NOUNS = (
     r"| ?(?:[平立]方)?(?:[千厘毫分]?[米克升]|公[里斤]|小时|分钟|[个元度天秒吨年人种只次岁])(?:以[上下])?)"
 )
 NOUNS = regex.compile(_NOUNS)
-_TERM = rf"{_ATOM}(?:[ \t]*+{_ATOM})*+(?:(?<=[\w$}})%°²³]){_NOUNS})?+"
+_TERM = rf"{_ATOM}(?:[ \t]*+{_ATOM})*+(?:(?<=[\w$}})%°²³])(?<!\.\$){_NOUNS})?+"
 _AND_OR = rf"(?:[ ,，、(]*+(?:and\b|or\b|to\b|或者?|[和且到至]|(?i:{MAYBE}))|[,，、])(?: |(?i:{MAYBE}))*+"
 _LETTER = (
     r"(?:(?i:options?|choices?) *|选项)?(?:[$*{]|\\\(|\\(?:text|math)[a-z]*\{){0,6}+"
     r"(?:[(（\[] ?[A-Ja-jＡ-Ｊ] ?[)）\]]"
     r"|(?![AI] (?!(?:is|and|or|because|since|as)\b)[a-z]{2}|I['’])"  # not "A cat" or "I think"
     r"[A-JＡ-Ｊ]++(?![a-zA-Z\d_^]| ?[-+=<>/] ?[\da-z](?![a-z]))\)?)"
-    r"(?:[$*}]|\\\)){0,6}+(?:选项)?"
+    r"(?:[$*}]|\\\)){0,6}+(?:选?项)?"
 )
-_YES_NO = r"(?:(?i:yes|no|true|false)\b(?! (?!(?:or|and|it|because|since)\b)[a-z])|正确|错误|[是否](?=\W|$))"
+_YES_NO = (
+    r"(?:(?i:yes|no|true|false)\b(?! (?!(?:or|and|it|because|since)\b)[a-z])|正确|错误|(?:是的?|否)(?=\W|$))"
+)
 _CLAUSE = rf"(?!{_FULL_STOP}|,? (?:because|since|which|while|whereas|as it)\b|, (?:not|but)\b|[，；])"
 _VALUES: dict[Kind, regex.Pattern[str]] = {
     "math": regex.compile(rf"{_TERM}(?:{_AND_OR}{_TERM})*+"),
     "choice": regex.compile(
-        rf"(?<![a-zA-Z])(?:{_LETTER}(?:(?:{_AND_OR}|[ /&]*+){_LETTER}(?! is (?:not|wrong|incorrect)))*+"
+        rf"(?<![a-zA-Z])(?:{_LETTER}"
+        rf"(?:(?!{ROMAN_OPTION})(?:{_AND_OR}|[ /&]*+){_LETTER}(?! is (?:not|wrong|incorrect)))*+"
         r"|[a-j](?=\.?$))"
     ),
     "yes/no": regex.compile(rf"(?<![a-zA-Z]){_YES_NO}(?:(?:{_AND_OR}|[ /]*+){_YES_NO})*+"),
@@ -122,4 +136,6 @@ def _trimmed(found: regex.Match[str], kind: Kind) -> Mark | None:
     answer = text[start:end]
     if not regex.search(r"[(（\[]", answer):
         answer = answer.rstrip(")）")
+    if "{" not in answer:
+        answer = answer.rstrip("} ")  # the end of a JSON object
     return Mark(start, end, answer, kind) if regex.search(r"[\w∞∅]", answer) else None

@@ -11,7 +11,7 @@ from rl_rewards.rules.verifier.parse.tree import Node, Unreadable, negated, node
 from rl_rewards.rules.verifier.parse.units import DEGREE, PERCENT, Unit
 
 _DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
-_RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne", r"\approx", r"\in")
+_RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne", r"\approx", r"\in", r"\notin")
 _SIGNS = ("+", "-", r"\pm", r"\mp")
 _ENCLOSING = {"|": ("|", "abs"), r"\lfloor": (r"\rfloor", "floor"), r"\lceil": (r"\rceil", "ceil")}
 _STARTS_FACTOR = {"value", "symbol", "function", "(", "[", "{", r"\frac", r"\binom", r"\begin", *_ENCLOSING}
@@ -231,6 +231,10 @@ class _Parser:
     def symbol(self, name: str) -> Node:
         if name == r"\angle":
             name += self.expect("symbol", "word").value
+        if name in (r"\min", r"\max") and self.take("(", r"\{"):
+            values = self.separated(self.sum, ",")
+            self.expect(")", r"\}")
+            return node(name[1:], *values)
         if self.take("_"):
             name += f"_{self.subscript()}"
         while self.take("'"):
@@ -241,10 +245,14 @@ class _Parser:
         return node("symbol", name)
 
     def subscript(self) -> str:
-        if self.peek() == "word":
-            return self.expect("word").value
+        """Spelled out, so that it is the same name however its letters were cut into tokens."""
+        tokens = [self.expect("{", "word", "symbol", "value")]
+        depth = int(tokens[0].kind == "{")
+        while depth and self.peek() != "end":
+            tokens.append(self.tokens.pop())
+            depth += (tokens[-1].kind == "{") - (tokens[-1].kind == "}")
         try:
-            return repr(self.atom())
+            return "".join(map(_spelling, tokens))
         except ValueError:  # a number too long to print
             raise Unreadable from None
 
@@ -265,6 +273,12 @@ class _Parser:
         else:
             value = node(name, argument)
         return node("^", value, exponent) if exponent else value
+
+
+def _spelling(token: Token) -> str:
+    if token.kind == "value":
+        return f"({token.value.args[0]})" if token.value.args else token.value.kind
+    return str(token.value or token.kind).strip("\\{}")
 
 
 def _scaled(factor: Node, matrix: Node) -> Node:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, cached
-from rl_rewards.rules.verifier.words import HAN_NUMBER, SPELLED_NUMBER, SPOKEN, han_in_digits, in_digits
+from rl_rewards.rules.verifier.words import HAN, HAN_NUMBER, SPELLED_NUMBER, SPOKEN, han_in_digits, in_digits
 
 TEXT = "\N{NO-BREAK SPACE}"  # left before what was in \text{}, where "m" is a metre and no variable
 GREEK = (
@@ -39,7 +39,7 @@ _RAISED_AND_JOINED = _compiled(
 _COMMANDS = {"≤⩽≦": "le", "≥⩾≧": "ge", "≠": "ne", "≈": "approx", "±": "pm", "∓": "mp", "∞": "infty"}
 _COMMANDS |= {"√": "sqrt", "∪": "cup", "∩": "cap", "∈": "in", "∅": "emptyset", "∖": "setminus"}
 _COMMANDS |= {"⌊": "lfloor", "⌋": "rfloor", "⌈": "lceil", "⌉": "rceil", "∀": "forall", "∃": "exists"}
-_COMMANDS |= {"∠": "angle", "△": "triangle", "Δ": "Delta", "Ω": "Omega"}
+_COMMANDS |= {"∉": "notin", "∠": "angle", "△": "triangle", "Δ": "Delta", "Ω": "Omega"}
 _COMMANDS |= {chr(ord("α") + n): name for n, name in enumerate(GREEK.split("|"))}
 _SIGNS = {"−–—‐": "-", "×·⋅∙∗": "*", "÷∕": "/", "∶": ":", "、": ",", "。": ".", "⟨": "(", "⟩": ")"}
 _SIGNS |= {"‘’′": "'", "“”": '"', "∛": r"\sqrt[3]", "\u200b\u200c\u200d\u2060\ufeff": ""}
@@ -50,6 +50,7 @@ _AFTER_NFKC = _compiled(
     (rf"(?:^|(?<=^负)|(?<=分之)){HAN_NUMBER}(?=$|分之|[万亿个])", lambda spelled: han_in_digits(spelled[0])),
     (r"(\d{1,9})分之(\d+)", r"\\frac{\2}{\1}"),
     ("根号", r"\\sqrt "),
+    ("^(?:无(?:实数)?解|空集)", r"\\emptyset "),
     (r"^负(?=[\d\\])", "-"),
     (r"(?<=\d)\s*度", "°"),
     ("或者?", " or "),
@@ -64,7 +65,7 @@ _FONT = re.compile(
     r"boldsymbol|bm|boxed|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 )
 _ALIASES = {
-    "frac": "dfrac tfrac cfrac nicefrac",
+    "frac": "dfrac tfrac cfrac nicefrac sfrac",
     "binom": "dbinom tbinom",
     "le": "leq leqslant leqq",
     "ge": "geq geqslant geqq",
@@ -72,6 +73,7 @@ _ALIASES = {
     "emptyset": "varnothing empty",
     "setminus": "backslash",
     "overline": "bar",
+    "vec": "overrightarrow",
     "phi": "varphi",
     "epsilon": "varepsilon",
     "$": "textdollar",
@@ -79,6 +81,9 @@ _ALIASES = {
 _PLAIN = {
     "": "left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr displaystyle textstyle rm bf",
     " ": "quad qquad space",
+    "i": "imath",
+    "Å": "AA",
+    "\\\\": "cr",
     "*": "times cdot ast",
     "/": "div",
     "|": "mid vert lvert rvert",
@@ -104,10 +109,13 @@ _WRITTEN = ["", *SPOKEN.values()]
 _REWRITES = _compiled(
     # Typography
     (r"\\\\(?=(?:d?frac|sqrt|pi|left|right|bigg?|infty|cdot|times)\b)(?!.*\\end)", r"\\"),  # escaped twice
-    (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)|^\s*USD\s*", r"\1\\$"),  # a lone dollar sign is money
-    (r"\\(?:left|right)\.", ""),
+    (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # a lone dollar sign is money
+    (r"^\s*US(?:D|\\\$)\s*", r"\\$"),
+    (r"\\(?:(?:left|right)\.|(?:text)?color\{\w+\})", ""),
+    (r",\\! (?=\d{3}(?!\d))", ","),
     (r"\\\\\[[\d.]+(?:pt|mm|e[xm])\]", r"\\\\"),
     (r"\\begin\{(cases|align(?:ed|\*?))\}((?:[^&,]|&(?=\s?=)){1,600}?)\\end\{\1\}", _equations),
+    (r"(?<=[\d}])\s*(?:\\q?quad|\\\\)(?=\s*[a-z](?:_\S{1,4})? ?=)", ","),  # x = 1 \quad y = 2
     (r"\\[a-zA-Z]+|\\.|[$~`]|[<>]=|\+/-| != ", lambda found: _RESPELLED.get(found[0], found[0])),
     (r"\*\*(?:(?<=[\w)]..)(?=[\w(-])|(?<=[\w)] ..) (?=[\w(-]))", "^"),
     (r"\*\*", ""),
@@ -115,15 +123,27 @@ _REWRITES = _compiled(
     # Numbers and units
     (r"\{,\}(?=\d{3}(?!\d))", ","),
     (r"\{,\}", "."),
+    (r"\{:\}", ":"),
+    (r"\((\d+)\)(?=_)", r"\1"),
+    (r"(?<=\d)\s{1,3}\(?(?:in )?base (\d+)\s*\)?$", r"_{\1}"),
+    (r"\((?:approximately|about|\\approx)([^()]{1,40})\)\s*$", r"\\approx \1"),
     (r"(\d)(?: ?[xX] ?(?=10\s*\^)| x (?=\d))", r"\1*"),
     (r"(?:\{\})?\^\s*(?:\{\s*(?:\\circ|°)\s*\}|\\circ|°)|\\circ\b", "°"),
+    (r"°(?<=\d°) ?([0-5]?\d)'$", r" \1/60°"),
+    (rf"\((?:(?<={TEXT}\()([a-z/]+)|([ckm]m|kg|[{HAN}]+))\)\s*$", rf"{TEXT}\1\2"),  # 12 (cm)
     (rf"\\frac\{{({TEXT}[a-zA-Z]+ )\}}\{{({TEXT}[a-zA-Z]+ (?:\^\d)?)\}}$", r"\1/\2"),
-    (r"\\mu\s+(?=[mgsFL]\b)", f"{TEXT}u"),
-    (r"\\Omega$(?<=[\d\s]\\Omega)", " ohm"),
+    (rf"{TEXT}\\frac\{{([a-zA-Z]+)\}}\{{([a-zA-Z]+(?:\^\d)?)\}}\s*$", rf"{TEXT}\1/\2"),
+    (r"\\mu\s+(?=(?:[mgsACFLT]|mol)\b)", f"{TEXT}u"),
+    (rf"(?:{TEXT}([kM]) ?|(?<=[\d\s]))\\Omega\s*$", r" \1ohm"),
     # Functions, points and matrices
-    (r"\{([^{}]{1,80})\\over\b([^{}]{1,80})\}", r"\\frac{\1}{\2}"),
+    (r"(?:\{|^)([^{}=]{1,80})\\over(?![a-z])([^{}]{1,80})(?:\}|$)", r"\\frac{\1}{\2}"),
     (r"\{([^{}]{1,80})\\choose\b([^{}]{1,80})\}", r"\\binom{\1}{\2}"),
-    (r"C_\{?(\d+)\}?\^(?:\{(\d+)\}|(\d))", r"\\binom{\1}{\2\3}"),
+    (r"C_\{?(\d+|\d?n(?:[-+]\d)?)\}?\^(?:\{(\d+|[kn])\}|([\dkn]))", r"\\binom{\1}{\2\3}"),
+    (r"\\frac\{\s*d\s*([a-z])\}\{\s*d\s*[xt]\}(?= ?=)", r"\1'"),
+    (r"^(?:f\^\{-1\}|\(f ?° ?g\))(?=\([a-z]\) ?=)", "f_0"),  # only a name
+    (r"\\vec ?(?:\{ ?([a-z]) ?\}|([a-z]))", r" \1\2"),  # as if it were bold
+    (r"\\vec ?(\{[A-Z ]+\})", r" v_\1"),
+    (r"^(\([^()]*,[^()]*\))\^\{?\s*(?:T|\\top)\s*\}?$", r"\1"),
     (r"\\(frac|binom)\s*(\d)", r"\\\1{\2}"),
     (r"log(?<!\\log)(2|10)\(", r"log_{\1}("),
     (r"^[A-Z] ?(?=\([^,]*,[^=]*$)", ""),  # the point P(1, 2)
@@ -134,9 +154,12 @@ _REWRITES = _compiled(
     (r"\\mathbb\s*\{?\s*([A-Z])(?:\s*\})?", lambda name: r"\reals " if name[1] == "R" else name[1]),
     (r"\\\{\s*[a-z]\s*(?:\\in\s*(?:\\reals|R)\s*)?[|:]", r"\\{"),  # {x | x > 1} is its condition
     # What goes without saying
-    (r"[,(]\s*(?:where\s+)?[kn]\s*\\in\s*Z\s*\)?$", ""),
+    (r"^(?:\([a-z, ]+\) ?\\in ?(?=\\\{)|[A-Z] ?\\c[au]p ?[A-Z] ?=)", ""),
+    (r"[,(]\s*(?:where\s+)?(?:[kn]\s*\\in\s*Z|n\s*\\in\s*N\s*(?:[_^]\{?[*+]\}?)?)\s*\)?$", ""),
+    (r"^([^,n]*\bn\b[^,]*?)(?:[,(]|\bfor)\s*n ?\\ge ?1\)?$", r"\1"),
     (r"for (?:all|every|any|each) [a-z\s,]{1,40}?(?:\\in\s*[^\s,]+\s*)?(?=\.?$|,\s*and\b)", ""),
-    (r"(?i)^[\s\"]*(?:(?:answer:|about|approximately|exactly|\\approx|=|约)\s*)?", ""),
+    (r"(?i)^[\s\"]*(?:(?:answer:|about|approximately|exactly|\\approx|\\sim\b|=|约)\s*)?", ""),
+    (r"^([-\d\\][^()]*?[\d}°%])\s+(\([A-E]\))\s*$", r"\2 \1"),  # an option's value, then its letter
     (r"\\# ?\\#", "="),  # between two forms of one answer, in GAOKAO-Bench
 )
 _SPELLED = re.compile(rf"(?ia)(?<![a-z\\]){SPELLED_NUMBER}")
@@ -165,7 +188,7 @@ def normalize(text: str) -> str:
 
 
 _SAME_WORD = {"true": "yes", "false": "no", "是": "yes", "否": "no", "正确": "yes", "错误": "no"}
-_SAME_WORD |= {"对": "yes", "错": "no", "dne": "doesnotexist"}
+_SAME_WORD |= {"对": "yes", "错": "no", "是的": "yes", "dne": "doesnotexist", "不存在": "doesnotexist"}
 _FORMULA = re.compile(r"[\\=+^<>(]|\d ?- ?\d")
 _PUNCTUATION = re.compile(r"^(?:the|an?) (?=[a-z]{2})|(?<=[a-zA-Z])[-!]|(?<=\d)-(?=[a-z])|[.,](?!\d)|['\"_]")
 _SPACE = re.compile(r"(?<![\d\s])\s+|\s+(?![\d\s])")  # between two digits, it matters

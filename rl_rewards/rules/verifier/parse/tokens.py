@@ -34,6 +34,7 @@ _SPACED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[ _']\d{3})+(?![\d/])|\d*")
 _GROUPED_DIGITS = re.compile(
     rf"(?<!\d,)[1-9]\d{{0,2}}(?:,\d\d)*(?:,\d{{3}})+(?!,?\d)|{_SPACED_DIGITS.pattern}"
 )
+_PADDED_GROUP = re.compile(r"\d{1,3},0\d\d")  # no list has an item such as 080
 _REPEATING = re.compile(  # .1\overline{6}, .1(6), .1\dot{6}, .166...
     r"\.(\d*)\s*(?:\\overline\s*\{?(\d+)\}?|\((\d+)\)|\\dot\s*\{?(\d)\}?(?:(\d*)\\dot\s*\{?(\d)\}?)?)"
     r"|\.(\d{0,20}?)(\d{1,20}?)\8+\s*\.\.\."
@@ -44,9 +45,12 @@ _MIXED = re.compile(
     r"\s*\\frac\{\s*(\d{1,20})\s*\}\s*(?:\{\s*(\d{1,20})\s*\}|(\d))|\s+(\d{1,20})/(\d{1,20})(?![\d.^])"
 )
 _NUMBER_BASE = re.compile(r"_\s*(?:\{\s*\(?(\d+)\)?\s*\}|(\d+))")
-_UNIT_WORD = rf"(?!(?:or|and)\b)(?:[A-Za-z]+\b\.?|[{HAN}]+|[€£¥¢]|\\\$)(?:\s*\^\s*(?:\{{\s*-?\d\s*\}}|-?\d))?"
+_UNIT_WORD = (
+    rf"(?!(?:or|and)\b)(?:[A-Za-z]+\b\.?|[{HAN}]+|[€£¥¢Å]|\\\$)(?:\s*\^\s*(?:\{{\s*-?\d\s*\}}|-?\d))?"
+)
 _UNIT = re.compile(  # a few words that end an item
-    rf"(?:\^?\{{\s*(?=[a-z]{{2}}))?(?:{_UNIT_WORD}(?![{HAN}])[\s*/-]*){{1,6}}(?:(?<=[a-z ])\}}\s*$)?"
+    rf"(?:\^?\{{\s*(?=[a-z]{{2}}))?(?:(?:{_UNIT_WORD}(?![{HAN}])|(?<=/)\([a-zA-Z\s*]+\))[\s*/-]*){{1,6}}"
+    r"(?:(?<=[a-z ])\}\s*$)?"
     r"(?<![*/-])(?=$|[,;)\]=]|(?<=\s)\d|\\approx|\\\}|or\b|and\b)"
 )
 _SCALE = re.compile(rf"(?i)({'|'.join(SCALES)})s?(?![a-z])", re.A)
@@ -107,7 +111,7 @@ class _Scanner:
 
     def number(self) -> Node:
         is_exponent = self.text.endswith("^", 0, self.at)
-        commas_group = (self.brackets == 0) != self.literally
+        commas_group = (self.brackets == 0) != self.literally or _PADDED_GROUP.match(self.text, self.at)
         found = self.take(_GROUPED_DIGITS if commas_group else _SPACED_DIGITS)
         whole = re.sub(r"\D", "", found[0]) if found else ""
         if repeating := self.take(_REPEATING):
@@ -151,8 +155,10 @@ class _Scanner:
                 return None
             # A lone letter is a variable, except as in "5 m" and "800m".
             lone_letter = not re.search("[A-Za-z]{2}|/", words)
-            if lone_letter and not re.search(r"\d [A-Za-z]$|[\d.]\d[mg]$", before[-2:] + words[0]):
+            if lone_letter and not re.search(r"\d [^T]$|[\d.]\d[mg]$", before[-2:] + words[0]):
                 return None
+            if lone_letter and " " in words and "-" not in words:
+                return None  # 2 m g, but not 2 m s^-1
         unit = read_unit(words, nouns_allowed=in_text or before[-1].isspace() or words[0] == "{")
         if unit is not None:
             self.at = found.end()

@@ -14,7 +14,7 @@ class Node(NamedTuple):
 
     Leaves: number (value), decimal (value, digits as written), symbol (name), text (words),
         time (hour, minute, second, "a", "p" or ""), pi, e, i, infty, reals.
-    Arithmetic: + * / ^ neg pm mp root log binom ! abs floor ceil sin ..., apply (name, *arguments),
+    Arithmetic: + * / ^ neg pm mp root log binom ! abs floor ceil min max sin ..., apply (name, *arguments),
         quantity (value, unit), ratio.
     Structures: list, or, set, "()", "[]", "(]", "[)", row, column, cup, cap, setminus,
         relation (signs, *terms).

@@ -16,7 +16,10 @@ _TABLE = """
     ms millisecond, us, ns, min minute 分钟, h hr hour 小时, day 天, week 周, month, yr year 年, N newton, kN,
     J joule, kJ, cal calorie, kcal, eV, keV, MeV, W watt, kW, MW, mW, kWh, V volt, mV, kV, A amp ampere, mA,
     ohm, Hz hertz, kHz, MHz, GHz, Pa pascal, kPa, MPa, atm, mol mole, M molar, K kelvin, C celsius centigrade,
-    F fahrenheit, uF, rad radian, dollar usd $, cent ¢, euro eur €, yuan 元 ¥, KB, MB, GB
+    F fahrenheit, uF, rad radian, dollar usd $, cent ¢, euro eur €, yuan 元 ¥, KB, MB, GB,
+    T tesla, mT, uT, mH, pF, nF, mC, uC, nC, uA, uV, kohm, Mohm, MJ, mJ, GW, Wh, GeV, TeV, erg, dyn dyne, dB,
+    GPa, mmHg, psi, bar, torr, mmol, umol, mM, uM, uL, ppm, rpm, amu, pm, Å angstrom,
+    AU, pc parsec, kpc, Mpc, ly
 """
 _SYMBOLS = {name: names.split()[0] for names in _TABLE.split(",") for name in names.split()}
 _COMPOUNDS = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "cc": "cm^3", "平方": "square ", "立方": "cubic "}
@@ -27,7 +30,7 @@ _NO_UNIT = re.compile(
     rf"(?:{GRAMMAR}|{PART}|(?:{FUNCTION}|pi)[xyz]?|{'|'.join(SCALES)}|abcd?|xyz|below|above|root|power)s?"
     r"|.*(?:[或不非到至万亿半]|以[上下]|分之).*"
 )
-_PIECE = re.compile(rf"(/|\bper\b|每)|([A-Za-z]+|[{HAN}]+|[$€£¥¢])(?:\.?\s*\^\s*\{{?\s*(-?\d))?")
+_PIECE = re.compile(rf"(/|\bper\b|每)|([A-Za-z]+|[{HAN}]+|[$€£¥¢Å])(?:\.?\s*\^\s*\{{?\s*(-?\d))?")
 
 
 class Unit(NamedTuple):
@@ -55,7 +58,7 @@ _FACTORS = {
 def read_unit(text: str, nouns_allowed: bool = True) -> Unit | None:
     """None if the text is something else, such as variables or the rest of a sentence."""
     text = re.sub(r"\b(?:mph|km?ph|cc)\b|[平立]方", lambda name: _COMPOUNDS[name[0]], text)
-    text = re.sub(r"\s(?:of|in)\s+[a-z]{3}[a-z\s]*$", "", text)  # 5 kg of rice
+    text = re.sub(r"\s(?:of|in|to)\s+[a-z]{3}[a-z\s]*$", "", text)  # 5 kg of rice
     powers: Counter[str] = Counter()
     nouns, sign, power = set(), 1, 1
     for per, word, exponent in _PIECE.findall(text):
