@@ -52,4 +52,10 @@ def _add(parts: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
     reason = "; ".join(
         f"{name} = {value:g} ({parts[name].reason})".removesuffix(" ()") for name, value in values.items()
     )
-    return Score.of(sum(weights[name] * value for name, value in values.items()), reason, parts)
+    return Score.of(_total([weights[name] * value for name, value in values.items()]), reason, parts)
+
+
+def _total(terms: Sequence[float]) -> float:
+    """Terms that cancel give exactly 0, or Normalize would scale their rounding error up to an advantage."""
+    total = sum(terms)
+    return 0.0 if abs(total) < 1e-15 * max(map(abs, terms)) else total

@@ -17,14 +17,15 @@ class ColumnReader:
 
     named: Collection[str] = ()  # the `reference_column` settings in the tree
     required: bool = False  # some reward needs a reference and names no column
+    routed: Collection[str] = ()  # the columns that a Route reads
 
     def sample(
         self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
     ) -> Sample:
         """`source` is the reference's column, if the caller knows it."""
         source = source or self._reference_column(columns)
-        # A named column also stays in `info`, where the reward that named it looks.
-        taken = ("group",) if source in self.named else ("group", source)
+        # A column that a reward names also stays in `info`, where that reward looks.
+        taken = [key for key in ("group", source) if key not in self.named and key not in self.routed]
         info = {key: value for key, value in columns.items() if key not in taken}
         return Sample(prompt, completion, columns[source] if source else None, columns.get("group"), info)
 

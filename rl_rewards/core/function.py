@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rl_rewards.core.loop import as_ordinary, in_thread
+from rl_rewards.core.loop import as_ordinary, cancels_this_task, in_thread
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -66,9 +66,9 @@ class FunctionReward(Reward):
         try:
             result = self.function(sample) if is_async else await in_thread(self.function, sample)
             return Score.of(await result if inspect.isawaitable(result) else result)
-        except Exception as error:
-            return Score.failed(error)
-        except SystemExit as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if cancels_this_task(error):
+                raise
             return Score.failed(as_ordinary(error))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -81,24 +81,25 @@ class Worker:
         threading.Thread(target=self._serve, name="rl-rewards-worker", daemon=True).start()
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        # An error travels as a result: asyncio would swap a TimeoutError for a new one with no traceback.
+        future: concurrent.futures.Future[tuple[Any, Exception | None]] = concurrent.futures.Future()
         context = contextvars.copy_context()
 
         def job() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(context.run(function, *args))
-                except (StopIteration, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
-                    # Raised as they are, these would stall the waiting task or stop the shared loop.
-                    future.set_exception(as_ordinary(error))
+                    future.set_result((context.run(function, *args), None))
                 except BaseException as error:
-                    future.set_exception(error)
+                    future.set_result((None, as_ordinary(error)))
 
         with self._stopping:
             if self._stopped:
                 raise RewardError("the reward was closed during the call")
             self._jobs.put(job)
-        return await asyncio.wrap_future(future)
+        result, error = await asyncio.wrap_future(future)
+        if error is not None:
+            raise error
+        return result
 
     def stop(self) -> None:
         """End the thread after the jobs it already has."""
@@ -113,10 +114,18 @@ class Worker:
 
 
 def as_ordinary(error: BaseException) -> Exception:
-    """Wrap an exception that asyncio would take for a signal of its own."""
+    """The error, wrapped if asyncio would take it for a signal of its own and stall or stop the loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
     wrapper = RuntimeError(f"the code raised {error!r}")
     wrapper.__cause__ = error
     return wrapper
+
+
+def cancels_this_task(error: BaseException) -> bool:
+    """False for a CancelledError that only leaked from something awaited. Python 3.10 cannot tell."""
+    requests = getattr(asyncio.current_task(), "cancelling", lambda: 1)
+    return isinstance(error, asyncio.CancelledError) and requests() > 0
 
 
 def _loop(depth: int) -> asyncio.AbstractEventLoop:

@@ -1,5 +1,6 @@
 """The one interface: samples in, one score each out."""
 
+import asyncio
 import atexit
 import dataclasses
 import os
@@ -16,8 +17,8 @@ from pydantic_core import CoreSchema, core_schema
 from typing_extensions import Self
 
 from rl_rewards.core.columns import ColumnReader
-from rl_rewards.core.errors import FatalError, UsageError, describe, excerpt
-from rl_rewards.core.loop import as_ordinary, in_thread, run_async, run_sync
+from rl_rewards.core.errors import FatalError, RewardError, UsageError, describe, excerpt
+from rl_rewards.core.loop import as_ordinary, cancels_this_task, in_thread, run_async, run_sync
 from rl_rewards.core.outcomes import Outcome, has_skips, outcome, refuse_partial_skips
 from rl_rewards.core.ranks import with_ranks
 from rl_rewards.core.sample import Sample, Text
@@ -151,7 +152,8 @@ class Reward(ABC):
 
     def _column_reader(self) -> ColumnReader:
         named = dict.fromkeys(node.reference_column for node in self._walk() if node.reference_column)
-        return ColumnReader(tuple(named), self._needs_reference and not self.reference_column)
+        required = self._needs_reference and not self.reference_column
+        return ColumnReader(tuple(named), required, self._route_columns)
 
     def _outcomes(self, samples: Sequence[Sample], scores: Sequence[Score]) -> list[Outcome]:
         columns = self._route_columns
@@ -166,17 +168,18 @@ class Reward(ABC):
         if column := self.reference_column:
             samples = [dataclasses.replace(s, reference=s.info.get(column, s.reference)) for s in samples]
         try:
-            results = list(await self.evaluate(samples))
-        except FatalError:
-            raise
-        except (Exception, SystemExit) as error:
-            return [Score.failed(error if isinstance(error, Exception) else as_ordinary(error))] * len(
-                samples
-            )
-        if len(results) != len(samples):
-            problem = f"'{self.__name__}' returned {len(results)} scores for {len(samples)} samples"
-            return [Score.failed(problem)] * len(samples)
-        return [Score.of(result) for result in results]
+            return self._as_scores(await self.evaluate(samples), len(samples))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, FatalError) or cancels_this_task(error):
+                raise
+            return [Score.failed(as_ordinary(error))] * len(samples)
+
+    def _as_scores(self, results: Any, count: int) -> list[Score]:
+        if isinstance(results, Mapping | set) or not isinstance(results, Iterable):
+            raise RewardError(f"'{self.__name__}' returned {excerpt(results, 80)}, not a list of scores")
+        if len(scores := [Score.of(result) for result in results]) != count:
+            raise RewardError(f"'{self.__name__}' returned {len(scores)} scores for {count} samples")
+        return scores
 
     async def _score_locally(self, samples: Sequence[Sample]) -> list[Score]:
         async with with_ranks(join=False):

@@ -27,6 +27,8 @@ class Score:
     def __post_init__(self) -> None:
         if self.status not in STATUSES:
             raise ValueError(f"a score's status is one of {', '.join(STATUSES)}, not {self.status!r}")
+        if self.parts != {} and not _are_parts(self.parts):
+            raise ValueError(f"a score's parts map names to Scores, but got {excerpt(self.parts, 80)}")
         if self.status != "ok":
             if self.value is not None:
                 raise ValueError(f"a {self.status} score has no value, but got {self.value!r}")
@@ -65,6 +67,12 @@ class Score:
     def from_dict(cls, data: Mapping[str, Any]) -> "Score":
         parts = {name: cls.from_dict(part) for name, part in data.get("parts", {}).items()}
         return cls(data["score"], data["status"], data.get("reason", ""), parts)
+
+
+def _are_parts(parts: object) -> bool:
+    return isinstance(parts, Mapping) and all(
+        isinstance(name, str) and isinstance(part, Score) for name, part in parts.items()
+    )
 
 
 def strongest(statuses: Iterable[Status]) -> Status:

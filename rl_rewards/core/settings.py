@@ -57,6 +57,10 @@ def _validate(cls: Any, key: str, value: Any) -> Any:
         return _adapter(cls, key).validate_python((value,))[0]
     except ValidationError as error:
         # The value is left out, and so is the chained error that shows it: it may be a secret.
-        problems = dict.fromkeys(item["msg"].removeprefix("Value error, ") for item in error.errors())
+        # Of a union's complaints, the deepest are from the member that was meant.
+        place = max((item["loc"] for item in error.errors()), key=len)
+        deepest = (item["msg"] for item in error.errors() if len(item["loc"]) == len(place))
+        problems = dict.fromkeys(message.removeprefix("Value error, ") for message in deepest)
+        entry = f" for '{place[-1]}'" if isinstance(value, dict) and place[-1] in value and place[1:] else ""
         hint = ". A function becomes one with as_reward." if any("of Reward" in p for p in problems) else ""
-        raise UsageError(f"{cls.__name__}: bad '{key}': {'; or '.join(problems)}{hint}") from None
+        raise UsageError(f"{cls.__name__}: bad '{key}'{entry}: {'; or '.join(problems)}{hint}") from None

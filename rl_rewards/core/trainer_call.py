@@ -60,7 +60,8 @@ def _samples(
 ) -> list[Sample]:
     if isinstance(prompts, str) or isinstance(completions, str):
         raise UsageError("prompts and completions must be lists, with one entry a sample")
-    per_sample = {key: values for key, values in columns.items() if _is_column(values)}
+    # As lists, because a pandas Series is indexed by its labels, not by position.
+    per_sample = {key: list(values) for key, values in columns.items() if _is_column(values)}
     for key, values in {"prompts": prompts, **per_sample}.items():
         if len(values) != len(completions):
             raise UsageError(f"'{key}' has {len(values)} entries for {len(completions)} completions")

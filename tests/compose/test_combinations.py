@@ -149,3 +149,9 @@ def test_tolerate_allows_its_share_of_the_last_thousand_samples(caplog):
 def test_a_burst_inside_one_large_batch_is_noticed():
     with pytest.raises(RewardError, match="max_rate"):
         Tolerate(number).score(samples(*["boom"] * 51, *["1"] * 2000))
+
+
+def test_parts_that_cancel_leave_a_flat_group():
+    reward = Sum({"a": number, "b": number, "c": number}, weights=[0.1, 0.2, -0.3])
+    assert values(Normalize(reward), samples("1", "0")) == [0, 0]
+    assert values(Normalize(Sum([number])), samples("1e-30", "2e-30", "3e-30")) == pytest.approx([-1, 0, 1])

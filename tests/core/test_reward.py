@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import multiprocessing
 import pickle
 import signal
@@ -57,7 +58,10 @@ def test_a_forked_child_can_score():
     assert child.exitcode == 3
 
 
-@pytest.mark.parametrize("results", [[1.0], [1.0, 2.0, 3.0], None, [float("nan")] * 2, [float("inf")] * 2])
+@pytest.mark.parametrize(
+    "results",
+    [[1.0], [1.0, 2.0, 3.0], None, {0: 5.0, 1: 7.0}, {1.0, 2.0}, [float("nan")] * 2, [float("inf")] * 2],
+)
 def test_nan_infinity_or_a_wrong_count_is_a_failure(results):
     class Broken(Reward):
         async def evaluate(self, samples):
@@ -79,16 +83,31 @@ def test_an_exception_arrives_with_its_traceback_and_sample():
     assert "return 1 / len(text.strip())" in "".join(traceback.format_exception(raised.value))
 
 
-@pytest.mark.parametrize("error", [SystemExit(0), StopIteration(), TimeoutError("mine")])
+SPECIAL = [SystemExit, StopIteration, TimeoutError, concurrent.futures.CancelledError]
+
+
+@pytest.mark.parametrize("error", SPECIAL + [asyncio.CancelledError] * (sys.version_info >= (3, 11)))
 def test_exceptions_that_asyncio_treats_specially_are_failures_too(error):
     def plain(sample):
-        raise error
+        raise error("mine")
 
     async def asynchronous(sample):
-        raise error
+        raise error("mine")
 
     for reward in (as_reward(plain), as_reward(asynchronous), Slow(plain)):
-        assert reward.score(samples("a"))[0].status == "failed"
+        (score,) = reward.score(samples("a"))
+        assert score.status == "failed"
+        assert 'raise error("mine")' in "".join(traceback.format_exception(score.error))
+
+
+def test_parts_that_are_not_scores_fail_where_they_are_made():
+    (score,) = as_reward(lambda sample: Score(1, parts={"style": 0.5})).score(samples("a"))
+    assert score.status == "failed" and "map names to Scores" in score.reason
+
+
+def test_a_bad_entry_of_a_setting_is_named():
+    with pytest.raises(RewardError, match=r"bad 'weights' for 'b': [^;]*finite number$"):
+        Sum({"a": number, "b": number}, weights={"a": 1, "b": float("nan")})
 
 
 def test_a_stuck_function_fails_only_its_own_sample():

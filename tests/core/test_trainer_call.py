@@ -2,9 +2,10 @@ import math
 import warnings
 from types import SimpleNamespace
 
+import pandas
 import pytest
 
-from rl_rewards import Cascade, RewardError, Sample, Sum, Tolerate, Verifier
+from rl_rewards import Cascade, RewardError, Route, Sample, Sum, Tolerate, Verifier
 from tests.support.rewards import Slow, characters, number
 
 
@@ -41,6 +42,17 @@ def test_reference_column_applies_to_its_own_branch():
 def test_a_reward_that_may_not_need_the_reference_is_warned_of_several():
     with pytest.warns(UserWarning, match="several columns"):
         assert characters(prompts=["p"], completions=["ab"], answer=["4"], label=["x"]) == [2]
+
+
+def test_a_shuffled_data_frames_columns_stay_in_line():
+    rows = pandas.DataFrame({"prompt": ["p", "q"], "completion": ["1", "2"], "answer": ["1", "2"]})[::-1]
+    assert Verifier()(prompts=rows.prompt, completions=rows.completion, answer=rows.answer) == [1, 1]
+
+
+@pytest.mark.parametrize("column", ["group", "label"])
+def test_a_route_can_read_a_column_that_has_another_role(column):
+    reward = Route(column, {"a": number, "b": characters})
+    assert reward(prompts=["p", "q"], completions=["70", "70"], **{column: ["a", "b"]}) == [70, 2]
 
 
 def test_columns_must_be_as_long_as_the_batch():
