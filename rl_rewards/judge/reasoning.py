@@ -17,9 +17,8 @@ _ANNOUNCED = re.compile(
     r"(\b(verdict|judge?ment|rating|score|grade)( is\b|\W*:)|^\W*(final )?answer\W*:)\W*\Z",
     re.IGNORECASE | re.MULTILINE,
 )
-_NOT_A_VERDICT = re.compile(
-    r"(/|\b(of|or|not|not a) |\d[.,-])[\s\"'*]*$", re.IGNORECASE
-)  # "4/5", "yes or no"
+# What comes before the last label of "4/5" or "yes or no".
+_NOT_A_VERDICT = re.compile(r"(/|\b(of|or|not|not a) |\d[.,-])[\s\"'*]*$", re.IGNORECASE)
 
 
 def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:

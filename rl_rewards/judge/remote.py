@@ -119,7 +119,7 @@ class RemoteJudge:
         if reason:
             body.pop("chat_template_kwargs", None)
         body = {key: value for key, value in (body | dict(self._extra_body)).items() if value is not None}
-        return Request(ROUTE, body, _parse, (1 << 20) + BYTES_A_TOKEN * max_tokens)
+        return Request(ROUTE, body, _parse, BYTES_A_TOKEN * max_tokens)
 
     def _reading(self, token: _Token) -> Reading:
         measured = [(text, logprob) for text, logprob in token.alternatives if logprob > SENTINEL]

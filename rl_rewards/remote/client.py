@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5.0
 BAD_REPLY_TRIES = 5
+REPLY_BYTES = 1 << 20
 WARNING_INTERVAL_SECONDS = 30
 
 
@@ -34,7 +35,7 @@ class Request(Generic[T]):
     route: str
     body: Any  # None for a GET
     read: Callable[[Any], T]
-    max_reply_bytes: int = 1 << 20
+    extra_reply_bytes: int = 0  # beyond REPLY_BYTES
     tries: float = math.inf  # on faults that the request itself may have caused
 
 
@@ -108,7 +109,8 @@ class Client:
         sent_at = time.monotonic()
         replica.in_flight += 1
         try:
-            result = self._read(request, await self.transport.send(url, body, request.max_reply_bytes))
+            reply = await self.transport.send(url, body, REPLY_BYTES + request.extra_reply_bytes)
+            result = self._read(request, reply)
         except Fault as fault:
             fault.args = (f"{public(url)}: {fault}",)
             if fault.transient and not isinstance(fault, BadReply):

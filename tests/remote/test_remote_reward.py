@@ -154,6 +154,13 @@ def test_native_sends_whole_samples_and_returns_whole_scores(serve):
     }
 
 
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/get_reward"])
+def test_native_finds_its_route_from_any_url_of_our_server(serve, path):
+    server = serve(lambda seen: {"scores": [Score(1).to_dict() for _ in seen.body["samples"]]})
+    score(server, BATCH[:1], path, protocol="native")
+    assert {seen.path for seen in server.seen} == {"/v1/rewards"}
+
+
 @pytest.mark.parametrize(("whole_batch", "sizes"), [(True, [0, 40]), (False, [0, 4, 16])])
 def test_native_asks_whether_the_server_needs_the_whole_batch(serve, whole_batch, sizes):
     def answer(seen):

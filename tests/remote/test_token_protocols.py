@@ -80,6 +80,12 @@ def test_a_bad_result_fails(serve, tiny, result, cause):
     assert cause in failure.reason
 
 
+def test_a_model_listed_without_its_root_is_found_by_its_name(serve, tiny):
+    models = {"/v1/models": {"data": [{"id": str(tiny.path)}]}}
+    server = serve(lambda _: {"data": [{"index": 0, "probs": [-2.5]}]}, models)
+    assert score(server.url, "vllm", BATCH[:1])[0].value == -2.5
+
+
 def test_a_model_that_is_only_on_the_server_must_be_named(serve, tmp_path):
     server = serve(lambda _: error(400), {"/v1/models": {"data": [{"root": str(tmp_path / "elsewhere")}]}})
     with pytest.raises(UsageError, match="set model to"):

@@ -22,7 +22,7 @@ class Native(Protocol):
 
     @staticmethod
     def base_url(url: URL) -> URL:
-        return without_route(url, ROUTE, "/v1")
+        return without_route(url, ROUTE, "/v1", "/get_reward")
 
     def encode(self, sample: Sample) -> Any:
         return json.loads(json_line(vars(sample)))
@@ -31,7 +31,7 @@ class Native(Protocol):
         def read(reply: Any) -> list[Score]:
             return [_score(data) for data in one_each(reply["scores"], len(items))]
 
-        return Request(ROUTE, {"samples": items}, read, (1 << 20) + BYTES_A_SCORE * len(items))
+        return Request(ROUTE, {"samples": items}, read, BYTES_A_SCORE * len(items))
 
     async def prepare(self, client: Client, began: float) -> None:
         if self.whole_batch is None:

@@ -51,7 +51,7 @@ class OpenRLHF(Protocol):
 
         queries, prompts, labels = zip(*items, strict=True)
         body = {"query": queries, "prompts": prompts, "labels": labels}
-        return Request("", body, read, (1 << 20) + BYTES_A_SCORE * len(items))
+        return Request("", body, read, BYTES_A_SCORE * len(items))
 
     def _texts(self, sample: Sample) -> tuple[str, str]:
         """The query and its prompt, as OpenRLHF would have decoded them."""

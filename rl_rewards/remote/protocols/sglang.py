@@ -34,4 +34,4 @@ class SGLang(TokenIdProtocol):
             ]
 
         body = {"input_ids": [item["ids"] for item in items]}
-        return Request("/classify", body, read, (1 << 20) + BYTES_A_SCORE * len(items))
+        return Request("/classify", body, read, BYTES_A_SCORE * len(items))

@@ -21,7 +21,11 @@ class Vllm(TokenIdProtocol):
         return without_route(url, "/classify", "/pooling", "/v1")
 
     def served_model(self) -> Request[str]:
-        return Request("/v1/models", None, lambda reply: str(reply["data"][0]["root"]))
+        def read(reply: Any) -> str:
+            model = reply["data"][0]
+            return str(model.get("root") or model["id"])  # a gateway may pass on only the name
+
+        return Request("/v1/models", None, read)
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
         pooling = self.family.name in POOLING_FAMILIES
@@ -41,7 +45,7 @@ class Vllm(TokenIdProtocol):
             "use_activation": False,
             "add_special_tokens": False,
         }
-        limit = (1 << 20) + BYTES_A_TOKEN * sum(len(item["ids"]) for item in items)
+        limit = BYTES_A_TOKEN * sum(len(item["ids"]) for item in items)
         if pooling:
             return Request("/pooling", body | {"task": "token_classify"}, read, limit)
         return Request("/classify", body, read, limit)
