@@ -53,9 +53,8 @@ def _refuse_sizes(node: Normalize, sizes: Iterable[int]) -> None:
     for size in sizes:
         if size < 2 or size % (group_size or 1):
             whole = f"groups of {group_size}" if group_size else "groups"
-            found = f"only {size} sample{'s' * (size > 1)}" + " in a row for one prompt" * (
-                node.by == "group"
-            )
+            place = " in a row for one prompt" if node.by == "group" else ""
+            found = f"only {size} sample{'s' * (size > 1)}{place}"
             raise UsageError(
                 f"Normalize needs whole {whole} in one request, but this one has {found}. From 0.9.1 on, "
                 "OpenRLHF sends one sample a request: remove Normalize and use the trainer's own group "

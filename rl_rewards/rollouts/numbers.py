@@ -37,9 +37,8 @@ class Numbers:
         missing = [position for position, value in enumerate(values) if value is None]
         if missing:
             first = min(missing, key=lambda position: scores[position].status != "failed")
-            raise RewardError(self._explain(samples[first], scores[first], len(missing))) from scores[
-                first
-            ].error
+            message = self._explain(samples[first], scores[first], len(missing))
+            raise RewardError(message) from scores[first].error
         return [value for value in values if value is not None]
 
     def parts(self, scores: Sequence[Score]) -> dict[str, list[float]]:
@@ -57,9 +56,9 @@ class Numbers:
 
     def _for_filtering(self, score: Score, reward: float) -> float:
         raw = reward if score.value is None else _before_normalizing(self._reward, score)
-        return (
-            raw if self._scores_from is None else _value(dict(walk_parts(score)).get(self._scores_from), raw)
-        )
+        if self._scores_from is None:
+            return raw
+        return _value(dict(walk_parts(score)).get(self._scores_from), raw)
 
     def _explain(self, sample: Sample, score: Score, count: int) -> str:
         fix = (

@@ -1,10 +1,10 @@
 """The HTTP side of the service: routes, limits and status codes."""
 
 import asyncio
-import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -18,7 +18,6 @@ from rl_rewards.server.service import Refusal, Service
 
 logger = logging.getLogger(__name__)
 
-_METHODS = {"/get_reward": "POST", "/v1/rewards": "POST", "/health": "GET", "/metrics": "GET"}
 _BODIES_HELD = 8  # all open requests together may hold this many bodies of the largest size
 _REPEAT_SECONDS = 10  # a thousand requests that fail alike are one line in the log
 _NO_TOKEN = "the token is missing or wrong. Add ?token=... to the URL, or send Authorization: Bearer ..."
@@ -35,15 +34,11 @@ class Routes:
         self._logged: dict[str, float] = {}
 
     def application(self) -> web.Application:
+        answers = {"/get_reward": self._service.get_reward, "/v1/rewards": self._service.rewards}
+        routes = [web.post(path, partial(self._post, path, answer)) for path, answer in answers.items()]
+        routes += [web.get("/health", self._health), web.get("/metrics", self._metrics)]
         app = web.Application()
-        for path, answer in {
-            "/get_reward": self._service.get_reward,
-            "/v1/rewards": self._service.rewards,
-        }.items():
-            app.router.add_post(path, functools.partial(self._post, path, answer))
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", self._metrics)
-        app.router.add_route("*", "/{path:.*}", self._unknown)
+        app.add_routes([*routes, web.route("*", "/{path:.*}", partial(self._unknown, routes))])
         return app
 
     async def drain(self) -> None:
@@ -61,10 +56,11 @@ class Routes:
             return self._error("/metrics", 401, _NO_TOKEN)
         return web.Response(body=self._service.metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    async def _unknown(self, request: web.Request) -> web.Response:
+    async def _unknown(self, routes: list[web.RouteDef], request: web.Request) -> web.Response:
         """The path is not logged, since it may hold a misplaced token."""
-        routes = ", ".join(f"{method} {path}" for path, method in _METHODS.items())
-        return self._error("An unknown route", 405 if request.path in _METHODS else 404, f"use {routes}")
+        code = 405 if any(route.path == request.path for route in routes) else 404
+        known = ", ".join(f"{route.method} {route.path}" for route in routes)
+        return self._error("The server", code, f"no such route. Use one of {known}")
 
     async def _post(self, route: str, answer: Answer, request: web.Request) -> web.Response:
         started = time.perf_counter()

@@ -34,9 +34,8 @@ def verl_compute_score(
         extra_info: Mapping[str, Any] | None = None,
         **_: Any,
     ) -> dict[str, float]:
-        info = {key: _plain(value) for key, value in (extra_info or {}).items()} | {
-            "data_source": data_source
-        }
+        info = {key: _plain(value) for key, value in (extra_info or {}).items()}
+        info["data_source"] = data_source
         prompt = info.pop("prompt", None)
         if prompt is None and needs_prompt:
             raise UsageError(
