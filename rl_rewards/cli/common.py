@@ -25,7 +25,9 @@ Input = Annotated[
         metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV or Parquet; - is standard input."
     ),
 ]
-PromptColumn = Annotated[str | None, typer.Option(help="The prompt's column, if it is not 'prompt'.")]
+PromptColumn = Annotated[
+    str | None, typer.Option(help="The prompt's column, if it is not 'prompt'; '' for none.")
+]
 CompletionColumn = Annotated[
     str | None, typer.Option(help="The column of the completion, or of a list of them.")
 ]

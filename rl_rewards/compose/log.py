@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +20,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 
 LOG_VERSION = 1
+LINE_START = '{"log_version"'
 
 _writing = threading.Lock()  # two Logs in one process can share a file
 
@@ -75,6 +76,12 @@ class Log(Wrapper):
     def _base_path(self) -> Path:
         path = self.path.expanduser()
         return path / "rewards.jsonl" if path.is_dir() else path
+
+
+def check_log_version(record: Mapping[str, Any]) -> None:
+    version = record["log_version"]
+    if str(version) != str(LOG_VERSION):
+        raise UsageError(f"the log has format version {version!r}. Upgrade rl-rewards to read it.")
 
 
 def _record(sample: Sample, score: Score) -> dict[str, Any]:

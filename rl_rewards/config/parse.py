@@ -9,13 +9,18 @@ from typing import Any
 import yaml
 
 from rl_rewards.core.errors import UsageError
-from rl_rewards.files.encoding import open_text
+from rl_rewards.files.encoding import NOT_UTF8, UNDECODED, open_text
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 
 _TAG = "tag:yaml.org,2002:"
+# Slips that the parser trips over only on a later line.
+_PASTED = {
+    "(^ *|:)\xa0": "has a no-break space: type a plain one",
+    r"^[ \t]*(//|/\*)": "looks like a comment: start it with #",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -49,9 +54,8 @@ def parse_config(path: Path) -> Any:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise UsageError(f"{path} is over {MAX_CHARACTERS:,} characters. Is it data rather than a config?")
-    if bad := re.search("[\udc80-\udcff]", text):
-        line = text.count("\n", 0, bad.start()) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.")
+    if bad := UNDECODED.search(text):
+        raise UsageError(f"{path}, line {_line_at(text, bad.start())}: {NOT_UTF8}")
     try:
         data = _parse(text)
     except RecursionError:
@@ -86,7 +90,18 @@ def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
     at = error.problem_mark.index if error.problem_mark else 0
     if text[at : at + 1] == "\t":
         return ". Indent with spaces, not tabs."
-    return '. Inside { } or [ ], put quotes round "${VARIABLE}".' if text[at - 1 : at + 1] == "${" else ""
+    if text.startswith("```", at):
+        return ". Remove the lines of ``` round the config."
+    if text[at - 1 : at + 1] == "${":
+        return '. Inside { } or [ ], put quotes round "${VARIABLE}".'
+    for pattern, advice in _PASTED.items():
+        if found := re.search(pattern, text[:at], re.MULTILINE):
+            return f". Line {_line_at(text, found.start())} {advice}."
+    return ""
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _check_size(data: Any, path: Path) -> None:

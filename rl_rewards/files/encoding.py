@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import sys
 from pathlib import Path
 from typing import IO, TextIO, cast
@@ -10,6 +11,8 @@ from typing import IO, TextIO, cast
 from rl_rewards.core.errors import UsageError
 
 STANDARD_INPUT = "-"
+UNDECODED = re.compile("[\udc80-\udcff]")
+NOT_UTF8 = "this is not UTF-8. Save the file as UTF-8."
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

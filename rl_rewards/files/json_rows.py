@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.compose.log import LINE_START
+from rl_rewards.core.errors import UsageError, excerpt
 from rl_rewards.files.row import MAX_ROW_CHARACTERS, Row, refuse_undecoded
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,6 @@ MAX_DEPTH = 100
 _CHUNK = 1 << 16
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with `cat` keep their byte-order marks
 _FIRST_INSIDE = re.compile(r"\[\s*(\S)")
-_LOG_LINE = '{"log_version"'
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -87,25 +87,25 @@ class _Cursor:
             and _too_deep(value)
         ):
             raise row.error(f"nested more than {MAX_DEPTH} levels deep")
-        self._in_log = source.startswith(_LOG_LINE)
+        self._in_log = source.startswith(LINE_START)
         self.move_to(end)
         return row
 
     def _skip_cut_log_line(self, error: json.JSONDecodeError) -> None:
         line = self.text[self.at :].partition("\n")[0]
-        if not (line.startswith(_LOG_LINE) or (self._in_log and _LOG_LINE.startswith(line))):
-            down = self.text.count("\n", self.at, error.pos)
-            column = error.colno
-            where = (
-                f"line {self._line + down}, column {column}"
-                if down
-                else f"character {error.pos - self.at + 1}"
-            )
-            raise UsageError(
-                f"{self.place}: not valid JSON: {error.msg.removesuffix(' at')} at {where}"
-            ) from None
-        logger.warning("%s: leaving out a log line that was cut short.", self.place)
+        if (next_row := line.find(LINE_START, 1)) > 0:  # `cat` put the next file right behind it
+            line = line[:next_row]
+        if not (line.startswith(LINE_START) or (self._in_log and LINE_START.startswith(line))):
+            raise UsageError(f"{self.place}: not valid JSON: {self._describe(error)}") from None
+        logger.warning("%s: leaving out a log line that was cut short or damaged.", self.place)
         self.move_to(self.at + len(line))
+
+    def _describe(self, error: json.JSONDecodeError) -> str:
+        where = f"character {error.pos - self.at + 1}"
+        if down := self.text.count("\n", self.at, error.pos):
+            where = f"line {self._line + down}, column {error.colno}"
+        found = self.text[error.pos : error.pos + 30].partition("\n")[0].rstrip("\r")
+        return f"{error.msg.removesuffix(' at')} at {where}" + (f": {excerpt(found)}" if found else "")
 
     def _read_more(self) -> bool:
         pending = len(self.text) - self.at

@@ -1,14 +1,12 @@
 """One record of an input file."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from rl_rewards.core.errors import UsageError
+from rl_rewards.files.encoding import NOT_UTF8, UNDECODED
 
 MAX_ROW_CHARACTERS = 64_000_000
-
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -22,5 +20,5 @@ class Row:
 
 
 def refuse_undecoded(text: str, place: str) -> None:
-    if not text.isascii() and _UNDECODED.search(text):
-        raise UsageError(f"{place}: this is not UTF-8. Save the file as UTF-8.")
+    if not text.isascii() and UNDECODED.search(text):
+        raise UsageError(f"{place}: {NOT_UTF8}")

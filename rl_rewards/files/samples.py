@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl_rewards.compose.log import LOG_VERSION
+from rl_rewards.compose.log import check_log_version
 from rl_rewards.core.columns import REFERENCE_COLUMNS
 from rl_rewards.core.errors import UsageError, excerpt, suggest
 from rl_rewards.core.reward import Reward
@@ -25,7 +25,10 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
 
 @dataclass(frozen=True)
 class Columns:
-    """The file's own names for the columns, where they differ. A dot reaches into an object."""
+    """The file's own names for the columns, where they differ. A dot reaches into an object.
+
+    A `prompt` of "" says that the file has none.
+    """
 
     prompt: str | None = None
     completion: str | None = None
@@ -74,15 +77,15 @@ class _SampleReader:
         known = (*_TEXTS, "group", *self._references, *reward._route_columns, *given, *self._renamed.values())
         self._spellings = {name.lower(): name for name in known}
         self.headings = {name.lower() for name in (*_TEXTS, *self._renamed.values())}
-        self._optional: dict[str, None] = {}
+        self._defaults: dict[str, Any] = {"prompt": ""} if columns.prompt == "" else {}
 
     def learn_columns(self, rows: list[Row]) -> None:
         """In JSON, a row with no reference may leave the key out. That is no error if other rows have it."""
         present = {self._spelling(key) for row in rows for key in row.data}
         wanted = (*self._reader.named, self._renamed.get("reference", "").partition(".")[0])
-        self._optional = dict.fromkeys(present.intersection(wanted))
+        self._defaults |= dict.fromkeys(present.intersection(wanted))
         if len(usual := present.intersection(REFERENCE_COLUMNS)) == 1:
-            self._optional |= dict.fromkeys(usual)
+            self._defaults |= dict.fromkeys(usual)
 
     def item(self, row: Row) -> Item:
         logged = "log_version" in row.data
@@ -123,7 +126,7 @@ class _SampleReader:
             raise UsageError(
                 f"two columns differ only in letter case or spaces: {', '.join(raw)}. Rename one."
             )
-        data = self._optional | data
+        data = self._defaults | data
         if not self._renamed:
             return data
         found = {role: _look_up(data, name, role) for role, name in self._renamed.items()}
@@ -151,13 +154,11 @@ class _SampleReader:
 
 
 def _logged_columns(record: dict[str, Any]) -> dict[str, Any]:
-    if record["log_version"] != LOG_VERSION:
-        raise UsageError(
-            f"the log has format version {record['log_version']}. Upgrade rl-rewards to read it."
-        )
-    return record.get("info", {}) | {
-        key: record.get(key) for key in ("prompt", "completion", "reference", "group")
-    }
+    check_log_version(record)
+    info = record.get("info") or {}
+    if not isinstance(info, dict):
+        raise UsageError(f"a log's 'info' is an object, not {excerpt(info, 80)}")
+    return info | {key: record.get(key) for key in ("prompt", "completion", "reference", "group")}
 
 
 def _look_up(data: Mapping[str, Any], name: str, role: str) -> Any:
@@ -176,7 +177,10 @@ def _look_up(data: Mapping[str, Any], name: str, role: str) -> Any:
 def _missing(role: str, data: Mapping[str, Any]) -> UsageError:
     if data.get(role, "") is None:
         return UsageError(f"the {role} is null")
-    return UsageError(f"no '{role}' column among {excerpt(list(data))}. Name yours with --{role}-column.")
+    option = f"--{role}-column" + (
+        ", or pass --prompt-column '' if there is none" if role == "prompt" else ""
+    )
+    return UsageError(f"no '{role}' column among {excerpt(list(data))}. Name yours with {option}.")
 
 
 def _text(value: Any) -> Any:

@@ -9,13 +9,12 @@ from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_rewards.compose.log import LOG_VERSION
+from rl_rewards.compose.log import LINE_START, check_log_version
 from rl_rewards.core.errors import UsageError
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.files.encoding import open_text
 
-_START = '{"log_version"'
 _PROCESS = r"(\.rank\d+)?(\.\d+|\..+-\d+)?"  # what Log adds to a file's name
 _DAMAGE = (BadGzipFile, zlib.error, UnicodeError)
 _REMEMBERED_STEPS = 100_000  # a restart goes back less far than this
@@ -81,10 +80,10 @@ class LogReader:
                 continue
             if not isinstance(row, dict) or "log_version" not in row:
                 raise _not_a_log(f"{path}, line {line_number},")
-            if row["log_version"] != LOG_VERSION:
-                raise UsageError(
-                    f"{path} has log format {row['log_version']!r}. Upgrade rl-rewards to read it."
-                )
+            try:
+                check_log_version(row)
+            except UsageError as error:
+                raise UsageError(f"{path}: {error}") from None
             seen_a_row = True
             yield line_number, row
 
@@ -111,7 +110,7 @@ def _step(value: Any) -> int | None:
 
 def _starts_like_a_row(line: str) -> bool:
     # After a power cut, a file system can leave NULs in place of what was not yet on disk.
-    return _START.startswith(line.strip("\0 \t\r\n")[: len(_START)])
+    return LINE_START.startswith(line.strip("\0 \t\r\n")[: len(LINE_START)])
 
 
 def _written_beside(path: Path) -> Iterator[Path]:
@@ -123,7 +122,7 @@ def _written_beside(path: Path) -> Iterator[Path]:
 def _is_log(path: Path) -> bool:
     try:
         with open_text(path) as file:
-            return _starts_like_a_row(file.readline(len(_START)))
+            return _starts_like_a_row(file.readline(len(LINE_START)))
     except (EOFError, *_DAMAGE):
         return True  # for the reader to say what is wrong with it
 

@@ -77,6 +77,10 @@ def test_options_map_other_and_nested_columns(read):
     assert found == [Sample("p", "a", "4", 7, info), Sample("p", "b", "4", 7, info)]
 
 
+def test_a_file_may_be_declared_to_have_no_prompts(read):
+    assert read("completion,answer\n4,4", prompt="") == [Sample("", "4", "4")]
+
+
 def test_a_row_may_leave_out_the_reference_that_others_have(read):
     assert [s.reference for s in read('{"prompt": "p", "completion": "c"}\n' + JSONL)] == [None, "0.5", "007"]
 
@@ -98,12 +102,16 @@ def test_a_log_reads_back_as_its_samples_around_lines_cut_short(read, tmp_path):
     reward = Route("task", {"math": Verifier()})
     for cut in range(1, len(line) - 1):
         assert read(line + line[:cut] + b"\n" + line + line[:cut], reward=reward) == logged * 2
+        assert read(line + line[:cut] + line + line, reward=reward) == logged * 3
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (JSONL + '\n{"prompt": "p", oops}\n' + JSONL, "line 4: not valid JSON"),
+        (JSONL + "// rows\n", "line 3: not valid JSON.*'// rows'"),
+        ('{"completion": "c", "answer": 1}', "no 'prompt' column.*--prompt-column ''"),
+        ('{"log_version": 1, "info": 5}', "line 1: a log's 'info' is an object"),
         (JSONL + '{"prompt": "cut', "line 3: not valid JSON"),
         (json.dumps(ROWS)[:-1], "ends before its closing"),
         (JSONL + '{"prompt": "p", "answer": 1}', "line 3: no 'completion' column.*--completion-column"),
