@@ -1,5 +1,6 @@
 """The command's entry point. Exit status: 0 done, 1 failed samples or findings, 2 bad usage or input."""
 
+import io
 import logging
 import sys
 import traceback
@@ -39,6 +40,8 @@ def main() -> None:
     logger.addHandler(_ToConsole())
     logger.propagate = False
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the audit quotes text that the locale may not have
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="rl-rewards")
     except RewardError as error:

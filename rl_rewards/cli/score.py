@@ -12,7 +12,7 @@ from typing import Annotated, BinaryIO
 import typer
 
 from rl_rewards.cli import common
-from rl_rewards.cli.summary import Summary, progress_bar
+from rl_rewards.cli.summary import Summary, hidden, progress_bar
 from rl_rewards.config.build import load
 from rl_rewards.core.errors import RewardError, UsageError
 from rl_rewards.core.reward import Reward
@@ -79,10 +79,12 @@ def _score_into(
         for batch in (
             _in_batches(reward, items) if whole_file is None else [_scored(reward, whole_file)[writer.rows :]]
         ):
+            with hidden(progress, writer.file):
+                for item, scores in batch:
+                    writer.write(item, scores)
+                writer.file.flush()
             for item, scores in batch:
-                writer.write(item, scores)
                 summary.add(item, scores)
-            writer.file.flush()
             progress.update(progress.task_ids[0], completed=summary.rows)
     writer.finish()
 

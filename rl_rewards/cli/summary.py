@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
@@ -22,27 +23,38 @@ class Summary:
         self.rows = 0
         self._sum = 0.0
         self._started = time.perf_counter()
-        self._first_failure: tuple[str, Sample, Score] | None = None
 
     def add(self, item: Item, scores: Sequence[Score]) -> None:
         self.rows += 1
         for sample, score in zip(item.samples, scores, strict=True):
             self.statuses[score.status] += 1
             self._sum += score.value or 0.0
-            if score.status == "failed" and not self._first_failure:
-                self._first_failure = (item.row.place, sample, score)
+            if score.status == "failed" and self.statuses["failed"] == 1:
+                _show_failure(item.row.place, sample, score)  # now, or an outage would pass for slow work
 
     def show(self) -> None:
-        if self._first_failure:
-            place, sample, score = self._first_failure
-            if score.error:
-                say("".join(traceback.format_exception(score.error)))
-            say(f"First failure, {place}: {score.reason}", "red")
-            say(f"  prompt: {excerpt(sample.prompt)}\n  completion: {excerpt(sample.completion)}")
         counts = ", ".join(f"{count:,} {status}" for status, count in self.statuses.most_common())
         mean = f" Mean score: {self._sum / self.statuses['ok']:.4g}." if self.statuses["ok"] else ""
         seconds = time.perf_counter() - self._started
         say(f"Rows: {self.rows:,}, in {seconds:.1f} s. Samples: {counts or 'none'}.{mean}")
+
+
+def _show_failure(place: str, sample: Sample, score: Score) -> None:
+    if score.error:
+        say("".join(traceback.format_exception(score.error)))
+    say(f"First failure, {place}: {score.reason}", "red")
+    say(f"  prompt: {excerpt(sample.prompt)}\n  completion: {excerpt(sample.completion)}")
+
+
+@contextmanager
+def hidden(progress: Progress, output: BinaryIO) -> Iterator[None]:
+    """Takes the bar off a terminal while rows are written to it, or the two would share a line."""
+    shared = output.isatty() and not progress.disable
+    if shared:
+        progress.stop()
+    yield
+    if shared:
+        progress.start()
 
 
 @contextmanager

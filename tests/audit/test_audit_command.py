@@ -11,7 +11,7 @@ from rl_rewards.audit.problems import MOST_COMPLETIONS
 from rl_rewards.audit.trials import BATCH
 from rl_rewards.audit.unwrap import unwrap
 from rl_rewards.core.errors import UsageError
-from tests.support.commands import run
+from tests.support.commands import COMMAND, run
 from tests.support.pages import audit, command, write_rows
 from tests.support.rewards import Slow, samples
 
@@ -124,6 +124,13 @@ def test_the_terminal_is_not_a_completions_to_control(tmp_path):
     rows = [{"prompt": "\x1b[2J[red]\ud800\x07", "reference": "1"}]
     printed = audit(tmp_path, lambda s: float(s.completion in ("1", s.prompt)), rows)["stdout"]
     assert r"\x1b[2J[red]\ud800\x07" in printed and "\x07" not in printed
+
+
+def test_the_table_prints_in_any_locale(tmp_path):
+    (config := tmp_path / "reward.json").write_text(json.dumps({"type": "verifier", "name": "答"}))
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS[:2])
+    ran = run(*COMMAND, "audit", config, rows, env={"PYTHONIOENCODING": "cp1252"}, check=True)
+    assert "\\u7b54: no findings" in ran.stdout
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,18 @@ def test_a_failed_sample_has_no_score_and_shows_its_traceback():
     assert "\x1b" not in result.stderr
 
 
+def test_the_first_failure_shows_while_the_run_goes_on(folder):
+    (folder / "in.jsonl").write_text(lines([{"prompt": "p", "completion": "oops"}]) + numbered(300))
+    command = [*COMMAND, "score", "number.yaml", "in.jsonl", "-o", "out.jsonl"]
+    with (
+        (folder / "messages").open("w") as messages,
+        subprocess.Popen(command, env=environment(STALL_AT="200"), stderr=messages) as process,
+    ):
+        wait_until((folder / "stalled").exists)
+        process.kill()
+    assert "First failure, in.jsonl, line 1: ValueError" in (folder / "messages").read_text()
+
+
 def test_rrhf_lines_become_one_array():
     given = [["p", ["1", "2"], "3", "4"], ["q", [], "5", "6"]]
     assert json.loads(score("number.yaml", "--format", "rrhf", input=lines(given), check=True).stdout) == [
@@ -152,3 +164,15 @@ def test_a_terminal_shows_a_progress_bar(folder):
     os.close(screen), os.close(terminal)
     assert "━" in shown and "2 rows" in shown
     assert "━" not in score("format", "in.jsonl").stderr
+
+
+def test_rows_and_the_bar_do_not_share_a_line_of_the_terminal(folder):
+    (folder / "in.jsonl").write_text(numbered(2))
+    screen, terminal = pty.openpty()
+    command = [*COMMAND, "score", "format", "in.jsonl"]
+    subprocess.run(command, stdout=terminal, stderr=terminal, env=environment(TERM="xterm"), check=True)
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen), os.close(terminal)
+    left = [line.rpartition("\x1b[2K")[2] for line in shown.split("\n")]  # what follows "erase this line"
+    assert "━" in shown
+    assert [json.loads(line)["completion"] for line in left if "{" in line] == ["0", "1"]
