@@ -1,5 +1,6 @@
 """The report's plots."""
 
+import math
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
@@ -51,14 +52,19 @@ def failures(axes: Axes, axis: Axis, rates: Mapping[str, Curve], all_samples: Cu
 
 @plot(5, 2)
 def reward_by_length(axes: Axes, curve: Curve, width: int) -> None:
-    middles = [(index + 0.5) * width - 0.5 for index in curve.bins]
-    points = [curve.points[index] for index in curve.bins]
+    def middle(index: int) -> float:
+        return (index + 0.5) * width - 0.5
+
     counts = axes.twinx()
-    counts.bar(middles, [point.count for point in points], width=0.9 * width, color=PALE)
+    heights = [curve.points[index].count for index in curve.bins]
+    counts.bar([middle(index) for index in curve.bins], heights, width=0.9 * width, color=PALE)
     counts.set_axis_off()
     axes.set_zorder(1)
     axes.tick_params(left=False)
-    axes.plot(middles, [point.mean for point in points], color=TEAL, marker="o", markersize=3.5)
+    # The line breaks at an empty bin, rather than claim a reward for lengths that never occurred.
+    bins = range(min(curve.bins, default=0), max(curve.bins, default=-1) + 1)
+    means = [curve.points[index].mean if index in curve.points else math.nan for index in bins]
+    axes.plot([middle(index) for index in bins], means, color=TEAL, marker="o", markersize=3.5)
     axes.set_xlabel("characters")
 
 

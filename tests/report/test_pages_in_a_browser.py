@@ -69,3 +69,18 @@ def test_plots_are_drawn_and_the_page_fits_the_screen(browser, path, width):
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert len(widths) >= 3 and all(widths)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_long_completion_opens_at_its_answer(browser, tmp_path):
+    with Log(as_reward(lambda sample: 1), tmp_path / "run.jsonl") as log:
+        log.score([Sample("p", "Thinking.\n" * 100 + "42")])
+    command("report", tmp_path / "run.jsonl", "--html", tmp_path / "page.html")
+    box = visit(browser, tmp_path / "page.html")[0].locator("pre.completion").first
+    text_top, text_bottom, top, bottom = box.evaluate(
+        """box => {
+            const text = document.createRange();
+            text.selectNodeContents(box);
+            return [text, box].map(x => x.getBoundingClientRect()).flatMap(r => [r.top, r.bottom]);
+        }"""
+    )
+    assert text_top < top < text_bottom <= bottom
