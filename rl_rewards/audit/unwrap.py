@@ -1,7 +1,6 @@
 """The reward as an audit must see it: raw scores, every failure, and no trace in the user's log."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 from rl_rewards.compose.base import Wrapper
@@ -10,17 +9,6 @@ from rl_rewards.compose.normalize import Normalize
 from rl_rewards.compose.tolerate import Tolerate
 from rl_rewards.config.python import PythonReward
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
-from rl_rewards.core.settings import settings
-
-
-@settings
-class Bypass(Wrapper):
-    """Stands where a wrapper stood and keeps its name, by which a sum finds its weight."""
-
-    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        return await self.reward._run(samples)
 
 
 def unwrap(reward: Reward) -> Reward:
@@ -30,7 +18,8 @@ def unwrap(reward: Reward) -> Reward:
         inner = unwrap(child)
         if isinstance(reward, PythonReward) and inner is child:
             return reward  # it pickles as a path, which a Ray worker can import
-        return Bypass(inner, name=reward.__name__, reference_column=reward.reference_column)
+        # The name stays, since a sum finds its weight by it.
+        return Wrapper(inner, name=reward.__name__, reference_column=reward.reference_column)
     # By attribute rather than by `_children`, which a user's own class does not declare.
     held = {key: _unwrap_within(value) for key, value in Reward.__getstate__(reward).items()}
     changed = {key: value for key, value in held.items() if value is not vars(reward)[key]}

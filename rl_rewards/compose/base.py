@@ -1,10 +1,11 @@
 """What the combinations share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from rl_rewards.core.errors import UsageError
 from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 
@@ -22,6 +23,9 @@ class Wrapper(Reward):
     @property
     def _children(self) -> Mapping[str, Reward]:
         return {"": self.reward}
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        return await self.reward._run(samples)
 
 
 def by_name(rewards: Iterable[Reward]) -> dict[str, Reward]:
