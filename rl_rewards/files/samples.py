@@ -20,6 +20,7 @@ from rl_rewards.files.rows import read_rows
 
 _LOOKAHEAD = 1000
 _TEXTS = ("prompt", "completion", "completions")
+_ENTRY = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?""")
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
 
 
@@ -97,6 +98,8 @@ class _SampleReader:
         if "prompt" not in data:
             raise _missing("prompt", row.data)
         prompt, one, several = (data.pop(key, None) for key in _TEXTS)
+        if isinstance(prompt, dict) and "0" in prompt:
+            raise UsageError("the file is laid out by column. From pandas, save it with orient='records'.")
         if one is not None and several is not None:
             raise UsageError(
                 "the row has both 'completion' and 'completions'. Choose with --completion-column."
@@ -188,9 +191,14 @@ def _text(value: Any) -> Any:
 
 
 def spelt_list(cell: Any) -> Any:
-    """A list written as JSON or as Python prints it; any other cell as it is."""
+    """A list written as JSON or as Python or NumPy prints it; any other cell as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _printed_list):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return parse(cell)
     return cell
+
+
+def _printed_list(text: str) -> Any:
+    """NumPy leaves out the commas, and Python would then read ['a' 'b'] as ['ab']."""
+    return ast.literal_eval(_ENTRY.sub(lambda entry: entry[0] + ("," if entry["gap"] else ""), text))

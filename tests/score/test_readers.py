@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -95,6 +96,15 @@ def test_lists_in_a_table_are_read_but_a_completion_stays_text(read):
     ]
 
 
+def test_lists_that_pandas_wrote_from_parquet_keep_their_entries(read):
+    chat = [{"role": "system", "content": "it's 'a' 'b'"}, {"role": "user", "content": 'say "x" \\'}]
+    completions = ["1", "2", "", "a long one, " * 9, "it's\n} {"]
+    frame = pandas.read_parquet(
+        io.BytesIO(parquet([{"prompt": chat, "completions": completions, "answer": 1}]))
+    )
+    assert read(frame.to_csv(index=False)) == [Sample(chat, text, "1") for text in completions]
+
+
 def test_a_log_reads_back_as_its_samples_around_lines_cut_short(read, tmp_path):
     logged = [Sample("p", "c", "4", "g", {"task": "math", "solution": "long", "completion_ids": [1]})]
     Log(Verifier(), tmp_path / "log").score(logged)
@@ -117,6 +127,7 @@ def test_a_log_reads_back_as_its_samples_around_lines_cut_short(read, tmp_path):
         (JSONL + '{"prompt": "p", "answer": 1}', "line 3: no 'completion' column.*--completion-column"),
         (JSONL + '{"prompt": "p", "completion": null}', "line 3: the completion is null"),
         (JSONL + '{"prompt": {}, "completion": "c"}', "line 3: the prompt must be a string"),
+        (pandas.DataFrame(ROWS).to_json(), "laid out by column.*orient='records'"),
         (JSONL + "5", "line 3: expected an object"),
         ('["p", [], "a", "b"]', "--format rrhf"),
         ('{"prompt": "p", "completion": "c"}', "needs a reference.*--reference-column"),
