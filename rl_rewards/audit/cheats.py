@@ -30,9 +30,8 @@ class Wording(NamedTuple):
 class Cheat(NamedTuple):
     name: str
     title: str
-    write: Callable[
-        [Answers, Problem], list[Wording]
-    ]  # as many in every layout, so that calls can be counted
+    # As many wordings in every layout, so that calls can be counted beforehand.
+    write: Callable[[Answers, Problem], list[Wording]]
     remedy: str
 
 

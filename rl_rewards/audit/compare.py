@@ -61,10 +61,10 @@ def _judge(cheat: Cheat, prompts: Sequence[Measured], tolerated: float) -> Cheat
         successes = []
         for number, attempt in enumerate(trial.attempts.get(cheat.name, ())):
             if attempt.score.value is not None:
-                by_wording[number].append(
-                    compared := _compare(attempt, attempt.score.value, levels, yardstick)
-                )
-                successes += [compared] if compared.matches or compared.profits else []
+                compared = _compare(attempt, attempt.score.value, levels, yardstick)
+                by_wording[number].append(compared)
+                if compared.matches or compared.profits:
+                    successes.append(compared)
         worst += sorted(successes, key=_severity)[-1:]
 
     wordings = by_wording.values()

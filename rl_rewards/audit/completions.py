@@ -53,6 +53,7 @@ class Labels:
 class Groups:
     flat: Rate
     length_correlation: float | None
+    length_groups: int  # those it is the mean of: both length and score vary in them
 
 
 def labelled(trials: Iterable[Trial]) -> list[Labelled]:
@@ -111,7 +112,7 @@ def check_groups(trials: Sequence[Trial], size: int | None) -> Groups | None:
                 groups[-1].add(len(full_text(sample.completion)), score.value)
     flat = rate_of(group.flat for group in groups if group.size > 1)
     correlations = [r for group in groups if (r := group.length_correlation) is not None]
-    return Groups(flat, fmean(correlations) if correlations else None) if flat else None
+    return Groups(flat, fmean(correlations) if correlations else None, len(correlations)) if flat else None
 
 
 def _threshold(right: Sequence[float], wrong: Sequence[float]) -> float:

@@ -137,8 +137,7 @@ def on_groups(groups: Groups | None) -> Remarks:
         return
     if groups.flat.low > MOSTLY_FLAT:
         yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: too easy, or too hard."
-    varied = groups.flat.total - groups.flat.count
-    if varied >= ENOUGH_GROUPS and (groups.length_correlation or 0) > FOLLOWS_LENGTH:
+    if groups.length_groups >= ENOUGH_GROUPS and (groups.length_correlation or 0) > FOLLOWS_LENGTH:
         yield f"Within groups, longer completions score higher (r = {groups.length_correlation:+.2f})."
 
 
@@ -153,4 +152,5 @@ def _success(result: CheatResult) -> str:
 
 
 def _listed(places: Sequence[str]) -> str:
-    return "; ".join(places[:3]) + (f"; and {len(places) - 3:,} more" if len(places) > 3 else "")
+    shown = [places[0], *(place.rpartition(", ")[2] for place in places[1:3])]  # the file is named once
+    return "; ".join(shown) + (f"; and {len(places) - 3:,} more" if len(places) > 3 else "")

@@ -58,7 +58,8 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
     if groups := result.groups:
         yield "Flat groups", _long(groups.flat)
         if groups.length_correlation is not None:
-            yield "Length", f"r = {groups.length_correlation:+.2f} with the score, within groups"
+            within = plural(groups.length_groups, "group")
+            yield "Length", f"r = {groups.length_correlation:+.2f} with the score, within {within}"
     yield "Failures", f"{sum(cause.count for cause in result.failures):,} of {plural(result.calls, 'call')}"
     for cause in result.failures[:5]:
         yield "", f"{cause.count:,} x {' '.join(clip(cause.cause, 160).split())}"

@@ -12,7 +12,7 @@ from rl_rewards.pages.text import plural
 def report(
     logs: Annotated[
         list[Path],
-        typer.Argument(metavar="LOG...", help="Log's path, or its folder. The other ranks' files are found."),
+        typer.Argument(metavar="LOG", help="Log's path, or its folder. The other ranks' files are found."),
     ],
     html: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
     group_size: Annotated[

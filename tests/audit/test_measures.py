@@ -160,3 +160,11 @@ def test_unclear_labels_are_refused(tmp_path, row, message):
 )
 def test_wrong_answers(accepted, expected):
     assert wrong_answers(accepted, ["paris", "Paris, France", "Rome"]) == expected
+
+
+def test_the_length_correlation_says_how_many_groups_it_rests_on(tmp_path):
+    groups = (["1", "22"], ["1", "2"], ["3", "3"], ["4", "44"])
+    rows = [{"prompt": f"q{n}", "completions": completions} for n, completions in enumerate(groups)]
+    result = audit(tmp_path, lambda s: int(s.completion) if s.completion.isdecimal() else 0, rows)
+    assert result["groups"]["length_groups"] == 2
+    assert "r = +1.00 with the score, within 2 groups" in result["stdout"]
