@@ -89,6 +89,8 @@ _LEAD_IN = regex.compile(
 )
 _LOOSE_START = regex.compile(r"(?:(?<=\n {0,9})[-*] |->|[\s,，、;；=≈)）'’>•]|\*\*)++")
 _LOOSE_END = regex.compile(r"(?r)(?:[\s,，、;；(（*`—]| -)++")
+_OPENING_BRACKET = regex.compile(r"[(（\[]")
+_SUBSTANCE = regex.compile(r"[\w∞∅]")
 _DIGITS = regex.compile(
     rf"[\d\p{{No}}π∞∅]|\\(?:pi|infty|emptyset|frac|sqrt)|\b(?!one\b)(?i:{SPELLED_NUMBER})"
 )
@@ -134,8 +136,8 @@ def _trimmed(found: regex.Match[str], kind: Kind) -> Mark | None:
     if loose := _LOOSE_END.match(text, start, end):
         end = loose.start()
     answer = text[start:end]
-    if not regex.search(r"[(（\[]", answer):
+    if not _OPENING_BRACKET.search(answer):
         answer = answer.rstrip(")）")
     if "{" not in answer:
         answer = answer.rstrip("} ")  # the end of a JSON object
-    return Mark(start, end, answer, kind) if regex.search(r"[\w∞∅]", answer) else None
+    return Mark(start, end, answer, kind) if _SUBSTANCE.search(answer) else None

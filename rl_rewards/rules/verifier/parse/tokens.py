@@ -113,7 +113,7 @@ class _Scanner:
         is_exponent = self.text.endswith("^", 0, self.at)
         commas_group = (self.brackets == 0) != self.literally or _PADDED_GROUP.match(self.text, self.at)
         found = self.take(_GROUPED_DIGITS if commas_group else _SPACED_DIGITS)
-        whole = re.sub(r"\D", "", found[0]) if found else ""
+        whole = "".join(filter(str.isdecimal, found[0])) if found else ""
         if repeating := self.take(_REPEATING):
             fixed, *period = (part for part in repeating.groups() if part is not None)
             cycle = "".join(period)
