@@ -14,9 +14,8 @@ from rl_rewards.core.reward import Reward
 def unwrap(reward: Reward) -> Reward:
     """The tree without Normalize, Tolerate and Log. What has to change is copied, never altered."""
     if isinstance(reward, Normalize | Tolerate | Log | PythonReward):
-        [child] = reward._children.values()
-        inner = unwrap(child)
-        if isinstance(reward, PythonReward) and inner is child:
+        inner = unwrap(reward.reward)
+        if isinstance(reward, PythonReward) and inner is reward.reward:
             return reward  # it pickles as a path, which a Ray worker can import
         # The name stays, since a sum finds its weight by it.
         return Wrapper(inner, name=reward.__name__, reference_column=reward.reference_column)

@@ -10,8 +10,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 
 
-@settings
-class Wrapper(Reward):
+class PassThrough(Reward):
     """Passes on another reward's scores and, unless it is given a name, goes by that reward's."""
 
     reward: Reward
@@ -26,6 +25,13 @@ class Wrapper(Reward):
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         return await self.reward._run(samples)
+
+
+@settings
+class Wrapper(PassThrough):
+    """One whose reward is a setting."""
+
+    reward: Reward
 
 
 def by_name(rewards: Iterable[Reward]) -> dict[str, Reward]:

@@ -4,24 +4,23 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import field
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rl_rewards.compose.base import PassThrough
 from rl_rewards.core.errors import UsageError, describe, suggest
 from rl_rewards.core.function import as_reward
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
 
 
 @settings
-class PythonReward(Reward):
+class PythonReward(PassThrough):
     """`path` is `module:name` or `file.py:name`, for a reward, a `Reward` subclass or a function of a sample.
 
     A subclass or a factory is called with `args`. Only the path is pickled; each process imports it.
@@ -32,21 +31,10 @@ class PythonReward(Reward):
     folder: InputFile = field(default_factory=Path.cwd)
 
     def __post_init__(self) -> None:
-        self.reference_column = self.reference_column or self._reward.reference_column
-
-    @property
-    def __name__(self) -> str:
-        return self.name or self._reward.__name__
-
-    @property
-    def _children(self) -> Mapping[str, Reward]:
-        return {"": self._reward}
-
-    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        return await self._reward._run(samples)
+        self.reference_column = self.reference_column or self.reward.reference_column
 
     @cached_property
-    def _reward(self) -> Reward:
+    def reward(self) -> Reward:  # type: ignore[override]
         module_name, _, name = self.path.rpartition(":")
         if not module_name or not name:
             raise UsageError(f"path must look like module:name, not '{self.path}'")

@@ -15,7 +15,7 @@ from rl_rewards.files.table_rows import table_rows
 _SPREADSHEET_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_rows(path: Path | str, expected: Collection[str] = ("prompt", "completion")) -> Iterator[Row]:
+def read_rows(path: Path | str, expected: Collection[str]) -> Iterator[Row]:
     """Rows whose `data` is a dict, from JSON Lines, a JSON array, CSV, TSV or Parquet; "-" is standard input.
 
     A table's header is found by the `expected` column names, in lower case.
