@@ -111,7 +111,7 @@ def test_calls_from_many_threads(tiny):
 def test_closing_frees_the_model(tiny):
     with RewardModel(tiny().path) as reward:
         values(reward, PAIRS)
-        weight = weakref.ref(reward._host.engine.model.layers[0].mlp.up_proj.weight)
+        weight = weakref.ref(reward._host.engine.model.layers[0].input_layernorm.weight)
     gc.collect()
     assert weight() is None
 

@@ -19,7 +19,7 @@ from rl_rewards.models.network import Tokens
 logger = logging.getLogger(__name__)
 
 # Small blocks skip more of the masked pairs. On a GPU, few calls matter more.
-_CPU_BLOCK_ROWS, _GPU_BLOCK_ROWS = 256, 1024
+_CPU_BLOCK_ROWS, _GPU_BLOCK_ROWS = 96, 1024
 _KEPT_MASK_KEYS = 4096  # wider masks are rebuilt in each layer, or long inputs would take quadratic memory
 
 

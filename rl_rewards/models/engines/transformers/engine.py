@@ -15,6 +15,7 @@ from rl_rewards.models.engines.base import Engine, EngineOptions
 from rl_rewards.models.engines.devices import pick_device, pick_dtype
 from rl_rewards.models.engines.transformers.budget import TokenBudget, is_out_of_memory, too_long
 from rl_rewards.models.engines.transformers.loading import load_model
+from rl_rewards.models.engines.transformers.onednn import use_onednn
 from rl_rewards.models.engines.transformers.packed import PackedRunner, can_pack
 from rl_rewards.models.engines.transformers.padded import Batch, PaddedRunner
 from rl_rewards.models.engines.transformers.prefix_cache import PrefixCache, bytes_per_token
@@ -25,7 +26,7 @@ T = TypeVar("T")
 Take = Callable[[Iterable[Tokens], int], Any]  # the inputs that are left and a budget -> the next batch
 
 # A CPU wants activations that stay in its caches, and a GPU enough work to hide the launches.
-_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 8192
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
 _CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 2**29, 2**30
 _MOST_CACHED_TOKENS = 32_768  # by default; a small model needs no more than a large one
 _GENERATION_BUDGETS = 4  # generating holds only keys and values, so more tokens fit
@@ -63,6 +64,8 @@ class TransformersEngine(Engine):
             default = min(_CPU_CACHE_BYTES if on_cpu else _GPU_CACHE_BYTES, _MOST_CACHED_TOKENS * size)
             cache = PrefixCache((default if options.cache_bytes is None else options.cache_bytes) // size)
             self._runner = PackedRunner(self.model, self._readout, cache)
+            if on_cpu and not options.device_map and not options.colocate:  # those move the weights
+                use_onednn(self.model)
 
         self._offload = None
         if options.colocate:
