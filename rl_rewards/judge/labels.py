@@ -40,9 +40,9 @@ class Labels:
         return self._by_spelling.get(_plain(token))
 
     def spellings(self) -> list[str]:
-        """The ways in which a model is likely to write the labels."""
-        cases = (str, str.lower, str.capitalize, str.upper)
-        return list(dict.fromkeys(case(label) for label in self.values for case in cases))
+        """The ways in which a model is likely to write the labels, and the openings learnt so far."""
+        words, cases = [*self.values, *self._by_spelling], (str, str.lower, str.capitalize, str.upper)
+        return list(dict.fromkeys(case(word) for word in words for case in cases))
 
     def learn_openings(self, first_tokens: Mapping[str, str]) -> None:
         """Read a label of several tokens by its first, given the first token of each of `spellings`."""

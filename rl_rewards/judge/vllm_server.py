@@ -38,14 +38,15 @@ class VllmProbe:
     async def _label_tokens(self, labels: Labels) -> list[int]:
         """A reply's tokens are matched by their text, so the stray ones among these do no harm."""
         spellings = labels.spellings()
-        # After a line break too, because SentencePiece puts a space before the start of a text.
-        texts = [start + spelling for spelling in spellings for start in ("", " ", "\n")]
-        ids = dict(zip(texts, await together(self._tokenize(prompt=text) for text in texts), strict=True))
-        firsts = await together(self._first_token(spelling, ids[spelling]) for spelling in spellings)
+        firsts = await together(self._first_token(spelling) for spelling in spellings)
         labels.learn_openings(dict(zip(spellings, firsts, strict=True)))
-        return sorted({token for tokens in ids.values() for token in tokens})
+        # After a line break too, because SentencePiece puts a space before the start of a text.
+        texts = [start + spelling for spelling in labels.spellings() for start in ("", " ", "\n")]
+        ids = await together(self._tokenize(prompt=text) for text in texts)
+        return sorted({token for tokens in ids for token in tokens})
 
-    async def _first_token(self, text: str, ids: list[int]) -> str:
+    async def _first_token(self, text: str) -> str:
+        ids = await self._tokenize(prompt=text)
         if len(ids) == 1:
             return text
         for token in ids:
