@@ -75,5 +75,5 @@ def _label(value: Any) -> str:
     """Values match as text: 1, 1.0 and "1" are one task, stored by different file formats."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    text = str(value)
+    text = str(value).strip()  # a CSV file may have a space after each comma
     return text.lower() if text.lower() in ("true", "false") else text or '""'

@@ -13,7 +13,7 @@ def content(message: Message) -> str:
     value = message.get("content")
     if isinstance(value, list | tuple):
         return "".join(
-            block.get("text") or "" if isinstance(block, Mapping) else str(block) for block in value
+            str(block.get("text") or "" if isinstance(block, Mapping) else block) for block in value
         )
     return "" if value is None else str(value)
 

@@ -71,8 +71,8 @@ def test_costly_rewards_see_only_the_samples_left_to_them():
 
 def test_routes_match_as_text_and_an_unknown_value_is_skipped(caplog):
     reward = Route("task", {1: number, "True": characters})
-    batch = [Sample("p", "10", info={"task": task}) for task in ("1", 1.0, True, "chat", "chat")]
-    assert values(reward, batch) == [10, 10, 2, None, None]
+    batch = [Sample("p", "10", info={"task": task}) for task in ("1", " 1", 1.0, True, "chat", "chat")]
+    assert values(reward, batch) == [10, 10, 10, 2, None, None]
     assert caplog.text.count("no route for task = 'chat'") == 1
     with pytest.raises(RewardError, match="Did you mean 'tasks'"):
         reward.score(samples("1", info={"tasks": 1}))
