@@ -62,7 +62,7 @@ def test_the_recipe_starts_its_judge_scores_as_the_paper_and_cleans_up(tmp_path)
 
 
 def test_the_resident_model_is_served_from_its_config(tmp_path):
-    tiny = classifier(tmp_path / "model")
+    tiny = classifier(tmp_path / "model", max_position_embeddings=4096)
     pairs = [("What is 2 + 2?", "It is 4."), ("What is 2 + 2?", "Five, I think.")]
     with launch(
         "openrlhf_resident_model.sh", tmp_path, DATA="rows.jsonl", REWARD_MODEL=tiny.path, **CPU
