@@ -27,9 +27,8 @@ class OneDnnLinear(nn.Module):
 def use_onednn(model: nn.Module) -> None:
     """Replace a decoder's projections, where oneDNN can run them."""
     for parent in list(model.modules()):
-        for name in _PROJECTIONS:
-            layer = getattr(parent, name, None)
-            if type(layer) is nn.Linear and _supported(layer.weight.dtype):
+        for name, layer in list(parent.named_children()):
+            if name in _PROJECTIONS and type(layer) is nn.Linear and _supported(layer.weight.dtype):
                 setattr(parent, name, OneDnnLinear(layer))
 
 
