@@ -147,6 +147,7 @@ def main() -> None:
     if job.held_out and trainer.is_world_process_zero():
         before, after = test.results
         print(f"Held-out {test.label}: {before:.2f} before training, {after:.2f} after.")
+    trainer.accelerator.end_training()  # a rank that exits with its process group open can abort
 
 
 if __name__ == "__main__":
