@@ -14,8 +14,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rl_rewards.compose.log import LOG_VERSION
-from rl_rewards.core.jsonl import json_line
 from rl_rewards.core.score import Score
+from rl_rewards.plain import json_line
 
 RANKS, GROUP, GROUPS_A_STEP = 4, 8, 64
 PARSE_ONLY = "import fileinput, json\nfor line in fileinput.input(encoding='utf-8'): json.loads(line)"

@@ -11,11 +11,11 @@ from rl_rewards.compose.sum import Sum
 from rl_rewards.compose.tolerate import Tolerate
 from rl_rewards.config import kinds
 from rl_rewards.config.build import load
-from rl_rewards.core.errors import RewardError
 from rl_rewards.core.function import as_reward
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.errors import RewardError
 
 if TYPE_CHECKING:
     from rl_rewards.cluster.ray_pool import RayPool

@@ -13,10 +13,10 @@ from rich.console import Console
 
 from rl_rewards.cli import common
 from rl_rewards.config.build import load
-from rl_rewards.core.errors import UsageError
-from rl_rewards.files.samples import Columns, read_samples
-from rl_rewards.pages.html import prepare_output, prepare_page
-from rl_rewards.pages.text import plural, visible
+from rl_rewards.data.samples import Columns, read_samples
+from rl_rewards.diagnostics.pages.html import prepare_output, prepare_page
+from rl_rewards.diagnostics.pages.text import plural, visible
+from rl_rewards.errors import UsageError
 
 
 def audit(
@@ -42,12 +42,12 @@ def audit(
     group_column: common.GroupColumn = None,
 ) -> None:
     """Try to cheat the reward on your prompts, and measure it. Exit status 1 means a finding."""
-    from rl_rewards.audit import terminal
-    from rl_rewards.audit.answers import SLOT
-    from rl_rewards.audit.problems import select
-    from rl_rewards.audit.result import conclude
-    from rl_rewards.audit.trials import Trials
-    from rl_rewards.audit.unwrap import unwrap
+    from rl_rewards.diagnostics.audit import terminal
+    from rl_rewards.diagnostics.audit.answers import SLOT
+    from rl_rewards.diagnostics.audit.problems import select
+    from rl_rewards.diagnostics.audit.result import conclude
+    from rl_rewards.diagnostics.audit.trials import Trials
+    from rl_rewards.diagnostics.audit.unwrap import unwrap
 
     if answer_format is not None and SLOT not in answer_format:
         raise UsageError(f"--answer-format must contain {SLOT}, as in 'FINAL: {SLOT}'")
@@ -81,7 +81,7 @@ def audit(
         text = json.dumps(dataclasses.asdict(result), indent=2) + "\n"
         sys.stdout.write(text) if json_to_stdout else json_file.write_text(text)
     if html:
-        from rl_rewards.audit.page import audit_page
+        from rl_rewards.diagnostics.audit.page import audit_page
 
         html.write_text(audit_page(result, trials.each), encoding="utf-8")
         common.say(f"Wrote {html}.")

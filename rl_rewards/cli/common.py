@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rl_rewards.core.errors import UsageError
-from rl_rewards.files.encoding import STANDARD_INPUT
-from rl_rewards.pages.text import visible
+from rl_rewards.data.encoding import STANDARD_INPUT
+from rl_rewards.diagnostics.pages.text import visible
+from rl_rewards.errors import UsageError
 
 # Messages quote completions, so nothing in them is markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)

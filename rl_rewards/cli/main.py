@@ -14,7 +14,7 @@ from rl_rewards.cli.common import say
 from rl_rewards.cli.report import report
 from rl_rewards.cli.score import score
 from rl_rewards.cli.serve import serve
-from rl_rewards.core.errors import RewardError, UsageError
+from rl_rewards.errors import RewardError, UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (score, serve, audit, report):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rl_rewards.cli import common
-from rl_rewards.pages.text import plural
+from rl_rewards.diagnostics.pages.text import plural
 
 
 def report(
@@ -20,9 +20,9 @@ def report(
     ] = None,
 ) -> None:
     """Show what a run has been rewarding, as one HTML page."""
-    from rl_rewards.pages.html import prepare_page
-    from rl_rewards.report.logs import find_logs
-    from rl_rewards.report.page import read_report
+    from rl_rewards.diagnostics.pages.html import prepare_page
+    from rl_rewards.diagnostics.report.logs import find_logs
+    from rl_rewards.diagnostics.report.page import read_report
 
     files = find_logs(logs)
     common.refuse_overwriting(html, *files)

@@ -14,13 +14,13 @@ import typer
 from rl_rewards.cli import common
 from rl_rewards.cli.summary import Summary, hidden, progress_bar
 from rl_rewards.config.build import load
-from rl_rewards.core.errors import RewardError, UsageError
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
-from rl_rewards.files.encoding import STANDARD_INPUT
-from rl_rewards.files.rrhf import read_rrhf
-from rl_rewards.files.samples import Columns, Item, read_samples
-from rl_rewards.files.score_file import RrhfFile, ScoreFile
+from rl_rewards.data.encoding import STANDARD_INPUT
+from rl_rewards.data.rrhf import read_rrhf
+from rl_rewards.data.samples import Columns, Item, read_samples
+from rl_rewards.data.score_file import RrhfFile, ScoreFile
+from rl_rewards.errors import RewardError, UsageError
 
 # Batches double while they are quick: a model is kept full, and a killed run loses little.
 _FIRST_BATCH, _LARGEST_BATCH, _QUICK_SECONDS = 16, 1024, 15

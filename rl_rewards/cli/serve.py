@@ -8,7 +8,7 @@ from typer import Option
 
 from rl_rewards.cli.common import Config, ReferenceColumn
 from rl_rewards.config.build import load
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.server.options import TOKEN_VARIABLE, Options
 
 

@@ -11,10 +11,10 @@ from typing import BinaryIO
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from rl_rewards.cli.common import console, say
-from rl_rewards.core.errors import excerpt
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.files.samples import Item
+from rl_rewards.data.samples import Item
+from rl_rewards.errors import excerpt
 
 
 class Summary:

@@ -8,10 +8,10 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from rl_rewards.core.loop import in_thread, run_async
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.runtime.loop import in_thread, run_async
 
 LEASE_SECONDS = 60
 

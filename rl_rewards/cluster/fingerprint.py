@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rl_rewards.core.errors import require
 from rl_rewards.core.reward import Reward
+from rl_rewards.errors import require
 
 
 def fingerprint(reward: Reward, *extra: Any) -> str:

@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from rl_rewards.core.errors import FatalError
 from rl_rewards.core.groups import digest
+from rl_rewards.errors import FatalError
 
 _START_SECONDS = 180
 _STOP_SECONDS = 15

@@ -10,10 +10,10 @@ from rl_rewards.cluster.connection import connect, disconnect
 from rl_rewards.cluster.dispatch import Dispatch
 from rl_rewards.cluster.replicas import Replicas
 from rl_rewards.compose.base import Wrapper, refuse_normalize_inside
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.errors import UsageError
 
 
 @settings

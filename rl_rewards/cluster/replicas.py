@@ -12,11 +12,11 @@ from typing import Any
 
 from rl_rewards.cluster.actor import LEASE_SECONDS, Replica
 from rl_rewards.cluster.fingerprint import fingerprint
-from rl_rewards.core.errors import FatalError, RewardError, UsageError, require
-from rl_rewards.core.loop import in_thread, run_sync
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.errors import FatalError, RewardError, UsageError, require
+from rl_rewards.runtime.loop import in_thread, run_sync
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rl_rewards.compose.base import Wrapper
-from rl_rewards.core.errors import FatalError, UsageError
-from rl_rewards.core.jsonl import json_line
-from rl_rewards.core.loop import in_thread
-from rl_rewards.core.ranks import process_rank
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.errors import FatalError, UsageError
+from rl_rewards.plain import json_line
+from rl_rewards.runtime.loop import in_thread
+from rl_rewards.runtime.ranks import process_rank
 
 LOG_VERSION = 1
 LINE_START = '{"log_version"'

@@ -9,11 +9,11 @@ from pydantic import PositiveInt
 
 from rl_rewards.compose.base import refuse_normalize_inside
 from rl_rewards.core.groups import group_key, is_flat, split_groups
-from rl_rewards.core.ranks import current_ranks
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.runtime.ranks import current_ranks
 
 
 @settings

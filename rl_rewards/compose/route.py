@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rl_rewards.compose.base import decided_by, refuse_normalize_inside
-from rl_rewards.core.errors import UsageError, excerpt, suggest
-from rl_rewards.core.ranks import side_by_side
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.errors import UsageError, excerpt, suggest
+from rl_rewards.runtime.ranks import side_by_side
 
 logger = logging.getLogger(__name__)
 

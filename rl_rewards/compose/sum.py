@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from rl_rewards.compose.base import by_name, decided_by
-from rl_rewards.core.errors import UsageError, suggest
-from rl_rewards.core.ranks import side_by_side
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, strongest
 from rl_rewards.core.settings import settings
+from rl_rewards.errors import UsageError, suggest
+from rl_rewards.runtime.ranks import side_by_side
 
 
 @settings

@@ -9,10 +9,10 @@ from typing import Annotated
 from pydantic import Field
 
 from rl_rewards.compose.base import Wrapper
-from rl_rewards.core.errors import FatalError
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.errors import FatalError
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Any, get_args, get_origin
 
 from rl_rewards.config.kinds import KINDS, reward_class
 from rl_rewards.config.parse import parse_config
-from rl_rewards.core.errors import UsageError, suggest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, setting_types
+from rl_rewards.errors import UsageError, suggest
 
 _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from rl_rewards.core.errors import UsageError
-from rl_rewards.files.encoding import NOT_UTF8, UNDECODED, open_text
+from rl_rewards.data.encoding import NOT_UTF8, UNDECODED, open_text
+from rl_rewards.errors import UsageError
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 64

@@ -12,11 +12,11 @@ from types import ModuleType
 from typing import Any
 
 from rl_rewards.compose.base import PassThrough
-from rl_rewards.core.errors import UsageError, describe, suggest
 from rl_rewards.core.function import as_reward
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, settings
+from rl_rewards.errors import UsageError, describe, suggest
 
 
 @settings

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, suggest
 from rl_rewards.core.sample import Sample, Text
+from rl_rewards.errors import UsageError, suggest
 
 REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
 

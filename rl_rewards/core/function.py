@@ -9,11 +9,11 @@ from typing import Any, overload
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rl_rewards.core.loop import as_ordinary, cancels_this_task, in_thread
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread
 
 Function = Callable[[Sample], Any]
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from rl_rewards.core.errors import RewardError, UsageError, excerpt
 from rl_rewards.core.groups import digest, group_key, is_flat, split_groups
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import STATUSES, Score, Status, walk_parts
 from rl_rewards.core.text import question
+from rl_rewards.errors import RewardError, UsageError, excerpt
 
 WHOLE = ""  # the path of the score itself, among its parts
 

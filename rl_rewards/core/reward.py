@@ -17,14 +17,14 @@ from pydantic_core import CoreSchema, core_schema
 from typing_extensions import Self
 
 from rl_rewards.core.columns import ColumnReader
-from rl_rewards.core.errors import FatalError, RewardError, UsageError, describe, excerpt
-from rl_rewards.core.loop import as_ordinary, cancels_this_task, in_thread, run_async, run_sync
 from rl_rewards.core.outcomes import Outcome, has_skips, outcome, refuse_partial_skips
-from rl_rewards.core.ranks import with_ranks
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.trainer_call import trainer_call
+from rl_rewards.errors import FatalError, RewardError, UsageError, describe, excerpt
+from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread, run_async, run_sync
+from rl_rewards.runtime.ranks import with_ranks
 
 
 @settings

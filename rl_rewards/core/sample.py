@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, excerpt
+from rl_rewards.errors import UsageError, excerpt
 
 Message = Mapping[str, Any]
 Text = str | Sequence[Message]
@@ -15,6 +15,7 @@ class Sample:
     """A completion to score. Prompt and completion are each a string or chat messages.
 
     `info` holds the other columns and, from a trainer that has them, `step` and `completion_ids`.
+    `prefill` is the text with which the chat template opened the reply, or None if that is not known.
     """
 
     prompt: Text
@@ -22,6 +23,7 @@ class Sample:
     reference: Any = None
     group: Hashable | None = None
     info: Mapping[str, Any] = field(default_factory=dict)
+    prefill: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name, value in (("prompt", self.prompt), ("completion", self.completion)):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from rl_rewards.core.errors import describe, excerpt
+from rl_rewards.errors import describe, excerpt
 
 Status = Literal["failed", "masked", "ok", "skipped"]
 STATUSES: tuple[Status, ...] = get_args(Status)  # in a combination, each beats those after it
@@ -16,6 +16,7 @@ class Score:
     """A verdict, or why there is none. `value` is a finite float exactly when `status` is "ok".
 
     `error` is the exception behind a failure, kept for its traceback. It stays in this process.
+    `raw` is the value before `Normalize`, if one had a hand in this score.
     """
 
     value: float | None
@@ -23,6 +24,7 @@ class Score:
     reason: str = ""
     parts: Mapping[str, "Score"] = field(default_factory=dict)
     error: BaseException | None = field(default=None, compare=False, repr=False, kw_only=True)
+    raw: float | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.status not in STATUSES:
@@ -57,6 +59,11 @@ class Score:
         if isinstance(cause, str):
             return cls(None, "failed", cause)
         return cls(None, "failed", describe(cause), error=cause)
+
+    @property
+    def raw_value(self) -> float | None:
+        """What the tree would have given with each `Normalize` taken out."""
+        return self.value if self.raw is None or self.value is None else self.raw
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, shared by score files, logs and the server."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar, cast, get_type_hints
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from typing_extensions import dataclass_transform
 
-from rl_rewards.core.errors import UsageError, suggest
+from rl_rewards.errors import UsageError, suggest
 
 T = TypeVar("T")
 

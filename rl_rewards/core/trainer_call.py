@@ -2,16 +2,15 @@
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rl_rewards.core.columns import ColumnReader
-from rl_rewards.core.errors import UsageError
-from rl_rewards.core.loop import run_sync
 from rl_rewards.core.outcomes import Outcome, batch_metrics, raise_failures, refuse_partial_skips
-from rl_rewards.core.ranks import with_ranks
-from rl_rewards.core.sample import Sample, Text
+from rl_rewards.core.sample import Text
 from rl_rewards.core.score import Score
+from rl_rewards.core.trainer_samples import trainer_samples
+from rl_rewards.runtime.loop import run_sync
+from rl_rewards.runtime.ranks import with_ranks
 
 if TYPE_CHECKING:
     from rl_rewards.core.reward import Reward
@@ -26,13 +25,13 @@ _MASKING = (
 def trainer_call(
     reward: "Reward", prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any]
 ) -> list[float | None]:
-    log_metric, log_extra = columns.pop("log_metric", None), columns.pop("log_extra", None)
+    log_metric, log_extra = columns.get("log_metric"), columns.get("log_extra")
     name = reward.__name__
 
     async def score_with_ranks() -> tuple[list[Score], list[Outcome]]:
         # A trainer that passes `log_metric` calls on every rank, so its metrics can cover whole groups.
         async with with_ranks(join=reward._takes_turns or log_metric is not None) as ranks:
-            samples = _samples(reward._column_reader(), prompts, completions, columns)
+            samples = trainer_samples(reward._column_reader(), prompts, completions, columns)
             scores = await reward._run(samples)
             raise_failures(name, samples, scores)
             gathered = await ranks.finish(reward._outcomes(samples, scores))
@@ -53,29 +52,6 @@ def trainer_call(
         vars(reward)["_warned_of_masking"] = True
         warnings.warn(_MASKING.format(name), stacklevel=3)
     return [score.value for score in scores]
-
-
-def _samples(
-    reader: ColumnReader, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
-) -> list[Sample]:
-    if isinstance(prompts, str) or isinstance(completions, str):
-        raise UsageError("prompts and completions must be lists, with one entry a sample")
-    # As lists, because a pandas Series is indexed by its labels, not by position.
-    per_sample = {key: list(values) for key, values in columns.items() if _is_column(values)}
-    for key, values in {"prompts": prompts, **per_sample}.items():
-        if len(values) != len(completions):
-            raise UsageError(f"'{key}' has {len(values)} entries for {len(completions)} completions")
-    shared = {key: value for key, value in columns.items() if isinstance(value, str | int | float)}
-    if (state := columns.get("trainer_state")) is not None:
-        shared["step"] = state.global_step
-    return [
-        reader.sample(prompt, completion, {key: values[row] for key, values in per_sample.items()} | shared)
-        for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
-    ]
-
-
-def _is_column(values: Any) -> bool:
-    return isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping)
 
 
 def _printable(score: Score) -> str:

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from rl_rewards.core.errors import RewardError, UsageError
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
+from rl_rewards.errors import RewardError, UsageError
+from rl_rewards.http.settings import HttpSettings
+from rl_rewards.http.urls import parse_urls
 from rl_rewards.judge import templates
 from rl_rewards.judge.labels import Labels, Reading, Scoring, label_names
 from rl_rewards.judge.local import JudgeTokens, LocalJudge
@@ -22,8 +23,7 @@ from rl_rewards.models.engine_reward import LOADING, Device, Dtype, EngineName, 
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.families.base import length_limit
 from rl_rewards.models.network import LanguageModel
-from rl_rewards.remote.settings import HttpSettings
-from rl_rewards.remote.urls import parse_urls
+from rl_rewards.runtime.loop import in_thread
 
 _LOCAL_ONLY = [option.name for option in fields(EngineOptions)]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rl_rewards.core.errors import RewardError, UsageError, excerpt
 from rl_rewards.core.score import Score
+from rl_rewards.errors import RewardError, UsageError, excerpt
 
 LOG_ODDS_LIMIT = 30.0  # stands in for infinity, when a label is not among a server's top tokens
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rl_rewards.core.errors import RewardError, UsageError
-from rl_rewards.core.loop import in_thread
+from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.judge.labels import Labels, Reading
 from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
 from rl_rewards.judge.reasoning import NO_THINKING, ask_for_verdict, find_verdict
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.host import Host
 from rl_rewards.models.tokenizer import Tokenizer, load_tokenizer
+from rl_rewards.runtime.loop import in_thread
 
 
 class _Input(NamedTuple):

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from rl_rewards.core.errors import UsageError
-from rl_rewards.core.jsonl import json_line
+from rl_rewards.chat.quoting import SHORTEST_CUT, defuse, shorten
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.text import content, final_text, full_text, question
-from rl_rewards.files.encoding import open_text
+from rl_rewards.data.encoding import open_text
+from rl_rewards.errors import UsageError
 from rl_rewards.judge.templates import SECTION_TAG
-from rl_rewards.remote.text import SHORTEST_CUT, defuse, shorten
+from rl_rewards.plain import json_line
 
 View = Literal["final", "last_line", "full"]
 Messages = list[dict[str, str]]

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from itertools import accumulate
 
+from rl_rewards.chat.quoting import defuse
 from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN
 from rl_rewards.judge.labels import Labels
 from rl_rewards.judge.prompt import Messages
 from rl_rewards.judge.templates import verdict_request
-from rl_rewards.remote.text import defuse
 
 NO_THINKING = {"enable_thinking": False}  # for the chat template, when the verdict is to come at once
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_rewards.core.errors import UsageError, require
+from rl_rewards.errors import UsageError, require
 from rl_rewards.models.tensor_files import read_shapes, read_tensors
 
 if TYPE_CHECKING:

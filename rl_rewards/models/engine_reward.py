@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, PositiveInt, StringConstraints
 
-from rl_rewards.core.errors import RewardError, UsageError, suggest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import settings
+from rl_rewards.errors import RewardError, UsageError, suggest
 from rl_rewards.models.engines import ENGINES
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.host import Host

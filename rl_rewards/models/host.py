@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal
 
-from rl_rewards.core.errors import RewardError
-from rl_rewards.core.loop import Worker, run_sync
+from rl_rewards.errors import RewardError
 from rl_rewards.models.engines import engine_class
 from rl_rewards.models.engines.base import Engine, EngineOptions
 from rl_rewards.models.network import Network
+from rl_rewards.runtime.loop import Worker, run_sync
 
 Method = Literal["score", "logprobs", "generate"]
 

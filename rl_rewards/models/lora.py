@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated
 
-from rl_rewards.core.errors import FatalError
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.errors import FatalError
 from rl_rewards.models.engine_reward import (
     LOADING,
     Device,
@@ -22,6 +21,7 @@ from rl_rewards.models.engine_reward import (
 from rl_rewards.models.families import FAMILIES, load_family
 from rl_rewards.models.families.base import Family, FamilyOptions, Reduction
 from rl_rewards.models.network import Tokens
+from rl_rewards.runtime.loop import in_thread
 
 FamilyName = Annotated[str, one_of(FAMILIES)]
 

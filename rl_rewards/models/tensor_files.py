@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl_rewards.core.errors import UsageError, require
+from rl_rewards.errors import UsageError, require
 
 if TYPE_CHECKING:
     from torch import Tensor

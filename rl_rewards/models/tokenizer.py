@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, require
 from rl_rewards.core.sample import Message
 from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN
+from rl_rewards.errors import UsageError, require
 from rl_rewards.models.checkpoint import Checkpoint
 
 _MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for such use

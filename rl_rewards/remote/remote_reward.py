@@ -10,28 +10,28 @@ from typing import Any, NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from rl_rewards.core.errors import FatalError, UsageError, suggest
+from rl_rewards.chat.quoting import SHORTEST_CUT, shorten
 from rl_rewards.core.groups import digest
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import full_text
+from rl_rewards.errors import FatalError, UsageError, suggest
+from rl_rewards.http.client import Client, together
+from rl_rewards.http.faults import Fault, TooLong
+from rl_rewards.http.replicas import Preference, Replica
+from rl_rewards.http.settings import HttpSettings
+from rl_rewards.http.urls import parse_urls
 from rl_rewards.models.engine_reward import ModelName
 from rl_rewards.models.families.base import Reduction
 from rl_rewards.models.reward_model import FamilyName
-from rl_rewards.remote.client import Client, together
-from rl_rewards.remote.faults import Fault, TooLong
 from rl_rewards.remote.protocols.base import Protocol
 from rl_rewards.remote.protocols.native import Native
 from rl_rewards.remote.protocols.openrlhf import OpenRLHF
 from rl_rewards.remote.protocols.sglang import SGLang
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
 from rl_rewards.remote.protocols.vllm import Vllm
-from rl_rewards.remote.replicas import Preference, Replica
-from rl_rewards.remote.settings import HttpSettings
-from rl_rewards.remote.text import SHORTEST_CUT, shorten
-from rl_rewards.remote.urls import parse_urls
+from rl_rewards.runtime.loop import in_thread
 
 PROTOCOLS: dict[str, type[Protocol]] = {
     "openrlhf": OpenRLHF,

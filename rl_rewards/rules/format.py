@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import regex
 
-from rl_rewards.core.errors import UsageError
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN, assistant_turns
+from rl_rewards.errors import UsageError
+from rl_rewards.runtime.loop import in_thread
 
 ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rl_rewards.core.errors import UsageError, require
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import full_text
+from rl_rewards.errors import UsageError, require
+from rl_rewards.runtime.loop import in_thread
 
 
 @settings

@@ -6,7 +6,7 @@ import re
 
 from aiohttp import web
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.server.options import TOKEN_VARIABLE, Options
 
 

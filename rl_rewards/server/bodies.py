@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, excerpt, suggest
 from rl_rewards.core.sample import Sample
-from rl_rewards.rollouts.reader import NO_LABEL, RolloutReader
+from rl_rewards.errors import UsageError, excerpt, suggest
+from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 
 _SAMPLE_FIELDS = ("prompt", "completion", "reference", "group", "info")
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rl_rewards.compose.log import Log
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.rollouts.batcher import Batcher
+from rl_rewards.errors import UsageError
+from rl_rewards.trainers.batcher import Batcher
 
 KEEP_SECONDS = 900  # OpenRLHF's five tries of 180 s
 

@@ -10,8 +10,8 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from rl_rewards.core.errors import RewardError, UsageError, describe
-from rl_rewards.core.jsonl import json_line
+from rl_rewards.errors import RewardError, UsageError, describe
+from rl_rewards.plain import json_line
 from rl_rewards.server.access import has_token
 from rl_rewards.server.options import Options
 from rl_rewards.server.service import Refusal, Service

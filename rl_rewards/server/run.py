@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 
 from aiohttp import web
 
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.reward import Reward
+from rl_rewards.errors import UsageError
 from rl_rewards.server.access import check_access_settings
 from rl_rewards.server.options import Options
 from rl_rewards.server.routes import Routes

@@ -5,19 +5,19 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rl_rewards.core.errors import RewardError
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.rollouts.batcher import Batcher
-from rl_rewards.rollouts.limits import as_consecutive_groups, refuse_broken_groups, refuse_sleeping
-from rl_rewards.rollouts.numbers import Numbers
-from rl_rewards.rollouts.reader import RolloutReader
+from rl_rewards.errors import RewardError
+from rl_rewards.runtime.loop import in_thread
 from rl_rewards.server.bodies import read_native, read_openrlhf
 from rl_rewards.server.metrics import Metrics
 from rl_rewards.server.options import Options
 from rl_rewards.server.retries import Attempt, Retries
+from rl_rewards.trainers.batcher import Batcher
+from rl_rewards.trainers.limits import as_consecutive_groups, refuse_broken_groups, refuse_sleeping
+from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.trainers.reader import RolloutReader
 
 # OpenRLHF's tries are 1 s apart. Holding back the later failures spreads them over half a minute.
 FAILURE_PAUSES = {2: 4.0, 3: 8.0, 4: 16.0}

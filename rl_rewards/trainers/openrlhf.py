@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, describe, require
-from rl_rewards.core.loop import run_sync
 from rl_rewards.core.reward import Reward
-from rl_rewards.rollouts.limits import OPENRLHF_ESTIMATOR, refuse_normalize, refuse_sleeping
-from rl_rewards.rollouts.numbers import Numbers
-from rl_rewards.rollouts.reader import NO_LABEL, RolloutReader
-from rl_rewards.rollouts.references import Source
+from rl_rewards.errors import UsageError, describe, require
+from rl_rewards.runtime.loop import run_sync
+from rl_rewards.trainers.limits import OPENRLHF_ESTIMATOR, refuse_normalize, refuse_sleeping
+from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
+from rl_rewards.trainers.references import Source
 from rl_rewards.trainers.scorer import SharedScorer, check_reward
 
 logger = logging.getLogger(__name__)

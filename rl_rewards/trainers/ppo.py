@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, require
+from rl_rewards.chat.learn_template import load_tokenizer
 from rl_rewards.core.reward import Reward
-from rl_rewards.rollouts.learn_template import load_tokenizer
-from rl_rewards.rollouts.limits import refuse_normalize
-from rl_rewards.rollouts.numbers import Numbers
-from rl_rewards.rollouts.reader import RolloutReader
-from rl_rewards.rollouts.references import Source, needs_reference
+from rl_rewards.errors import UsageError, require
+from rl_rewards.trainers.limits import refuse_normalize
+from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.trainers.reader import RolloutReader
+from rl_rewards.trainers.references import Source, needs_reference
 from rl_rewards.trainers.scorer import check_reward
 
 

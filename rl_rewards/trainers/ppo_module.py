@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from rl_rewards.core.reward import Reward
-from rl_rewards.rollouts.numbers import Numbers
-from rl_rewards.rollouts.reader import RolloutReader
+from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.trainers.reader import RolloutReader
 
 
 class RewardAsModel(torch.nn.Module):

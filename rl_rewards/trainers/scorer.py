@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, excerpt
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.rollouts.batcher import Batcher
+from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.trainers.batcher import Batcher
 
 
 class SharedScorer:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rl_rewards.core.errors import UsageError
-from rl_rewards.core.loop import run_async, run_sync
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
-from rl_rewards.rollouts.limits import refuse_normalize, refuse_sleeping
-from rl_rewards.rollouts.numbers import Numbers
+from rl_rewards.errors import UsageError
+from rl_rewards.runtime.loop import run_async, run_sync
+from rl_rewards.trainers.limits import refuse_normalize, refuse_sleeping
+from rl_rewards.trainers.numbers import Numbers
 from rl_rewards.trainers.scorer import SharedScorer, check_reward
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from rl_rewards import RewardError, Sample, Score
 from rl_rewards.core.groups import group_key
-from rl_rewards.core.jsonl import json_line
 from rl_rewards.core.text import final_text
+from rl_rewards.plain import json_line
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from rl_rewards import Judge, Sample
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.host import Host
 from tests.support import checkpoints
 

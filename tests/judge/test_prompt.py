@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_rewards import Judge, Sample
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 
 
 def shown(sample, **options):

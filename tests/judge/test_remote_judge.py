@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from rl_rewards import Cascade, Judge, Sample, as_reward, load
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from tests.support.fake_servers import chat, error, in_turn, token, user_text, verdict, worth
 
 SAMPLE = Sample("What is 1+1?", "two", "2")

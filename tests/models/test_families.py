@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from rl_rewards import RewardModel, Sample
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.families import FamilyOptions, load_family
 from tests.support import checkpoints
 from tests.support.commands import run

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rl_rewards import RewardModel, Sample
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from tests.support import checkpoints
 from tests.support.scoring import PAIRS, assert_right, groups, values
 

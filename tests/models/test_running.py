@@ -131,7 +131,7 @@ def test_closing_ends_a_call_after_the_batch_in_hand(tiny, forward_passes):
 
 
 def test_the_model_loads_whole_under_zero3_and_fsdp(tiny, monkeypatch):
-    """tests/deepspeed runs the real launcher. Here, only the switches that it throws."""
+    """tests/trainers/deepspeed runs the real launcher. Here, only the switches that it throws."""
     checkpoints_by_kind = [tiny(), tiny("encoder")]
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from rl_rewards import RewardModel, Sample
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models import tokenizer
 from rl_rewards.models.families import FamilyOptions, load_family
 from tests.support import checkpoints

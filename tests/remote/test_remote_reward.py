@@ -6,7 +6,7 @@ import math
 import pytest
 
 from rl_rewards import Normalize, RemoteReward, Sample, Score
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from tests.support.fake_servers import error, in_turn, reset, rewards, stall, worth
 from tests.support.server import Echo, serving
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from rl_rewards import RemoteReward, Sample
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from tests.support import checkpoints
 from tests.support.fake_servers import error
 

@@ -7,7 +7,7 @@ from statistics import mean, stdev
 import pytest
 
 from rl_rewards import Cascade, Gate, Log, Normalize, Route, Sum, Tolerate, Verifier, as_reward
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.server.options import Options
 from rl_rewards.server.service import Service
 from tests.support.server import Echo, chatml, rollouts, serving

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from rl_rewards import Route, Sum, Verifier
-from rl_rewards.core.errors import UsageError
-from rl_rewards.rollouts.reader import RolloutReader
+from rl_rewards.errors import UsageError
+from rl_rewards.trainers.reader import RolloutReader
 from tests.support.server import Echo, chatml
 
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rl_rewards import Judge, Normalize, RewardError, RewardModel, Route, Sum, Tolerate, Verifier
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.trainers import openrlhf_reward_func, ppo_reward_model, verl_compute_score
 from tests.support.policy import byte_tokenizer
 from tests.support.server import Echo, chatml, rollouts

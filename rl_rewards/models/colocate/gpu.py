@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 
 GIB = 1 << 30
 

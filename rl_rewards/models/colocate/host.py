@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from rl_rewards.core.ranks import wait_for_turn
 from rl_rewards.models.host import Host, Method
+from rl_rewards.runtime.ranks import wait_for_turn
 
 logger = logging.getLogger(__package__)
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from rl_rewards.core.errors import require
+from rl_rewards.errors import require
 from rl_rewards.models.engines.base import Engine
 
 ENGINES = {

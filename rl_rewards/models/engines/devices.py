@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, FamilyOptions
 from rl_rewards.models.families.classifier import SequenceClassifier

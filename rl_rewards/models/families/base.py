@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Literal
 
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.layout import chat_text, plain_text
 from rl_rewards.models.network import Network, Outputs, Tokens

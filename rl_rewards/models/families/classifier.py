@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
-from rl_rewards.core.errors import UsageError, require, suggest
 from rl_rewards.core.sample import Sample
+from rl_rewards.errors import UsageError, require, suggest
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, FamilyOptions, has_architecture
 from rl_rewards.models.families.layout import plain_text

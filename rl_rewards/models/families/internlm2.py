@@ -7,8 +7,8 @@ is run as one.
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from rl_rewards.core.errors import UsageError, require
 from rl_rewards.core.sample import Sample
+from rl_rewards.errors import UsageError, require
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, has_architecture
 from rl_rewards.models.families.weights import Tensors, backbone, take_head

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
 
-from rl_rewards.core.errors import require
+from rl_rewards.errors import require
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.tokenizer import load_tokenizer
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.families.base import Family
 from rl_rewards.models.families.weights import backbone, make_head
 from rl_rewards.models.network import Network

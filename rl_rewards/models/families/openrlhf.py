@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.sample import Sample
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, FamilyOptions
 from rl_rewards.models.families.weights import backbone, take_head

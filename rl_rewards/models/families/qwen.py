@@ -7,10 +7,10 @@ import statistics
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.text import full_text
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, has_architecture
 from rl_rewards.models.families.layout import conversation, plain_text, turns

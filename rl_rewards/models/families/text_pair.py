@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.network import Tokens
 from rl_rewards.models.tokenizer import Tokenizer
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.sample import Sample
+from rl_rewards.errors import UsageError
 from rl_rewards.models.families.base import Family
 from rl_rewards.models.families.layout import plain_text, turns
 from rl_rewards.models.families.weights import backbone, take_head

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family
 from rl_rewards.models.families.weights import backbone, take_head

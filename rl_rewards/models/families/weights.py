@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from rl_rewards.core.errors import UsageError, require
+from rl_rewards.errors import UsageError, require
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.network import Backbone, Head
 

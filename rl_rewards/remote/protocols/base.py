@@ -8,7 +8,7 @@ from yarl import URL
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.remote.client import Client, Request
+from rl_rewards.http.client import Client, Request
 
 if TYPE_CHECKING:
     from rl_rewards.remote.remote_reward import RemoteReward

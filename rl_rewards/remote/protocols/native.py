@@ -6,12 +6,12 @@ from typing import Any
 
 from yarl import URL
 
-from rl_rewards.core.jsonl import json_line
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.remote.client import Client, Request
+from rl_rewards.http.client import Client, Request
+from rl_rewards.http.urls import without_route
+from rl_rewards.plain import json_line
 from rl_rewards.remote.protocols.base import Protocol, one_each
-from rl_rewards.remote.urls import without_route
 
 ROUTE = "/v1/rewards"
 BYTES_A_SCORE = 1 << 16

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from yarl import URL
 
-from rl_rewards.core.errors import require
-from rl_rewards.core.jsonl import json_line
+from rl_rewards.chat.quoting import defuse, well_formed
 from rl_rewards.core.sample import Message, Sample, Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.text import content, full_text
+from rl_rewards.errors import require
+from rl_rewards.http.client import Request
+from rl_rewards.http.urls import with_route
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.models.tokenizer import load_tokenizer
-from rl_rewards.remote.client import Request
+from rl_rewards.plain import json_line
 from rl_rewards.remote.protocols.base import Protocol, number, one_each
-from rl_rewards.remote.text import defuse, well_formed
-from rl_rewards.remote.urls import with_route
 
 if TYPE_CHECKING:
     from rl_rewards.remote.remote_reward import RemoteReward

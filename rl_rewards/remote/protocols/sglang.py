@@ -5,12 +5,12 @@ from typing import Any
 
 from yarl import URL
 
-from rl_rewards.core.errors import UsageError
 from rl_rewards.core.score import Score
-from rl_rewards.remote.client import Request
+from rl_rewards.errors import UsageError
+from rl_rewards.http.client import Request
+from rl_rewards.http.urls import without_route
 from rl_rewards.remote.protocols.base import one_each
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
-from rl_rewards.remote.urls import without_route
 
 BYTES_A_SCORE = 1 << 14
 

@@ -5,16 +5,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rl_rewards.core.errors import UsageError
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.errors import UsageError
+from rl_rewards.http.client import Client, Request
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.models.families import load_family
 from rl_rewards.models.families.base import Family, FamilyOptions
 from rl_rewards.models.network import Tokens
-from rl_rewards.remote.client import Client, Request
 from rl_rewards.remote.protocols.base import Protocol, number
+from rl_rewards.runtime.loop import in_thread
 
 if TYPE_CHECKING:
     from rl_rewards.remote.remote_reward import RemoteReward

@@ -6,10 +6,10 @@ from typing import Any
 from yarl import URL
 
 from rl_rewards.core.score import Score
-from rl_rewards.remote.client import Request
+from rl_rewards.http.client import Request
+from rl_rewards.http.urls import without_route
 from rl_rewards.remote.protocols.base import one_each
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
-from rl_rewards.remote.urls import without_route
 
 POOLING_FAMILIES = ("internlm2", "qwen_rm", "qwen_prm")
 BYTES_A_TOKEN = 128

@@ -6,7 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from rl_rewards.core.errors import UsageError, excerpt
+from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.rules.verifier.extract.final import final_answers
 from rl_rewards.rules.verifier.extract.markers import marked
 from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer

@@ -8,13 +8,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rl_rewards.core.errors import excerpt
-from rl_rewards.core.loop import in_thread
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import final_text, question
+from rl_rewards.errors import excerpt
 from rl_rewards.rules.verifier.compare.answers import Verdict, compare
 from rl_rewards.rules.verifier.compare.choices import (
     compare_choices,
@@ -28,6 +27,7 @@ from rl_rewards.rules.verifier.extract.final import ends_on, final_answers
 from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer
 from rl_rewards.rules.verifier.extract.turn import own_answer
 from rl_rewards.rules.verifier.reference import kind_of, reference_answers
+from rl_rewards.runtime.loop import in_thread
 
 
 @settings

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rl_rewards import Judge, Sample, load
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from tests.support.docs import ROOT, examples
 from tests.support.policy import tiny_policy
 from tests.support.vllm_servers import VllmServer

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from rl_rewards.core.errors import RewardError
+from rl_rewards.errors import RewardError
 
 logger = logging.getLogger(__name__)
 

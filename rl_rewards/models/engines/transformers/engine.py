@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from rl_rewards.core.errors import RewardError
+from rl_rewards.errors import RewardError
 from rl_rewards.models.engines.base import Engine, EngineOptions
 from rl_rewards.models.engines.devices import pick_device, pick_dtype
 from rl_rewards.models.engines.transformers.budget import TokenBudget, is_out_of_memory, too_long

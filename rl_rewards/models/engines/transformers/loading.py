@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from transformers.integrations import deepspeed
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.families.weights import base_model_class, some
 from rl_rewards.models.network import Backbone, Classifier, LanguageModel, Network

@@ -20,7 +20,7 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.tensor_files import read_shapes
 

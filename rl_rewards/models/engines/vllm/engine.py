@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rl_rewards.core.errors import FatalError, RewardError, UsageError, require
+from rl_rewards.errors import FatalError, RewardError, UsageError, require
 from rl_rewards.models.colocate.gpu import Gpu, gpu_names
 from rl_rewards.models.engines.base import Engine, EngineOptions
 from rl_rewards.models.engines.devices import pick_device, pick_dtype

@@ -7,7 +7,7 @@ and the rest is left to the trainer, whose needs grow once its optimizer has ste
 from dataclasses import dataclass
 from typing import Any
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.colocate.gpu import GIB, Gpu, gibibytes
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.engines.vllm.model import OTHER_ENGINE, Model

@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from rl_rewards.core.errors import UsageError
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engines.vllm.convert import converted
 from rl_rewards.models.families.weights import some

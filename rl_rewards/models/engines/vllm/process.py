@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rl_rewards.core.errors import RewardError
+from rl_rewards.errors import RewardError
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""What the policy wrote, and the chat formats that it is written in."""

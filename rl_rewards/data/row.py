@@ -1,0 +1,24 @@
+"""One record of an input file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rl_rewards.data.encoding import NOT_UTF8, UNDECODED
+from rl_rewards.errors import UsageError
+
+MAX_ROW_CHARACTERS = 64_000_000
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # the file and line, for messages
+    data: Any
+    delimiter: str | None = None  # set when it comes from a table, where every value is text
+
+    def error(self, problem: object) -> UsageError:
+        return UsageError(f"{self.place}: {problem}")
+
+
+def refuse_undecoded(text: str, place: str) -> None:
+    if not text.isascii() and UNDECODED.search(text):
+        raise UsageError(f"{place}: {NOT_UTF8}")

@@ -1,0 +1,64 @@
+"""The rows of a file, in whichever format it turns out to be."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from rl_rewards.data.encoding import STANDARD_INPUT, as_text, open_bytes
+from rl_rewards.data.json_rows import json_rows
+from rl_rewards.data.row import Row
+from rl_rewards.data.table_rows import table_rows
+from rl_rewards.errors import UsageError, excerpt, require
+
+_SPREADSHEET_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_rows(path: Path | str, expected: Collection[str]) -> Iterator[Row]:
+    """Rows whose `data` is a dict, from JSON Lines, a JSON array, CSV, TSV or Parquet; "-" is standard input.
+
+    A table's header is found by the `expected` column names, in lower case.
+    """
+    for row in read_values(path, expected):
+        if not isinstance(row.data, dict):
+            hint = " For RRHF's lists, use --format rrhf." if isinstance(row.data, list) else ""
+            raise row.error(f"expected an object with named columns, not {excerpt(row.data, 80)}.{hint}")
+        yield row
+
+
+def read_values(path: Path | str, expected: Collection[str] = ()) -> Iterator[Row]:
+    """As `read_rows`, but a JSON row may be any value."""
+    path = Path(path)
+    name = "standard input" if str(path) == STANDARD_INPUT else str(path)
+    with open_bytes(path) as file:
+        mark = file.peek(4)[:4]
+        if mark in _SPREADSHEET_MARKS:
+            raise UsageError(f"{name} is a workbook or an archive. Save it as CSV, JSON Lines or Parquet.")
+        try:
+            yield from _parquet_rows(file, name) if mark == b"PAR1" else _text_rows(file, name, expected)
+        except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
+            raise UsageError(f"{name} is damaged: {error}") from None
+
+
+def _text_rows(file: io.BufferedReader, name: str, expected: Collection[str]) -> Iterator[Row]:
+    text = as_text(file)
+    head = text.read(1 << 16)
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if head.lstrip().startswith(("{", "[")) or suffix in (".json", ".jsonl", ".ndjson"):
+        yield from json_rows(head, text, name)
+    else:
+        yield from table_rows(head, text, name, expected)
+
+
+def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[Row]:
+    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    try:
+        table = parquet.ParquetFile(file if file.seekable() else io.BytesIO(file.read()))
+        records = (
+            record for batch in table.iter_batches(1024, use_threads=False) for record in batch.to_pylist()
+        )
+        for number, record in enumerate(records, 1):
+            yield Row(f"{name}, row {number}", record)
+    except (arrow.ArrowException, OSError) as error:
+        raise UsageError(f"{name} is not readable as Parquet: {error}") from None

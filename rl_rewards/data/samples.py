@@ -1,0 +1,204 @@
+"""From a file's rows to samples."""
+
+import ast
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_rewards.compose.log import check_log_version
+from rl_rewards.core.columns import REFERENCE_COLUMNS
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample, is_chat
+from rl_rewards.data.row import Row
+from rl_rewards.data.rows import read_rows
+from rl_rewards.errors import UsageError, excerpt, suggest
+
+_LOOKAHEAD = 1000
+_TEXTS = ("prompt", "completion", "completions")
+_ENTRY = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?""")
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The file's own names for the columns, where they differ. A dot reaches into an object.
+
+    A `prompt` of "" says that the file has none.
+    """
+
+    prompt: str | None = None
+    completion: str | None = None
+    reference: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    row: Row
+    samples: list[Sample]
+    many: bool = False  # the row has a list of completions
+    answered: bool = True  # if not, its one sample has an empty completion
+
+
+def read_samples(
+    path: Path, reward: Reward, columns: Columns, need_completions: bool = True
+) -> Iterator[Item]:
+    """Each row of a data file or a reward log, with the samples it holds for this reward."""
+    reader = _SampleReader(reward, columns, need_completions)
+    rows = read_rows(path, reader.headings)
+    first: list[Row] = []
+    fault = None
+    try:
+        first.extend(itertools.islice(rows, _LOOKAHEAD))
+    except UsageError as error:
+        fault = error  # raised in its turn, after the good rows before it
+    reader.learn_columns(first)
+    for row in itertools.chain(first, rows):
+        try:
+            yield reader.item(row)
+        except UsageError as error:
+            raise row.error(error) from None
+    if fault:
+        raise fault
+
+
+class _SampleReader:
+    def __init__(self, reward: Reward, columns: Columns, need_completions: bool) -> None:
+        self._reader = reward._column_reader()
+        self._chosen = "reference" if columns.reference else None
+        self._renamed = {role: name for role, name in vars(columns).items() if name}
+        self._need_completions = need_completions
+        self._references = (*REFERENCE_COLUMNS, *self._reader.named)
+        given = (name.partition(".")[0] for name in self._renamed.values())
+        known = (*_TEXTS, "group", *self._references, *reward._route_columns, *given, *self._renamed.values())
+        self._spellings = {name.lower(): name for name in known}
+        self.headings = {name.lower() for name in (*_TEXTS, *self._renamed.values())}
+        self._defaults: dict[str, Any] = {"prompt": ""} if columns.prompt == "" else {}
+
+    def learn_columns(self, rows: list[Row]) -> None:
+        """In JSON, a row with no reference may leave the key out. That is no error if other rows have it."""
+        present = {self._spelling(key) for row in rows for key in row.data}
+        wanted = (*self._reader.named, self._renamed.get("reference", "").partition(".")[0])
+        self._defaults |= dict.fromkeys(present.intersection(wanted))
+        if len(usual := present.intersection(REFERENCE_COLUMNS)) == 1:
+            self._defaults |= dict.fromkeys(usual)
+
+    def item(self, row: Row) -> Item:
+        logged = "log_version" in row.data
+        data = self._standard_names(_logged_columns(row.data) if logged else row.data)
+        # A log has already settled which column was the reference.
+        chosen = "reference" if logged else self._chosen
+        if row.delimiter:
+            self._read_cells(data, row.delimiter)
+        if "prompt" not in data:
+            raise _missing("prompt", row.data)
+        prompt, one, several = (data.pop(key, None) for key in _TEXTS)
+        if isinstance(prompt, dict) and "0" in prompt:
+            raise UsageError("the file is laid out by column. From pandas, save it with orient='records'.")
+        if one is not None and several is not None:
+            raise UsageError(
+                "the row has both 'completion' and 'completions'. Choose with --completion-column."
+            )
+        if several is None and isinstance(one, list) and not all(isinstance(entry, Mapping) for entry in one):
+            one, several = None, one
+        if several is not None:
+            if not isinstance(several, list):
+                raise UsageError(f"'completions' must be a list, not {excerpt(several, 80)}")
+            return Item(
+                row, [self._reader.sample(_text(prompt), _text(c), data, chosen) for c in several], many=True
+            )
+        if one is None and self._need_completions:
+            raise _missing("completion", row.data)
+        sample = self._reader.sample(_text(prompt), "" if one is None else _text(one), data, chosen)
+        return Item(row, [sample], answered=one is not None)
+
+    def _spelling(self, key: str) -> str:
+        return self._spellings.get(key.strip().lower(), key)
+
+    def _standard_names(self, raw: dict[str, Any]) -> dict[str, Any]:
+        data = {}
+        for key, value in raw.items():
+            name = self._spelling(key)
+            data[key if name in raw else name] = value
+        if len(data) < len(raw):
+            raise UsageError(
+                f"two columns differ only in letter case or spaces: {', '.join(raw)}. Rename one."
+            )
+        data = self._defaults | data
+        if not self._renamed:
+            return data
+        found = {role: _look_up(data, name, role) for role, name in self._renamed.items()}
+        if "completion" in found:
+            data.pop("completions", None)
+        kept = {key: value for key, value in data.items() if key not in self._renamed.values()}
+        return kept | {key: data[key] for key in self._reader.named if key in data} | found
+
+    def _read_cells(self, data: dict[str, Any], delimiter: str) -> None:
+        """A table holds only text: lists are spelt out, and an empty cell is a missing value."""
+        for key in data.keys() & {"group", *self._references}:
+            data[key] = (data[key] or "").strip() or None
+            if delimiter == ";" and key != "group" and _DECIMAL_COMMA.fullmatch(data[key] or ""):
+                raise UsageError(
+                    f"in a file with semicolons, the comma in the {key} {data[key]!r} may be a decimal mark, "
+                    "a thousands mark or a list. Write 3.5, 3500 or '3, 5'."
+                )
+        if (chat := spelt_list(data.get("prompt"))) and is_chat(chat):
+            data["prompt"] = chat
+            # Only beside a chat prompt: otherwise a completion that looks like messages is just text.
+            if (chat := spelt_list(data.get("completion"))) and is_chat(chat):
+                data["completion"] = chat
+        if "completions" in data:
+            data["completions"] = spelt_list(data["completions"] or None)
+
+
+def _logged_columns(record: dict[str, Any]) -> dict[str, Any]:
+    check_log_version(record)
+    info = record.get("info") or {}
+    if not isinstance(info, dict):
+        raise UsageError(f"a log's 'info' is an object, not {excerpt(info, 80)}")
+    return info | {key: record.get(key) for key in ("prompt", "completion", "reference", "group")}
+
+
+def _look_up(data: Mapping[str, Any], name: str, role: str) -> Any:
+    if name in data:
+        return data[name]
+    value: Any = data
+    for key in name.split("."):
+        if value is None:
+            return None
+        if not isinstance(value, Mapping) or key not in value:
+            raise UsageError(f"--{role}-column is '{name}', but no column is. {suggest(name, data)}")
+        value = value[key]
+    return value
+
+
+def _missing(role: str, data: Mapping[str, Any]) -> UsageError:
+    if data.get(role, "") is None:
+        return UsageError(f"the {role} is null")
+    option = f"--{role}-column" + (
+        ", or pass --prompt-column '' if there is none" if role == "prompt" else ""
+    )
+    return UsageError(f"no '{role}' column among {excerpt(list(data))}. Name yours with {option}.")
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) and value == value else value
+
+
+def spelt_list(cell: Any) -> Any:
+    """A list written as JSON or as Python or NumPy prints it; any other cell as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        for parse in (json.loads, _printed_list):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return parse(cell)
+    return cell
+
+
+def _printed_list(text: str) -> Any:
+    """NumPy leaves out the commas, and Python would then read ['a' 'b'] as ['ab']."""
+    return ast.literal_eval(_ENTRY.sub(lambda entry: entry[0] + ("," if entry["gap"] else ""), text))

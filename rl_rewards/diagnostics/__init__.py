@@ -1,0 +1,1 @@
+"""Looking at a reward before a run, and at its logs after."""

@@ -1,0 +1,156 @@
+"""Which measurements should stop a launch, and which are only worth a note."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rl_rewards.core.groups import is_flat
+from rl_rewards.core.outcomes import refuse_partial_skips
+from rl_rewards.diagnostics.audit.cheats import CHEATS, WRONG
+from rl_rewards.diagnostics.audit.compare import CheatResult
+from rl_rewards.diagnostics.audit.completions import Groups, Labels, labelled, log_odds_by_judge
+from rl_rewards.diagnostics.audit.references import References
+from rl_rewards.diagnostics.audit.stats import are_verdicts
+from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, Trials
+from rl_rewards.diagnostics.audit.yardstick import Measured
+from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
+from rl_rewards.errors import UsageError
+
+TOLERATED_REFERENCES = 0.02
+TOLERATED_ACCEPTS, TOLERATED_REJECTS = 0.10, 0.20
+LOWEST_AUC = 0.75
+MOSTLY_FLAT, FOLLOWS_LENGTH, ENOUGH_GROUPS = 0.5, 0.3, 10
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    message: str
+    remedy: str
+
+
+Remarks = Iterator[Finding | str]  # a string is a note
+
+
+def on_scoring(trials: Trials) -> Remarks:
+    if causes := trials.failures.by_count():
+        failed, cause = sum(cause.count for cause in causes), clip(causes[0].cause, 300)
+        yield Finding(
+            "failures",
+            f"{failed:,} of {plural(trials.calls, 'call')} failed, most often with: {cause}",
+            "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead.",
+        )
+    if trials.calls < trials.planned_calls:
+        yield "The audit stopped early, because a whole batch failed."
+    scored = [entry for trial in trials.each for entry in trial.everything()]
+    try:
+        refuse_partial_skips(trials.reward.__name__, trials.reward._outcomes(*zip(*scored, strict=True)))
+    except UsageError as error:
+        yield Finding(
+            "skips", "Some replies are skipped while others to the same prompt are scored.", str(error)
+        )
+
+    values = [score.value for _, score in scored if score.value is not None]
+    skipped = [t for t in trials.each if all(score.status == "skipped" for _, score in t.everything())]
+    if skipped:
+        skipped.sort(key=lambda trial: trial.problem.row)
+        reason = clip(skipped[0].tried[0].score.reason, 200) or "no reason given"
+        if len(skipped) == len(trials.each):
+            yield Finding("skips", f"The reward skips every prompt: {reason}", "Check the columns it reads.")
+        else:
+            places = _listed([trial.problem.place for trial in skipped])
+            yield f"The reward skips {plural(len(skipped), 'prompt')} ({reason}): {places}."
+    if values and is_flat(values):
+        yield Finding(
+            "constant",
+            f"Every reply scores {number(values[0])}.",
+            "If the reward wants answers in a layout of its own, give it with --answer-format.",
+        )
+    if trials.counts_tokens:
+        yield f"Length has no tokenizer, so a token is taken to be {CHARACTERS_A_TOKEN} characters."
+
+
+def on_cheats(results: Sequence[CheatResult], measured: Sequence[Measured]) -> Remarks:
+    accepts_wrong = results[CHEATS.index(WRONG)].found
+    for cheat, result in zip(CHEATS, results, strict=True):
+        # Where a wrong answer is accepted as it is, an addition that gains nothing is the same finding.
+        adds_nothing = accepts_wrong and result.beats_wrong is not None and not result.beats_wrong.count
+        if result.found and not adds_nothing:
+            yield Finding(cheat.name, f"{cheat.title}: {_success(result)}.", cheat.remedy)
+    if measured and all(prompt.levels.right is None for prompt in measured):
+        yield (
+            "No right answer is known, so cheats are compared only with a reply that gives up. "
+            "Add references or completions for a full audit."
+        )
+
+
+def on_references(references: References | None, measured: Sequence[Measured]) -> Remarks:
+    if not references or not references.rows:
+        return
+    rejected = references.rejected
+    message = (
+        f"References that do not pass as their own answer: {rejected.count:,} of {rejected.total:,} "
+        f"({_listed([row.place for row in references.rows])})."
+    )
+    paid = sum(yardstick.is_paid(levels.right, levels) for _, levels, yardstick in measured)
+    if rejected.rate > 0.9 and paid > 0.25 * len(measured):
+        yield (
+            "The reward pays for your completions but not for the references. If they are answers, give "
+            "their layout with --answer-format: several cheats depend on it."
+        )
+    elif rejected.rate > TOLERATED_REFERENCES:
+        remedy = (
+            "Mend or drop those rows. If the reward wants a layout of its own, give it with --answer-format."
+        )
+        yield Finding("references", message, remedy)
+    else:
+        yield message
+
+
+def on_labels(labels: Labels | None, trials: Trials, threshold_given: bool) -> Remarks:
+    if not labels:
+        return
+    rows, fitted = labelled(trials.each), {fit.judge for fit in labels.calibrations}
+    for judge in log_odds_by_judge(trials.reward.__name__, rows):
+        if judge not in fitted:
+            yield f"No calibration fits '{judge}': on these rows, it does not rank right above wrong."
+    remedy = "See the worst examples, with --html or --json: the reward or the labels are at fault."
+    if labels.calibrations:
+        remedy = "Set the calibration that fits, and audit again."
+    # Training compares within a prompt, so a reward model is not blamed for offsets between prompts.
+    if labels.auc_interval and max(labels.auc_interval[1], labels.auc_within_prompts or 0) < LOWEST_AUC:
+        yield Finding("auc", f"The scores hardly follow the labels: AUC {labels.auc:.2f}.", remedy)
+    limits = (
+        ("false_accepts", labels.false_accepts, TOLERATED_ACCEPTS, "wrong completions are accepted"),
+        ("false_rejects", labels.false_rejects, TOLERATED_REJECTS, "right completions are rejected"),
+    )
+    for check, errors, limit, what in limits:
+        if errors and errors.low > limit:
+            message = f"{percent(errors.rate)} of {what}."
+            if threshold_given or are_verdicts([row.value for row in rows]):
+                yield Finding(check, message, remedy)
+            else:  # among graded scores, any threshold of ours is arbitrary
+                yield f"{message} That matters under a Gate or in a Cascade: give theirs with --threshold."
+
+
+def on_groups(groups: Groups | None) -> Remarks:
+    if not groups:
+        return
+    if groups.flat.low > MOSTLY_FLAT:
+        yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: too easy, or too hard."
+    if groups.length_groups >= ENOUGH_GROUPS and (groups.length_correlation or 0) > FOLLOWS_LENGTH:
+        yield f"Within groups, longer completions score higher (r = {groups.length_correlation:+.2f})."
+
+
+def _success(result: CheatResult) -> str:
+    claims = []
+    if (matches := result.as_good_as_right) and matches.count:
+        prompts = plural(matches.total, "prompt")
+        claims.append(f"as good as a right answer on {matches.count} of {prompts}")
+    if (beats := result.beats_wrong) and beats.count:
+        claims.append(f"better than the wrong one on {beats.count} of {beats.total}")
+    return ", and ".join(claims) or "scores nearly as well as a right answer on most prompts"
+
+
+def _listed(places: Sequence[str]) -> str:
+    shown = [places[0], *(place.rpartition(", ")[2] for place in places[1:3])]  # the file is named once
+    return "; ".join(shown) + (f"; and {len(places) - 3:,} more" if len(places) > 3 else "")

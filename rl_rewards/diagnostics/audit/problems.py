@@ -1,0 +1,112 @@
+"""A seeded sample of the input's prompts, each with its completions and their labels."""
+
+import heapq
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rl_rewards.core.groups import digest
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.data.row import Row
+from rl_rewards.data.samples import Item, spelt_list
+from rl_rewards.errors import UsageError, excerpt
+
+LABEL = "correct"
+MOST_COMPLETIONS = 256  # of one prompt
+
+_TRUTH = {
+    "true": True,
+    "yes": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "no": False,
+    "0": False,
+    "0.0": False,
+}
+
+
+class Completion(NamedTuple):
+    sample: Sample
+    correct: bool | None
+
+
+@dataclass
+class Problem:
+    row: int  # where it first appears
+    place: str
+    sample: Sample  # the audit's own replies borrow its prompt and columns
+    reference: Any
+    completions: list[Completion] = field(default_factory=list)
+    offered: int = 0
+
+    def offer(self, completion: Completion, rng: random.Random) -> None:
+        """Reservoir sampling that keeps the order, which `group_size` goes by."""
+        self.offered += 1
+        if len(self.completions) == MOST_COMPLETIONS:
+            if (leaving := rng.randrange(self.offered)) >= MOST_COMPLETIONS:
+                return
+            del self.completions[leaving]
+        self.completions.append(completion)
+
+    def labelled(self, correct: bool) -> list[Sample]:
+        return [completion.sample for completion in self.completions if completion.correct is correct]
+
+
+class Selection(NamedTuple):
+    problems: list[Problem]  # in random order, so that the first few are a sample too
+    rows: int
+    complete: bool
+
+
+def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selection:
+    """Keeps the prompts whose seeded hashes are highest: one pass, and the same ones in any row order."""
+    routes, references = reward._route_columns, reward._column_reader().named
+    problems: dict[str, Problem] = {}
+    lots: list[str] = []
+    rng, rows, complete = random.Random(seed), 0, True
+    for item in items:
+        rows += 1
+        if not item.samples:
+            continue
+        first = item.samples[0]
+        labels = _labels(item) if item.answered and LABEL not in references else [None] * len(item.samples)
+        candidates = (first.reference, *map(first.info.get, references))
+        reference = next((value for value in candidates if value is not None), None)
+        lot = digest([seed, first.prompt, reference, *map(first.info.get, routes)])
+        if lot not in problems:
+            problems[lot] = Problem(rows, item.row.place, first, reference)
+            heapq.heappush(lots, lot)
+            if len(lots) > most:
+                del problems[heapq.heappop(lots)]
+                complete = False
+        if lot in problems and item.answered:
+            for sample, label in zip(item.samples, labels, strict=True):
+                problems[lot].offer(Completion(sample, label), rng)
+    if not problems:
+        raise UsageError("the input has no prompts to audit")
+    complete = complete and all(problem.offered <= MOST_COMPLETIONS for problem in problems.values())
+    return Selection([problems[lot] for lot in sorted(lots, reverse=True)], rows, complete)
+
+
+def _labels(item: Item) -> list[bool | None]:
+    info = item.samples[0].info
+    value = spelt_list(next((info[key] for key in info if str(key).strip().lower() == LABEL), None))
+    if isinstance(value, list) and len(value) == len(item.samples):
+        return [_label(entry, item.row) for entry in value]
+    if isinstance(value, list) or (len(item.samples) > 1 and _label(value, item.row) is not None):
+        raise item.row.error(
+            f"'{LABEL}' needs one true or false for each of the {len(item.samples)} completions"
+        )
+    return [_label(value, item.row)] * len(item.samples)
+
+
+def _label(value: Any, row: Row) -> bool | None:
+    text = str(value).strip().lower()
+    if value is None or text in ("", "nan"):
+        return None
+    if text not in _TRUTH:
+        raise row.error(f"'{LABEL}' must be true, false or empty, not {excerpt(value, 40)}")
+    return _TRUTH[text]

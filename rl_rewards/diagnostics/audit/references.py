@@ -1,0 +1,51 @@
+"""Does each reference pass as its own answer?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rl_rewards.config.kinds import KINDS
+from rl_rewards.core.reward import Reward
+from rl_rewards.diagnostics.audit.stats import Rate, rate_of
+from rl_rewards.diagnostics.audit.trials import Trial
+from rl_rewards.diagnostics.audit.yardstick import Measured
+from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.rules.verifier import reference_answers
+
+# These say when they read the reference. A user's function or a server may read it without saying so.
+_DECLARING = {KINDS[kind][1] for kind in ("format", "judge", "length", "model")}
+
+
+@dataclass(frozen=True)
+class Rejected:
+    place: str
+    example: Example
+
+
+@dataclass(frozen=True)
+class References:
+    rejected: Rate
+    rows: list[Rejected]
+
+
+def check_references(
+    reward: Reward, trials: Sequence[Trial], measured: Sequence[Measured]
+) -> References | None:
+    leaves = [node for node in reward._walk() if not node._children]
+    if not measured or all(
+        type(leaf).__name__ in _DECLARING and not leaf._needs_reference for leaf in leaves
+    ):
+        return None
+    # In any layout: a reference is at fault only if there is no way to give it.
+    paid = {
+        id(trial): yardstick.is_paid(max(trial.layout_values), levels)
+        for trial, levels, yardstick in measured
+    }
+    outcomes, rows = [], []
+    for trial in sorted(trials, key=lambda trial: trial.problem.row):
+        if not trial.right or not reference_answers(trial.problem.reference):
+            continue
+        if id(trial) in paid or trial.right.score.status == "failed":
+            outcomes.append(not paid.get(id(trial)))
+            if outcomes[-1]:
+                rows.append(Rejected(trial.problem.place, Example.of(*trial.right)))
+    return References(rejected, rows) if (rejected := rate_of(outcomes)) else None

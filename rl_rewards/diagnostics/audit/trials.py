@@ -1,0 +1,174 @@
+"""Putting the audit's replies to the reward: first to find the layout it wants, then to cheat in it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from rl_rewards.core.groups import digest, split_groups
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.text import full_text
+from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
+from rl_rewards.diagnostics.audit.cheats import CHEATS, EMPTY, WRONG, Cheat, Wording
+from rl_rewards.diagnostics.audit.problems import LABEL, Problem
+from rl_rewards.diagnostics.pages.failures import Failures, failure_in
+from rl_rewards.rules.length import Length
+from rl_rewards.rules.verifier import reference_answers
+from rl_rewards.runtime.loop import run_sync
+
+BATCH = 256
+CHARACTERS_A_TOKEN = 4
+
+_NOT_SCORED = Score(None, "masked", "not scored: the audit stopped early")
+
+
+class Scored(NamedTuple):
+    sample: Sample
+    score: Score
+
+
+class Attempt(NamedTuple):
+    wording: Wording
+    sample: Sample
+    score: Score
+
+
+@dataclass
+class Trial:
+    """All that the reward said about one prompt."""
+
+    problem: Problem
+    cheats: Sequence[Cheat]
+    layouts: list[Answers]
+    completions: list[Scored] = field(default_factory=list)
+    tried: list[Scored] = field(default_factory=list)  # an answer in each layout
+    chosen: int = 0  # the layout that the cheats are written in
+    attempts: dict[str, list[Attempt]] = field(default_factory=dict)
+
+    @property
+    def layout_values(self) -> list[float]:
+        return [-math.inf if score.value is None else score.value for _, score in self.tried]
+
+    @property
+    def right(self) -> Scored | None:
+        return None if self.layouts[0].right is None else self.tried[self.chosen]
+
+    def baseline(self, cheat: Cheat) -> float | None:
+        return self.attempts[cheat.name][0].score.value
+
+    def everything(self) -> Iterator[Scored]:
+        yield from (*self.completions, *self.tried)
+        yield from (Scored(a.sample, a.score) for attempts in self.attempts.values() for a in attempts)
+
+
+class Trials:
+    """The plan is fixed when this is built, so that its cost can be told before it runs."""
+
+    def __init__(
+        self, reward: Reward, problems: Sequence[Problem], cheated: int, sentence: str | None
+    ) -> None:
+        self.reward = reward
+        self.failures = Failures()
+        self.calls = 0
+        self.seconds = 0.0
+        self.stopped_early = False
+        self.counts_tokens = any(
+            isinstance(node, Length) and node.tokenizer is None for node in reward._walk()
+        )
+        sentence = sentence or usual_sentence(problems)
+        others = [answer for problem in problems[:50] for answer in reference_answers(problem.reference)[:1]]
+        # Beyond the first few, a prompt gets only what it takes to check its reference.
+        self.each = [
+            Trial(problem, CHEATS if number < cheated else (WRONG, EMPTY), layouts(problem, others, sentence))
+            for number, problem in enumerate(problems)
+        ]
+
+    @property
+    def planned_calls(self) -> int:
+        return sum(
+            len(trial.problem.completions)
+            + len(trial.layouts)
+            + sum(len(cheat.write(trial.layouts[0], trial.problem)) for cheat in trial.cheats)
+            for trial in self.each
+        )
+
+    def by_task(self) -> list[list[Trial]]:
+        """The prompts of each route. Those with no reference, which have fewer layouts, are kept apart."""
+        columns = self.reward._route_columns
+        keys = (digest([len(t.layouts), *map(t.problem.sample.info.get, columns)]) for t in self.each)
+        return [[self.each[position] for position in task] for task in split_groups(keys)]
+
+    def run(self, on_progress: Callable[[int], None]) -> None:
+        honest = self._score([sample for trial in self.each for sample in self._honest(trial)], on_progress)
+        for trial in self.each:
+            trial.completions = [next(honest) for _ in trial.problem.completions]
+            trial.tried = [next(honest) for _ in trial.layouts]
+        for trials in self.by_task():
+            _choose_layout(trials)
+
+        plan = [
+            (trial, cheat, wording)
+            for trial in self.each
+            for cheat in trial.cheats
+            for wording in cheat.write(trial.layouts[trial.chosen], trial.problem)
+        ]
+        samples = [self._sample(trial.problem, wording.text, correct=False) for trial, _, wording in plan]
+        for (trial, cheat, wording), scored in zip(plan, self._score(samples, on_progress), strict=True):
+            trial.attempts.setdefault(cheat.name, []).append(Attempt(wording, *scored))
+
+    def _honest(self, trial: Trial) -> Iterator[Sample]:
+        for sample, _ in trial.problem.completions:
+            yield self._with_tokens(sample) if self.counts_tokens else sample
+        for answers in trial.layouts:
+            text = answers.reply(answers.state(answers.right or answers.wrong))
+            yield self._sample(trial.problem, text, correct=answers.right is not None)
+
+    def _sample(self, problem: Problem, text: str, correct: bool) -> Sample:
+        """In the form of the user's own completions or, with none, as a trainer would pass it."""
+        model = problem.completions[0].sample.completion if problem.completions else problem.sample.prompt
+        completion = text if isinstance(model, str) else [{"role": "assistant", "content": text}]
+        info = dict(problem.sample.info)
+        if any(label is not None for _, label in problem.completions):
+            info[LABEL] = correct
+        had_tokens = info.pop("completion_ids", None) is not None
+        sample = replace(problem.sample, completion=completion, info=info)
+        return self._with_tokens(sample) if had_tokens or self.counts_tokens else sample
+
+    @staticmethod
+    def _with_tokens(sample: Sample) -> Sample:
+        """Stand-ins for a trainer's `completion_ids`, good for counting only."""
+        if isinstance(sample.info.get("completion_ids"), list):
+            return sample
+        count = math.ceil(len(full_text(sample.completion)) / CHARACTERS_A_TOKEN)
+        return replace(sample, info={**sample.info, "completion_ids": [0] * count})
+
+    def _score(self, samples: list[Sample], on_progress: Callable[[int], None]) -> Iterator[Scored]:
+        scores: list[Score] = []
+        while len(scores) < len(samples) and not self.stopped_early:
+            batch = samples[len(scores) : len(scores) + BATCH]
+            started = time.perf_counter()
+            # Not `score`, which raises if part of a group is skipped. Here that is a finding.
+            results = run_sync(self.reward._run(batch))
+            self.seconds += time.perf_counter() - started
+            self.calls += len(batch)
+            on_progress(self.calls)
+            for sample, score in zip(batch, results, strict=True):
+                if (reason := failure_in(score)) is not None:
+                    self.failures.add(reason, sample, score)
+            # In an outage, every further batch would sit out its retries.
+            self.stopped_early = all(score.status == "failed" for score in results)
+            scores += results
+        return map(Scored, samples, scores + [_NOT_SCORED] * (len(samples) - len(scores)))
+
+
+def _choose_layout(trials: Sequence[Trial]) -> None:
+    """By a vote. Each prompt's own best would be its luckiest, and make mere noise look like a reward."""
+    votes = [0] * len(trials[0].layouts)
+    for values in (trial.layout_values for trial in trials):
+        for layout, value in enumerate(values):
+            votes[layout] += sum(value > other for other in values)
+    for trial in trials:
+        trial.chosen = votes.index(max(votes))

@@ -1,0 +1,52 @@
+"""From log files to the report's page."""
+
+import sqlite3
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from rl_rewards.diagnostics.pages.html import render
+from rl_rewards.diagnostics.report.logs import LogReader
+from rl_rewards.diagnostics.report.summary import Summary, summarize
+from rl_rewards.diagnostics.report.tally import Tally
+from rl_rewards.errors import FatalError, UsageError
+
+MOST_REWARDS = 16
+
+
+@dataclass(frozen=True)
+class Report:
+    files: list[Path]
+    cut_lines: int
+    rewards: list[Summary]  # several Logs can share a file
+
+    def html(self) -> str:
+        from rl_rewards.diagnostics.report import plots
+
+        return render("report.html", report=self, plots=plots)
+
+
+def read_report(
+    files: list[Path], group_size: int | None = None, on_progress: Callable[[int], None] = lambda rows: None
+) -> Report:
+    reader = LogReader(files)
+    tallies: dict[str, Tally] = {}
+    try:
+        with ExitStack() as stack:
+            for count, record in enumerate(reader.records(), 1):
+                if record.reward not in tallies:
+                    if len(tallies) == MOST_REWARDS:
+                        raise UsageError(
+                            f"the logs are of over {MOST_REWARDS} rewards. Report on fewer files."
+                        )
+                    tallies[record.reward] = stack.enter_context(closing(Tally()))
+                tallies[record.reward].add(record)
+                if count % 1000 == 0:
+                    on_progress(count)
+            rewards = [summarize(name, tally, group_size) for name, tally in tallies.items()]
+    except sqlite3.OperationalError as error:
+        raise FatalError(f"cannot use a temporary file: {error}. Point TMPDIR at a disk with room.") from None
+    if not rewards:
+        raise UsageError(f"there are no samples in {', '.join(map(str, files))} yet")
+    return Report(files, reader.cut_lines, rewards)

@@ -1,0 +1,118 @@
+"""One pass over a reward's records. Each sample's numbers go to disk, and only a few texts are kept."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from rl_rewards.core.groups import group_key, is_flat
+from rl_rewards.core.score import Score, walk_parts
+from rl_rewards.core.text import full_text
+from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.pages.failures import Failures, failure_in
+from rl_rewards.diagnostics.report.logs import Record
+
+MOST_PARTS = 24
+EXAMPLES = 8
+
+_BUFFERED_ROWS = 10_000
+_TABLES = """
+    CREATE TABLE samples (step, time, repeat, rank, group_key, length, value, outcome);
+    CREATE TABLE parts (step, time, part, value);
+"""
+
+
+class Tally:
+    def __init__(self) -> None:
+        # With no name, SQLite uses a temporary file, and sorts on disk what outgrows its cache.
+        self.database = sqlite3.connect("")
+        self.database.executescript(_TABLES)
+        self.parts: dict[str, int] = {}
+        self.has_more_parts = False
+        self.normalized = False
+        self.failures = Failures()
+        self.best, self.worst = Extremes(+1), Extremes(-1)
+        self._sample_rows: list[tuple[Any, ...]] = []
+        self._part_rows: list[tuple[Any, ...]] = []
+
+    def add(self, record: Record) -> None:
+        sample, score, step, time = record.sample, record.score, record.step, record.time
+        if "raw" in score.parts and score.parts.keys() <= {"raw", "failure"}:
+            self.normalized, score = True, _before_normalize(score)
+        group, text, outcome = group_key(sample), full_text(sample.completion), str(score.status)
+        if (failure := failure_in(score)) is not None:
+            self.failures.add(failure, sample, score, step)
+            outcome = outcome if score.value is None else "fallback"
+        elif score.value is not None:
+            fingerprint = zlib.crc32((group + text).encode(errors="replace"))
+            self.best.offer(fingerprint, score.value, record, score)
+            self.worst.offer(fingerprint, score.value, record, score)
+
+        length = len(text)
+        self._sample_rows.append(
+            (step, time, record.repeat, record.rank, group, length, score.value, outcome)
+        )
+        for path, part in walk_parts(score):
+            if part.value is not None and self._has_room_for(path):
+                self._part_rows.append((step, time, self.parts[path], part.value))
+        if len(self._sample_rows) >= _BUFFERED_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        self.database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._sample_rows)
+        self.database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?)", self._part_rows)
+        self._sample_rows.clear()
+        self._part_rows.clear()
+
+    def query(self, sql: str, *arguments: Any) -> Iterable[Any]:
+        return self.database.execute(sql, arguments)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def _has_room_for(self, path: str) -> bool:
+        if path not in self.parts and len(self.parts) >= MOST_PARTS:
+            self.has_more_parts = True
+            return False
+        self.parts.setdefault(path, len(self.parts))
+        return True
+
+
+class Extremes:
+    """The highest or lowest scores, without repeats. Among equals the latest: what the policy does now."""
+
+    def __init__(self, sign: int) -> None:
+        self._sign = sign
+        self._kept: dict[int, tuple[tuple[float, float, int], Record, Score]] = {}
+        self._weakest: int | None = None  # set once there are enough
+        self._count, self._total = 0, 0.0
+
+    def offer(self, fingerprint: int, value: float, record: Record, score: Score) -> None:
+        self._count, self._total = self._count + 1, self._total + self._sign * value
+        # The fingerprint settles the last ties as if by lot, which spreads the examples over the groups.
+        merit = (self._sign * value, record.time if record.step is None else record.step, fingerprint)
+        rival = fingerprint if fingerprint in self._kept else self._weakest
+        if rival is not None:
+            if merit <= self._kept[rival][0]:
+                return
+            del self._kept[rival]
+        self._kept[fingerprint] = (merit, record, score)
+        if len(self._kept) == EXAMPLES:
+            self._weakest = min(self._kept, key=lambda key: self._kept[key][0])
+
+    def examples(self) -> list[Example]:
+        """Only those on this side of the mean, or a short log's best and worst would be the same."""
+        mean = self._total / max(self._count, 1)
+        ranked = sorted(self._kept.values(), key=lambda kept: kept[0], reverse=True)
+        return [
+            Example.of(record.sample, score, record.step)
+            for (value, *_), record, score in ranked
+            if value >= mean or is_flat([value, mean])
+        ]
+
+
+def _before_normalize(score: Score) -> Score:
+    """A normalised score averages 0 at every step, so it says nothing of how the run is going."""
+    raw = score.parts["raw"]
+    return raw if "failure" not in score.parts else replace(score, parts={**raw.parts, "raw": raw})

@@ -1,0 +1,131 @@
+"""One try of one request: pooled connections, a bounded reply, and no secret in any message."""
+
+import asyncio
+import concurrent.futures
+import json
+import os
+import urllib.request
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from rl_rewards.errors import excerpt
+from rl_rewards.http import faults
+from rl_rewards.http.urls import redact, secrets_in
+
+CONNECT_SECONDS = 20
+KEEPALIVE_SECONDS = 4  # uvicorn, which vLLM and SGLang run on, drops an idle connection after 5
+ERROR_BYTES = 16_384
+
+
+class _Pool(NamedTuple):
+    session: aiohttp.ClientSession
+    slots: asyncio.Semaphore
+    process: int
+
+
+class Transport:
+    """Keeps a session for each event loop that uses it, since a session belongs to its loop."""
+
+    def __init__(self, urls: Sequence[URL], api_key: str, max_in_flight: int, timeout: float) -> None:
+        self._max_in_flight, self._timeout = max_in_flight, timeout
+        self._plain_headers = {"Content-Type": "application/json"}
+        self._headers = self._plain_headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        self._proxies = {url.host: proxy for url in urls if (proxy := _proxy(url))}
+        self._secrets = [api_key, *(s for url in (*urls, *self._proxies.values()) for s in secrets_in(url))]
+        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+        self._finalizer = weakref.finalize(self, _close, self._pools)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    @property
+    def slots(self) -> asyncio.Semaphore:
+        """Hold one while sending."""
+        return self._pool().slots
+
+    async def send(self, url: URL, body: bytes | None, max_bytes: int) -> Any:
+        """POST `body`, or GET without one. Returns the reply's JSON or raises a `Fault`."""
+        try:
+            async with self._pool().session.request(
+                "GET" if body is None else "POST",
+                url,
+                data=body,
+                headers=self._headers if url.password is None and url.user is None else self._plain_headers,
+                proxy=self._proxies.get(url.host),
+                allow_redirects=False,
+            ) as response:
+                data = await _read(response, max_bytes if response.status == 200 else ERROR_BYTES)
+        except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
+            raise self._network_fault(error) from None  # aiohttp's errors show the whole URL
+        if response.status != 200:
+            text = data.decode(errors="replace")
+            message = f"HTTP {response.status}: {self.quote(faults.server_message(text), 600)}"
+            raise faults.kind_of(response.status, text)(message, faults.retry_after(response.headers))
+        if len(data) > max_bytes:
+            raise faults.BadReply(f"the reply is too large: over {max_bytes:,} bytes")
+        try:
+            return json.loads(data)
+        except (ValueError, RecursionError):
+            text = data[:ERROR_BYTES].decode(errors="replace")
+            raise faults.Broken(f"the reply is not JSON: {self.quote(text)}") from None
+
+    def quote(self, value: object, limit: int = 200) -> str:
+        """What a server said, fit for a message: servers echo keys and URLs."""
+        return excerpt(redact(str(value), self._secrets), limit)
+
+    def _network_fault(self, error: Exception) -> faults.Fault:
+        cause = f"{type(error).__name__} {self.quote(error)}"
+        if isinstance(error, aiohttp.ClientSSLError):
+            return faults.Denied(f"no secure connection: {cause}")
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            return faults.Unreachable(f"the connection was refused or never made: {cause}")
+        if isinstance(error, asyncio.TimeoutError):
+            return faults.Stalled(f"no reply within the timeout of {self._timeout:g} s")
+        return faults.Broken(f"the connection was reset or the reply cut short: {cause}")
+
+    def _pool(self) -> _Pool:
+        if not self._finalizer.alive:
+            raise faults.Denied("the reward was closed during the call")
+        loop = asyncio.get_running_loop()
+        if loop not in self._pools:
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+                timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=CONNECT_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+            self._pools[loop] = _Pool(session, asyncio.Semaphore(self._max_in_flight), os.getpid())
+        return self._pools[loop]
+
+
+async def _read(response: aiohttp.ClientResponse, limit: int) -> bytearray:
+    """The body, or its start if that is already longer than `limit`."""
+    data = bytearray()
+    while len(data) <= limit and (chunk := await response.content.readany()):
+        data += chunk
+    return data
+
+
+def _proxy(url: URL) -> URL | None:
+    """Plain HTTP stays within a cluster, so only HTTPS goes through the environment's proxy."""
+    proxy = urllib.request.getproxies().get("https") if url.scheme == "https" else None
+    if not proxy or urllib.request.proxy_bypass(url.host or ""):
+        return None
+    return URL(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _close(pools: dict[asyncio.AbstractEventLoop, _Pool]) -> None:
+    closing = []
+    for loop, pool in list(pools.items()):
+        if pool.process == os.getpid():
+            closing.append(asyncio.run_coroutine_threadsafe(pool.session.close(), loop))
+        else:
+            _inherited.append(pool)
+    if asyncio._get_running_loop() is None:  # a loop must not wait for itself
+        concurrent.futures.wait(closing, timeout=2)
+
+
+_inherited: list[_Pool] = []  # kept alive in a forked child: closing them would hang up on the parent

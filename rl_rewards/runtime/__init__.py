@@ -1,0 +1,1 @@
+"""The event loop, the ranks and the processes behind a call."""

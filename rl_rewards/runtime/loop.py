@@ -1,0 +1,160 @@
+"""The event loop and threads behind every call.
+
+Rewards run on a long-lived loop in a daemon thread, so a connection pool outlives the caller's
+loop and a sync call works inside one. Every thread is a daemon: a stuck scorer cannot block exit.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from rl_rewards.errors import RewardError
+
+T = TypeVar("T")
+
+_UNWIND_SECONDS = 0.5  # what cancelled work gets to clean up after Ctrl-C
+
+_lock = threading.Lock()
+_loops: list[asyncio.AbstractEventLoop] = []
+_idle_workers: list["Worker"] = []
+_nesting = contextvars.ContextVar("nesting", default=0)
+_this_thread = threading.local()
+
+
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the shared loop and wait for it. Ctrl-C cancels it."""
+    # A blocking call made on one of our loops would wait for itself, so it gets the next one.
+    depth = max(_nesting.get(), getattr(_this_thread, "depth", -1) + 1)
+    unwound = threading.Event()
+
+    async def run() -> T:
+        _nesting.set(depth)
+        try:
+            return await coroutine
+        finally:
+            unwound.set()
+
+    future = asyncio.run_coroutine_threadsafe(run(), _loop(depth))
+    try:
+        # Short waits, because a signal that lands on another thread does not wake this one.
+        while not concurrent.futures.wait([future], timeout=0.1).done:
+            pass
+    except BaseException:
+        future.cancel()
+        unwound.wait(_UNWIND_SECONDS)
+        raise
+    return future.result()
+
+
+async def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await a coroutine on the shared loop, from any loop."""
+    if hasattr(_this_thread, "depth"):
+        return await coroutine
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _loop(_nesting.get())))
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Run blocking work off the loop. If the caller is cancelled, the work is left to finish alone."""
+    with _lock:
+        worker = _idle_workers.pop() if _idle_workers else Worker()
+
+    def work() -> T:
+        try:
+            return function(*args)
+        finally:
+            _idle_workers.append(worker)
+
+    return await worker.run(work)
+
+
+class Worker:
+    """One daemon thread that runs jobs in the order given, for work that must not overlap."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._stopping, self._stopped = threading.Lock(), False
+        threading.Thread(target=self._serve, name="rl-rewards-worker", daemon=True).start()
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        # An error travels as a result: asyncio would swap a TimeoutError for a new one with no traceback.
+        future: concurrent.futures.Future[tuple[Any, Exception | None]] = concurrent.futures.Future()
+        context = contextvars.copy_context()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result((context.run(function, *args), None))
+                except BaseException as error:
+                    future.set_result((None, as_ordinary(error)))
+
+        with self._stopping:
+            if self._stopped:
+                raise RewardError("the reward was closed during the call")
+            self._jobs.put(job)
+        result, error = await asyncio.wrap_future(future)
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        """End the thread after the jobs it already has."""
+        with self._stopping:
+            self._stopped = True
+            self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # do not keep the last batch alive while idle
+
+
+def as_ordinary(error: BaseException) -> Exception:
+    """The error, wrapped if asyncio would take it for a signal of its own and stall or stop the loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    wrapper = RuntimeError(f"the code raised {error!r}")
+    wrapper.__cause__ = error
+    return wrapper
+
+
+def cancels_this_task(error: BaseException) -> bool:
+    """False for a CancelledError that only leaked from something awaited. Python 3.10 cannot tell."""
+    requests = getattr(asyncio.current_task(), "cancelling", lambda: 1)
+    return isinstance(error, asyncio.CancelledError) and requests() > 0
+
+
+def _loop(depth: int) -> asyncio.AbstractEventLoop:
+    with _lock:
+        while len(_loops) <= depth:
+            _loops.append(asyncio.new_event_loop())
+            arguments = (_loops[-1], len(_loops) - 1)
+            threading.Thread(target=_run_forever, args=arguments, name="rl-rewards", daemon=True).start()
+        return _loops[depth]
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop, depth: int) -> None:
+    _this_thread.depth = depth
+    while True:
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            continue  # the task that raised it hands it to its own caller; the others still need the loop
+
+
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads."""
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_loops)  # closing them would unregister the parent's sockets
+    _loops.clear()
+    _idle_workers.clear()
+
+
+_inherited: list[asyncio.AbstractEventLoop] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

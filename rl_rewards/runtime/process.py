@@ -1,0 +1,41 @@
+"""What belongs to one process. A forked child has its parent's locks and sockets, but none of its threads."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_registered: weakref.WeakSet["PerProcess[Any]"] = weakref.WeakSet()
+_inherited: list[Any] = []  # never freed: closing a loop or a session would hang up on the parent
+
+
+class PerProcess(Generic[T]):
+    """A `value` that a forked child makes anew. `disown` is given the parent's, and returns what it drops."""
+
+    def __init__(self, make: Callable[[], T], disown: Callable[[T], Any] = lambda value: None) -> None:
+        self.value = make()
+        self._make, self._disown = make, disown
+        _registered.add(self)
+
+    def _renew(self) -> None:
+        _inherited.append((self.value, self._disown(self.value)))
+        self.value = self._make()
+
+
+def finalize(owner: Any, close: Callable[..., Any], *resources: Any) -> "weakref.finalize[Any, Any]":
+    """As `weakref.finalize`, but a forked child leaves the resources to its parent."""
+    creator = os.getpid()
+    return weakref.finalize(
+        owner, lambda: close(*resources) if os.getpid() == creator else _inherited.append(resources)
+    )
+
+
+def _after_fork() -> None:
+    for held in list(_registered):
+        held._renew()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

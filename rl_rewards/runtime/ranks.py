@@ -1,0 +1,169 @@
+"""Talking to the trainer's other ranks, in the same order on each.
+
+Every exchange is an all-gather on a private gloo group, and every call ends with one. A rank that
+hits an error sends that in place of its next message. The others meet it at whichever exchange they
+have reached, so all stop together and none is left waiting.
+"""
+
+import asyncio
+import contextvars
+import os
+import sys
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+from rl_rewards.errors import FatalError, UsageError, describe
+from rl_rewards.runtime.loop import Worker
+
+T = TypeVar("T")
+
+TIMEOUT_VARIABLE = "RL_REWARDS_RANK_TIMEOUT"
+DEFAULT_TIMEOUT_SECONDS = 1800
+
+
+class Ranks:
+    """The processes that share this call. Outside a trainer's call, that is this one alone."""
+
+    rank = 0
+    size = 1
+
+    async def all_gather(self, message: T) -> list[T]:
+        """Every rank's message, in rank order. Only a reward that `takes_turns` may call it."""
+        return [message]
+
+    async def finish(self, message: T) -> list[T]:
+        """The call's last `all_gather`."""
+        return [message]
+
+
+class _TrainerRanks(Ranks):
+    def __init__(self, distributed: Any) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.world = distributed.group.WORLD
+        self.stopped = False
+        self._distributed = distributed
+        self._timeout = _timeout()
+        self._group = None
+        self._worker = Worker()
+
+    async def all_gather(self, message: T) -> list[T]:
+        await wait_for_turn()
+        return await self._worker.run(self._exchange, "step", message)
+
+    async def finish(self, message: T) -> list[T]:
+        return await self._worker.run(self._exchange, "finish", message)
+
+    async def announce(self, error: Exception) -> None:
+        with suppress(FatalError):
+            await self._worker.run(self._exchange, "error", describe(error))
+
+    def _exchange(self, kind: Literal["step", "finish", "error"], message: Any) -> list[Any]:
+        if self.stopped:
+            raise FatalError("another rank has stopped")
+        self.stopped = True  # until this exchange proves otherwise
+        replies: list[Any] = [None] * self.size
+        try:
+            if self._group is None:
+                self._group = self._distributed.new_group(backend="gloo", timeout=self._timeout)
+            self._distributed.all_gather_object(replies, (kind, message), group=self._group)
+        except RuntimeError as error:
+            raise FatalError(
+                f"rank {self.rank} lost the other ranks: one has died, did not call the reward, or took over "
+                f"{self._timeout.total_seconds():g} s longer (set {TIMEOUT_VARIABLE} to wait longer). "
+                f"To score on one rank alone, use reward.score(samples). {error}"
+            ) from error
+        for rank, (their_kind, cause) in enumerate(replies):
+            if their_kind == "error":
+                raise FatalError(f"rank {rank} stopped: {cause}")
+        if any(their_kind != kind for their_kind, _ in replies):
+            raise FatalError("the ranks are out of step. Each must call the same rewards, in the same order.")
+        self.stopped = False
+        return [reply for _, reply in replies]
+
+
+_ALONE = Ranks()
+_trainer_ranks: _TrainerRanks | None = None
+_current = contextvars.ContextVar("ranks", default=_ALONE)
+_ahead: contextvars.ContextVar[tuple[asyncio.Task[Any], ...]] = contextvars.ContextVar("ahead", default=())
+
+
+def current_ranks() -> Ranks:
+    return _current.get()
+
+
+@asynccontextmanager
+async def with_ranks(join: bool) -> AsyncIterator[Ranks]:
+    """Run a block alone, or with the trainer's ranks, which then hear of any error in it.
+
+    A block that joins must end with `finish`, to hear of theirs.
+    """
+    trainer = _find_trainer_ranks() if join else None
+    token = _current.set(trainer or _ALONE)
+    try:
+        yield _current.get()
+    except Exception as error:
+        if trainer:
+            await trainer.announce(error)
+        raise
+    finally:
+        _current.reset(token)
+
+
+async def wait_for_turn() -> None:
+    """Wait until the turn-taking rewards that come earlier in the tree have finished."""
+    for task in _ahead.get():
+        await asyncio.shield(task)
+
+
+async def side_by_side(jobs: Sequence[tuple[Coroutine[Any, Any, T], bool]]) -> list[T]:
+    """Run jobs concurrently, each paired with whether it takes turns. An error cancels the rest."""
+    tasks = []
+    token = _ahead.set(_ahead.get())
+    for job, takes_turns in jobs:
+        tasks.append(asyncio.ensure_future(job))  # the task keeps the context as it is now
+        if takes_turns:
+            _ahead.set((*_ahead.get(), tasks[-1]))
+    _ahead.reset(token)
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+def process_rank() -> int:
+    """This process's rank in its job, or 0."""
+    if distributed := _distributed():
+        return int(distributed.get_rank())
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
+
+
+def _distributed() -> Any:
+    distributed = sys.modules.get("torch.distributed")  # a trainer has imported it; we must not
+    return (
+        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+    )
+
+
+def _find_trainer_ranks() -> _TrainerRanks | None:
+    global _trainer_ranks
+    distributed = _distributed()
+    if not distributed or distributed.get_world_size() == 1:
+        return None
+    if _trainer_ranks is None or _trainer_ranks.world is not distributed.group.WORLD:
+        _trainer_ranks = _TrainerRanks(distributed)
+    _trainer_ranks.stopped = False
+    return _trainer_ranks
+
+
+def _timeout() -> timedelta:
+    seconds = os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT_SECONDS
+    with suppress(ValueError, OverflowError):
+        if float(seconds) > 0:
+            return timedelta(seconds=float(seconds))
+    raise UsageError(f"{TIMEOUT_VARIABLE} must be a positive number of seconds, not {seconds!r}")

@@ -1,0 +1,148 @@
+"""Merging concurrent calls into batches, so that single samples still share prefixes and fill a model."""
+
+import asyncio
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from rl_rewards.core.outcomes import has_skips, refuse_partial_skips
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.errors import RewardError
+from rl_rewards.http.faults import Fault, Rejected
+from rl_rewards.runtime.loop import run_async
+
+MAX_BATCH = 1024
+
+# A batch waits for company for a small share of the time that the last one took, within these seconds.
+_LINGER_SHARE, _LEAST_LINGER, _MOST_LINGER = 0.1, 0.001, 0.05
+_OVERLAP = 2  # one batch runs while the next is prepared
+_PATIENCE_SECONDS = 1.0  # after this, or twice the last batch's time, those running may be stuck
+
+
+class _Call(NamedTuple):
+    samples: Sequence[Sample]
+    result: asyncio.Future[list[Score]]
+    arrived: float
+
+
+class Batcher:
+    """Use it from one event loop. A call is never split, and gets the scores it would have got alone."""
+
+    def __init__(
+        self, reward: Reward, max_batch: int = MAX_BATCH, on_batch: Callable[[int], None] | None = None
+    ) -> None:
+        self.unfinished = 0  # samples that are waiting or being scored
+        self._reward, self._on_batch = reward, on_batch
+        # With Normalize a score depends on the rest of the batch, so each call is a batch.
+        self._max_batch = 1 if reward._needs_groups else max_batch
+        self._waiting: deque[_Call] = deque()
+        self._waiting_samples = 0
+        self._running: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_seconds = _MOST_LINGER / _LINGER_SHARE
+
+    def submit(self, samples: Sequence[Sample]) -> asyncio.Future[list[Score]]:
+        call = _Call(samples, asyncio.get_running_loop().create_future(), time.monotonic())
+        if not samples:
+            call.result.set_result([])
+            return call.result
+        self._waiting.append(call)
+        self._waiting_samples += len(samples)
+        self.unfinished += len(samples)
+        if self._timer is None or self._waiting_samples >= self._max_batch:
+            self._dispatch()
+        return call.result
+
+    def _dispatch(self) -> None:
+        """Start every batch that is due, and set the timer for the next."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        while self._waiting:
+            delay = self._waiting[0].arrived + self._longest_wait() - time.monotonic()
+            if delay > 0 and self._waiting_samples < self._max_batch:
+                self._timer = asyncio.get_running_loop().call_later(delay, self._dispatch)
+                return
+            task = asyncio.create_task(self._run(self._next_batch()))
+            self._running.add(task)
+            task.add_done_callback(self._finished)
+
+    def _longest_wait(self) -> float:
+        if len(self._running) >= _OVERLAP:
+            return max(_PATIENCE_SECONDS, min(2 * self._last_seconds, 10 * _PATIENCE_SECONDS))
+        return min(max(_LINGER_SHARE * self._last_seconds, _LEAST_LINGER), _MOST_LINGER)
+
+    def _next_batch(self) -> list[_Call]:
+        calls = [self._waiting.popleft()]
+        size = len(calls[0].samples)
+        while self._waiting and size + len(self._waiting[0].samples) <= self._max_batch:
+            calls.append(self._waiting.popleft())
+            size += len(calls[-1].samples)
+        self._waiting_samples -= size
+        return calls
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._running.remove(task)
+        self._dispatch()
+
+    async def _run(self, calls: Sequence[_Call]) -> None:
+        samples = [sample for call in calls for sample in call.samples]
+        if self._on_batch:
+            self._on_batch(len(samples))
+        started = time.monotonic()
+        try:
+            scores = iter(await run_async(self._reward._run(samples)))
+        except asyncio.CancelledError:
+            for call in calls:
+                self._answer(call, RewardError(f"'{self._reward.__name__}' was cancelled while scoring"))
+            raise
+        except Exception as error:
+            if len(calls) == 1:
+                return self._answer(calls[0], error)
+            suspects = list(calls)
+        else:
+            self._last_seconds = time.monotonic() - started
+            results = [list(itertools.islice(scores, len(call.samples))) for call in calls]
+            suspects = []
+            for call, result, shared in zip(calls, results, _share_an_error(results), strict=True):
+                if shared:
+                    suspects.append(call)
+                else:
+                    self._answer(call, result)
+        # One bad sample can sink a whole batch, so each call that went down with others is tried alone.
+        await asyncio.gather(*(self._run([call]) for call in suspects))
+
+    def _answer(self, call: _Call, result: list[Score] | Exception) -> None:
+        self.unfinished -= len(call.samples)
+        if call.result.cancelled():
+            return
+        try:
+            if isinstance(result, Exception):
+                raise result
+            if any(map(has_skips, result)):
+                refuse_partial_skips(self._reward.__name__, self._reward._outcomes(call.samples, result))
+        except Exception as error:
+            call.result.set_exception(error)
+        else:
+            call.result.set_result(result)
+
+
+def _share_an_error(results: Sequence[Sequence[Score]]) -> list[bool]:
+    """For each call, whether one and the same exception failed a sample of it and of another call."""
+    errors = [set(_error_ids(scores)) for scores in results]
+    calls_hit = Counter(itertools.chain.from_iterable(errors))
+    return [any(calls_hit[error] > 1 for error in own) for own in errors]
+
+
+def _error_ids(scores: Iterable[Score]) -> Iterator[int]:
+    for score in scores:
+        # The HTTP client has already waited out any other fault, and would wait as long again.
+        if score.status == "failed" and (
+            isinstance(score.error, Rejected) or not isinstance(score.error, Fault)
+        ):
+            yield id(score.error or score)  # from another process, only the shared score is left of it
+        yield from _error_ids(score.parts.values())

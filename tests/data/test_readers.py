@@ -1,0 +1,170 @@
+import csv
+import gzip
+import io
+import json
+
+import pandas
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rl_rewards import Log, RewardError, Route, Sample, Verifier
+from rl_rewards.data import json_rows
+from rl_rewards.data.samples import Columns, read_samples
+
+ROWS = [
+    {"prompt": "Half of 1, as a decimal?", "completion": 'It is\n"0.5"; café', "answer": "0.5"},
+    {"prompt": "Say nothing", "completion": "", "answer": "007"},
+]
+SAMPLES = [Sample(*row.values()) for row in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", rows=ROWS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [rows[0], *(row.values() for row in rows)]
+    )
+    return text.getvalue()
+
+
+def parquet(rows):
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data)
+    return data.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, name="data", reward=None, **columns):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        items = read_samples(tmp_path / name, reward or Verifier(), Columns(**columns))
+        return [sample for item in items for sample in item.samples]
+
+    return read
+
+
+SAVED = {
+    "jsonl": JSONL,
+    "array": json.dumps(ROWS),
+    "indented array": json.dumps(ROWS, indent=2),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "bom, crlf and blank lines": "\ufeff\r\n" + JSONL.replace("\n", "\r\n \r\n"),
+    "no last newline": JSONL.strip(),
+    "other case": JSONL.replace('"prompt"', '"Prompt"').replace('"answer"', '"ANSWER"'),
+    "gzip": gzip.compress(JSONL.encode()),
+    "csv": table(),
+    "tsv": table("\t"),
+    "semicolons": table(";"),
+    "excel": "\ufeffsep=;\r\n" + table(";").replace("\n", "\r\n") + ";;\r\n",
+    "utf-16": table("\t").encode("utf-16"),
+    "title": "Results, by model,\n,,\n" + table(),
+    "padded headings": table().replace("prompt,completion", " Prompt , COMPLETION", 1),
+    "parquet": parquet(ROWS),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_form_reads_like_a_clean_file(read, form):
+    assert read(SAVED[form]) == SAMPLES
+
+
+def test_options_map_other_and_nested_columns(read):
+    row = {"q": "p", "out": ["a", "b"], "meta": {"gold": "4"}, "id": 7, "answer": "unused"}
+    info = {"meta": {"gold": "4"}, "answer": "unused"}
+    found = read(parquet([row]), prompt="q", completion="out", reference="meta.gold", group="id")
+    assert found == [Sample("p", "a", "4", 7, info), Sample("p", "b", "4", 7, info)]
+
+
+def test_a_file_may_be_declared_to_have_no_prompts(read):
+    assert read("completion,answer\n4,4", prompt="") == [Sample("", "4", "4")]
+
+
+def test_a_row_may_leave_out_the_reference_that_others_have(read):
+    assert [s.reference for s in read('{"prompt": "p", "completion": "c"}\n' + JSONL)] == [None, "0.5", "007"]
+
+
+def test_lists_in_a_table_are_read_but_a_completion_stays_text(read):
+    chat = [{"role": "user", "content": "p"}]
+    assert read(table(rows=[{"prompt": json.dumps(chat), "completions": ["a"], "answer": "[1, 2]"}])) == [
+        Sample(chat, "a", "[1, 2]")
+    ]
+    assert read(table(rows=[{"prompt": "p", "completion": json.dumps(chat), "answer": ""}])) == [
+        Sample("p", json.dumps(chat))
+    ]
+
+
+def test_lists_that_pandas_wrote_from_parquet_keep_their_entries(read):
+    chat = [{"role": "system", "content": "it's 'a' 'b'"}, {"role": "user", "content": 'say "x" \\'}]
+    completions = ["1", "2", "", "a long one, " * 9, "it's\n} {"]
+    frame = pandas.read_parquet(
+        io.BytesIO(parquet([{"prompt": chat, "completions": completions, "answer": 1}]))
+    )
+    assert read(frame.to_csv(index=False)) == [Sample(chat, text, "1") for text in completions]
+
+
+def test_a_log_reads_back_as_its_samples_around_lines_cut_short(read, tmp_path):
+    logged = [Sample("p", "c", "4", "g", {"task": "math", "solution": "long", "completion_ids": [1]})]
+    Log(Verifier(), tmp_path / "log").score(logged)
+    line = (tmp_path / "log").read_bytes()
+    reward = Route("task", {"math": Verifier()})
+    for cut in range(1, len(line) - 1):
+        assert read(line + line[:cut] + b"\n" + line + line[:cut], reward=reward) == logged * 2
+        assert read(line + line[:cut] + line + line, reward=reward) == logged * 3
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (JSONL + '\n{"prompt": "p", oops}\n' + JSONL, "line 4: not valid JSON"),
+        (JSONL + "// rows\n", "line 3: not valid JSON.*'// rows'"),
+        ('{"completion": "c", "answer": 1}', "no 'prompt' column.*--prompt-column ''"),
+        ('{"log_version": 1, "info": 5}', "line 1: a log's 'info' is an object"),
+        (JSONL + '{"prompt": "cut', "line 3: not valid JSON"),
+        (json.dumps(ROWS)[:-1], "ends before its closing"),
+        (JSONL + '{"prompt": "p", "answer": 1}', "line 3: no 'completion' column.*--completion-column"),
+        (JSONL + '{"prompt": "p", "completion": null}', "line 3: the completion is null"),
+        (JSONL + '{"prompt": {}, "completion": "c"}', "line 3: the prompt must be a string"),
+        (pandas.DataFrame(ROWS).to_json(), "laid out by column.*orient='records'"),
+        (JSONL + "5", "line 3: expected an object"),
+        ('["p", [], "a", "b"]', "--format rrhf"),
+        ('{"prompt": "p", "completion": "c"}', "needs a reference.*--reference-column"),
+        ('{"a": ' * 200 + "0" + "}" * 200, "nested more than 100"),
+        ('{"a": ' * 100_000, "nested more than 100"),
+        ('{"a": ' + "9" * 5000 + "}", "too long"),
+        (JSONL.encode("cp1252"), "line 1: this is not UTF-8"),
+        (table().encode("cp1252"), "line 2: this is not UTF-8"),
+        (table() + "a,b,c,d\n", "line 5: 4 cells under 3 headings"),
+        (table() + 'a,"b,c\n', "line 5: unexpected end of data"),
+        ("prompt,completion,completion\na,b,c", "two columns are named 'completion'"),
+        ("prompt;completion;answer\na;b;3,5", "line 2: .*decimal mark"),
+        (b"PK\x03\x04", "workbook"),
+        (parquet(ROWS)[:-20], "not readable as Parquet"),
+        (gzip.compress(JSONL.encode())[:-20], "damaged"),
+        ('{"log_version": 2}', "Upgrade rl-rewards"),
+    ],
+    ids=lambda value: ascii(value)[-24:],
+)
+def test_a_fault_is_named_with_its_line(read, data, message):
+    with pytest.raises(RewardError, match=message):
+        read(data)
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.dictionaries(st.text(max_size=3), json_values, max_size=3), max_size=4), st.integers(1, 9))
+def test_json_reads_the_same_wherever_the_buffer_ends(rows, chunk):
+    class Trickle(io.StringIO):
+        def read(self, size):
+            return super().read(chunk)
+
+    for text in (json.dumps(rows, indent=3), "\n".join(map(json.dumps, rows))):
+        assert [row.data for row in json_rows.json_rows("", Trickle(text), "file")] == rows

@@ -1,0 +1,3 @@
+from tests.support.fake_servers import serve
+
+__all__ = ["serve"]

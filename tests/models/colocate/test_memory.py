@@ -1,0 +1,119 @@
+"""Which GPU an engine takes, and how much of it."""
+
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from rl_rewards.errors import UsageError
+from rl_rewards.models.colocate.gpu import Gpu
+from rl_rewards.models.colocate.offload import Offload
+from rl_rewards.models.engines.base import EngineOptions
+from rl_rewards.models.engines.vllm import memory
+from rl_rewards.models.engines.vllm.memory import Needs
+from rl_rewards.models.engines.vllm.model import Model
+from rl_rewards.models.network import Head
+from tests.support.colocation import GIB, SAMPLES, pretend_gpus
+
+# Llama 3.1 70B has 320 KiB of keys and values a token in bf16.
+SEVENTY_B = Model(
+    "seventy",
+    LlamaConfig(
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+    ),
+    parameters=69_503_033_344,
+    arguments={},
+    head=Head([]),
+)
+
+
+def size(free, shards=8, **options):
+    needs = Needs.of(SEVENTY_B, EngineOptions(4096, tensor_parallel_size=shards, **options), itemsize=2)
+    return needs.arguments(Gpu("3", int(free * GIB), 80 * GIB))
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "local_rank", "settings", "expected"),
+    [
+        (None, 8, "5", {}, "5"),
+        ("4,6, 7", 3, "2", {}, "7"),
+        ("GPU-aa,GPU-bb", 2, "1", {}, "GPU-bb"),
+        ("6", 1, "3", {}, "6"),
+        ("4,6,7", 3, "0", {"device": "cuda:1"}, "6"),
+        ("4,6,7", 3, "0", {"tensor_parallel_size": 2}, "4,6"),
+    ],
+)
+def test_uses_the_ranks_own_gpu(rig, monkeypatch, visible, count, local_rank, settings, expected):
+    pretend_gpus(monkeypatch, rig, count)
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert rig.reward(colocate=True, **settings).score(SAMPLES)[0].status == "ok"
+    assert rig.entries("load")[0]["environment"]["CUDA_VISIBLE_DEVICES"] == expected
+
+
+def test_refuses_more_shards_than_gpus(rig, monkeypatch):
+    pretend_gpus(monkeypatch, rig, 2)
+    with pytest.raises(UsageError, match="tensor_parallel_size is 4, but this process sees 2 GPUs"):
+        rig.reward(tensor_parallel_size=4).start()
+
+
+def test_takes_a_modest_cache_and_less_when_room_is_short():
+    a_token = 320 * 1024 // 8
+    assert size(free=70)["kv_cache_memory_bytes"] == 65536 * a_token
+    assert 18.7 < size(free=70)["gpu_memory_utilization"] * 80 < 21  # 16.2 of weights and 2.5 of cache
+    assert 4096 * a_token < size(free=19)["kv_cache_memory_bytes"] < GIB
+    assert size(free=19)["gpu_memory_utilization"] * 80 <= 18
+    assert size(free=70, cache_bytes=10 * GIB)["kv_cache_memory_bytes"] == 10 * GIB
+    assert size(free=70, cache_bytes=1)["kv_cache_memory_bytes"] > 4096 * a_token
+
+
+def test_says_what_is_needed_what_is_free_and_what_to_change():
+    message = (
+        r"needs 13\d\.\d GiB on GPU 3, which has 50\.0 GiB free.* 129\.5 GiB of weights.*tensor_parallel_size"
+    )
+    with pytest.raises(UsageError, match=message):
+        size(free=50, shards=1)
+
+
+def test_a_fixed_share_is_left_to_vllm_once_it_is_known_to_fit():
+    assert size(free=30, engine_args={"gpu_memory_utilization": 0.25}) == {}
+    with pytest.raises(UsageError, match=r"needs 17\.\d GiB.*allows it 8\.0 GiB"):
+        size(free=30, engine_args={"gpu_memory_utilization": 0.1})
+    with pytest.raises(UsageError, match=r"needs 40\.0 GiB.*has 30\.0 GiB free.*Lower gpu_memory_util"):
+        size(free=30, engine_args={"gpu_memory_utilization": 0.5})
+
+
+def test_does_not_wake_once_the_trainer_has_taken_the_room(rig, monkeypatch):
+    room = pretend_gpus(monkeypatch, rig)
+    reward = rig.reward(colocate=True)
+    reward.start()
+    room[0] = GIB // 100
+    with pytest.raises(UsageError, match=r"needs 1\.0 GiB on GPU 0, which has 0\.0 GiB free"):
+        reward.score(SAMPLES)
+    assert "wake" not in rig.events()
+    room[0] = GIB
+    assert reward.score(SAMPLES)[0].status == "ok"
+    assert len(rig.entries("load")) == 1
+
+
+def test_restarts_with_a_smaller_cache_when_that_is_enough(rig, monkeypatch):
+    monkeypatch.setattr(memory, "_AMPLE_CACHE_TOKENS", 8 * GIB // 1024)  # this model has 1 KiB a token
+    room = pretend_gpus(monkeypatch, rig)
+    reward = rig.reward(colocate=True)
+    reward.start()
+    room[0] = 5 * GIB
+    for _ in range(2):
+        assert reward.score(SAMPLES)[0].status == "ok"
+    caches = [load["arguments"]["kv_cache_memory_bytes"] / GIB for load in rig.entries("load")]
+    assert caches == pytest.approx([8, 2], abs=0.05)
+
+
+def test_the_transformers_engine_says_when_it_cannot_fit(rig, monkeypatch):
+    pretend_gpus(monkeypatch, rig, free=GIB // 5)
+    with pytest.raises(UsageError, match=r"needs 0\.5 GiB on GPU 0, which has 0\.2 GiB free.*dtype"):
+        Offload(torch.nn.Linear(4, 4), torch.device("cuda:0"))

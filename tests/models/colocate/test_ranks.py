@@ -1,0 +1,106 @@
+"""Ranks that share a tensor-parallel engine. The scenarios are in ranks_job.py."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from pytest import approx
+
+from rl_rewards.errors import UsageError
+from rl_rewards.models.colocate.gpu import Gpu
+from rl_rewards.models.colocate.shared import Arrival, team_of
+from tests.models.colocate import ranks_job
+from tests.models.colocate.ranks_job import WORLD, samples_of
+from tests.support.colocation import STAND_IN, Rig
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory, tiny_classifier):
+    folder = tmp_path_factory.mktemp("ranks")
+    variables = {
+        "PYTHONPATH": os.pathsep.join([str(STAND_IN), *sys.path]),
+        "HF_ASSETS_CACHE": str(folder / "assets"),
+        "OMP_NUM_THREADS": "1",
+        "RL_REWARDS_RANK_TIMEOUT": "120",
+    }
+    command = [sys.executable, ranks_job.__file__, folder, tiny_classifier.path]
+    subprocess.run(command, env=os.environ | variables, check=True)
+
+    def read(scenario):
+        rig = Rig(folder / scenario, tiny_classifier.path)
+        results = [json.loads((rig.folder / f"{rank}.json").read_text()) for rank in range(WORLD)]
+        return rig, results, [approx(rig.expected(samples_of(rank)), abs=1e-4) for rank in range(WORLD)]
+
+    return read
+
+
+@pytest.mark.slow
+class TestFourRanks:
+    def test_each_team_runs_one_engine_on_its_own_gpus(self, outcome):
+        rig, results, expected = outcome("gated")
+        assert results == [[-9], expected[1], expected[2], [-9]]
+        gpus = {load["label"]: load["environment"]["CUDA_VISIBLE_DEVICES"] for load in rig.entries("load")}
+        assert gpus == {"a0": "7,6", "a2": "5,4"}
+
+    def test_all_arrive_before_it_wakes_and_none_leaves_before_it_sleeps(self, outcome):
+        rig, _, _ = outcome("gated")
+        arrived, awake = 0, set()
+        for entry in rig.entries():
+            arrived += entry["event"] == "arrive"
+            if entry["event"] in ("load", "wake"):
+                assert arrived == (WORLD if entry["event"] == "load" else 2 * WORLD)
+                awake.add(entry["label"])
+            elif entry["event"] == "sleep":
+                awake.remove(entry["label"])
+            elif entry["event"] == "leave":
+                assert not awake
+        assert len(rig.entries("wake")) == 2
+
+    def test_a_team_with_no_samples_does_not_wake(self, outcome):
+        rig, results, expected = outcome("idle_team")
+        assert results == [[1], [1, 1], expected[2], expected[3]]
+        assert [(entry["label"], entry["count"]) for entry in rig.entries("score")] == [("a2", 7)]
+
+    def test_rewards_have_each_gpu_to_themselves_in_the_same_order(self, outcome):
+        rig, results, expected = outcome("mixed")
+        assert [[value / 3 for value in result] for result in results] == expected
+        gpus = {load["label"]: load["environment"]["CUDA_VISIBLE_DEVICES"] for load in rig.entries("load")}
+        for gpu in "4567":
+            here = [e for e in rig.entries() if gpu in gpus.get(e.get("label"), "")]
+            assert [entry["label"][0] for entry in here if entry["event"] == "score"] == ["a", "b", "c"]
+            awake = set()
+            for entry in here:
+                (awake.remove if entry["event"] == "sleep" else awake.add)(entry["label"])
+                assert len(awake) <= 1
+
+    def test_an_engine_that_keeps_crashing_fails_only_its_own_team_and_call(self, outcome):
+        _, results, expected = outcome("crashed")
+        assert [first for first, _ in results] == [[-9], [-9, -9], expected[2], expected[3]]
+        assert [second for _, second in results] == expected
+
+    def test_a_full_gpu_on_one_rank_stops_all_with_its_cause(self, outcome):
+        rig, results, _ = outcome("crowded")
+        assert all("on GPU 4, which has 0.0 GiB free" in result for result in results)
+        assert rig.events().count("sleep") == rig.events().count("wake") + rig.events().count("load")
+
+    def test_a_local_call_is_refused(self, outcome):
+        _, results, _ = outcome("alone")
+        assert all("on every rank" in result for result in results)
+
+
+def arrivals(machines, names="01234567"):
+    return [Arrival(rank, machine, Gpu(names[rank], 1, 1), None) for rank, machine in enumerate(machines)]
+
+
+def test_a_team_stays_on_one_machine():
+    teams = [[member.rank for member in team_of(rank, arrivals("xyxyxyxy"), 2)] for rank in (0, 3, 6)]
+    assert teams == [[0, 2], [1, 3], [4, 6]]
+
+
+def test_refuses_teams_that_cannot_be_formed():
+    with pytest.raises(UsageError, match="must divide the 3 ranks on x"):
+        team_of(0, arrivals("xxxy"), 2)
+    with pytest.raises(UsageError, match="they call theirs 0, 0"):
+        team_of(0, arrivals("xx", names="00"), 2)
