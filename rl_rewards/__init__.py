@@ -15,6 +15,7 @@ from rl_rewards.core.function import as_reward
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import RewardError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "Score",
     "Sum",
     "Tolerate",
+    "Traits",
     "Verifier",
     "as_reward",
     "load",

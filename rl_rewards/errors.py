@@ -11,6 +11,8 @@ from types import ModuleType
 class RewardError(Exception):
     """A reward could not score. Raised inside `evaluate`, it marks the samples as failed."""
 
+    worth_rerunning = True  # a sample that it failed in a merged batch may pass alone
+
 
 class FatalError(RewardError):
     """Ends the whole call. It never becomes a score, so `Tolerate` cannot absorb it."""

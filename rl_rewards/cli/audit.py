@@ -13,6 +13,7 @@ from rich.console import Console
 
 from rl_rewards.cli import common
 from rl_rewards.config.build import load
+from rl_rewards.core.tree import Tree
 from rl_rewards.data.samples import Columns, read_samples
 from rl_rewards.diagnostics.pages.html import prepare_output, prepare_page
 from rl_rewards.diagnostics.pages.text import plural, visible
@@ -57,7 +58,7 @@ def audit(
     _check_outputs(html, None if json_to_stdout else json_file, config, source)
 
     with redirect_stdout(sys.stderr):  # a user's print must not land in the result
-        configured = load(config)
+        configured = Tree(load(config))
         reward = unwrap(configured)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
         selection = select(
@@ -72,7 +73,7 @@ def audit(
         )
         with reward, common.console.status(f"0 of {calls:,} calls") as status:
             trials.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))
-    result = conclude(trials, selection, seed, threshold, configured._group_size)
+    result = conclude(trials, selection, seed, threshold, configured.group_size)
 
     console = Console(stderr=json_to_stdout)
     for line, style in terminal.lines(result):

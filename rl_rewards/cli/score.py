@@ -16,6 +16,7 @@ from rl_rewards.cli.summary import Summary, hidden, progress_bar
 from rl_rewards.config.build import load
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
+from rl_rewards.core.tree import Tree
 from rl_rewards.data.encoding import STANDARD_INPUT
 from rl_rewards.data.rrhf import read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
@@ -70,8 +71,8 @@ def score(
 def _score_into(
     writer: ScoreFile, reward: Reward, items: Iterator[Item], source: Path, summary: Summary, resume: bool
 ) -> None:
-    # Normalize compares each sample with the whole file, resumed rows included.
-    whole_file = list(items) if reward._needs_groups else None
+    # A group's members can be anywhere in the file, among the resumed rows too.
+    whole_file = list(items) if Tree(reward).scope == "group" else None
     items = items if whole_file is None else iter(whole_file)
     for item, scores in writer.resume(items) if resume else ():
         summary.add(item, scores)
@@ -104,7 +105,8 @@ def _in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[list[tuple[It
         if count >= size and (count >= size + _LARGEST_GROUP or not _same_prompt(batch[-1], item)):
             started = time.monotonic()
             yield _scored(reward, batch)
-            if time.monotonic() - started < _QUICK_SECONDS:
+            # Where batch mates can change a score, the clock must not choose them.
+            if time.monotonic() - started < _QUICK_SECONDS or Tree(reward).scope == "call":
                 size = min(2 * size, _LARGEST_BATCH)
             batch, count = [], 0
         batch.append(item)

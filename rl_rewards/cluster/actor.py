@@ -9,8 +9,10 @@ import traceback
 from collections.abc import Sequence
 
 from rl_rewards.core.reward import Reward
+from rl_rewards.core.running import run_alone
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.core.tree import Tree
 from rl_rewards.runtime.loop import in_thread, run_async
 
 LEASE_SECONDS = 60
@@ -51,7 +53,7 @@ class Replica:
 
     async def score(self, samples: Sequence[Sample]) -> tuple[list[Score], dict[int, str]]:
         """The scores and, by position, the tracebacks that pickling drops from them."""
-        scores = await run_async(self._reward._run(samples))
+        scores = await run_async(run_alone(Tree(self._reward), samples))
         return scores, {
             i: "".join(traceback.format_exception(s.error)) for i, s in enumerate(scores) if s.error
         }

@@ -7,7 +7,7 @@ import threading
 from contextlib import ExitStack
 
 from rl_rewards.cluster.local_ray import local_ray
-from rl_rewards.core.reward import close_all
+from rl_rewards.core.lifetime import close_all
 from rl_rewards.errors import FatalError, require
 
 _lock = threading.Lock()

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rl_rewards.cluster.replicas import ReplicaLost, Replicas
-from rl_rewards.core.groups import digest, split_groups
+from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.runtime.groups import split_groups
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +27,14 @@ class _Chunk(NamedTuple):
 class Dispatch:
     """A prompt queues at its home replica, where its prefix may be cached. Idle replicas help busy ones."""
 
-    def __init__(self, replicas: Replicas, samples: Sequence[Sample]) -> None:
-        self._replicas, self._samples = replicas, samples
+    def __init__(self, replicas: Replicas, samples: Sequence[Sample], whole: bool) -> None:
+        self._replicas, self._samples, self._whole = replicas, samples, whole
         self._scores: dict[int, Score] = {}
         self._queues: list[deque[_Chunk]] = [deque() for _ in range(replicas.count)]
         self._requeued = asyncio.Event()
         size = len(samples) / (replicas.count * _CHUNKS_A_REPLICA)
         prompts = [digest(sample.prompt) for sample in samples]
-        for group in split_groups(prompts):
+        for group in [list(range(len(samples)))] if whole else split_groups(prompts):
             queue = self._queues[int(prompts[group[0]], 16) % replicas.count]
             if not queue or len(queue[-1].positions) >= size:
                 queue.append(_Chunk([]))
@@ -86,11 +87,13 @@ class Dispatch:
         positions, crashes = chunk.positions, chunk.crashes + 1
         if crashes < _MOST_CRASHES:
             self._queues[index].append(_Chunk(positions, crashes))
-        elif half := len(positions) // 2:
+        elif not self._whole and (half := len(positions) // 2):
             self._queues[index] += [
                 _Chunk(positions[:half], chunk.crashes),
                 _Chunk(positions[half:], chunk.crashes),
             ]
         else:
-            self._scores[positions[0]] = Score.failed(f"this sample keeps crashing its replica: {error}")
+            culprit = "call" if self._whole else "sample"
+            failure = Score.failed(f"this {culprit} keeps crashing its replica: {error}")
+            self._scores |= dict.fromkeys(positions, failure)
         self._requeued.set()

@@ -1,5 +1,6 @@
 """A reward spread over Ray actors."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
@@ -9,11 +10,15 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from rl_rewards.cluster.connection import connect, disconnect
 from rl_rewards.cluster.dispatch import Dispatch
 from rl_rewards.cluster.replicas import Replicas
-from rl_rewards.compose.base import Wrapper, refuse_normalize_inside
+from rl_rewards.compose.base import Wrapper
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 
 @settings
@@ -31,22 +36,28 @@ class RayPool(Wrapper):
     timeout: PositiveFloat = 1200
 
     def __post_init__(self) -> None:
-        refuse_normalize_inside(self)
-        if self.reward._takes_turns:
+        if any(node.traits.borrows_gpu for node in Tree(self)):
             raise UsageError(
                 "a pool's replicas have GPUs of their own, so remove colocate from the reward inside"
             )
         if self.gpus > 1 and self.gpus % 1:
             raise UsageError(f"RayPool: gpus is a fraction of one GPU or a whole number, not {self.gpus:g}")
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(parts={"": self.reward}, divides="groups", remote_children=True)
+
     @cached_property
     def _replicas(self) -> Replicas:
         return Replicas(self.reward, self.replicas, {"GPU": self.gpus, "CPU": self.cpus})
 
-    def start(self) -> None:
-        self._set_up_once()  # the reward inside starts in the actors, not here
-
     def setup(self) -> None:
+        if self.replicas > 1 and (undivided := [n.name for n in Tree(self.reward) if n.own_scope == "call"]):
+            logger.warning(
+                "RayPool gives each call whole to one replica, since '%s' has the scope 'call'. If its "
+                'scores do not depend on each other, set scope = "sample" on its class.',
+                undivided[0],
+            )
         connect(self.address)
         try:
             self._replicas.join(self.timeout)
@@ -62,4 +73,6 @@ class RayPool(Wrapper):
             disconnect()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        return await Dispatch(self._replicas, samples).run(self.timeout)
+        return await Dispatch(self._replicas, samples, whole=Tree(self.reward).scope == "call").run(
+            self.timeout
+        )

@@ -7,12 +7,13 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.errors import UsageError
+from rl_rewards.core.traits import Traits
 
 
 class PassThrough(Reward):
     """Passes on another reward's scores and, unless it is given a name, goes by that reward's."""
 
+    scope = "sample"
     reward: Reward
 
     @property
@@ -20,11 +21,11 @@ class PassThrough(Reward):
         return self.name or self.reward.__name__
 
     @property
-    def _children(self) -> Mapping[str, Reward]:
-        return {"": self.reward}
+    def traits(self) -> Traits:
+        return Traits(parts={"": self.reward})
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        return await self.reward._run(samples)
+        return await self.reward.ascore(samples)
 
 
 @settings
@@ -50,12 +51,3 @@ def decided_by(name: str, parts: Mapping[str, Score]) -> Score:
     """The score of a combination whose outcome is that of one part."""
     part = parts[name]
     return replace(part, reason=f"{name}: {part.reason}" if part.reason else name, parts=parts)
-
-
-def refuse_normalize_inside(parent: Reward) -> None:
-    if any(child._needs_groups for child in parent._children.values()):
-        kind = type(parent).__name__
-        raise UsageError(
-            f"Normalize needs whole groups, so it cannot sit inside {kind}. "
-            "Put it at the root, or under Sum, Tolerate and Log only."
-        )

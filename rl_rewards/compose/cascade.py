@@ -1,36 +1,40 @@
 """Cheap rewards first, costly ones for what is left."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field
 
-from rl_rewards.compose.base import by_name, decided_by, refuse_normalize_inside
+from rl_rewards.compose.base import by_name, decided_by
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, strongest
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Tree
 
 
 @settings
 class Cascade(Reward):
     """The first score above the threshold wins, else the last ok one. Later stages see only the rest."""
 
+    scope = "sample"
+
     stages: Annotated[Sequence[Reward], Field(min_length=1)]
     threshold: float = 0.5
 
     def __post_init__(self) -> None:
-        refuse_normalize_inside(self)
+        Tree(self)  # it refuses a reward inside that needs more than it would get
 
     @property
-    def _children(self) -> Mapping[str, Reward]:
-        return by_name(self.stages)
+    def traits(self) -> Traits:
+        return Traits(parts=by_name(self.stages), divides="groups")
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         seen: list[dict[str, Score]] = [{} for _ in samples]
         undecided = list(range(len(samples)))
-        for name, stage in self._children.items():
-            for i, score in zip(undecided, await stage._run([samples[i] for i in undecided]), strict=True):
+        for name, stage in by_name(self.stages).items():
+            for i, score in zip(undecided, await stage.ascore([samples[i] for i in undecided]), strict=True):
                 seen[i][name] = score
             undecided = [i for i in undecided if self._goes_on(seen[i][name])]
         return [_last_of_strongest(parts) for parts in seen]

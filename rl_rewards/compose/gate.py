@@ -1,12 +1,14 @@
 """A reward that has to be earned."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from rl_rewards.compose.base import decided_by, refuse_normalize_inside
+from rl_rewards.compose.base import decided_by
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Tree
 
 
 @settings
@@ -16,24 +18,26 @@ class Gate(Reward):
     `otherwise` has no default, because 0 beats a reward model's negative scores.
     """
 
+    scope = "sample"
+
     condition: Reward
     reward: Reward
     otherwise: float
     threshold: float = 0.5
 
     def __post_init__(self) -> None:
-        refuse_normalize_inside(self)
+        Tree(self)  # it refuses a reward inside that needs more than it would get
 
     @property
-    def _children(self) -> Mapping[str, Reward]:
-        return {"condition": self.condition, "reward": self.reward}
+    def traits(self) -> Traits:
+        return Traits(parts={"condition": self.condition, "reward": self.reward}, divides="groups")
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        checks = await self.condition._run(samples)
+        checks = await self.condition.ascore(samples)
         passed = [
             i for i, check in enumerate(checks) if check.value is not None and check.value > self.threshold
         ]
-        earned = dict(zip(passed, await self.reward._run([samples[i] for i in passed]), strict=True))
+        earned = dict(zip(passed, await self.reward.ascore([samples[i] for i in passed]), strict=True))
         return [self._decide(check, earned.get(i)) for i, check in enumerate(checks)]
 
     def _decide(self, check: Score, earned: Score | None) -> Score:

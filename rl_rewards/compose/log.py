@@ -14,6 +14,7 @@ from rl_rewards.compose.base import Wrapper
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, UsageError
 from rl_rewards.plain import json_line
 from rl_rewards.runtime.loop import in_thread
@@ -34,6 +35,10 @@ class Log(Wrapper):
 
     path: Path
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(parts={"": self.reward}, records=True, audited_as=self.reward)
+
     @cached_property
     def _files(self) -> dict[int, BinaryIO]:
         return {}  # by process id, so that a forked child opens its own
@@ -50,7 +55,7 @@ class Log(Wrapper):
                 file.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        scores = await self.reward._run(samples)
+        scores = await self.reward.ascore(samples)
         if samples:
             await in_thread(self._append, samples, scores)
         return scores

@@ -1,19 +1,20 @@
 """Scores relative to their group or batch, over all ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import mean, stdev
 from typing import Literal
 
 from pydantic import PositiveInt
 
-from rl_rewards.compose.base import refuse_normalize_inside
-from rl_rewards.core.groups import group_key, is_flat, split_groups
+from rl_rewards.core.groups import group_key, is_flat
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.runtime.ranks import current_ranks
+from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Tree
+from rl_rewards.errors import UsageError
 
 
 @settings
@@ -23,54 +24,52 @@ class Normalize(Reward):
     Flat and single groups give 0. Only ok scores count. The raw score stays in `parts["raw"]`.
     """
 
+    scope = "sample"
+
     reward: Reward
     by: Literal["group", "batch"] = "group"
     scale: bool = True
     group_size: PositiveInt | None = None
 
     def __post_init__(self) -> None:
-        refuse_normalize_inside(self)
+        if any(node.traits.whole_batch for node in Tree(self.reward)):
+            raise UsageError("Normalize needs whole groups of raw scores, so it cannot sit inside Normalize")
+        self._standardize = _Standardize("batch" if self.by == "batch" else self.group_size, self.scale)
 
     @property
-    def _children(self) -> Mapping[str, Reward]:
-        return {"raw": self.reward}
-
-    @property
-    def _needs_groups(self) -> bool:
-        return True
-
-    @property
-    def _takes_turns(self) -> bool:
-        return True
-
-    @property
-    def _group_size(self) -> int | None:
-        return self.group_size
+    def traits(self) -> Traits:
+        return Traits(
+            parts={"raw": self.reward}, group_size=self.group_size, whole_batch=True, audited_as=self.reward
+        )
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        raw = await self.reward._run(samples)
-        ranks = current_ranks()
-        gathered = await ranks.all_gather(
-            [(group_key(s), score.value) for s, score in zip(samples, raw, strict=True)]
-        )
-        values = self._normalize([entry for entries in gathered for entry in entries])
-        first = sum(map(len, gathered[: ranks.rank]))
+        raw = await self.reward.ascore(samples)
+        # Each rank has scored its own samples, so only the numbers need to travel.
+        numbers = [Sample("", "", score.value, group_key(s)) for s, score in zip(samples, raw, strict=True)]
         return [
-            replace(score, value=values.get(position), parts={"raw": score})
-            for position, score in enumerate(raw, first)
+            standard
+            if standard.status == "failed"
+            else replace(score, value=standard.value, parts={"raw": score}, raw=score.value)
+            for score, standard in zip(raw, await self._standardize.ascore(numbers), strict=True)
         ]
 
-    def _normalize(self, batch: Sequence[tuple[str, float | None]]) -> dict[int, float]:
-        keys = [key for key, _ in batch]
-        groups = split_groups(keys, self.group_size) if self.by == "group" else [list(range(len(batch)))]
-        normalized: dict[int, float] = {}
-        for group in groups:
-            ok = {position: value for position in group if (value := batch[position][1]) is not None}
-            normalized.update(zip(ok, self._standardize(list(ok.values())), strict=True))
-        return normalized
 
-    def _standardize(self, values: list[float]) -> list[float]:
-        if is_flat(values):
-            return [0.0] * len(values)
-        centre, spread = mean(values), stdev(values) if self.scale else 1.0
-        return [(value - centre) / spread for value in values]
+class _Standardize(Reward):
+    """Of a group whose references are its scores, or None."""
+
+    scope = "group"
+
+    def __init__(self, group_size: int | Literal["batch"] | None, scale: bool) -> None:
+        self.group_size, self.scale = group_size, scale
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(group_size=self.group_size, parts=())
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[float | None]:
+        values = [sample.reference for sample in samples]
+        ok = [value for value in values if value is not None]
+        if is_flat(ok):
+            return [None if value is None else 0.0 for value in values]
+        centre, spread = mean(ok), stdev(ok) if self.scale else 1.0
+        return [None if value is None else (value - centre) / spread for value in values]

@@ -7,67 +7,76 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from rl_rewards.compose.base import decided_by, refuse_normalize_inside
+from rl_rewards.compose.base import decided_by
+from rl_rewards.core.columns import ABSENT, column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError, excerpt, suggest
-from rl_rewards.runtime.ranks import side_by_side
+from rl_rewards.runtime.loop import together
 
 logger = logging.getLogger(__name__)
 
+_DEFAULT = "default"  # its name among the parts
 _MOST_WARNINGS = 20
 
 
 @settings
 class Route(Reward):
-    """Picks a reward by a column's value. A value with no route is skipped, with a warning."""
+    """Picks a reward by a column's value. A value with no route goes to `default`, or else is skipped."""
+
+    scope = "sample"
 
     column: str
     routes: Annotated[Mapping[Any, Reward], Field(min_length=1)]
+    default: Reward | None = None
 
     def __post_init__(self) -> None:
-        refuse_normalize_inside(self)
+        if self.default is not None and _DEFAULT in map(_label, self.routes):
+            raise UsageError(f"Route has both a default and a route named '{_DEFAULT}'. Keep one.")
+        Tree(self)  # it refuses a reward inside that needs more than it would get
 
     @property
-    def _children(self) -> Mapping[str, Reward]:
-        return {_label(value): reward for value, reward in self.routes.items()}
+    def traits(self) -> Traits:
+        return Traits(parts=self._named, columns=[self.column], divides="batch")
 
     @property
-    def _route_columns(self) -> list[str]:
-        return [self.column, *super()._route_columns]
+    def _named(self) -> Mapping[str, Reward]:
+        named = {_label(value): reward for value, reward in self.routes.items()}
+        return named if self.default is None else named | {_DEFAULT: self.default}
 
     @cached_property
     def _unrouted(self) -> set[str]:
         return set()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        routes = self._named
         labels = [_label(self._value(sample)) for sample in samples]
-        routes = self._children
-        jobs = [
-            (
-                reward._run([s for s, label in zip(samples, labels, strict=True) if label == name]),
-                reward._takes_turns,
-            )
+        if self.default is not None:
+            labels = [label if label in routes else _DEFAULT for label in labels]
+        results = await together(
+            reward.ascore([s for s, label in zip(samples, labels, strict=True) if label == name])
             for name, reward in routes.items()
-        ]
-        scores = dict(zip(routes, map(iter, await side_by_side(jobs)), strict=True))
+        )
+        scores = dict(zip(routes, map(iter, results), strict=True))
         return [
             decided_by(label, {label: next(scores[label])}) if label in routes else self._skip(label)
             for label in labels
         ]
 
     def _value(self, sample: Sample) -> Any:
-        if self.column not in sample.info:
+        if (value := column(sample.info, self.column)) is ABSENT:
             raise UsageError(f"Route needs the column '{self.column}'. {suggest(self.column, sample.info)}")
-        return sample.info[self.column]
+        return value
 
     def _skip(self, label: str) -> Score:
         reason = f"no route for {self.column} = {excerpt(label, 80)}"
         if reason not in self._unrouted and len(self._unrouted) < _MOST_WARNINGS:
             self._unrouted.add(reason)
-            logger.warning("Skipping samples: %s. The routes are: %s.", reason, ", ".join(self._children))
+            logger.warning("Skipping samples: %s. The routes are: %s.", reason, ", ".join(self._named))
         return Score(None, "skipped", reason)
 
 

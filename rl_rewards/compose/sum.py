@@ -1,25 +1,29 @@
 """A weighted sum of rewards."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rl_rewards.compose.base import by_name, decided_by
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, strongest
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError, suggest
-from rl_rewards.runtime.ranks import side_by_side
+from rl_rewards.runtime.loop import together
 
 
 @settings
 class Sum(Reward):
     """Adds its parts, which run concurrently. Weights default to 1; a skipped part is left out."""
 
+    scope = "sample"
+
     parts: Mapping[str, Reward] | Sequence[Reward]
     weights: Mapping[str, float] | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        names = self._children
+        names = self._named
         if not names or "" in names:
             raise UsageError("Sum needs at least one part, and a name for each")
         if isinstance(self.weights, Mapping):
@@ -29,18 +33,22 @@ class Sum(Reward):
             raise UsageError(f"Sum has {len(self.weights)} weights for {len(names)} parts")
 
     @property
-    def _children(self) -> Mapping[str, Reward]:
+    def traits(self) -> Traits:
+        return Traits(parts=self._named)
+
+    @property
+    def _named(self) -> Mapping[str, Reward]:
         return self.parts if isinstance(self.parts, Mapping) else by_name(self.parts)
 
     @property
     def _weights(self) -> dict[str, float]:
         if isinstance(self.weights, Sequence):
-            return dict(zip(self._children, self.weights, strict=True))
-        return dict.fromkeys(self._children, 1.0) | dict(self.weights or {})
+            return dict(zip(self._named, self.weights, strict=True))
+        return dict.fromkeys(self._named, 1.0) | dict(self.weights or {})
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        parts, weights = self._children, self._weights
-        columns = await side_by_side([(part._run(samples), part._takes_turns) for part in parts.values()])
+        parts, weights = self._named, self._weights
+        columns = await together(part.ascore(samples) for part in parts.values())
         return [_add(dict(zip(parts, row, strict=True)), weights) for row in zip(*columns, strict=True)]
 
 
@@ -52,7 +60,10 @@ def _add(parts: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
     reason = "; ".join(
         f"{name} = {value:g} ({parts[name].reason})".removesuffix(" ()") for name, value in values.items()
     )
-    return Score.of(_total([weights[name] * value for name, value in values.items()]), reason, parts)
+    score = Score.of(_total([weights[name] * value for name, value in values.items()]), reason, parts)
+    if all(part.raw is None for part in parts.values()):
+        return score
+    return replace(score, raw=_total([weights[name] * (parts[name].raw_value or 0.0) for name in values]))
 
 
 def _total(terms: Sequence[float]) -> float:

@@ -12,6 +12,7 @@ from rl_rewards.compose.base import Wrapper
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError
 
 logger = logging.getLogger(__name__)
@@ -45,12 +46,16 @@ class Tolerate(Wrapper):
     fallback: float | None = None
     max_rate: Annotated[float, Field(ge=0, le=1)] = 0.05
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(parts={"": self.reward}, audited_as=self.reward)
+
     @cached_property
     def _recent(self) -> _RecentFailures:
         return _RecentFailures()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        scores = await self.reward._run(samples)
+        scores = await self.reward.ascore(samples)
         counts = [self._recent.add(score.status == "failed") for score in scores]
         failures = [
             (count, score) for count, score in zip(counts, scores, strict=True) if score.status == "failed"

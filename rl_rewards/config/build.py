@@ -100,7 +100,7 @@ def _normal_keys(spec: Any, place: _Place) -> dict[str, Any]:
 
 def _setting(value: Any, annotation: Any, place: _Place) -> Any:
     """Build the rewards and find the files that a setting's annotation calls for."""
-    if annotation is Reward:
+    if annotation is Reward or (annotation == Reward | None and value is not None):
         return _build(value, place)
     if _mentions(annotation, Reward) and isinstance(value, Mapping):
         return {key: _build(item, place / key) for key, item in value.items()}

@@ -16,6 +16,8 @@ from rl_rewards.core.function import as_reward
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError, describe, suggest
 
 
@@ -32,6 +34,12 @@ class PythonReward(PassThrough):
 
     def __post_init__(self) -> None:
         self.reference_column = self.reference_column or self.reward.reference_column
+
+    @property
+    def traits(self) -> Traits:
+        # An audit's changes to the reward would not survive being pickled as a path.
+        is_changed = any(node.traits.audited_as for node in Tree(self.reward))
+        return Traits(parts={"": self.reward}, audited_as=self.reward if is_changed else None)
 
     @cached_property
     def reward(self) -> Reward:  # type: ignore[override]

@@ -1,14 +1,66 @@
 """From a data set's columns to samples."""
 
 import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, Literal
 
 from rl_rewards.core.sample import Sample, Text
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError, suggest
 
 REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
+ABSENT: Any = object()
+
+Field = Literal["reference", "prompt"]
+
+
+def column(row: Mapping[str, Any], name: str, default: Any = ABSENT) -> Any:
+    """A column's value. Unless a column has that very name, a dot reaches into an object."""
+    if name in row:
+        return row[name]
+    value: Any = row
+    for key in name.split("."):
+        if value is None:
+            return None
+        if not isinstance(value, Mapping) or key not in value:
+            return default
+        value = value[key]
+    return value
+
+
+def values_of(row: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+    return [column(row, name, None) for name in names]
+
+
+class Need(IntEnum):
+    NO = 0
+    MAYBE = 1  # only if the sample gets as far as a reward that needs it, and is still without
+    YES = 2
+
+
+class Lacking(dict[str, Any]):
+    """The `info` of a sample whose caller had no reference or no prompt, with the error for each."""
+
+    errors: Mapping[Field, str]
+
+    def refuse(self, sample: Sample, traits: Traits) -> None:
+        if traits.needs_reference and sample.reference is None and "reference" in self.errors:
+            raise UsageError(self.errors["reference"])
+        if traits.needs_prompt and not sample.prompt and "prompt" in self.errors:
+            raise UsageError(self.errors["prompt"])
+
+
+def without(field: Field, sample: Sample, need: Need, error: str) -> Sample:
+    """A sample for which the caller has no reference or prompt. `error` is raised now, later or never."""
+    if need is Need.YES:
+        raise UsageError(error)
+    if need is Need.NO:
+        return sample
+    info = Lacking(sample.info)
+    info.errors = {**getattr(sample.info, "errors", {}), field: error}
+    return replace(sample, info=info)
 
 
 @dataclass(frozen=True)
@@ -16,40 +68,45 @@ class ColumnReader:
     """Builds the samples for one tree of rewards."""
 
     named: Collection[str] = ()  # the `reference_column` settings in the tree
-    required: bool = False  # some reward needs a reference and names no column
-    routed: Collection[str] = ()  # the columns that a Route reads
+    need: Need = Need.NO  # of a reference, by the rewards that name no column
+    routed: Collection[str] = ()  # the columns that decide how a sample is scored
 
     def sample(
         self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
     ) -> Sample:
         """`source` is the reference's column, if the caller knows it."""
-        source = source or self._reference_column(columns)
+        found = [source] if source else self._reference_columns(columns)
+        source = found[0] if len(found) == 1 else None
         # A column that a reward names also stays in `info`, where that reward looks.
-        taken = [key for key in ("group", source) if key not in self.named and key not in self.routed]
+        read = [name.partition(".")[0] for name in (*self.named, *self.routed)]
+        taken = [key for key in ("group", source) if key not in read and key not in self.named]
         info = {key: value for key, value in columns.items() if key not in taken}
-        return Sample(prompt, completion, columns[source] if source else None, columns.get("group"), info)
+        reference = column(columns, source) if source else None
+        sample = Sample(prompt, completion, reference, columns.get("group"), info)
+        return sample if source else self._without_reference(sample, found, columns)
 
-    def _reference_column(self, columns: Collection[str]) -> str | None:
+    def _reference_columns(self, columns: Mapping[str, Any]) -> list[str]:
         for name in self.named:
-            if name not in columns:
+            if column(columns, name) is ABSENT:
                 raise UsageError(f"reference_column is '{name}', but no column is. {suggest(name, columns)}")
-        if self.named and not self.required:
-            return next(iter(self.named))
-        found = [name for name in REFERENCE_COLUMNS if name in columns]
-        if len(found) == 1:
-            return found[0]
+        if self.named and not self.need:
+            return [next(iter(self.named))]
+        return [name for name in REFERENCE_COLUMNS if name in columns]
+
+    def _without_reference(self, sample: Sample, found: list[str], columns: Collection[str]) -> Sample:
         if found:
             problem = (
                 f"several columns could be the reference: {', '.join(found)}. "
                 "Choose with reference_column (--reference-column)."
             )
-            if self.required:
-                raise UsageError(problem)
-            warnings.warn(f"Samples get no reference, since {problem}", stacklevel=1)
-        elif self.required:
-            raise UsageError(
+            if not self.need:
+                warnings.warn(f"Samples get no reference, since {problem}", stacklevel=1)
+        elif self.need:
+            problem = (
                 f"the reward needs a reference, but no column is named {', '.join(REFERENCE_COLUMNS)}. "
                 "Name yours with reference_column (--reference-column). "
                 f"The other columns are: {', '.join(columns) or 'none'}."
             )
-        return None
+        else:
+            return sample
+        return without("reference", sample, self.need, problem)

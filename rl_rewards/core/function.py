@@ -13,6 +13,7 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
 from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread
 
 Function = Callable[[Sample], Any]
@@ -22,18 +23,21 @@ _ASYNC_CONCURRENCY = 256
 
 @settings
 class FunctionReward(Reward):
+    scope = "sample"
+
     function: Function
     timeout: PositiveFloat | None = 600
     concurrency: PositiveInt | None = None
     needs_reference: bool = False
+    parts: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         self.name = self.name or getattr(getattr(self.function, "func", self.function), "__name__", None)
         self.__doc__ = self.function.__doc__
 
     @property
-    def _needs_reference(self) -> bool:
-        return self.needs_reference
+    def traits(self) -> Traits:
+        return Traits(needs_reference=self.needs_reference or None, parts=self.parts)
 
     @property
     def _is_async(self) -> bool:
@@ -87,7 +91,8 @@ def as_reward(**options: Any) -> Callable[[Function], Reward]: ...
 def as_reward(function: Function | None = None, /, **options: Any) -> Reward | Callable[[Function], Reward]:
     """Make a reward of a plain or async function from a `Sample` to a number, a `Score` or None (skip).
 
-    Options: `name`, `reference_column`, `needs_reference`, `timeout` (seconds a sample) and `concurrency`.
+    Options: `name`, `reference_column`, `prefill`, `needs_reference`, `parts` (the names of its scores'),
+    `timeout` (seconds a sample) and `concurrency`.
     """
     if function is None:
         return lambda function: FunctionReward(function, **options)

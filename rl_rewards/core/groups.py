@@ -1,12 +1,15 @@
 """Which samples belong together."""
 
+import dataclasses
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_rewards.core.sample import Sample
+
+_MAX_DEPTH = 64
+_OBJECT_DEPTH = 16  # what a look inside an object counts for: it can lead to all of a program's memory
 
 
 def group_key(sample: Sample) -> str:
@@ -15,19 +18,12 @@ def group_key(sample: Sample) -> str:
 
 
 def digest(value: Any) -> str:
-    return hashlib.blake2b(
-        json.dumps(value, default=_comparable, sort_keys=True).encode(), digest_size=12
-    ).hexdigest()
-
-
-def split_groups(keys: Iterable[Hashable], size: int | None = None) -> list[list[int]]:
-    """The positions of each group's members. `size` splits a group further, in order."""
-    members = defaultdict(list)
-    for position, key in enumerate(keys):
-        members[key].append(position)
-    if size is None:
-        return list(members.values())
-    return [group[start : start + size] for group in members.values() for start in range(0, len(group), size)]
+    """A hash of what a value holds, free of memory addresses and of the order of sets."""
+    try:
+        text = json.dumps(value, sort_keys=True)
+    except (TypeError, ValueError, RecursionError):
+        text = json.dumps(_comparable(value, (), _MAX_DEPTH), sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 def is_flat(values: Sequence[float]) -> bool:
@@ -35,11 +31,30 @@ def is_flat(values: Sequence[float]) -> bool:
     return not values or max(values) - min(values) <= 1e-12 * max(map(abs, values))
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: Any, within: tuple[int, ...], room: int) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if room <= 0 or id(value) in within:
+        return "..."
+
+    def inner(item: Any, depth: int = 1) -> Any:
+        return _comparable(item, (*within, id(value)), room - depth)
+
     if isinstance(value, Mapping):
-        return dict(value)
+        return {key if isinstance(key, str) else digest(key): inner(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(inner, value))
+    if isinstance(value, set | frozenset):
+        return sorted(digest(inner(item)) for item in value)
+    if isinstance(value, bytes):
+        return hashlib.blake2b(value).hexdigest()
     if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "tobytes"):  # an image, whose text form is its address
-        return hashlib.blake2b(value.tobytes()).hexdigest()
-    return str(value)
+        return inner(value.tolist())
+    if hasattr(value, "tobytes"):  # a picture, whose bytes say nothing of its shape or palette
+        palette = value.getpalette() if hasattr(value, "getpalette") else None
+        return inner([value.tobytes(), getattr(value, "size", None), palette])
+    if " at 0x" in (text := str(value)) or dataclasses.is_dataclass(value):
+        slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+        name = getattr(value, "__qualname__", type(value).__qualname__)
+        return [name, inner(getattr(value, "__dict__", slots), _OBJECT_DEPTH)]
+    return text

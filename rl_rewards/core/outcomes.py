@@ -6,11 +6,14 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from rl_rewards.core.groups import digest, group_key, is_flat, split_groups
+from rl_rewards.core.columns import values_of
+from rl_rewards.core.groups import digest, group_key, is_flat
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import STATUSES, Score, Status, walk_parts
 from rl_rewards.core.text import question
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import RewardError, UsageError, excerpt
+from rl_rewards.runtime.groups import split_groups
 
 WHOLE = ""  # the path of the score itself, among its parts
 
@@ -24,10 +27,15 @@ class Outcome(NamedTuple):
     values: dict[str, float]
 
 
-def outcome(sample: Sample, score: Score, route_columns: Sequence[str]) -> Outcome:
+def outcomes(tree: Tree, samples: Sequence[Sample], scores: Sequence[Score]) -> list[Outcome]:
+    columns = tree.columns
+    return [_outcome(sample, score, columns) for sample, score in zip(samples, scores, strict=True)]
+
+
+def _outcome(sample: Sample, score: Score, columns: Sequence[str]) -> Outcome:
     scores = {WHOLE: score, **dict(walk_parts(score))}
     # One prompt sent down two routes is two tasks, and one of them may well be skipped.
-    group = group_key(sample) + (digest([sample.info.get(c) for c in route_columns]) if route_columns else "")
+    group = group_key(sample) + (digest(values_of(sample.info, columns)) if columns else "")
     return Outcome(
         group,
         question(sample.prompt)[:80],
@@ -36,8 +44,14 @@ def outcome(sample: Sample, score: Score, route_columns: Sequence[str]) -> Outco
     )
 
 
-def has_skips(score: Score) -> bool:
-    return score.status == "skipped" or any(map(has_skips, score.parts.values()))
+def _has_skips(score: Score) -> bool:
+    return score.status == "skipped" or any(map(_has_skips, score.parts.values()))
+
+
+def refuse_skipping_some(tree: Tree, samples: Sequence[Sample], scores: Sequence[Score]) -> None:
+    """`refuse_partial_skips` for a call in one process."""
+    if any(map(_has_skips, scores)):
+        refuse_partial_skips(tree.name, outcomes(tree, samples, scores))
 
 
 def refuse_partial_skips(name: str, outcomes: Iterable[Outcome]) -> None:

@@ -3,17 +3,18 @@
 import time
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rl_rewards.core.outcomes import Outcome, batch_metrics, raise_failures, refuse_partial_skips
+from rl_rewards.core.base import BaseReward
+from rl_rewards.core.outcomes import Outcome, batch_metrics, outcomes, raise_failures, refuse_partial_skips
+from rl_rewards.core.parts import PartPaths
+from rl_rewards.core.running import Caller, run
 from rl_rewards.core.sample import Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.trainer_samples import trainer_samples
+from rl_rewards.core.tree import Tree
 from rl_rewards.runtime.loop import run_sync
 from rl_rewards.runtime.ranks import with_ranks
-
-if TYPE_CHECKING:
-    from rl_rewards.core.reward import Reward
 
 _MASKING = (
     "'{}' masked a sample and returned None for it. TRL leaves it out of training only if every reward "
@@ -22,36 +23,52 @@ _MASKING = (
 )
 
 
-def trainer_call(
-    reward: "Reward", prompts: Sequence[Text], completions: Sequence[Text], columns: dict[str, Any]
-) -> list[float | None]:
-    log_metric, log_extra = columns.get("log_metric"), columns.get("log_extra")
-    name = reward.__name__
+class TrainerCalls:
+    """One reward's calls, and what is remembered from each to the next."""
 
-    async def score_with_ranks() -> tuple[list[Score], list[Outcome]]:
-        # A trainer that passes `log_metric` calls on every rank, so its metrics can cover whole groups.
-        async with with_ranks(join=reward._takes_turns or log_metric is not None) as ranks:
-            samples = trainer_samples(reward._column_reader(), prompts, completions, columns)
-            scores = await reward._run(samples)
-            raise_failures(name, samples, scores)
-            gathered = await ranks.finish(reward._outcomes(samples, scores))
-        return scores, [outcome for outcomes in gathered for outcome in outcomes]
+    def __init__(self) -> None:
+        self._parts: PartPaths | None = None
+        self._warned_of_masking = False
 
-    started = time.perf_counter()
-    scores, outcomes = run_sync(score_with_ranks())
-    seconds = time.perf_counter() - started
-    refuse_partial_skips(name, outcomes)
+    def answer(
+        self,
+        reward: BaseReward,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        columns: dict[str, Any],
+    ) -> list[float | None]:
+        log_metric, log_extra = columns.get("log_metric"), columns.get("log_extra")
+        tree = Tree(reward)
 
-    if log_metric:
-        metrics = batch_metrics(outcomes, reward._part_paths(), reward._group_size) | {"seconds": seconds}
-        for key, value in metrics.items():
-            log_metric(f"rewards/{name}/{key}", value)
-    if log_extra:
-        log_extra(f"{name}/reason", [_printable(score) for score in scores])
-    if any(score.status == "masked" for score in scores) and not getattr(reward, "_warned_of_masking", False):
-        vars(reward)["_warned_of_masking"] = True
-        warnings.warn(_MASKING.format(name), stacklevel=3)
-    return [score.value for score in scores]
+        async def score_with_ranks() -> tuple[list[Score], list[Outcome]]:
+            # A trainer that passes `log_metric` calls on every rank, so its metrics can cover whole groups.
+            async with with_ranks(join=tree.takes_turns or log_metric is not None) as ranks:
+                samples = trainer_samples(tree.column_reader(), prompts, completions, columns)
+                scores = await run(tree, samples, Caller())
+                raise_failures(tree.name, samples, scores)
+                gathered = await ranks.finish(outcomes(tree, samples, scores))
+            return scores, [outcome for of_rank in gathered for outcome in of_rank]
+
+        started = time.perf_counter()
+        scores, everyones = run_sync(score_with_ranks())
+        seconds = time.perf_counter() - started
+        refuse_partial_skips(tree.name, everyones)
+
+        if log_metric:
+            for key, value in (self._metrics(tree, everyones) | {"seconds": seconds}).items():
+                log_metric(f"rewards/{tree.name}/{key}", value)
+        if log_extra:
+            log_extra(f"{tree.name}/reason", [_printable(score) for score in scores])
+        if not self._warned_of_masking and any(score.status == "masked" for score in scores):
+            self._warned_of_masking = True
+            warnings.warn(_MASKING.format(tree.name), stacklevel=3)
+        return [score.value for score in scores]
+
+    def _metrics(self, tree: Tree, everyones: Sequence[Outcome]) -> dict[str, float]:
+        # Learnt from all ranks' scores: TRL gathers each key, so one that a rank lacks would hang it.
+        self._parts = self._parts or PartPaths(tree)
+        self._parts.learn(path for outcome in everyones for path in outcome.values)
+        return batch_metrics(everyones, self._parts.paths, tree.group_size)
 
 
 def _printable(score: Score) -> str:

@@ -3,27 +3,29 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from rl_rewards.core.columns import without
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
+from rl_rewards.core.tree import Tree
 from rl_rewards.data.row import Row
 from rl_rewards.data.rows import read_values
 from rl_rewards.data.samples import Item
-from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.errors import excerpt
 
 
 def read_rrhf(path: Path, reward: Reward) -> Iterator[Item]:
     """Each line as a row of RRHF's output, still without its scores."""
-    if reward._needs_reference:
-        raise UsageError(
-            f"'{reward.__name__}' needs a reference, and RRHF's format has none. Use a reward model."
-        )
+    need = Tree(reward).need("needs_reference")
+    error = f"'{reward.__name__}' needs a reference, and RRHF's format has none. Use a reward model."
     for row in read_values(path):
         match row.data:
             case [str(prompt), list(sampled), str(chosen), str(rejected)] if all(
                 isinstance(r, str) for r in sampled
             ):
                 responses = [*sampled, chosen, rejected]
-                samples = [Sample(prompt, response) for response in responses]
+                samples = [
+                    without("reference", Sample(prompt, response), need, error) for response in responses
+                ]
                 yield Item(Row(row.place, {"prompt": prompt, "response": responses}), samples, many=True)
             case other:
                 raise row.error(

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from rl_rewards.compose.log import check_log_version
-from rl_rewards.core.columns import REFERENCE_COLUMNS
+from rl_rewards.core.columns import ABSENT, REFERENCE_COLUMNS, column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, is_chat
+from rl_rewards.core.tree import Tree
 from rl_rewards.data.row import Row
 from rl_rewards.data.rows import read_rows
 from rl_rewards.errors import UsageError, excerpt, suggest
@@ -69,13 +70,13 @@ def read_samples(
 
 class _SampleReader:
     def __init__(self, reward: Reward, columns: Columns, need_completions: bool) -> None:
-        self._reader = reward._column_reader()
+        self._reader = Tree(reward).column_reader()
         self._chosen = "reference" if columns.reference else None
         self._renamed = {role: name for role, name in vars(columns).items() if name}
         self._need_completions = need_completions
         self._references = (*REFERENCE_COLUMNS, *self._reader.named)
-        given = (name.partition(".")[0] for name in self._renamed.values())
-        known = (*_TEXTS, "group", *self._references, *reward._route_columns, *given, *self._renamed.values())
+        given = (*self._references, *self._reader.routed, *self._renamed.values())
+        known = (*_TEXTS, "group", *map(_outermost, given), *given)
         self._spellings = {name.lower(): name for name in known}
         self.headings = {name.lower() for name in (*_TEXTS, *self._renamed.values())}
         self._defaults: dict[str, Any] = {"prompt": ""} if columns.prompt == "" else {}
@@ -83,7 +84,10 @@ class _SampleReader:
     def learn_columns(self, rows: list[Row]) -> None:
         """In JSON, a row with no reference may leave the key out. That is no error if other rows have it."""
         present = {self._spelling(key) for row in rows for key in row.data}
-        wanted = (*self._reader.named, self._renamed.get("reference", "").partition(".")[0])
+        wanted = (
+            *self._reader.named,
+            *map(_outermost, (*self._reader.named, self._renamed.get("reference", ""))),
+        )
         self._defaults |= dict.fromkeys(present.intersection(wanted))
         if len(usual := present.intersection(REFERENCE_COLUMNS)) == 1:
             self._defaults |= dict.fromkeys(usual)
@@ -165,16 +169,13 @@ def _logged_columns(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _look_up(data: Mapping[str, Any], name: str, role: str) -> Any:
-    if name in data:
-        return data[name]
-    value: Any = data
-    for key in name.split("."):
-        if value is None:
-            return None
-        if not isinstance(value, Mapping) or key not in value:
-            raise UsageError(f"--{role}-column is '{name}', but no column is. {suggest(name, data)}")
-        value = value[key]
+    if (value := column(data, name)) is ABSENT:
+        raise UsageError(f"--{role}-column is '{name}', but no column is. {suggest(name, data)}")
     return value
+
+
+def _outermost(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _missing(role: str, data: Mapping[str, Any]) -> UsageError:

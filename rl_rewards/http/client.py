@@ -6,7 +6,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -16,7 +16,6 @@ from rl_rewards.http.faults import BadReply, Fault, Stalled, Unreachable
 from rl_rewards.http.replicas import Preference, Replica, Replicas, choose
 from rl_rewards.http.transport import Transport
 from rl_rewards.http.urls import public, with_route
-from rl_rewards.runtime.ranks import side_by_side
 
 logger = logging.getLogger(__name__)
 
@@ -162,8 +161,3 @@ class Client:
             seconds = self.retry_seconds
             limit = "until it works" if seconds == math.inf else f"for up to {seconds:g} s"
             logger.warning("%s. Retrying %s.", fault, limit)
-
-
-async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """As `asyncio.gather`, but an error cancels the rest, which might otherwise retry for ever."""
-    return await side_by_side([(job, False) for job in jobs])

@@ -23,6 +23,7 @@ class Fault(RewardError):
 
     transient = False  # another try may succeed
     suspect = True  # the request may be the cause, so a part of it may succeed
+    worth_rerunning = False  # the client has waited it out, and would wait as long again
 
     def __init__(self, message: str, retry_after: float = 0.0) -> None:
         super().__init__(message)
@@ -37,6 +38,8 @@ class Denied(Fault):
 
 class Rejected(Fault):
     """The server will not take this request."""
+
+    worth_rerunning = True
 
 
 class TooLong(Rejected):

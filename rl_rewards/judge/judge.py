@@ -1,7 +1,7 @@
 """A language model's verdict as a reward, read from its logprobs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, field, fields
+from dataclasses import KW_ONLY, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNeg
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.http.settings import HttpSettings
 from rl_rewards.http.urls import parse_urls
@@ -92,12 +93,9 @@ class Judge(HttpSettings, EngineReward):
         return template
 
     @property
-    def _needs_reference(self) -> bool:
-        return self._prompt.uses("reference")
-
-    @property
-    def _needs_prompt(self) -> bool:
-        return self._prompt.uses("question")
+    def traits(self) -> Traits:
+        uses = self._prompt.uses
+        return replace(super().traits, needs_reference=uses("reference"), needs_prompt=uses("question"))
 
     @cached_property
     def _backend(self) -> LocalJudge | RemoteJudge:
@@ -135,7 +133,7 @@ class Judge(HttpSettings, EngineReward):
         return [Score.of(scores[case]) for case in cases]
 
     def _without_asking(self, case: Case) -> Score | None:
-        if self._needs_reference and not case.reference.strip():
+        if self._prompt.uses("reference") and not case.reference.strip():
             return Score(None, "skipped", "no reference")
         if not case.response.strip():
             return Score(min(self.labels.values()), "ok", "the response is empty")

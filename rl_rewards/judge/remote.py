@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from rl_rewards.errors import RewardError
-from rl_rewards.http.client import Client, Request, together
+from rl_rewards.http.client import Client, Request
 from rl_rewards.http.faults import Denied, Fault, Rejected, TooLong
 from rl_rewards.http.replicas import Preference
 from rl_rewards.http.urls import with_route, without_route
@@ -16,6 +16,7 @@ from rl_rewards.judge.labels import Labels, Reading
 from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
 from rl_rewards.judge.reasoning import ask_for_verdict, find_verdict
 from rl_rewards.judge.vllm_server import VllmProbe
+from rl_rewards.runtime.loop import together
 
 ROUTE = "/chat/completions"
 TOP_LOGPROBS = 20  # the most that OpenAI gives, and vLLM by default

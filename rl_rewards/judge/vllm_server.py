@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rl_rewards.http.client import Client, Request, together
+from rl_rewards.http.client import Client, Request
 from rl_rewards.http.faults import BadReply, Denied, Fault, Rejected
 from rl_rewards.judge.labels import Labels
 from rl_rewards.judge.reasoning import NO_THINKING
+from rl_rewards.runtime.loop import together
 
 T = TypeVar("T")
 

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, PositiveInt, Str
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import RewardError, UsageError, suggest
 from rl_rewards.models.engines import ENGINES
 from rl_rewards.models.engines.base import EngineOptions
@@ -60,6 +61,8 @@ class _OrderedBySubclass:
 class EngineReward(Reward, _OrderedBySubclass):
     """A subclass calls `_start_engine` in `setup`, and in `evaluate` calls `_host` while it is `awake`."""
 
+    scope = "sample"
+
     _: dataclasses.KW_ONLY
     revision: str | None = None
     trust_remote_code: bool = False
@@ -86,12 +89,8 @@ class EngineReward(Reward, _OrderedBySubclass):
             host.close()
 
     @property
-    def _needs_prompt(self) -> bool:
-        return True
-
-    @property
-    def _takes_turns(self) -> bool:
-        return self.colocate
+    def traits(self) -> Traits:
+        return Traits(needs_prompt=True, borrows_gpu=self.colocate, parts=())
 
     @cached_property
     def _host(self) -> Host:

@@ -16,8 +16,9 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import full_text
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, UsageError, suggest
-from rl_rewards.http.client import Client, together
+from rl_rewards.http.client import Client
 from rl_rewards.http.faults import Fault, TooLong
 from rl_rewards.http.replicas import Preference, Replica
 from rl_rewards.http.settings import HttpSettings
@@ -31,7 +32,7 @@ from rl_rewards.remote.protocols.openrlhf import OpenRLHF
 from rl_rewards.remote.protocols.sglang import SGLang
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
 from rl_rewards.remote.protocols.vllm import Vllm
-from rl_rewards.runtime.loop import in_thread
+from rl_rewards.runtime.loop import in_thread, together
 
 PROTOCOLS: dict[str, type[Protocol]] = {
     "openrlhf": OpenRLHF,
@@ -85,8 +86,13 @@ class RemoteReward(HttpSettings):
                 raise UsageError(f"RemoteReward: {name} has no effect with the protocol '{self.protocol}'")
 
     @property
-    def _needs_prompt(self) -> bool:
-        return True
+    def scope(self) -> str:
+        protocol = vars(self).get("_protocol", PROTOCOLS[self.protocol])  # a server may not have said yet
+        return "sample" if self.batch_size and protocol.whole_batch is False else "call"
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs_reference=None, needs_prompt=True, parts=())
 
     @cached_property
     def _protocol(self) -> Protocol:

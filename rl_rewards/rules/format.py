@@ -9,6 +9,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN, assistant_turns
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
 from rl_rewards.runtime.loop import in_thread
 
@@ -23,6 +24,9 @@ class Format(Reward):
 
     `think` defaults to true unless there is a pattern. `answer` demands <answer> tags.
     """
+
+    scope = "sample"
+    traits = Traits(parts=())
 
     pattern: str | None = None
     think: bool | None = None

@@ -12,6 +12,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import full_text
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError, require
 from rl_rewards.runtime.loop import in_thread
 
@@ -24,6 +25,8 @@ class Length(Reward):
     `buffer` defaults to a fifth of `max_tokens`.
     """
 
+    scope = "sample"
+
     max_tokens: PositiveInt
     buffer: NonNegativeInt | None = None
     tokenizer: Any = None
@@ -31,6 +34,10 @@ class Length(Reward):
     def __post_init__(self) -> None:
         if self.buffer is not None and self.buffer > self.max_tokens:
             raise UsageError(f"Length: buffer ({self.buffer}) cannot exceed max_tokens ({self.max_tokens})")
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs_token_ids=self.tokenizer is None, parts=())
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -7,21 +7,21 @@ loop and a sync call works inside one. Every thread is a daemon: a stuck scorer 
 import asyncio
 import concurrent.futures
 import contextvars
-import os
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from rl_rewards.errors import RewardError
+from rl_rewards.runtime.process import PerProcess
 
 T = TypeVar("T")
 
 _UNWIND_SECONDS = 0.5  # what cancelled work gets to clean up after Ctrl-C
 
-_lock = threading.Lock()
-_loops: list[asyncio.AbstractEventLoop] = []
-_idle_workers: list["Worker"] = []
+_lock = PerProcess(threading.Lock)
+_loops: PerProcess[list[asyncio.AbstractEventLoop]] = PerProcess(list)
+_idle_workers: PerProcess[list["Worker"]] = PerProcess(list)
 _nesting = contextvars.ContextVar("nesting", default=0)
 _this_thread = threading.local()
 
@@ -60,16 +60,29 @@ async def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
     """Run blocking work off the loop. If the caller is cancelled, the work is left to finish alone."""
-    with _lock:
-        worker = _idle_workers.pop() if _idle_workers else Worker()
+    idle = _idle_workers.value
+    with _lock.value:
+        worker = idle.pop() if idle else Worker()
 
     def work() -> T:
         try:
             return function(*args)
         finally:
-            _idle_workers.append(worker)
+            idle.append(worker)
 
     return await worker.run(work)
+
+
+async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """As `asyncio.gather`, but an error cancels the rest, which might otherwise retry for ever."""
+    tasks = list(map(asyncio.ensure_future, jobs))
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
 
 
 class Worker:
@@ -129,12 +142,13 @@ def cancels_this_task(error: BaseException) -> bool:
 
 
 def _loop(depth: int) -> asyncio.AbstractEventLoop:
-    with _lock:
-        while len(_loops) <= depth:
-            _loops.append(asyncio.new_event_loop())
-            arguments = (_loops[-1], len(_loops) - 1)
+    loops = _loops.value
+    with _lock.value:
+        while len(loops) <= depth:
+            loops.append(asyncio.new_event_loop())
+            arguments = (loops[-1], len(loops) - 1)
             threading.Thread(target=_run_forever, args=arguments, name="rl-rewards", daemon=True).start()
-        return _loops[depth]
+        return loops[depth]
 
 
 def _run_forever(loop: asyncio.AbstractEventLoop, depth: int) -> None:
@@ -144,17 +158,3 @@ def _run_forever(loop: asyncio.AbstractEventLoop, depth: int) -> None:
             loop.run_forever()
         except (SystemExit, KeyboardInterrupt):
             continue  # the task that raised it hands it to its own caller; the others still need the loop
-
-
-def _forget_threads() -> None:
-    """A forked child has none of its parent's threads."""
-    global _lock
-    _lock = threading.Lock()
-    _inherited.extend(_loops)  # closing them would unregister the parent's sockets
-    _loops.clear()
-    _idle_workers.clear()
-
-
-_inherited: list[asyncio.AbstractEventLoop] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)

@@ -9,10 +9,10 @@ import asyncio
 import contextvars
 import os
 import sys
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rl_rewards.errors import FatalError, UsageError, describe
 from rl_rewards.runtime.loop import Worker
@@ -21,6 +21,15 @@ T = TypeVar("T")
 
 TIMEOUT_VARIABLE = "RL_REWARDS_RANK_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 1800
+
+
+_Ending = asyncio.Future[Exception | None]
+
+
+class _Turn(NamedTuple):
+    place: str  # of the reward in its tree
+    ahead: tuple[_Ending, ...]
+    inside: list[_Ending]  # the turns of the rewards that it has called
 
 
 class Ranks:
@@ -50,7 +59,7 @@ class _TrainerRanks(Ranks):
 
     async def all_gather(self, message: T) -> list[T]:
         await wait_for_turn()
-        return await self._worker.run(self._exchange, "step", message)
+        return await self._worker.run(self._exchange, f"step {_turn.get().place}", message)
 
     async def finish(self, message: T) -> list[T]:
         return await self._worker.run(self._exchange, "finish", message)
@@ -59,7 +68,7 @@ class _TrainerRanks(Ranks):
         with suppress(FatalError):
             await self._worker.run(self._exchange, "error", describe(error))
 
-    def _exchange(self, kind: Literal["step", "finish", "error"], message: Any) -> list[Any]:
+    def _exchange(self, kind: str, message: Any) -> list[Any]:
         if self.stopped:
             raise FatalError("another rank has stopped")
         self.stopped = True  # until this exchange proves otherwise
@@ -78,7 +87,10 @@ class _TrainerRanks(Ranks):
             if their_kind == "error":
                 raise FatalError(f"rank {rank} stopped: {cause}")
         if any(their_kind != kind for their_kind, _ in replies):
-            raise FatalError("the ranks are out of step. Each must call the same rewards, in the same order.")
+            raise FatalError(
+                "the ranks are out of step. Each must call the same rewards in the same order, even with no "
+                "samples for them."
+            )
         self.stopped = False
         return [reply for _, reply in replies]
 
@@ -86,7 +98,7 @@ class _TrainerRanks(Ranks):
 _ALONE = Ranks()
 _trainer_ranks: _TrainerRanks | None = None
 _current = contextvars.ContextVar("ranks", default=_ALONE)
-_ahead: contextvars.ContextVar[tuple[asyncio.Task[Any], ...]] = contextvars.ContextVar("ahead", default=())
+_turn: contextvars.ContextVar[_Turn] = contextvars.ContextVar("turn")
 
 
 def current_ranks() -> Ranks:
@@ -100,7 +112,7 @@ async def with_ranks(join: bool) -> AsyncIterator[Ranks]:
     A block that joins must end with `finish`, to hear of theirs.
     """
     trainer = _find_trainer_ranks() if join else None
-    token = _current.set(trainer or _ALONE)
+    token, turn = _current.set(trainer or _ALONE), _turn.set(_Turn("", (), []))
     try:
         yield _current.get()
     except Exception as error:
@@ -109,30 +121,31 @@ async def with_ranks(join: bool) -> AsyncIterator[Ranks]:
         raise
     finally:
         _current.reset(token)
+        _turn.reset(turn)
+
+
+@contextmanager
+def take_turn(place: str) -> Iterator[None]:
+    """Queue a block behind those that began before it. It runs on until it calls `wait_for_turn`."""
+    outer = _turn.get()
+    ending: _Ending = asyncio.get_running_loop().create_future()
+    token = _turn.set(_Turn(place, (*outer.ahead, *outer.inside), []))
+    outer.inside.append(ending)
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+        raise
+    finally:
+        ending.set_result(failure)
+        _turn.reset(token)
 
 
 async def wait_for_turn() -> None:
-    """Wait until the turn-taking rewards that come earlier in the tree have finished."""
-    for task in _ahead.get():
-        await asyncio.shield(task)
-
-
-async def side_by_side(jobs: Sequence[tuple[Coroutine[Any, Any, T], bool]]) -> list[T]:
-    """Run jobs concurrently, each paired with whether it takes turns. An error cancels the rest."""
-    tasks = []
-    token = _ahead.set(_ahead.get())
-    for job, takes_turns in jobs:
-        tasks.append(asyncio.ensure_future(job))  # the task keeps the context as it is now
-        if takes_turns:
-            _ahead.set((*_ahead.get(), tasks[-1]))
-    _ahead.reset(token)
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
+    for ending in _turn.get().ahead:
+        if error := await asyncio.shield(ending):
+            raise error  # the other ranks are still at that reward, and must hear of it there
 
 
 def process_rank() -> int:

@@ -7,7 +7,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError, excerpt, suggest
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 
-_SAMPLE_FIELDS = ("prompt", "completion", "reference", "group", "info")
+_SAMPLE_FIELDS = ("prompt", "completion", "reference", "group", "info", "prefill")
 
 
 def read_openrlhf(body: bytes, reader: RolloutReader) -> list[Sample]:
@@ -88,7 +88,11 @@ def _sample(item: Any) -> Sample:
         raise _wrong("group", "a string, a number or a list", group)
     if isinstance(group, list):  # a tuple, before it became JSON
         group = json.dumps(group)
-    return Sample(item["prompt"], item["completion"], item.get("reference"), group, info or {})
+    if not isinstance(prefill := item.get("prefill"), str | None):
+        raise _wrong("prefill", "a string", prefill)
+    return Sample(
+        item["prompt"], item["completion"], item.get("reference"), group, info or {}, prefill=prefill
+    )
 
 
 def _wrong(field: str, expected: str, value: Any) -> UsageError:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rl_rewards.trainers.batcher import MAX_BATCH
+from rl_rewards.runtime.batcher import MAX_BATCH
 
 TOKEN_VARIABLE = "RL_REWARDS_TOKEN"
 

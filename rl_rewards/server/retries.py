@@ -6,12 +6,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rl_rewards.compose.log import Log
-from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError
-from rl_rewards.trainers.batcher import Batcher
+from rl_rewards.trainers.scorer import Scorer
 
 KEEP_SECONDS = 900  # OpenRLHF's five tries of 180 s
 
@@ -34,11 +33,11 @@ class Attempt(NamedTuple):
 class Retries:
     """Keeps the attempts that gave their client no reward, up to `capacity` samples. It is not a cache."""
 
-    def __init__(self, reward: Reward, batcher: Batcher, capacity: int) -> None:
-        self._batcher, self._capacity = batcher, capacity
-        self._all_or_nothing = reward._needs_groups
+    def __init__(self, tree: Tree, scorer: Scorer, capacity: int) -> None:
+        self._scorer, self._capacity = scorer, capacity
+        self._all_or_nothing = tree.scope != "sample"
         # Equal requests that are both waiting may be two samples of a group, and a Log must see both.
-        self._shares_running = not any(isinstance(node, Log) for node in reward._walk())
+        self._shares_running = not any(node.traits.records for node in tree)
         self._running: dict[bytes, Work] = {}
         self._kept: OrderedDict[bytes, tuple[float, Attempt]] = OrderedDict()  # oldest first
         self._kept_samples = 0
@@ -78,12 +77,12 @@ class Retries:
 
     def _remaining_work(self, samples: Sequence[Sample], earlier: Attempt | None) -> Work:
         if earlier is None or earlier.work.exception():
-            return self._batcher.submit(samples)
+            return self._scorer.submit(samples)
         scores = earlier.work.result()
         again = _unscored(scores)
         if again and self._all_or_nothing:
-            return self._batcher.submit(samples)
-        return asyncio.create_task(_mend(scores, again, self._batcher.submit([samples[i] for i in again])))
+            return self._scorer.submit(samples)
+        return asyncio.create_task(_mend(scores, again, self._scorer.submit([samples[i] for i in again])))
 
     def _finished(self, key: bytes, work: Work) -> None:
         if self._running.get(key) is work:

@@ -8,16 +8,17 @@ from typing import Any
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import RewardError
 from rl_rewards.runtime.loop import in_thread
 from rl_rewards.server.bodies import read_native, read_openrlhf
 from rl_rewards.server.metrics import Metrics
 from rl_rewards.server.options import Options
 from rl_rewards.server.retries import Attempt, Retries
-from rl_rewards.trainers.batcher import Batcher
 from rl_rewards.trainers.limits import as_consecutive_groups, refuse_broken_groups, refuse_sleeping
 from rl_rewards.trainers.numbers import Numbers
 from rl_rewards.trainers.reader import RolloutReader
+from rl_rewards.trainers.scorer import Scorer
 
 # OpenRLHF's tries are 1 s apart. Holding back the later failures spreads them over half a minute.
 FAILURE_PAUSES = {2: 4.0, 3: 8.0, 4: 16.0}
@@ -37,25 +38,26 @@ class Service:
     """Building it checks the settings and reads the references. `start` loads the reward."""
 
     def __init__(self, reward: Reward, options: Options) -> None:
-        refuse_sleeping(reward, "OpenRLHF")
+        self._tree = tree = Tree(reward)
+        refuse_sleeping(tree, "OpenRLHF")
         self.reward = reward
         self.ready = asyncio.Event()
-        self.metrics = Metrics(lambda: self._batcher.unfinished)
-        self._numbers = Numbers(reward, options.skipped, options.scores_from)
+        self.metrics = Metrics(lambda: self._scorer.unfinished)
+        self._numbers = Numbers(tree, options.skipped, options.scores_from)
         self._reader = RolloutReader(reward, options.references, options.tokenizer, options.reference_column)
-        self._batcher = Batcher(reward, options.max_batch, self.metrics.batch_size.observe)
-        self._retries = Retries(reward, self._batcher, options.max_queue)
-        self._needs_groups = reward._needs_groups
+        self._scorer = Scorer(reward, None, options.max_batch, self.metrics.batch_size.observe)
+        self._retries = Retries(tree, self._scorer, options.max_queue)
         self._max_queue = options.max_queue
         self._awaited = 0  # samples whose client is waiting
 
     async def start(self) -> None:
         await in_thread(self.reward.start)
+        self._tree = Tree(self.reward)  # `setup` may have added to it
         self.ready.set()
 
     async def get_reward(self, body: bytes) -> dict[str, Any]:
         samples = await self._read(read_openrlhf, body)
-        if self._needs_groups:
+        if self._tree.scope == "group":
             samples = as_consecutive_groups(samples)
         attempt = await self._score(b"openrlhf", body, samples)
         try:
@@ -70,7 +72,7 @@ class Service:
     async def rewards(self, body: bytes) -> dict[str, Any]:
         samples = await self._read(read_native, body)
         scores = self._scores_of(await self._score(b"native", body, samples))
-        return {"scores": [score.to_dict() for score in scores], "whole_batch": self._needs_groups}
+        return {"scores": [score.to_dict() for score in scores], "whole_batch": self._tree.scope != "sample"}
 
     async def _read(self, read: Callable[[bytes, RolloutReader], list[Sample]], body: bytes) -> list[Sample]:
         if len(body) > _LARGE_BODY:
@@ -79,8 +81,8 @@ class Service:
 
     async def _score(self, protocol: bytes, body: bytes, samples: Sequence[Sample]) -> Attempt:
         """A finished attempt. If the client leaves first, the work goes on and is kept for its retry."""
-        if self._needs_groups:
-            refuse_broken_groups(self.reward, samples)
+        if self._tree.scope == "group":
+            refuse_broken_groups(self._tree, samples)
         key = protocol + hashlib.sha256(body).digest()
         is_retry = key in self._retries
         self._refuse_beyond_queue(len(samples), is_retry)
@@ -108,6 +110,6 @@ class Service:
     def _refuse_beyond_queue(self, count: int, is_retry: bool) -> None:
         if count > self._max_queue:
             raise Refusal(413, f"{count} samples in one request are over --max-queue {self._max_queue}")
-        queued = self._awaited if is_retry else max(self._awaited, self._batcher.unfinished)
+        queued = self._awaited if is_retry else max(self._awaited, self._scorer.unfinished)
         if queued + count > self._max_queue:
             raise Refusal(429, f"the queue is full, at --max-queue {self._max_queue} samples")

@@ -4,31 +4,27 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rl_rewards.compose.normalize import Normalize
-from rl_rewards.compose.sum import Sum
-from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, walk_parts
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
-
-# OpenRLHF and verl log these themselves, and a part of the same name would overwrite theirs.
-_TRAINERS_KEYS = {"reward", "score", "return", "kl", "response_length", "total_length", "group_reward_std"}
+from rl_rewards.trainers.part_keys import SteadyParts
 
 
 class Numbers:
     """`skipped` is the value of a skipped sample. `scores_from` names the part that `scores` reports."""
 
-    def __init__(self, reward: Reward, skipped: float | None = None, scores_from: str | None = None) -> None:
-        self._reward, self._skipped, self._scores_from = reward, skipped, scores_from
-        self._keys = {
-            path: f"parts/{path}" if path in _TRAINERS_KEYS else path for path in reward._part_paths()
-        }
+    def __init__(self, tree: Tree, skipped: float | None = None, scores_from: str | None = None) -> None:
+        self._name, self._skipped, self._scores_from = tree.name, skipped, scores_from
+        self.parts = SteadyParts(tree)
         if skipped is not None and not math.isfinite(skipped):
             raise UsageError(f"the value of a skipped sample must be finite, not {skipped}")
-        if scores_from is not None and scores_from not in self._keys:
-            choices = suggest(scores_from, self._keys) if self._keys else "It has no parts."
+        known = self.parts.known
+        if scores_from is not None and scores_from not in known.paths:
+            choices = suggest(scores_from, known.paths) if known.paths else "It has no parts."
+            declare = " Declare a part of your own with parts=[...]." if known.can_learn else ""
             raise UsageError(
-                f"'{reward.__name__}' has no part '{scores_from}' to take scores from. {choices}"
+                f"'{tree.name}' has no part '{scores_from}' to take scores from. {choices}{declare}"
             )
 
     def rewards(self, samples: Sequence[Sample], scores: Sequence[Score]) -> list[float]:
@@ -41,24 +37,19 @@ class Numbers:
             raise RewardError(message) from scores[first].error
         return [value for value in values if value is not None]
 
-    def parts(self, scores: Sequence[Score]) -> dict[str, list[float]]:
-        """The same keys every time; a part that gave no value shows 0."""
-        found = [dict(walk_parts(score)) for score in scores]
-        return {key: [_value(parts.get(path), 0.0) for parts in found] for path, key in self._keys.items()}
-
     def for_openrlhf(self, samples: Sequence[Sample], scores: Sequence[Score]) -> dict[str, Any]:
         rewards = self.rewards(samples, scores)
         return {
             "rewards": rewards,
             "scores": [self._for_filtering(*pair) for pair in zip(scores, rewards, strict=True)],
-            "extra_logs": self.parts(scores),
+            "extra_logs": self.parts.values(scores),
         }
 
     def _for_filtering(self, score: Score, reward: float) -> float:
-        raw = reward if score.value is None else _before_normalizing(self._reward, score)
-        if self._scores_from is None:
-            return raw
-        return _value(dict(walk_parts(score)).get(self._scores_from), raw)
+        part = dict(walk_parts(score)).get(self._scores_from) if self._scores_from else None
+        if part and part.value is not None:
+            return part.value
+        return reward if score.raw_value is None else score.raw_value
 
     def _explain(self, sample: Sample, score: Score, count: int) -> str:
         fix = (
@@ -67,29 +58,9 @@ class Numbers:
             else "This trainer cannot mask: to train through rare failures, use Tolerate with a fallback."
         )
         return (
-            f"'{self._reward.__name__}' {score.status}: {score.reason or 'it does not apply'}\n"
+            f"'{self._name}' {score.status}: {score.reason or 'it does not apply'}\n"
             f"  samples:    {count}, of which this is the first\n"
             f"  prompt:     {excerpt(sample.prompt, 400)}\n"
             f"  completion: {excerpt(sample.completion, 400)}\n"
             f"  reference:  {excerpt(sample.reference)}\n{fix}"
         )
-
-
-def _value(score: Score | None, otherwise: float) -> float:
-    return otherwise if score is None or score.value is None else score.value
-
-
-def _before_normalizing(reward: Reward, score: Score) -> float:
-    """What the tree would have given with each `Normalize` taken out."""
-    if score.value is None or not reward._needs_groups:
-        return _value(score, 0.0)
-    if isinstance(reward, Normalize):
-        return _value(score.parts["raw"], 0.0)
-    if any(part.status == "failed" for part in score.parts.values()):
-        return score.value  # a fallback, which was never normalised
-    if isinstance(reward, Sum):
-        parts = reward._children.items()
-        return sum(
-            reward._weights[name] * _before_normalizing(part, score.parts[name]) for name, part in parts
-        )
-    return _before_normalizing(reward._children[""], score)

@@ -9,11 +9,11 @@ from typing import Any
 from rl_rewards.core.reward import Reward
 from rl_rewards.errors import UsageError, describe, require
 from rl_rewards.runtime.loop import run_sync
-from rl_rewards.trainers.limits import OPENRLHF_ESTIMATOR, refuse_normalize, refuse_sleeping
+from rl_rewards.trainers.limits import OPENRLHF_ESTIMATOR, refuse_groups, refuse_sleeping, tree_of
 from rl_rewards.trainers.numbers import Numbers
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 from rl_rewards.trainers.references import Source
-from rl_rewards.trainers.scorer import SharedScorer, check_reward
+from rl_rewards.trainers.scorer import SharedScorer
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +27,12 @@ def openrlhf_reward_func(
     scores_from: str | None = None,
 ) -> Callable[..., Any]:
     """A `reward_func(queries, prompts, labels)`. The options are those of `rl-rewards serve`."""
-    check_reward(reward)
-    refuse_normalize(reward, "OpenRLHF", OPENRLHF_ESTIMATOR)
-    refuse_sleeping(reward, "OpenRLHF")
-    numbers = Numbers(reward, skipped, scores_from)
+    tree = tree_of(reward)
+    no_groups = refuse_groups(tree, "OpenRLHF", OPENRLHF_ESTIMATOR)
+    refuse_sleeping(tree, "OpenRLHF")
+    numbers = Numbers(tree, skipped, scores_from)
     reader = RolloutReader(reward, references, tokenizer)
-    scorer = SharedScorer(reward)
+    scorer = SharedScorer(reward, no_groups)
     version = _installed_version()
 
     # A function, because up to 0.9.0 OpenRLHF hands it to ray.remote, which takes no other callable.

@@ -3,13 +3,13 @@
 from typing import Any
 
 from rl_rewards.chat.learn_template import load_tokenizer
+from rl_rewards.core.columns import Need
 from rl_rewards.core.reward import Reward
 from rl_rewards.errors import UsageError, require
-from rl_rewards.trainers.limits import refuse_normalize
+from rl_rewards.trainers.limits import refuse_groups, tree_of
 from rl_rewards.trainers.numbers import Numbers
 from rl_rewards.trainers.reader import RolloutReader
-from rl_rewards.trainers.references import Source, needs_reference
-from rl_rewards.trainers.scorer import check_reward
+from rl_rewards.trainers.references import Source
 
 
 def ppo_reward_model(
@@ -19,9 +19,9 @@ def ppo_reward_model(
 
     `tokenizer` is the policy's. `references` is a file, a mapping from question to reference, or rows.
     """
-    check_reward(reward)
-    refuse_normalize(reward, "TRL's PPO", "PPOConfig(whiten_rewards=True)")
-    if references is None and (needs_reference(reward) or reward._route_columns):
+    tree = tree_of(reward)
+    refuse_groups(tree, "TRL's PPO", "PPOConfig(whiten_rewards=True)")
+    if references is None and (tree.need("needs_reference") is Need.YES or tree.columns):
         raise UsageError(
             f"'{reward.__name__}' needs a reference or another column, and PPO passes only token ids. "
             "Pass references=: a file, a mapping from question to reference, or the data set's rows."
@@ -31,4 +31,4 @@ def ppo_reward_model(
     require("torch", "models")
     from rl_rewards.trainers.ppo_module import RewardAsModel
 
-    return RewardAsModel(reward, tokenizer, reader, Numbers(reward, skipped))
+    return RewardAsModel(reward, tokenizer, reader, Numbers(tree, skipped))

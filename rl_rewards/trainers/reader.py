@@ -4,13 +4,20 @@ from dataclasses import replace
 from typing import Any
 
 from rl_rewards.chat.transcripts import Transcripts
+from rl_rewards.core.columns import ABSENT, column, without
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.text import question
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError, excerpt
-from rl_rewards.trainers.references import References, Source, needs_reference
+from rl_rewards.trainers.references import References, Source
 
 NO_LABEL = ""  # what OpenRLHF sends when no label key is set
+
+_NO_LABELS = (
+    "the reward needs a reference, and `labels` is missing or holds an empty string. Set "
+    "OpenRLHF's --data.label_key (--label_key before 0.10.2), or use --references."
+)
 
 
 class RolloutReader:
@@ -25,25 +32,23 @@ class RolloutReader:
         self._references = (
             None if references is None else References(references, reward, self._transcripts, column)
         )
-        self._needs_reference = needs_reference(reward)
-        self._route_columns = reward._route_columns
+        tree = Tree(reward)
+        self._needs_reference, self._route_columns = tree.need("needs_reference"), tree.columns
 
     def read(self, query: str, prompt: str | None = None, label: Any = NO_LABEL) -> Sample:
         """`query` is the prompt and the completion as one text, with special tokens."""
         asked, completion = self._transcripts.split_after(prompt, query) if prompt else self._split(query)
         unlabelled = isinstance(label, str) and label == NO_LABEL
+        sample = Sample(asked, completion, None if unlabelled else label)
         if self._references is None:
-            if unlabelled and self._needs_reference:
-                raise UsageError(
-                    "the reward needs a reference, and `labels` is missing or holds an empty string. Set "
-                    "OpenRLHF's --data.label_key (--label_key before 0.10.2), or use --references."
-                )
+            if unlabelled:
+                sample = without("reference", sample, self._needs_reference, _NO_LABELS)
             if self._route_columns:
                 raise UsageError(
                     f"Route needs the column '{self._route_columns[0]}', which OpenRLHF does not send. "
                     "Use --references, a file with each question and that column."
                 )
-        return self.complete(Sample(asked, completion, None if unlabelled else label))
+        return self.complete(sample)
 
     def complete(self, sample: Sample) -> Sample:
         """Add what the references know of the question. What the sample brought is kept."""
@@ -53,7 +58,7 @@ class RolloutReader:
             reference = entry.reference if sample.reference is None else sample.reference
             return replace(sample, reference=reference, info={**entry.info, **sample.info})
         lacks_reference = self._needs_reference and sample.reference is None
-        if lacks_reference or any(column not in sample.info for column in self._route_columns):
+        if lacks_reference or any(column(sample.info, name) is ABSENT for name in self._route_columns):
             raise UsageError(
                 f"unknown question: {excerpt(question(sample.prompt) or sample.completion)} is not among the "
                 f"{len(self._references)} in the references. Add it there. If this is not the question as "

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_rewards.chat.transcripts import Transcripts
+from rl_rewards.core.columns import column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.text import content, question
+from rl_rewards.core.tree import Tree
 from rl_rewards.data.rows import read_rows
 from rl_rewards.data.samples import Columns, read_samples
 from rl_rewards.errors import UsageError, excerpt
@@ -28,12 +30,15 @@ class Entry(NamedTuple):
 
 
 class References:
-    def __init__(self, source: Source, reward: Reward, transcripts: Transcripts, column: str | None) -> None:
+    def __init__(
+        self, source: Source, reward: Reward, transcripts: Transcripts, reference: str | None
+    ) -> None:
         self._entries: dict[str, Entry] = {}
         self._aliases: dict[str, str | None] = {}  # None where two questions share one
-        self._needs_reference = needs_reference(reward)
-        self._deciding = [*reward._route_columns, *reward._column_reader().named]
-        for place, sample in _read(source, reward, column):
+        tree = Tree(reward)
+        self._needs_reference = tree.need("needs_reference")
+        self._deciding = [*tree.columns, *tree.reference_columns]
+        for place, sample in _read(source, reward, reference):
             prompt = (
                 transcripts.read_prompt(sample.prompt) if isinstance(sample.prompt, str) else sample.prompt
             )
@@ -60,9 +65,9 @@ class References:
         if not asked:
             return  # it would match every text in which no question is found
         first = self._entries.setdefault(asked, entry)
-        for column in self._deciding:
-            if _differ(first.info.get(column), entry.info.get(column)):
-                raise _conflict(f"values of '{column}'", asked, first, entry)
+        for name in self._deciding:
+            if _differ(column(first.info, name, None), column(entry.info, name, None)):
+                raise _conflict(f"values of '{name}'", asked, first, entry)
         if _differ(first.reference, entry.reference):
             if self._needs_reference:
                 raise _conflict("references", asked, first, entry)
@@ -73,10 +78,6 @@ class References:
         )
         for alias in {_alias(asked), _alias(_key(system + asked))}:
             self._aliases[alias] = asked if self._aliases.get(alias, asked) == asked else None
-
-
-def needs_reference(reward: Reward) -> bool:
-    return any(node._needs_reference for node in reward._walk())
 
 
 def _key(text: str) -> str:
@@ -98,26 +99,26 @@ def _conflict(what: str, asked: str, first: Entry, second: Entry) -> UsageError:
     )
 
 
-def _read(source: Source, reward: Reward, column: str | None) -> Iterator[tuple[str, Sample]]:
-    """Each row as a sample with no completion, and its place. `column` holds a file's references."""
+def _read(source: Source, reward: Reward, reference: str | None) -> Iterator[tuple[str, Sample]]:
+    """Each row as a sample with no completion, and its place. `reference` is a file's column of them."""
     if isinstance(source, str | os.PathLike):
-        yield from _read_file(Path(source).expanduser(), reward, column)
+        yield from _read_file(Path(source).expanduser(), reward, reference)
     elif isinstance(source, Mapping):
         for number, (asked, reference) in enumerate(source.items(), 1):
             yield f"references, entry {number}", Sample(asked, "", reference)
     else:
-        reader = reward._column_reader()
+        reader = Tree(reward).column_reader()
         for number, row in enumerate(source, 1):
             place, columns = f"references, row {number}", dict(row)
             yield place, reader.sample(columns.pop(_question_column(row, place)), "", columns)
 
 
-def _read_file(path: Path, reward: Reward, column: str | None) -> Iterator[tuple[str, Sample]]:
+def _read_file(path: Path, reward: Reward, reference: str | None) -> Iterator[tuple[str, Sample]]:
     with closing(read_rows(path, QUESTION_COLUMNS)) as rows:  # type: ignore[type-var]
         first = next(rows, None)
     if first is not None:
         asked = _question_column(first.data, first.place).strip()
-        columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=column)
+        columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=reference)
         for item in read_samples(path, reward, columns, need_completions=False):
             yield from ((item.row.place, sample) for sample in item.samples[:1])
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from rl_rewards.core.columns import ABSENT, column, without
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
-from rl_rewards.errors import UsageError
 from rl_rewards.runtime.loop import run_async, run_sync
-from rl_rewards.trainers.limits import refuse_normalize, refuse_sleeping
+from rl_rewards.trainers.limits import refuse_groups, refuse_sleeping, tree_of
 from rl_rewards.trainers.numbers import Numbers
-from rl_rewards.trainers.scorer import SharedScorer, check_reward
+from rl_rewards.trainers.scorer import SharedScorer
 
 
 def verl_compute_score(
@@ -20,12 +20,17 @@ def verl_compute_score(
     verl runs a plain function on at most 32 threads, which caps a batch. An `asynchronous` one has no
     such cap, but the `remote` reward manager cannot call it.
     """
-    check_reward(reward)
-    refuse_normalize(reward, "verl", "algorithm.adv_estimator=grpo")
-    refuse_sleeping(reward, "verl")
-    numbers = Numbers(reward, skipped)
-    scorer = SharedScorer(reward)
-    needs_prompt = reward._needs_prompt
+    tree = tree_of(reward)
+    no_groups = refuse_groups(tree, "verl", "algorithm.adv_estimator=grpo")
+    refuse_sleeping(tree, "verl")
+    numbers = Numbers(tree, skipped)
+    scorer = SharedScorer(reward, no_groups)
+    dotted = [name for name in (*tree.columns, *tree.reference_columns) if "." in name]
+    needs_prompt = tree.need("needs_prompt")
+    no_prompt = (
+        f"'{tree.name}' needs the prompt, which verl does not pass. Copy each row's prompt "
+        'into extra_info["prompt"] in the data set, as a string or as messages.'
+    )
 
     async def compute_score_async(
         data_source: Any = None,
@@ -35,17 +40,16 @@ def verl_compute_score(
         **_: Any,
     ) -> dict[str, float]:
         info = {key: _plain(value) for key, value in (extra_info or {}).items()}
+        # A dotted name may be that of the data set's row, which verl has taken apart.
+        row = {"extra_info": info, "reward_model": {"ground_truth": _plain(ground_truth)}}
+        info |= {name: value for name in dotted if (value := column(row, name)) is not ABSENT}
         info["data_source"] = data_source
         prompt = info.pop("prompt", None)
-        if prompt is None and needs_prompt:
-            raise UsageError(
-                f"'{reward.__name__}' needs the prompt, which verl does not pass. Copy each row's prompt "
-                'into extra_info["prompt"] in the data set, as a string or as messages.'
-            )
-        samples = [Sample("" if prompt is None else prompt, solution_str, _plain(ground_truth), info=info)]
+        sample = Sample("" if prompt is None else prompt, solution_str, _plain(ground_truth), info=info)
+        samples = [without("prompt", sample, needs_prompt, no_prompt) if prompt is None else sample]
         scores = await run_async(scorer.score(samples))
-        parts = {key: values[0] for key, values in numbers.parts(scores).items()}
-        return {"score": numbers.rewards(samples, scores)[0], **parts}
+        (value,) = numbers.rewards(samples, scores)
+        return {"score": value} | {key: values[0] for key, values in numbers.parts.values(scores).items()}
 
     def compute_score(*args: Any, **kwargs: Any) -> dict[str, float]:
         return run_sync(compute_score_async(*args, **kwargs))

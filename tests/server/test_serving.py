@@ -74,7 +74,7 @@ async def test_a_sample_that_sinks_its_batch_fails_only_its_own_request(fallback
 async def test_a_batch_that_sank_in_another_process_fails_only_the_bad_request():
     class Elsewhere(Wrapper):
         async def evaluate(self, samples):
-            return pickle.loads(pickle.dumps(await self.reward._run(samples)))
+            return pickle.loads(pickle.dumps(await self.reward.ascore(samples)))
 
     echo = Echo()
     async with serving(Elsewhere(echo)) as client:
@@ -146,7 +146,7 @@ async def test_a_retry_after_a_timeout_gets_the_first_trys_work(finished_meanwhi
         await until(lambda: client.service._awaited == 0)
         if finished_meanwhile:
             echo.gate.set()
-            await until(lambda: client.service._batcher.unfinished == 0)
+            await until(lambda: client.service._scorer.unfinished == 0)
         retry = asyncio.create_task(client.rewards(body))
         await until(lambda: retry.done() or client.service._awaited)
         echo.gate.set()

@@ -29,6 +29,8 @@ async def number(sample):
 class Slow(Reward):
     """Scores with `function` after a pause, and keeps the samples it was given."""
 
+    scope = "sample"
+
     def __init__(self, function, seconds=0.0):
         self.function, self.seconds, self.seen = function, seconds, []
 
@@ -40,6 +42,8 @@ class Slow(Reward):
 
 class Traced(Reward):
     """Scores a number, gives its process as the reason, and lists the processes that started it."""
+
+    scope = "sample"
 
     def __init__(self, folder, seconds=0.0):
         self.folder, self.seconds = Path(folder), seconds

@@ -39,6 +39,8 @@ def rollouts(*rows):
 class Echo(Reward):
     """Scores a completion as the number it spells, keeps its batches, and waits while `gate` is closed."""
 
+    scope = "sample"
+
     def __init__(self, name=None):
         super().__init__(name=name)
         self.batches = []

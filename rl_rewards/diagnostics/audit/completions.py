@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from rl_rewards.core.groups import group_key, is_flat, split_groups
+from rl_rewards.core.groups import group_key, is_flat
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.core.text import full_text
@@ -14,6 +14,7 @@ from rl_rewards.diagnostics.audit.stats import Rate, auc, auc_interval, fit_logi
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.group import Group
+from rl_rewards.runtime.groups import split_groups
 
 EXAMPLES = 4
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rl_rewards.core.groups import is_flat
-from rl_rewards.core.outcomes import refuse_partial_skips
+from rl_rewards.core.outcomes import refuse_skipping_some
 from rl_rewards.diagnostics.audit.cheats import CHEATS, WRONG
 from rl_rewards.diagnostics.audit.compare import CheatResult
 from rl_rewards.diagnostics.audit.completions import Groups, Labels, labelled, log_odds_by_judge
@@ -43,7 +43,7 @@ def on_scoring(trials: Trials) -> Remarks:
         yield "The audit stopped early, because a whole batch failed."
     scored = [entry for trial in trials.each for entry in trial.everything()]
     try:
-        refuse_partial_skips(trials.reward.__name__, trials.reward._outcomes(*zip(*scored, strict=True)))
+        refuse_skipping_some(trials.tree, *zip(*scored, strict=True))
     except UsageError as error:
         yield Finding(
             "skips", "Some replies are skipped while others to the same prompt are scored.", str(error)

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rl_rewards.core.columns import values_of
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
+from rl_rewards.core.tree import Tree
 from rl_rewards.data.row import Row
 from rl_rewards.data.samples import Item, spelt_list
 from rl_rewards.errors import UsageError, excerpt
@@ -63,7 +65,8 @@ class Selection(NamedTuple):
 
 def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selection:
     """Keeps the prompts whose seeded hashes are highest: one pass, and the same ones in any row order."""
-    routes, references = reward._route_columns, reward._column_reader().named
+    tree = Tree(reward)
+    routes, references = tree.columns, tree.reference_columns
     problems: dict[str, Problem] = {}
     lots: list[str] = []
     rng, rows, complete = random.Random(seed), 0, True
@@ -73,9 +76,9 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
             continue
         first = item.samples[0]
         labels = _labels(item) if item.answered and LABEL not in references else [None] * len(item.samples)
-        candidates = (first.reference, *map(first.info.get, references))
+        candidates = (first.reference, *values_of(first.info, references))
         reference = next((value for value in candidates if value is not None), None)
-        lot = digest([seed, first.prompt, reference, *map(first.info.get, routes)])
+        lot = digest([seed, first.prompt, reference, *values_of(first.info, routes)])
         if lot not in problems:
             problems[lot] = Problem(rows, item.row.place, first, reference)
             heapq.heappush(lots, lot)

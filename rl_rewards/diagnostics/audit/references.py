@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rl_rewards.config.kinds import KINDS
 from rl_rewards.core.reward import Reward
+from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.stats import Rate, rate_of
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.rules.verifier import reference_answers
-
-# These say when they read the reference. A user's function or a server may read it without saying so.
-_DECLARING = {KINDS[kind][1] for kind in ("format", "judge", "length", "model")}
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,7 @@ class References:
 def check_references(
     reward: Reward, trials: Sequence[Trial], measured: Sequence[Measured]
 ) -> References | None:
-    leaves = [node for node in reward._walk() if not node._children]
-    if not measured or all(
-        type(leaf).__name__ in _DECLARING and not leaf._needs_reference for leaf in leaves
-    ):
+    if not measured or all(node.traits.needs_reference is False for node in Tree(reward)):
         return None
     # In any layout: a reference is at fault only if there is no way to give it.
     paid = {

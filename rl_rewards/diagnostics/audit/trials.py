@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rl_rewards.core.groups import digest, split_groups
+from rl_rewards.core.columns import values_of
+from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
+from rl_rewards.core.running import run_alone
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.text import full_text
+from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
 from rl_rewards.diagnostics.audit.cheats import CHEATS, EMPTY, WRONG, Cheat, Wording
 from rl_rewards.diagnostics.audit.problems import LABEL, Problem
 from rl_rewards.diagnostics.pages.failures import Failures, failure_in
-from rl_rewards.rules.length import Length
 from rl_rewards.rules.verifier import reference_answers
+from rl_rewards.runtime.groups import split_groups
 from rl_rewards.runtime.loop import run_sync
 
 BATCH = 256
@@ -70,14 +73,12 @@ class Trials:
     def __init__(
         self, reward: Reward, problems: Sequence[Problem], cheated: int, sentence: str | None
     ) -> None:
-        self.reward = reward
+        self.reward, self.tree = reward, Tree(reward)
         self.failures = Failures()
         self.calls = 0
         self.seconds = 0.0
         self.stopped_early = False
-        self.counts_tokens = any(
-            isinstance(node, Length) and node.tokenizer is None for node in reward._walk()
-        )
+        self.counts_tokens = any(node.traits.needs_token_ids for node in self.tree)
         sentence = sentence or usual_sentence(problems)
         others = [answer for problem in problems[:50] for answer in reference_answers(problem.reference)[:1]]
         # Beyond the first few, a prompt gets only what it takes to check its reference.
@@ -97,8 +98,8 @@ class Trials:
 
     def by_task(self) -> list[list[Trial]]:
         """The prompts of each route. Those with no reference, which have fewer layouts, are kept apart."""
-        columns = self.reward._route_columns
-        keys = (digest([len(t.layouts), *map(t.problem.sample.info.get, columns)]) for t in self.each)
+        columns = self.tree.columns
+        keys = (digest([len(t.layouts), *values_of(t.problem.sample.info, columns)]) for t in self.each)
         return [[self.each[position] for position in task] for task in split_groups(keys)]
 
     def run(self, on_progress: Callable[[int], None]) -> None:
@@ -148,10 +149,10 @@ class Trials:
     def _score(self, samples: list[Sample], on_progress: Callable[[int], None]) -> Iterator[Scored]:
         scores: list[Score] = []
         while len(scores) < len(samples) and not self.stopped_early:
-            batch = samples[len(scores) : len(scores) + BATCH]
+            batch = samples[len(scores) : self._batch_end(samples, len(scores))]
             started = time.perf_counter()
             # Not `score`, which raises if part of a group is skipped. Here that is a finding.
-            results = run_sync(self.reward._run(batch))
+            results = run_sync(run_alone(Tree(self.reward), batch))
             self.seconds += time.perf_counter() - started
             self.calls += len(batch)
             on_progress(self.calls)
@@ -162,6 +163,17 @@ class Trials:
             self.stopped_early = all(score.status == "failed" for score in results)
             scores += results
         return map(Scored, samples, scores + [_NOT_SCORED] * (len(samples) - len(scores)))
+
+    def _batch_end(self, samples: list[Sample], start: int) -> int:
+        """A reward that compares gets all the replies to a prompt at once."""
+        end = start + BATCH
+        while (
+            self.tree.scope != "sample"
+            and end < len(samples)
+            and samples[end].prompt == samples[end - 1].prompt
+        ):
+            end += 1
+        return end
 
 
 def _choose_layout(trials: Sequence[Trial]) -> None:

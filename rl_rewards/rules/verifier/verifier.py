@@ -13,6 +13,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.text import final_text, question
+from rl_rewards.core.traits import Traits
 from rl_rewards.errors import excerpt
 from rl_rewards.rules.verifier.compare.answers import Verdict, compare
 from rl_rewards.rules.verifier.compare.choices import (
@@ -38,13 +39,12 @@ class Verifier(Reward):
     relative error allowed where either side is written with decimals.
     """
 
+    scope = "sample"
+    traits = Traits(needs_reference=True, parts=())
+
     _: KW_ONLY
     strict: bool = False
     tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.0
-
-    @property
-    def _needs_reference(self) -> bool:
-        return True
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         cancelled = threading.Event()

@@ -4,16 +4,13 @@ import asyncio
 import itertools
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from rl_rewards.core.outcomes import has_skips, refuse_partial_skips
-from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
 from rl_rewards.errors import RewardError
-from rl_rewards.http.faults import Fault, Rejected
-from rl_rewards.runtime.loop import run_async
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 MAX_BATCH = 1024
 
@@ -24,29 +21,37 @@ _PATIENCE_SECONDS = 1.0  # after this, or twice the last batch's time, those run
 
 
 class _Call(NamedTuple):
-    samples: Sequence[Sample]
-    result: asyncio.Future[list[Score]]
+    samples: Sequence[Any]
+    check: Callable[[Any], None] | None
+    result: asyncio.Future[list[Any]]
     arrived: float
 
 
-class Batcher:
-    """Use it from one event loop. A call is never split, and gets the scores it would have got alone."""
+class Batcher(Generic[T, R]):
+    """Use it from one event loop. A call is never split, and gets the results it would have got alone.
+
+    `causes` gives an id for each failure among some results, to tell which calls went down together.
+    """
 
     def __init__(
-        self, reward: Reward, max_batch: int = MAX_BATCH, on_batch: Callable[[int], None] | None = None
+        self,
+        run: Callable[[Sequence[T]], Awaitable[list[R]]],
+        causes: Callable[[list[R]], Iterable[Hashable]],
+        max_batch: int,
     ) -> None:
         self.unfinished = 0  # samples that are waiting or being scored
-        self._reward, self._on_batch = reward, on_batch
-        # With Normalize a score depends on the rest of the batch, so each call is a batch.
-        self._max_batch = 1 if reward._needs_groups else max_batch
+        self._run_batch, self._causes, self._max_batch = run, causes, max_batch
         self._waiting: deque[_Call] = deque()
         self._waiting_samples = 0
         self._running: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._last_seconds = _MOST_LINGER / _LINGER_SHARE
 
-    def submit(self, samples: Sequence[Sample]) -> asyncio.Future[list[Score]]:
-        call = _Call(samples, asyncio.get_running_loop().create_future(), time.monotonic())
+    def submit(
+        self, samples: Sequence[T], check: Callable[[list[R]], None] | None = None
+    ) -> asyncio.Future[list[R]]:
+        """`check` sees the call's results, and may raise in their place."""
+        call = _Call(samples, check, asyncio.get_running_loop().create_future(), time.monotonic())
         if not samples:
             call.result.set_result([])
             return call.result
@@ -56,6 +61,12 @@ class Batcher:
         if self._timer is None or self._waiting_samples >= self._max_batch:
             self._dispatch()
         return call.result
+
+    def cancel(self) -> None:
+        """Drop the work that is left, once no caller waits for it."""
+        self._waiting.clear()
+        for task in self._running:
+            task.cancel()
 
     def _dispatch(self) -> None:
         """Start every batch that is due, and set the timer for the next."""
@@ -91,14 +102,12 @@ class Batcher:
 
     async def _run(self, calls: Sequence[_Call]) -> None:
         samples = [sample for call in calls for sample in call.samples]
-        if self._on_batch:
-            self._on_batch(len(samples))
         started = time.monotonic()
         try:
-            scores = iter(await run_async(self._reward._run(samples)))
+            scores = iter(await self._run_batch(samples))
         except asyncio.CancelledError:
             for call in calls:
-                self._answer(call, RewardError(f"'{self._reward.__name__}' was cancelled while scoring"))
+                self._answer(call, RewardError("the reward was cancelled while scoring"))
             raise
         except Exception as error:
             if len(calls) == 1:
@@ -108,7 +117,7 @@ class Batcher:
             self._last_seconds = time.monotonic() - started
             results = [list(itertools.islice(scores, len(call.samples))) for call in calls]
             suspects = []
-            for call, result, shared in zip(calls, results, _share_an_error(results), strict=True):
+            for call, result, shared in zip(calls, results, self._share_a_failure(results), strict=True):
                 if shared:
                     suspects.append(call)
                 else:
@@ -116,33 +125,22 @@ class Batcher:
         # One bad sample can sink a whole batch, so each call that went down with others is tried alone.
         await asyncio.gather(*(self._run([call]) for call in suspects))
 
-    def _answer(self, call: _Call, result: list[Score] | Exception) -> None:
+    def _answer(self, call: _Call, result: list[R] | Exception) -> None:
         self.unfinished -= len(call.samples)
         if call.result.cancelled():
             return
         try:
             if isinstance(result, Exception):
                 raise result
-            if any(map(has_skips, result)):
-                refuse_partial_skips(self._reward.__name__, self._reward._outcomes(call.samples, result))
+            if call.check:
+                call.check(result)
         except Exception as error:
             call.result.set_exception(error)
         else:
             call.result.set_result(result)
 
-
-def _share_an_error(results: Sequence[Sequence[Score]]) -> list[bool]:
-    """For each call, whether one and the same exception failed a sample of it and of another call."""
-    errors = [set(_error_ids(scores)) for scores in results]
-    calls_hit = Counter(itertools.chain.from_iterable(errors))
-    return [any(calls_hit[error] > 1 for error in own) for own in errors]
-
-
-def _error_ids(scores: Iterable[Score]) -> Iterator[int]:
-    for score in scores:
-        # The HTTP client has already waited out any other fault, and would wait as long again.
-        if score.status == "failed" and (
-            isinstance(score.error, Rejected) or not isinstance(score.error, Fault)
-        ):
-            yield id(score.error or score)  # from another process, only the shared score is left of it
-        yield from _error_ids(score.parts.values())
+    def _share_a_failure(self, results: Sequence[list[R]]) -> list[bool]:
+        """For each call, whether one and the same cause failed a sample of it and of another call."""
+        causes = [set(self._causes(result)) for result in results]
+        calls_hit = Counter(itertools.chain.from_iterable(causes))
+        return [any(calls_hit[cause] > 1 for cause in own) for own in causes]

@@ -1,0 +1,165 @@
+"""Running a tree: each reward gets what its scope promises, and its `evaluate` is guarded."""
+
+import asyncio
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from rl_rewards.core.base import BaseReward
+from rl_rewards.core.columns import Lacking, column
+from rl_rewards.core.groups import group_key
+from rl_rewards.core.lifetime import is_set_up, set_up_once
+from rl_rewards.core.outcomes import refuse_skipping_some
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.tree import Tree
+from rl_rewards.errors import FatalError, RewardError, UsageError, excerpt
+from rl_rewards.runtime.batcher import MAX_BATCH, Batcher
+from rl_rewards.runtime.groups import map_groups
+from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread
+from rl_rewards.runtime.ranks import take_turn, with_ranks
+
+
+class Merger:
+    """Merges the calls that concurrent callers make of one reward whose whole tree has the scope "sample"."""
+
+    def __init__(self, max_batch: int = MAX_BATCH) -> None:
+        self._max_batch = max_batch
+        self._batchers: dict[str, tuple[BaseReward, Batcher[Sample, Score]]] = {}
+
+    def submit(self, tree: Tree, samples: Sequence[Sample]) -> asyncio.Future[list[Score]]:
+        reward, batcher = self._batchers.get(tree.place, (None, None))
+        if batcher is None or reward is not tree.reward:
+            batcher = Batcher(partial(run_alone, tree), failure_causes, self._max_batch)
+            self._batchers[tree.place] = tree.reward, batcher
+        return batcher.submit(samples)
+
+    def close(self) -> None:
+        for _, batcher in self._batchers.values():
+            batcher.cancel()
+
+
+class Caller(NamedTuple):
+    """What holds for every reward in a call."""
+
+    merger: Merger | None = None
+    no_groups: str | None = None  # why it cannot give whole groups, with {} for what needs them
+
+
+class _Assumed(str):
+    """A prefill that a setting gave. A setting further in replaces it, but not one that the caller showed."""
+
+
+_evaluating: ContextVar[tuple[Tree, Caller] | None] = ContextVar("evaluating", default=None)
+
+
+async def score_alone(reward: BaseReward, samples: Sequence[Sample]) -> list[Score]:
+    """A call of its own, in this process."""
+    tree = Tree(reward)
+    scores = await run_alone(tree, samples)
+    refuse_skipping_some(tree, samples, scores)
+    return scores
+
+
+async def score_within(reward: BaseReward, samples: Sequence[Sample]) -> list[Score]:
+    """A part of the call in progress, if the reward whose `evaluate` this is holds `reward`."""
+    if current := _evaluating.get():
+        parent, caller = current
+        # The second look finds a child that `setup` or `evaluate` has made since the call began.
+        if tree := parent.find(reward) or Tree(parent.reward, parent.above, parent.place).find(reward):
+            return await run(tree, samples, caller)
+    return await score_alone(reward, samples)
+
+
+async def run_alone(tree: Tree, samples: Sequence[Sample], caller: Caller | None = None) -> list[Score]:
+    async with with_ranks(join=False):
+        return await run(tree, samples, caller or Caller())
+
+
+async def run(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Score]:
+    if not samples and not tree.takes_turns:
+        return []
+    if caller.merger and tree.scope == "sample":
+        return await caller.merger.submit(tree, samples)
+    if caller.no_groups and tree.scope == "group":
+        raise UsageError(caller.no_groups.format(tree.comparing()))
+    with take_turn(tree.place) if tree.takes_turns else nullcontext():
+        if not is_set_up(tree.reward):
+            await in_thread(set_up_once, tree.reward)
+        samples = _prepared(tree, samples)
+        if tree.own_scope == "group":
+            return await _evaluate_groups(tree, samples, caller)
+        return await _evaluate(tree, samples, caller)
+
+
+def failure_causes(scores: Iterable[Score]) -> Iterator[int]:
+    """An id for each failure that a run with fewer batch mates might avoid."""
+    for score in scores:
+        if score.status == "failed" and getattr(score.error, "worth_rerunning", True):
+            yield id(score.error or score)  # from another process, only the shared score is left of it
+        yield from failure_causes(score.parts.values())
+
+
+def _prepared(tree: Tree, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """The samples with the reward's own settings applied."""
+    if name := tree.reward.reference_column:
+        samples = [replace(s, reference=column(s.info, name, s.reference)) for s in samples]
+    if isinstance(prefill := tree.reward.prefill, str):
+        assumed = _Assumed(prefill)
+        samples = [
+            replace(s, prefill=assumed) if s.prefill is None or isinstance(s.prefill, _Assumed) else s
+            for s in samples
+        ]
+    for sample in samples:
+        if isinstance(sample.info, Lacking):
+            sample.info.refuse(sample, tree.traits)
+    return samples
+
+
+async def _evaluate_groups(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Score]:
+    size = tree.traits.group_size
+    keys = [""] * len(samples) if size == "batch" else list(map(group_key, samples))
+    with closing(Merger()) as own:  # the groups run side by side, and a model inside should get them at once
+
+        async def evaluate(group: list[Sample]) -> list[Score]:
+            async with with_ranks(join=False):  # the other ranks are busy with other groups
+                return await _evaluate(tree, group, Caller(caller.merger or own))
+
+        return await map_groups(evaluate, samples, keys, None if size == "batch" else size, _portable)
+
+
+def _portable(sample: Sample) -> Sample:
+    """Without the columns that cannot go to another rank, such as a live environment."""
+    return replace(sample, info={key: value for key, value in sample.info.items() if _pickles(value)})
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+async def _evaluate(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Score]:
+    outer = _evaluating.set((tree, caller))
+    try:
+        return _as_scores(tree.name, await tree.reward.evaluate(samples), len(samples))
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if isinstance(error, FatalError) or cancels_this_task(error):
+            raise
+        return [Score.failed(as_ordinary(error))] * len(samples)
+    finally:
+        _evaluating.reset(outer)
+
+
+def _as_scores(name: str, results: Any, count: int) -> list[Score]:
+    if isinstance(results, Mapping | set) or not isinstance(results, Iterable):
+        raise RewardError(f"'{name}' returned {excerpt(results, 80)}, not a list of scores")
+    if len(scores := [Score.of(result) for result in results]) != count:
+        raise RewardError(f"'{name}' returned {len(scores)} scores for {count} samples")
+    return scores

@@ -1,0 +1,39 @@
+"""What a reward tells trainers, the server and the commands about itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rl_rewards.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """A reward's own needs and habits. Those of the rewards inside it are added without its help."""
+
+    needs_reference: bool | None = False  # None if it may read one, but can do without
+    needs_prompt: bool = False
+    needs_token_ids: bool = False
+    columns: Sequence[str] = ()  # those of `info` that decide how a sample is scored
+
+    # The names in its scores' parts, or None if they show only in the scores. In a mapping each has the
+    # reward that fills it, and the name "" stands for a reward whose parts are passed on as they are.
+    parts: Mapping[str, Any] | Sequence[str] | None = None
+
+    group_size: int | Literal["batch"] | None = None  # splits a group further; "batch" joins them all
+    whole_batch: bool = False  # it cannot sit inside a reward that divides
+    divides: Literal["batch", "groups"] | None = None  # what a reward inside it gets only a share of
+
+    borrows_gpu: bool = False  # while the trainer waits for the call
+    records: bool = False  # it must be shown each of two equal requests
+    remote_children: bool = False  # the rewards inside it start in other processes
+    audited_as: Any = None  # the reward that an audit scores in its place
+
+    def __post_init__(self) -> None:
+        if isinstance(self.columns, str) or isinstance(self.parts, str):
+            raise UsageError("Traits: columns and parts are lists of names, even of one")
+        size = self.group_size
+        if size not in (None, "batch") and not (isinstance(size, int) and size > 0):
+            raise UsageError(f"Traits: group_size is a number above 0 or 'batch', not {size!r}")
+        if self.divides not in (None, "batch", "groups"):
+            raise UsageError(f"Traits: divides is 'batch' or 'groups', not {self.divides!r}")
