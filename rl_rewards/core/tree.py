@@ -20,6 +20,7 @@ class Tree:
     def __init__(self, reward: BaseReward, above: tuple[BaseReward, ...] = (), place: str = "") -> None:
         self.reward, self.above = reward, above
         self.name: str = reward.__name__
+        self.kind = str(type(reward).__name__)
         self.place = place  # the same in every process
         self.traits = traits_of(reward)
         self.own_scope = _scope_of(reward)
@@ -48,7 +49,7 @@ class Tree:
     def comparing(self) -> str:
         """For a message: what it is in this tree that needs whole groups."""
         node = next(node for node in self if node.own_scope == "group" or node.traits.whole_batch)
-        return type(node.reward).__name__
+        return node.kind
 
     @property
     def group_size(self) -> int | None:
@@ -97,9 +98,8 @@ class Tree:
                 fix = "That passes on only some samples of a group. Put the two side by side in a Sum."
             else:
                 continue
-            parent = type(self.reward).__name__
             raise UsageError(
-                f"{child.comparing()} needs whole groups, so it cannot sit inside {parent}. {fix}"
+                f"{child.comparing()} needs whole groups, so it cannot sit inside {self.kind}. {fix}"
             )
 
 

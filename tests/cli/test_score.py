@@ -176,3 +176,24 @@ def test_rows_and_the_bar_do_not_share_a_line_of_the_terminal(folder):
     left = [line.rpartition("\x1b[2K")[2] for line in shown.split("\n")]  # what follows "erase this line"
     assert "━" in shown
     assert [json.loads(line)["completion"] for line in left if "{" in line] == ["0", "1"]
+
+
+def test_a_config_may_name_a_column_inside_an_object(folder):
+    route = {
+        "type": "route",
+        "column": "extra_info.task",
+        "routes": {"math": "verifier"},
+        "default": "format",
+    }
+    (folder / "dots.json").write_text(json.dumps(route | {"reference_column": "reward_model.ground_truth"}))
+    rows = [
+        {
+            "prompt": "a",
+            "completion": "4",
+            "extra_info": {"task": "math"},
+            "Reward_Model": {"ground_truth": 4},
+        },
+        {"prompt": "b", "completion": "4", "extra_info": {"task": "chat"}},
+    ]
+    result = run(*COMMAND, "score", "dots.json", input=lines(rows), check=True)
+    assert [(row["score"], *row["parts"]) for row in parsed(result.stdout)] == [(1, "math"), (0, "default")]

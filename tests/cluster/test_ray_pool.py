@@ -155,3 +155,34 @@ def test_killing_a_replica_and_then_a_node_loses_no_score(cluster, tmp_path, cap
         finally:
             (tmp_path / "hold").unlink()
         assert call.result() == list(range(64))
+
+
+def test_a_call_is_not_split_where_its_samples_count_together(cluster, tmp_path, caplog):
+    reward = Traced(tmp_path)
+    reward.scope = "call"
+    with RayPool(reward, replicas=2, address=cluster.address) as pool:
+        assert len({score.reason for score in pool.score(BATCH)}) == 1
+    assert 'set scope = "sample"' in caplog.text
+
+
+WORKERS = """
+import ray, sys
+from rl_rewards import Score, as_reward
+from rl_rewards.trainers import verl_compute_score
+
+@ray.remote(num_cpus=0)
+class Worker:
+    def score(self, text):
+        reward = as_reward(lambda sample: Score(1, parts={sample.completion: Score(2)}))
+        return verl_compute_score(reward)("d", text)
+
+ray.init(sys.argv[1])
+print([ray.get(Worker.remote().score.remote(text)) for text in "ab"], file=open("results", "w"))
+"""
+
+
+def test_a_trainers_workers_agree_on_the_keys_of_undeclared_parts(cluster, tmp_path):
+    run(sys.executable, "-c", WORKERS, cluster.address, cwd=tmp_path, check=True)
+    assert (tmp_path / "results").read_text().strip() == str(
+        [{"score": 1.0, "a": 2.0}, {"score": 1.0, "a": 0.0}]
+    )

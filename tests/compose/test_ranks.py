@@ -4,15 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from rl_rewards import Normalize, RewardError, Sum, Tolerate
+from rl_rewards import Normalize, RewardError, Score, Sum, Tolerate, as_reward
 from tests.support.commands import environment, free_port
-from tests.support.rewards import Slow, number, samples, values
+from tests.support.rewards import Best, Rank, Slow, number, samples, values
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,16 @@ def scenarios(rank):
     strict = Sum([Normalize(number), Normalize(Tolerate(number, max_rate=0)), Normalize(number)])
     yield "early error", call(strict, "aa", ["1", "boom"], 1)
     yield "bad input", call(Normalize(number), "aa", ["1", None], 1)
+    yield "user's two parts", call(Best(list(two_parts(rank).parts.values())), "aaaa", NUMBERS[:4], 2)
+    ranked = Rank(number)
+    locks = [threading.Lock()] * 4  # a column that cannot be sent
+    yield "ranked", call(ranked, "abababab", NUMBERS, 4, environment=locks, answer=[{"x", "y", "z"}] * 4)
+    yield "groups seen", ranked.groups
+    yield "ranked failure", call(Rank(number), "aa", ["1", "boom"], 1)
     metrics = {}
+    mine = as_reward(lambda sample: Score(1, parts={f"of {sample.completion}": Score(2)}), name="mine")
+    call(mine, "aa", ["0", "1"], 1, log_metric=metrics.__setitem__)
+    yield "part keys", [key for key in metrics if "/parts/" in key]
     yield "half skipped", call(number, "aa", ["1", "skip"], 1, log_metric=metrics.__setitem__)
     call(number, "aabbbb", ["1", "1", "1", "1", "2", "2"], 4, log_metric=metrics.__setitem__)
     yield "flat groups", metrics["rewards/number/rate/flat_groups"]
@@ -81,6 +91,8 @@ def standardized(numbers):
         ("halves", standardized(NUMBERS[:4])),
         ("no samples", standardized(NUMBERS[:4])),
         ("two parts", standardized([1, 2, 4, 9]) + 10 * standardized([1, 4, 16, 81])),
+        ("user's two parts", np.maximum(standardized([1, 2, 4, 9]), standardized([1, 4, 16, 81]))),
+        ("ranked", [1, 0, 2, 3, 0, 1, 3, 2]),
         ("neighbours", [*standardized(NUMBERS[:4]), *standardized(NUMBERS[4:])]),
     ],
 )
@@ -95,6 +107,17 @@ def test_split_groups_get_the_one_process_values(ranks, scenario, expected):
 def test_an_error_on_one_rank_stops_both_with_its_cause(ranks, scenario, cause):
     assert ranks[0][scenario].startswith("rank 1 stopped")
     assert all(cause in rank[scenario] for rank in ranks)
+
+
+def test_each_split_group_is_scored_once_and_the_ranks_share_the_work(ranks):
+    assert [rank["groups seen"] for rank in ranks] == [[NUMBERS[::2]], [NUMBERS[1::2]]]
+    assert all("failed on 1 of 1" in rank["ranked failure"] for rank in ranks)
+
+
+def test_every_rank_logs_the_parts_that_any_rank_saw(ranks):
+    assert [rank["part keys"] for rank in ranks] == [
+        ["rewards/mine/parts/of 0", "rewards/mine/parts/of 1"]
+    ] * 2
 
 
 def test_scoring_on_rank_zero_alone_returns(ranks):

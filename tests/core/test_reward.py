@@ -16,7 +16,7 @@ import pytest
 import rl_rewards
 from rl_rewards import Reward, RewardError, Score, Sum, Tolerate, as_reward
 from tests.support.commands import environment, run
-from tests.support.rewards import Slow, characters, number, samples, values, wait_until
+from tests.support.rewards import Resource, Slow, characters, number, samples, values, wait_until
 
 
 def test_scoring_works_from_threads_and_from_any_loop():
@@ -147,22 +147,6 @@ def test_rewards_pickle_after_use_and_keep_their_names():
         "characters",
         [14],
     )
-
-
-class Resource(Reward):
-    def __init__(self, events, broken=False):
-        self.events, self.broken = events, broken
-
-    def setup(self):
-        if self.broken:
-            raise OSError("no such model")
-        self.events.append("setup")
-
-    def teardown(self):
-        self.events.append("teardown")
-
-    async def evaluate(self, samples):
-        return [1.0] * len(samples)
 
 
 def test_setup_runs_once_and_closing_is_safe_to_repeat():

@@ -61,6 +61,49 @@ class Traced(Reward):
         return [Score(float(sample.completion), reason=str(os.getpid())) for sample in samples]
 
 
+class Resource(Reward):
+    def __init__(self, events, broken=False):
+        self.events, self.broken = events, broken
+
+    def setup(self):
+        if self.broken:
+            raise OSError("no such model")
+        self.events.append("setup")
+
+    def teardown(self):
+        self.events.append("teardown")
+
+    async def evaluate(self, samples):
+        return [1.0] * len(samples)
+
+
+class Best(Reward):
+    """A user's combination, which declares nothing but its scope."""
+
+    scope = "sample"
+
+    def __init__(self, parts):
+        self.parts = parts
+
+    async def evaluate(self, samples):
+        rows = zip(*await asyncio.gather(*(part.ascore(samples) for part in self.parts)), strict=True)
+        return [max(row, key=lambda score: score.value) for row in rows]
+
+
+class Rank(Reward):
+    """How many of its group a sample beats. It keeps the completions of each group that it was given."""
+
+    scope = "group"
+
+    def __init__(self, by):
+        self.by, self.groups = by, []
+
+    async def evaluate(self, samples):
+        self.groups.append([sample.completion for sample in samples])
+        numbers = [score.value for score in await self.by.ascore(samples)]
+        return [sum(other < number for other in numbers) for number in numbers]
+
+
 def samples(*completions, prompt="question", **fields):
     return [Sample(prompt, completion, **fields) for completion in completions]
 

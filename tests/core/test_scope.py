@@ -1,0 +1,102 @@
+"""Each reward gets what its scope promises, whoever else is calling."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rl_rewards import Cascade, Gate, RayPool, RewardError, Route, Sample, Sum, Traits
+from rl_rewards.trainers import openrlhf_reward_func, ppo_reward_model, verl_compute_score
+from tests.support.docs import examples
+from tests.support.rewards import Rank, number, samples, values
+from tests.support.server import Echo, rollouts, serving
+
+
+@pytest.fixture(scope="module")
+def unique():
+    names = {}
+    exec(next(example.code for example in examples("custom.md") if "class Unique" in example.code), names)
+    return names["Unique"]
+
+
+def test_the_docs_unique_is_not_merged_with_other_callers(unique):
+    compute_score = verl_compute_score(unique())
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda _: compute_score("d", "same")["score"], range(4))) == [1.0] * 4
+
+
+def test_its_neighbour_in_a_sum_is_still_merged(unique):
+    echo = Echo()
+    compute_score = verl_compute_score(Sum([unique(), echo]), asynchronous=True)
+
+    async def call():
+        return await asyncio.gather(*(compute_score("d", "2") for _ in range(100)))
+
+    assert [result["score"] for result in asyncio.run(call())] == [3.0] * 100
+    assert len(echo.batches) < 20
+
+
+def test_the_server_keeps_each_request_whole_and_says_so(unique):
+    async def call():
+        async with serving(unique()) as client:
+            bodies = [rollouts(("q", "a"), ("q", "a")), rollouts(("q", "a"))]
+            rewards = await asyncio.gather(*map(client.rewards, bodies))
+            return rewards, (await client.post({"samples": []}, "/v1/rewards"))[1]["whole_batch"]
+
+    assert asyncio.run(call()) == ([[0.5, 0.5], [1.0]], True)
+
+
+def mixed(completions="312546", prompts="ababab"):
+    return [Sample(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+
+
+def test_each_group_is_given_whole_and_once_and_its_child_gets_them_together():
+    reward = Rank(echo := Echo())
+    assert values(reward, mixed()) == [1, 0, 0, 1, 2, 2]
+    assert reward.groups == [["3", "2", "4"], ["1", "5", "6"]]
+    assert len(echo.batches) == 1
+
+
+def test_a_group_that_fails_leaves_the_others():
+    scores = Rank(Echo()).score(mixed("31x546"))
+    assert [score.status for score in scores] == ["failed", "ok"] * 3
+
+
+@pytest.mark.parametrize(("size", "ranks"), [(2, [1, 0, 0, 1, 0, 0]), ("batch", [2, 0, 1, 4, 3, 5])])
+def test_group_size_splits_or_joins_groups(size, ranks):
+    reward = Rank(number)
+    reward.traits = Traits(group_size=size)
+    assert values(reward, mixed()) == ranks
+
+
+def test_a_route_may_hold_it():
+    reward = Route("task", {"ranked": Rank(number)}, default=number)
+    batch = samples("7", "5", info={"task": "ranked"}) + samples("9", prompt="other", info={"task": "x"})
+    assert values(reward, batch) == [1, 0, 9]
+
+
+@pytest.mark.parametrize(
+    "caller",
+    [
+        lambda reward: Gate(number, reward, 0),
+        lambda reward: Cascade([number, reward]),
+        lambda reward: RayPool(reward, 2),
+        lambda reward: ppo_reward_model(reward, None),
+        verl_compute_score,
+        openrlhf_reward_func,
+    ],
+)
+def test_it_is_refused_where_a_group_cannot_be_had(caller):
+    with pytest.raises(RewardError, match="Rank needs whole groups"):
+        caller(Sum([Rank(number)]))
+
+
+def test_the_server_gives_it_a_requests_groups_and_refuses_a_lone_sample():
+    async def call():
+        async with serving(Rank(number)) as client:
+            whole = await client.rewards(rollouts(("a", 5), ("a", 2), ("b", 1), ("b", 3)))
+            return whole, await client.post(rollouts(("a", 5)))
+
+    whole, (status, reply) = asyncio.run(call())
+    assert (whole, status) == ([1, 0, 0, 1], 400)
+    assert "Rank needs whole groups in one request" in reply["error"]
