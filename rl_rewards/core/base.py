@@ -23,7 +23,7 @@ class BaseReward(ABC):
 
     # Each may be a class attribute, an instance's, or a property.
     scope: ClassVar[Any] = "call"  # what `evaluate` gets: any "sample"s, one "call", or one whole "group"
-    traits: ClassVar[Any] = None  # a `Traits`
+    traits: ClassVar[Any]  # a `Traits`, if it has any to declare
 
     @abstractmethod
     async def evaluate(self, samples: Sequence[Sample]) -> Sequence[Score | float | None]:

@@ -1,22 +1,24 @@
 """Finding the rewards that a reward holds."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
+from functools import lru_cache
 from itertools import islice
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from rl_rewards.core.base import BaseReward
 from rl_rewards.core.traits import Traits
 
-MAX_NESTING = 3  # of lists, tuples, sets and dicts
+MAX_NESTING = 3  # of containers
 _PATIENCE = 16  # a container with no reward among this many first entries holds data, however long it is
-_CONTAINERS = (list, tuple, set, frozenset, dict, MappingProxyType)  # another mapping may read a disk
+_PLAIN = {str, int, float, bool, type(None)}
 
 _UNDECLARED = Traits(needs_reference=None)
 
 
 def traits_of(reward: BaseReward) -> Traits:
-    return traits if isinstance(traits := reward.traits, Traits) else _UNDECLARED
+    declares = "traits" in vars(reward) or hasattr(type(reward), "traits")
+    return traits if declares and isinstance(traits := reward.traits, Traits) else _UNDECLARED
 
 
 def is_declared(traits: Traits) -> bool:
@@ -25,26 +27,52 @@ def is_declared(traits: Traits) -> bool:
 
 def attributes(reward: BaseReward) -> dict[str, Any]:
     """The instance's, and those that its own classes give it."""
-    found: dict[str, Any] = {}
-    for cls in reversed(type(reward).__mro__):
-        if not issubclass(BaseReward, cls):
-            found |= {key: value for key, value in vars(cls).items() if key[:2] != "__"}
-    return found | vars(reward)
+    return _class_attributes(type(reward)) | vars(reward)
 
 
-def children(reward: BaseReward, traits: Traits) -> list[BaseReward]:
-    """Each once: first those that it declares as parts, then the rest in the order of its attributes."""
-    declared = traits.parts.values() if isinstance(traits.parts, Mapping) else ()
-    held = (child for value in (*declared, *attributes(reward).values()) for child in held_in(value))
-    return list({id(child): child for child in held if child is not reward}.values())
+@lru_cache(maxsize=1024)
+def _class_attributes(cls: type) -> dict[str, Any]:
+    own = [base for base in reversed(cls.__mro__) if base not in BaseReward.__mro__]
+    found = {key: value for base in own for key, value in vars(base).items() if key[:2] != "__"}
+    return {key: value for key, value in found.items() if not hasattr(type(value), "__get__")}  # no methods
 
 
-def held_in(value: Any, depth: int = MAX_NESTING) -> Iterator[BaseReward]:
+def children(reward: BaseReward, traits: Traits, lineage: Container[int]) -> dict[str, BaseReward]:
+    """Each once, under the way to it. `lineage` has the ids of the reward and of those above it."""
+    found: dict[int, tuple[str, BaseReward]] = {}
+    for name, value in (("", traits.parts), *attributes(reward).items()):
+        held = None if type(value) in _PLAIN else held_in(value)
+        # A link to a parent leads to no child, and nor does a list of all instances.
+        if held and not any(id(child) in lineage for child in held.values()):
+            for way, child in held.items():
+                found.setdefault(id(child), (name + way, child))
+    return dict(found.values())
+
+
+def held_in(value: Any, depth: int = MAX_NESTING) -> dict[str, BaseReward]:
     if BaseReward in type(value).__mro__:  # quicker than asking an abstract class
-        yield value
-    elif depth and isinstance(value, _CONTAINERS):
-        entries: Iterable[Any] = value.values() if isinstance(value, Mapping) else value
-        first = list(islice(entries, _PATIENCE))  # a copy: the reward may be adding to it on another thread
-        if found := [child for entry in first for child in held_in(entry, depth - 1)]:
-            yield from found
-            yield from (child for entry in list(entries)[_PATIENCE:] for child in held_in(entry, depth - 1))
+        return {"": value}
+
+    def among(entries: Iterable[tuple[Any, Any]]) -> dict[str, BaseReward]:
+        # Listed first: the reward may be adding to the container on another thread.
+        return {
+            f"[{key if type(key) in _PLAIN else number}]{way}": child
+            for number, (key, entry) in enumerate(list(entries))
+            if type(entry) not in _PLAIN
+            for way, child in held_in(entry, depth - 1).items()
+        }
+
+    first = list(islice(entries_of(value), _PATIENCE)) if depth else []
+    found = among(first) if first else {}
+    return among(entries_of(value)) if found and len(first) == _PATIENCE else found
+
+
+def entries_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """A container's keys and values. Other kinds of mapping may read a disk, and are left alone."""
+    if isinstance(value, dict | MappingProxyType):
+        return value.items()
+    if isinstance(value, list | tuple | set | frozenset):
+        return enumerate(value)
+    is_record = isinstance(value, SimpleNamespace) or hasattr(type(value), "__dataclass_fields__")
+    fields: Mapping[str, Any] = getattr(value, "__dict__", {}) if is_record else {}
+    return fields.items()

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any
 
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.traits import Traits
@@ -12,8 +12,6 @@ from rl_rewards.errors import UsageError, suggest
 
 REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
 ABSENT: Any = object()
-
-Field = Literal["reference", "prompt"]
 
 
 def column(row: Mapping[str, Any], name: str, default: Any = ABSENT) -> Any:
@@ -41,25 +39,27 @@ class Need(IntEnum):
 
 
 class Lacking(dict[str, Any]):
-    """The `info` of a sample whose caller had no reference or no prompt, with the error for each."""
+    """The `info` of a sample whose caller lacked the "reference", the "prompt" or a column: the errors."""
 
-    errors: Mapping[Field, str]
+    errors: Mapping[str, str]
 
-    def refuse(self, sample: Sample, traits: Traits) -> None:
+    def refuse(self, sample: Sample, traits: Traits, named: str | None) -> None:
+        if named and f"column {named}" in self.errors and column(self, named) is ABSENT:
+            raise UsageError(self.errors[f"column {named}"])
         if traits.needs_reference and sample.reference is None and "reference" in self.errors:
             raise UsageError(self.errors["reference"])
         if traits.needs_prompt and not sample.prompt and "prompt" in self.errors:
             raise UsageError(self.errors["prompt"])
 
 
-def without(field: Field, sample: Sample, need: Need, error: str) -> Sample:
-    """A sample for which the caller has no reference or prompt. `error` is raised now, later or never."""
+def without(what: str, sample: Sample, need: Need, error: str) -> Sample:
+    """A sample for which the caller lacks something. `error` is raised now, later or never."""
     if need is Need.YES:
         raise UsageError(error)
     if need is Need.NO:
         return sample
     info = Lacking(sample.info)
-    info.errors = {**getattr(sample.info, "errors", {}), field: error}
+    info.errors = {**getattr(sample.info, "errors", {}), what: error}
     return replace(sample, info=info)
 
 
@@ -67,9 +67,9 @@ def without(field: Field, sample: Sample, need: Need, error: str) -> Sample:
 class ColumnReader:
     """Builds the samples for one tree of rewards."""
 
-    named: Collection[str] = ()  # the `reference_column` settings in the tree
-    need: Need = Need.NO  # of a reference, by the rewards that name no column
-    routed: Collection[str] = ()  # the columns that decide how a sample is scored
+    named: Mapping[str, Need]  # the `reference_column` settings in the tree
+    need: Need  # of a reference, by the rewards that name no column
+    routed: Collection[str]  # the columns that decide how a sample is scored
 
     def sample(
         self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
@@ -81,16 +81,17 @@ class ColumnReader:
         read = [name.partition(".")[0] for name in (*self.named, *self.routed)]
         taken = [key for key in ("group", source) if key not in read and key not in self.named]
         info = {key: value for key, value in columns.items() if key not in taken}
-        reference = column(columns, source) if source else None
+        reference = column(columns, source, None) if source else None
         sample = Sample(prompt, completion, reference, columns.get("group"), info)
+        for name, need in self.named.items():
+            if column(columns, name) is ABSENT:
+                problem = f"reference_column is '{name}', but no column is. {suggest(name, columns)}"
+                sample = without(f"column {name}", sample, need, problem)
         return sample if source else self._without_reference(sample, found, columns)
 
     def _reference_columns(self, columns: Mapping[str, Any]) -> list[str]:
-        for name in self.named:
-            if column(columns, name) is ABSENT:
-                raise UsageError(f"reference_column is '{name}', but no column is. {suggest(name, columns)}")
-        if self.named and not self.need:
-            return [next(iter(self.named))]
+        if not self.need and (certain := [name for name, need in self.named.items() if need is Need.YES]):
+            return certain[:1]
         return [name for name in REFERENCE_COLUMNS if name in columns]
 
     def _without_reference(self, sample: Sample, found: list[str], columns: Collection[str]) -> Sample:

@@ -53,7 +53,12 @@ def _comparable(value: Any, within: tuple[int, ...], room: int) -> Any:
     if hasattr(value, "tobytes"):  # a picture, whose bytes say nothing of its shape or palette
         palette = value.getpalette() if hasattr(value, "getpalette") else None
         return inner([value.tobytes(), getattr(value, "size", None), palette])
-    if " at 0x" in (text := str(value)) or dataclasses.is_dataclass(value):
+    text = str(value)
+    if (
+        " at 0x" in text
+        or dataclasses.is_dataclass(value)
+        or ("{" in text and getattr(value, "__dict__", None))
+    ):
         slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
         name = getattr(value, "__qualname__", type(value).__qualname__)
         return [name, inner(getattr(value, "__dict__", slots), _OBJECT_DEPTH)]

@@ -2,7 +2,7 @@
 
 import atexit
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -39,7 +39,7 @@ def is_set_up(reward: BaseReward) -> bool:
 def set_up_once(reward: BaseReward) -> None:
     with _finding_lock.value:
         lock = _locks.value.setdefault(id(reward), threading.Lock())
-    with lock:
+    with lock, _visiting(reward):
         if is_set_up(reward):
             return
         try:
@@ -52,19 +52,15 @@ def set_up_once(reward: BaseReward) -> None:
 
 
 def start(reward: BaseReward) -> None:
+    set_up_once(reward)  # first, since it may make its children or what they need
     with _visiting(reward):
-        held = _local_children(reward)
-        for child in held.values():
+        for child in _local_children(reward):
             child.start()
-        set_up_once(reward)
-        for key, child in _local_children(reward).items():
-            if key not in held:  # `setup` has made it
-                child.start()
 
 
 def close(reward: BaseReward) -> None:
     with _visiting(reward), ExitStack() as closing:  # one that raises does not leave the others open
-        for child in _local_children(reward).values():
+        for child in _local_children(reward):
             closing.callback(child.close)
         if _set_up.value.pop(id(reward), None) is not None:
             reward.teardown()
@@ -77,10 +73,9 @@ def close_all() -> None:
             closing.callback(reward.close)
 
 
-def _local_children(reward: BaseReward) -> dict[int, BaseReward]:
+def _local_children(reward: BaseReward) -> Iterable[BaseReward]:
     traits = traits_of(reward)
-    held = [] if traits.remote_children else children(reward, traits)
-    return {id(child): child for child in held if id(child) not in _visited.get()}
+    return () if traits.remote_children else children(reward, traits, _visited.get()).values()
 
 
 @contextmanager

@@ -27,14 +27,16 @@ from rl_rewards.runtime.ranks import take_turn, with_ranks
 class Merger:
     """Merges the calls that concurrent callers make of one reward whose whole tree has the scope "sample"."""
 
-    def __init__(self, max_batch: int = MAX_BATCH) -> None:
-        self._max_batch = max_batch
+    def __init__(
+        self, no_groups: str | None = None, max_batch: int = MAX_BATCH, lingers: bool = True
+    ) -> None:
+        self._caller, self._options = Caller(None, no_groups), (max_batch, lingers)
         self._batchers: dict[str, tuple[BaseReward, Batcher[Sample, Score]]] = {}
 
     def submit(self, tree: Tree, samples: Sequence[Sample]) -> asyncio.Future[list[Score]]:
         reward, batcher = self._batchers.get(tree.place, (None, None))
         if batcher is None or reward is not tree.reward:
-            batcher = Batcher(partial(run_alone, tree), failure_causes, self._max_batch)
+            batcher = Batcher(partial(run_alone, tree, caller=self._caller), failure_causes, *self._options)
             self._batchers[tree.place] = tree.reward, batcher
         return batcher.submit(samples)
 
@@ -72,6 +74,8 @@ async def score_within(reward: BaseReward, samples: Sequence[Sample]) -> list[Sc
         # The second look finds a child that `setup` or `evaluate` has made since the call began.
         if tree := parent.find(reward) or Tree(parent.reward, parent.above, parent.place).find(reward):
             return await run(tree, samples, caller)
+        if len(samples) == 1:  # held where it was not found; a lone sample is surely not a group
+            return await run_alone(Tree(reward), samples, Caller(None, caller.no_groups))
     return await score_alone(reward, samples)
 
 
@@ -83,7 +87,7 @@ async def run_alone(tree: Tree, samples: Sequence[Sample], caller: Caller | None
 async def run(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Score]:
     if not samples and not tree.takes_turns:
         return []
-    if caller.merger and tree.scope == "sample":
+    if caller.merger and tree.can_merge:
         return await caller.merger.submit(tree, samples)
     if caller.no_groups and tree.scope == "group":
         raise UsageError(caller.no_groups.format(tree.comparing()))
@@ -116,14 +120,15 @@ def _prepared(tree: Tree, samples: Sequence[Sample]) -> Sequence[Sample]:
         ]
     for sample in samples:
         if isinstance(sample.info, Lacking):
-            sample.info.refuse(sample, tree.traits)
+            sample.info.refuse(sample, tree.traits, name)
     return samples
 
 
 async def _evaluate_groups(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Score]:
     size = tree.traits.group_size
     keys = [""] * len(samples) if size == "batch" else list(map(group_key, samples))
-    with closing(Merger()) as own:  # the groups run side by side, and a model inside should get them at once
+    # The groups run side by side, and a model inside should get them at once.
+    with closing(Merger(lingers=False)) as own:
 
         async def evaluate(group: list[Sample]) -> list[Score]:
             async with with_ranks(join=False):  # the other ranks are busy with other groups

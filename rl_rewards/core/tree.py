@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from rl_rewards.core.base import BaseReward
 from rl_rewards.core.children import children, is_declared, traits_of
 from rl_rewards.core.columns import ColumnReader, Need
+from rl_rewards.core.lifetime import is_set_up
 from rl_rewards.errors import UsageError, excerpt, suggest
 
 Scope = Literal["sample", "call", "group"]
@@ -17,22 +18,26 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)  # each asks more of a caller than t
 class Tree:
     """A view for the moment: attributes can change, so each call builds its own."""
 
-    def __init__(self, reward: BaseReward, above: tuple[BaseReward, ...] = (), place: str = "") -> None:
-        self.reward, self.above = reward, above
+    def __init__(self, reward: BaseReward, above: tuple[int, ...] = (), place: str = "") -> None:
+        self.reward, self.above = reward, above  # the ids of the rewards that it is inside
         self.name: str = reward.__name__
         self.kind = str(type(reward).__name__)
         self.place = place  # the same in every process
         self.traits = traits_of(reward)
         self.own_scope = _scope_of(reward)
-        # A child may keep a link to its parent.
-        below = [c for c in children(reward, self.traits) if not any(c is node for node in above)]
-        self.children = [Tree(child, (*above, reward), f"{place}/{n}") for n, child in enumerate(below)]
+        lineage = (*above, id(reward))
+        held = children(reward, self.traits, lineage).items()
+        self.children = [Tree(child, lineage, f"{place}/{way} {child.__name__}") for way, child in held]
         self.scope: Scope = max([self.own_scope, *(c.scope for c in self.children)], key=SCOPES.index)
         # Such a tree is run even with no samples, since the other ranks wait for it.
         self.takes_turns: bool = (
             self.scope == "group" or self.traits.borrows_gpu or any(c.takes_turns for c in self.children)
         )
-        if self.traits.divides:
+        # Until it is set up, a reward that declares nothing may yet make a child of any scope.
+        is_known = is_declared(self.traits) or type(reward).setup is BaseReward.setup or is_set_up(reward)
+        self.can_merge: bool = self.scope == "sample" and is_known and all(c.can_merge for c in self.children)
+        self.records: bool = self.traits.records or any(child.records for child in self.children)
+        if self.traits.divides or self.own_scope == "group":
             self._refuse_what_needs_more()
 
     def __iter__(self) -> Iterator["Tree"]:
@@ -48,8 +53,8 @@ class Tree:
 
     def comparing(self) -> str:
         """For a message: what it is in this tree that needs whole groups."""
-        node = next(node for node in self if node.own_scope == "group" or node.traits.whole_batch)
-        return node.kind
+        found = (node for node in self if node.own_scope == "group" or node.traits.whole_batch)
+        return next(found, self).kind
 
     @property
     def group_size(self) -> int | None:
@@ -60,13 +65,18 @@ class Tree:
         return [column for node in self for column in node.traits.columns]
 
     @property
+    def required_columns(self) -> list[str]:
+        """Those of `columns` that only the caller can bring."""
+        return [column for node in self._certain() for column in node.traits.columns]
+
+    @property
     def reference_columns(self) -> list[str]:
         return list(dict.fromkeys(name for node in self if (name := node.reward.reference_column)))
 
     def need(self, trait: str, unless_named: bool = False) -> Need:
         """Whether a caller must bring the reference or the prompt. `unless_named` leaves out named columns.
 
-        A combination that declares nothing may hand its children references or prompts of its own making.
+        A combination that declares nothing may hand its children samples of its own making.
         """
         if unless_named and self.reward.reference_column:
             return Need.NO
@@ -77,7 +87,9 @@ class Tree:
 
     def column_reader(self) -> ColumnReader:
         need = self.need("needs_reference", unless_named=True)
-        return ColumnReader(self.reference_columns, need, self.columns)
+        certain = [name for node in self._certain() if (name := node.reward.reference_column)]
+        named = {name: Need.YES if name in certain else Need.MAYBE for name in self.reference_columns}
+        return ColumnReader(named, need, self.columns)
 
     def part_paths(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
         """The declared paths of `walk_parts`, with True; and with False, the start of undeclared ones."""
@@ -90,17 +102,26 @@ class Tree:
             if isinstance(parts, Mapping) and (child := self.find(parts[name])):
                 yield from child.part_paths(f"{prefix}{name}/" if name else prefix)
 
+    def _certain(self) -> Iterator["Tree"]:
+        """The rewards that are known to get the caller's own samples."""
+        yield self
+        for child in self.children if is_declared(self.traits) else ():
+            yield from child._certain()
+
     def _refuse_what_needs_more(self) -> None:
+        divides, has_batch = self.traits.divides, self.traits.group_size == "batch"
         for child in self.children:
-            if any(node.traits.whole_batch for node in child):
+            if any(
+                (node.traits.whole_batch and divides) or (node.traits.group_size == "batch" and not has_batch)
+                for node in child
+            ):
                 fix = "Put it at the root, or under Sum, Tolerate and Log only."
-            elif child.scope == "group" and self.traits.divides == "groups":
+            elif child.scope == "group" and divides == "groups":
                 fix = "That passes on only some samples of a group. Put the two side by side in a Sum."
             else:
                 continue
-            raise UsageError(
-                f"{child.comparing()} needs whole groups, so it cannot sit inside {self.kind}. {fix}"
-            )
+            problem = f"{child.comparing()} needs whole groups, so it cannot sit inside {self.kind}"
+            raise UsageError(f"{problem}. {fix}")
 
 
 def _scope_of(reward: BaseReward) -> Scope:

@@ -31,6 +31,7 @@ class Batcher(Generic[T, R]):
     """Use it from one event loop. A call is never split, and gets the results it would have got alone.
 
     `causes` gives an id for each failure among some results, to tell which calls went down together.
+    `lingers` is whether the first batch waits long for company.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Batcher(Generic[T, R]):
         run: Callable[[Sequence[T]], Awaitable[list[R]]],
         causes: Callable[[list[R]], Iterable[Hashable]],
         max_batch: int,
+        lingers: bool = True,
     ) -> None:
         self.unfinished = 0  # samples that are waiting or being scored
         self._run_batch, self._causes, self._max_batch = run, causes, max_batch
@@ -45,7 +47,7 @@ class Batcher(Generic[T, R]):
         self._waiting_samples = 0
         self._running: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._last_seconds = _MOST_LINGER / _LINGER_SHARE
+        self._last_seconds = _MOST_LINGER / _LINGER_SHARE if lingers else 0.0
 
     def submit(
         self, samples: Sequence[T], check: Callable[[list[R]], None] | None = None

@@ -8,6 +8,7 @@ have reached, so all stop together and none is left waiting.
 import asyncio
 import contextvars
 import os
+import pickle
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -71,12 +72,16 @@ class _TrainerRanks(Ranks):
     def _exchange(self, kind: str, message: Any) -> list[Any]:
         if self.stopped:
             raise FatalError("another rank has stopped")
+        try:
+            pickled = pickle.dumps(message)  # first, so that the others can still be told of a failure
+        except Exception as error:
+            raise UsageError(f"a split group cannot be sent to another rank: {describe(error)}") from error
         self.stopped = True  # until this exchange proves otherwise
         replies: list[Any] = [None] * self.size
         try:
             if self._group is None:
                 self._group = self._distributed.new_group(backend="gloo", timeout=self._timeout)
-            self._distributed.all_gather_object(replies, (kind, message), group=self._group)
+            self._distributed.all_gather_object(replies, (kind, pickled), group=self._group)
         except RuntimeError as error:
             raise FatalError(
                 f"rank {self.rank} lost the other ranks: one has died, did not call the reward, or took over "
@@ -85,14 +90,14 @@ class _TrainerRanks(Ranks):
             ) from error
         for rank, (their_kind, cause) in enumerate(replies):
             if their_kind == "error":
-                raise FatalError(f"rank {rank} stopped: {cause}")
+                raise FatalError(f"rank {rank} stopped: {pickle.loads(cause)}")
         if any(their_kind != kind for their_kind, _ in replies):
             raise FatalError(
                 "the ranks are out of step. Each must call the same rewards in the same order, even with no "
-                "samples for them."
+                "samples for them, and a combination must not raise before it calls one that needs groups."
             )
         self.stopped = False
-        return [reply for _, reply in replies]
+        return [pickle.loads(reply) for _, reply in replies]
 
 
 _ALONE = Ranks()

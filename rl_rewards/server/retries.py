@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError
 from rl_rewards.trainers.scorer import Scorer
 
@@ -33,11 +32,8 @@ class Attempt(NamedTuple):
 class Retries:
     """Keeps the attempts that gave their client no reward, up to `capacity` samples. It is not a cache."""
 
-    def __init__(self, tree: Tree, scorer: Scorer, capacity: int) -> None:
+    def __init__(self, scorer: Scorer, capacity: int) -> None:
         self._scorer, self._capacity = scorer, capacity
-        self._all_or_nothing = tree.scope != "sample"
-        # Equal requests that are both waiting may be two samples of a group, and a Log must see both.
-        self._shares_running = not any(node.traits.records for node in tree)
         self._running: dict[bytes, Work] = {}
         self._kept: OrderedDict[bytes, tuple[float, Attempt]] = OrderedDict()  # oldest first
         self._kept_samples = 0
@@ -53,7 +49,8 @@ class Retries:
         if work is None or work.done():
             work = self._remaining_work(samples, earlier)
             work.add_done_callback(lambda done: self._finished(key, done))
-            if self._shares_running:
+            # Equal requests that are both waiting may be two samples of a group, and a log must see both.
+            if not self._scorer.tree.records:
                 self._running[key] = work
         return Attempt(key, len(samples), work, earlier.failures if earlier else 0)
 
@@ -80,7 +77,7 @@ class Retries:
             return self._scorer.submit(samples)
         scores = earlier.work.result()
         again = _unscored(scores)
-        if again and self._all_or_nothing:
+        if again and self._scorer.tree.scope != "sample":
             return self._scorer.submit(samples)
         return asyncio.create_task(_mend(scores, again, self._scorer.submit([samples[i] for i in again])))
 

@@ -38,7 +38,7 @@ class Service:
     """Building it checks the settings and reads the references. `start` loads the reward."""
 
     def __init__(self, reward: Reward, options: Options) -> None:
-        self._tree = tree = Tree(reward)
+        tree = Tree(reward)
         refuse_sleeping(tree, "OpenRLHF")
         self.reward = reward
         self.ready = asyncio.Event()
@@ -46,18 +46,18 @@ class Service:
         self._numbers = Numbers(tree, options.skipped, options.scores_from)
         self._reader = RolloutReader(reward, options.references, options.tokenizer, options.reference_column)
         self._scorer = Scorer(reward, None, options.max_batch, self.metrics.batch_size.observe)
-        self._retries = Retries(tree, self._scorer, options.max_queue)
+        self._retries = Retries(self._scorer, options.max_queue)
         self._max_queue = options.max_queue
         self._awaited = 0  # samples whose client is waiting
 
     async def start(self) -> None:
         await in_thread(self.reward.start)
-        self._tree = Tree(self.reward)  # `setup` may have added to it
+        self._scorer.look_again()
         self.ready.set()
 
     async def get_reward(self, body: bytes) -> dict[str, Any]:
         samples = await self._read(read_openrlhf, body)
-        if self._tree.scope == "group":
+        if self._scorer.tree.scope == "group":
             samples = as_consecutive_groups(samples)
         attempt = await self._score(b"openrlhf", body, samples)
         try:
@@ -72,7 +72,10 @@ class Service:
     async def rewards(self, body: bytes) -> dict[str, Any]:
         samples = await self._read(read_native, body)
         scores = self._scores_of(await self._score(b"native", body, samples))
-        return {"scores": [score.to_dict() for score in scores], "whole_batch": self._tree.scope != "sample"}
+        return {
+            "scores": [score.to_dict() for score in scores],
+            "whole_batch": self._scorer.tree.scope != "sample",
+        }
 
     async def _read(self, read: Callable[[bytes, RolloutReader], list[Sample]], body: bytes) -> list[Sample]:
         if len(body) > _LARGE_BODY:
@@ -81,8 +84,8 @@ class Service:
 
     async def _score(self, protocol: bytes, body: bytes, samples: Sequence[Sample]) -> Attempt:
         """A finished attempt. If the client leaves first, the work goes on and is kept for its retry."""
-        if self._tree.scope == "group":
-            refuse_broken_groups(self._tree, samples)
+        if self._scorer.tree.scope == "group":
+            refuse_broken_groups(self._scorer.tree, samples)
         key = protocol + hashlib.sha256(body).digest()
         is_retry = key in self._retries
         self._refuse_beyond_queue(len(samples), is_retry)

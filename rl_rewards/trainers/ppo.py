@@ -21,7 +21,7 @@ def ppo_reward_model(
     """
     tree = tree_of(reward)
     refuse_groups(tree, "TRL's PPO", "PPOConfig(whiten_rewards=True)")
-    if references is None and (tree.need("needs_reference") is Need.YES or tree.columns):
+    if references is None and (tree.need("needs_reference") is Need.YES or tree.required_columns):
         raise UsageError(
             f"'{reward.__name__}' needs a reference or another column, and PPO passes only token ids. "
             "Pass references=: a file, a mapping from question to reference, or the data set's rows."

@@ -33,7 +33,7 @@ class RolloutReader:
             None if references is None else References(references, reward, self._transcripts, column)
         )
         tree = Tree(reward)
-        self._needs_reference, self._route_columns = tree.need("needs_reference"), tree.columns
+        self._needs_reference, self._route_columns = tree.need("needs_reference"), tree.required_columns
 
     def read(self, query: str, prompt: str | None = None, label: Any = NO_LABEL) -> Sample:
         """`query` is the prompt and the completion as one text, with special tokens."""

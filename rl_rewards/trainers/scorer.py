@@ -1,6 +1,7 @@
 """Scoring for callers that each bring a few samples at the same time: the server, verl and OpenRLHF."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ from rl_rewards.runtime.batcher import MAX_BATCH, Batcher
 from rl_rewards.runtime.loop import run_async
 from rl_rewards.runtime.process import PerProcess
 
+_LOOK_AGAIN_SECONDS = 1.0
+
 
 class Scorer:
     """Merges callers as far as the scopes allow. Use it from one event loop."""
@@ -26,22 +29,31 @@ class Scorer:
         max_batch: int = MAX_BATCH,
         on_batch: Callable[[int], None] = lambda size: None,
     ) -> None:
-        self._tree, self._on_batch = Tree(reward), on_batch
-        # Otherwise each call goes in alone, and is merged further down, at the rewards that allow it.
-        merges_whole = self._tree.scope == "sample"
-        self._caller = Caller(None if merges_whole else Merger(max_batch), no_groups)
-        self._batcher = Batcher(self._run, failure_causes, max_batch if merges_whole else 1)
+        self._reward, self._on_batch = reward, on_batch
+        self._merged = Batcher(partial(self._run, Caller(None, no_groups)), failure_causes, max_batch)
+        # A call that goes in alone is merged further down, at the rewards that allow it.
+        self._alone = Batcher(
+            partial(self._run, Caller(Merger(no_groups, max_batch), no_groups)), failure_causes, 1
+        )
+        self.look_again()
 
     @property
     def unfinished(self) -> int:
-        return self._batcher.unfinished
+        return self._merged.unfinished + self._alone.unfinished
+
+    def look_again(self) -> None:
+        """Setting a reward up, or a server's first answer, can show that more may be merged."""
+        self.tree, self._looked = Tree(self._reward), time.monotonic()
 
     def submit(self, samples: Sequence[Sample]) -> asyncio.Future[list[Score]]:
-        return self._batcher.submit(samples, partial(refuse_skipping_some, self._tree, samples))
+        if time.monotonic() - self._looked > _LOOK_AGAIN_SECONDS:
+            self.look_again()
+        batcher = self._merged if self.tree.can_merge else self._alone
+        return batcher.submit(samples, partial(refuse_skipping_some, self.tree, samples))
 
-    async def _run(self, samples: Sequence[Sample]) -> list[Score]:
+    async def _run(self, caller: Caller, samples: Sequence[Sample]) -> list[Score]:
         self._on_batch(len(samples))
-        return await run_async(run_alone(Tree(self._tree.reward), samples, self._caller))
+        return await run_async(run_alone(self.tree, samples, caller))
 
 
 class SharedScorer:

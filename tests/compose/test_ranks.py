@@ -52,6 +52,9 @@ def scenarios(rank):
     yield "ranked", call(ranked, "abababab", NUMBERS, 4, environment=locks, answer=[{"x", "y", "z"}] * 4)
     yield "groups seen", ranked.groups
     yield "ranked failure", call(Rank(number), "aa", ["1", "boom"], 1)
+    crossed = Sum({name: Rank(number) for name in ("ab", "ba")[rank]})
+    yield "crossed", call(crossed, "aa", ["1", "2"], 1)
+    yield "unsendable", call(Rank(number), "aa", ["1", "2"], 1, group=[0], answer=[threading.Lock()])
     metrics = {}
     mine = as_reward(lambda sample: Score(1, parts={f"of {sample.completion}": Score(2)}), name="mine")
     call(mine, "aa", ["0", "1"], 1, log_metric=metrics.__setitem__)
@@ -102,7 +105,12 @@ def test_split_groups_get_the_one_process_values(ranks, scenario, expected):
 
 @pytest.mark.parametrize(
     ("scenario", "cause"),
-    [("failure", "boom"), ("early error", "max_rate"), ("bad input", "must be a string")],
+    [
+        ("failure", "boom"),
+        ("early error", "max_rate"),
+        ("bad input", "must be a string"),
+        ("unsendable", "cannot be sent"),
+    ],
 )
 def test_an_error_on_one_rank_stops_both_with_its_cause(ranks, scenario, cause):
     assert ranks[0][scenario].startswith("rank 1 stopped")
@@ -112,6 +120,10 @@ def test_an_error_on_one_rank_stops_both_with_its_cause(ranks, scenario, cause):
 def test_each_split_group_is_scored_once_and_the_ranks_share_the_work(ranks):
     assert [rank["groups seen"] for rank in ranks] == [[NUMBERS[::2]], [NUMBERS[1::2]]]
     assert all("failed on 1 of 1" in rank["ranked failure"] for rank in ranks)
+
+
+def test_ranks_that_call_in_different_orders_do_not_swap_scores(ranks):
+    assert all("out of step" in rank["crossed"] for rank in ranks)
 
 
 def test_every_rank_logs_the_parts_that_any_rank_saw(ranks):

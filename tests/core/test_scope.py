@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rl_rewards import Cascade, Gate, RayPool, RewardError, Route, Sample, Sum, Traits
+from rl_rewards import Cascade, Gate, RayPool, Reward, RewardError, Route, Sample, Sum, Traits
 from rl_rewards.trainers import openrlhf_reward_func, ppo_reward_model, verl_compute_score
 from tests.support.docs import examples
 from tests.support.rewards import Rank, number, samples, values
@@ -23,6 +23,32 @@ def test_the_docs_unique_is_not_merged_with_other_callers(unique):
     compute_score = verl_compute_score(unique())
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda _: compute_score("d", "same")["score"], range(4))) == [1.0] * 4
+
+
+def test_nor_is_one_that_setup_makes(unique):
+    class Late(Reward):
+        scope = "sample"
+
+        def setup(self):
+            self.inner = unique()
+
+        async def evaluate(self, batch):
+            return await self.inner.ascore(batch)
+
+    compute_score = verl_compute_score(Sum([Late()]), asynchronous=True)
+
+    async def call():
+        return await asyncio.gather(*(compute_score("d", "same") for _ in range(4)))
+
+    assert [result["score"] for result in asyncio.run(call())] == [1.0] * 4
+
+
+@pytest.mark.parametrize("parent", [Rank, lambda inner: Route("task", {"a": inner})])
+def test_what_needs_the_whole_batch_is_refused_a_share_of_it(parent):
+    inner = Rank(number)
+    inner.traits = Traits(group_size="batch")
+    with pytest.raises(RewardError, match="cannot sit inside"):
+        parent(inner).start()
 
 
 def test_its_neighbour_in_a_sum_is_still_merged(unique):

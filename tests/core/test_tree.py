@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pytest
@@ -30,11 +30,17 @@ from rl_rewards.core.groups import digest, group_key
 from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.unwrap import unwrap
 from rl_rewards.trainers import openrlhf_reward_func, verl_compute_score
-from tests.support.commands import environment, run
+from tests.support.commands import run
 from tests.support.rewards import Best, Resource, Slow, number, samples, values
 from tests.support.server import rollouts
 
 Pair = namedtuple("Pair", "first second")
+
+
+@dataclass(frozen=True)
+class Term:
+    reward: Reward
+    weight: float
 
 
 class Holder(Reward):
@@ -54,6 +60,7 @@ class Holder(Reward):
         lambda child: {"tasks": [{"reward": child}]},
         lambda child: Pair(None, child),
         lambda child: {child},
+        lambda child: [Term(child, 2)],
         lambda child: [*(Holder(None) for _ in range(40)), child],
     ],
 )
@@ -78,6 +85,40 @@ def test_a_child_may_be_a_class_attribute_or_made_in_setup_or_know_its_parent():
     with parent:
         assert values(parent, samples("a")) == [0]
     assert events == ["setup"] * 3 + ["teardown"] * 3
+
+
+def test_a_parent_may_start_a_child_that_knows_it_and_is_set_up_before_it():
+    events = []
+
+    class Parent(Holder):
+        def setup(self):
+            events.append("parent")
+            self.held.start()
+
+    for use in (Parent.start, lambda parent: parent.score(samples("a"))):
+        parent = Parent(Resource(events))
+        parent.held.parent = parent
+        use(parent)
+    assert events == ["parent", "setup"] * 2
+
+
+def test_a_list_of_all_instances_makes_no_children():
+    everyone = []
+    everyone += [Holder(everyone) for _ in range(12)]
+    assert Tree(everyone[0]).children == []
+
+
+def test_a_childs_column_is_its_own_and_its_parent_may_supply_it():
+    class Own(Holder):
+        async def evaluate(self, batch):
+            supplied = [replace(s, info={"gold": s.reference}) for s in batch]
+            return await self.held.ascore(supplied)
+
+    reward = Own(Verifier(reference_column="gold"))
+    for other in ({}, {"gold": ["5", "5"]}):
+        assert reward(prompts=["p"] * 2, completions=["4", "5"], answer=["4"] * 2, **other) == [1, 0]
+    with pytest.raises(RewardError, match="reference_column is 'gold'"):
+        Best([reward.held])(prompts=["p"], completions=["4"], answer=["4"])
 
 
 def test_it_pickles_after_use():
@@ -150,6 +191,17 @@ def test_a_normalize_that_setup_makes_is_refused_at_the_first_call():
 
     with pytest.raises(RewardError, match="Normalize needs whole groups, and verl"):
         verl_compute_score(Late())("d", "1")
+
+
+def test_a_normalize_that_cannot_be_found_is_refused_a_lone_sample():
+    hidden = Normalize(number)
+
+    @as_reward
+    async def closure(sample):
+        return (await hidden.ascore([sample]))[0]
+
+    with pytest.raises(RewardError, match="Normalize needs whole groups, and verl"):
+        verl_compute_score(closure)("d", "1")
 
 
 def test_a_users_gate_can_declare_that_it_divides():
@@ -275,7 +327,9 @@ for reference in ({"a", "b", "c", 1}, {1: 2, "a": {("b", "c")}}, Task({"a", "b",
 
 
 def test_group_keys_are_the_same_in_every_process():
-    printed = {run(sys.executable, "-c", KEYS, env=environment(PYTHONHASHSEED=seed)).stdout for seed in "123"}
+    printed = {
+        run(sys.executable, "-c", KEYS, env={"PYTHONHASHSEED": seed}, check=True).stdout for seed in "123"
+    }
     assert len(printed) == 1
     assert len(set(printed.pop().split())) == 5
 

@@ -2,12 +2,10 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from rl_rewards.compose.base import Wrapper
 from rl_rewards.core.children import attributes, held_in
-from rl_rewards.core.traits import Traits
 from rl_rewards.core.tree import Tree
 
 
@@ -21,16 +19,17 @@ def unwrap(tree: Tree) -> Any:
     new = {id(child.reward): plain for child in tree.children if (plain := unwrap(child)) is not child.reward}
     if not new:
         return reward
-    changed = {key: _swapped(value, new) for key, value in attributes(reward).items() if _holds(value, new)}
-    if isinstance(traits := attributes(reward).get("traits"), Traits):
-        changed["traits"] = replace(traits, parts=_swapped(traits.parts, new))
-    copied = copy.copy(reward)
-    vars(copied).update(changed)
+    return _with_attributes(reward, attributes(reward), new)
+
+
+def _with_attributes(owner: Any, held: Mapping[str, Any], new: Mapping[int, Any]) -> Any:
+    copied = copy.copy(owner)
+    vars(copied).update({key: _swapped(value, new) for key, value in held.items() if _holds(value, new)})
     return copied
 
 
 def _holds(value: Any, new: Mapping[int, Any]) -> bool:
-    return any(id(child) in new for child in held_in(value))
+    return any(id(child) in new for child in held_in(value).values())
 
 
 def _swapped(value: Any, new: Mapping[int, Any]) -> Any:
@@ -38,5 +37,7 @@ def _swapped(value: Any, new: Mapping[int, Any]) -> Any:
         return new.get(id(value), value)
     if isinstance(value, Mapping):
         return {key: _swapped(item, new) for key, item in value.items()}
+    if not isinstance(value, list | tuple | set | frozenset):
+        return _with_attributes(value, vars(value), new)
     items = [_swapped(item, new) for item in value]
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
