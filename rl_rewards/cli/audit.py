@@ -41,6 +41,7 @@ def audit(
     completion_column: common.CompletionColumn = None,
     reference_column: common.ReferenceColumn = None,
     group_column: common.GroupColumn = None,
+    encoding: common.Encoding = None,
 ) -> None:
     """Try to cheat the reward on your prompts, and measure it. Exit status 1 means a finding."""
     from rl_rewards.diagnostics.audit import terminal
@@ -61,9 +62,8 @@ def audit(
         configured = Tree(load(config))
         reward = unwrap(configured)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
-        selection = select(
-            read_samples(source, reward, columns, need_completions=False), reward, prompts, seed
-        )
+        items = read_samples(source, reward, columns, need_completions=False, encoding=encoding)
+        selection = select(items, reward, prompts, seed)
         trials = Trials(reward, selection.problems, cheat_prompts, answer_format)
         count, calls = len(selection.problems), trials.planned_calls
         sampled = "" if selection.complete else f" sampled with seed {seed}"

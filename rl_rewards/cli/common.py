@@ -33,6 +33,10 @@ CompletionColumn = Annotated[
 ]
 ReferenceColumn = Annotated[str | None, typer.Option(help="The reference's column.")]
 GroupColumn = Annotated[str | None, typer.Option(help="The column that names a sample's group.")]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The table's, if it is not UTF-8 or UTF-16: cp1252, gb18030."),
+]
 
 
 def say(message: str, style: str | None = None) -> None:

@@ -45,6 +45,7 @@ def score(
     completion_column: common.CompletionColumn = None,
     reference_column: common.ReferenceColumn = None,
     group_column: common.GroupColumn = None,
+    encoding: common.Encoding = None,
 ) -> None:
     """Add score, status, reason and parts to each row, and write JSON Lines."""
     output = None if str(output) == "-" else output
@@ -53,7 +54,10 @@ def score(
     with redirect_stdout(sys.stderr):  # a user's print must not land among the rows
         reward = load(config)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
-        items = read_rrhf(source, reward) if layout is Layout.rrhf else read_samples(source, reward, columns)
+        if layout is Layout.rrhf:
+            items = read_rrhf(source, reward, encoding)
+        else:
+            items = read_samples(source, reward, columns, encoding=encoding)
         # A bad input shows before a model loads or the output is touched.
         items = itertools.chain(list(itertools.islice(items, 1)), items)
         with reward, _open(output, resume) if output else nullcontext(stdout) as file:

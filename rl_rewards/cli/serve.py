@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rl_rewards.cli.common import Config, ReferenceColumn
+from rl_rewards.cli.common import Config, Encoding, ReferenceColumn
 from rl_rewards.config.build import load
 from rl_rewards.errors import UsageError
 from rl_rewards.server.options import TOKEN_VARIABLE, Options
@@ -20,6 +20,7 @@ def serve(
         Path | None, Option(metavar="FILE", help="Finds the reference and other columns by the question.")
     ] = None,
     reference_column: ReferenceColumn = None,
+    encoding: Encoding = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="The policy's, if its chat template is not a built-in one.")
     ] = None,
@@ -46,12 +47,15 @@ def serve(
 
     if reference_column and not references:
         raise UsageError("--reference-column names a column of --references, so it needs that file")
+    if encoding and not references:
+        raise UsageError("--encoding names the encoding of --references, so it needs that file")
     logging.getLogger("rl_rewards.server").setLevel(logging.INFO)
     options = Options(
         host=host,
         port=port,
         references=references,
         reference_column=reference_column,
+        encoding=encoding,
         tokenizer=tokenizer,
         skipped=skipped,
         scores_from=scores_from,

@@ -1,8 +1,8 @@
 """Opening a text file however it was saved."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import sys
 from pathlib import Path
@@ -12,14 +12,6 @@ from rl_rewards.errors import UsageError
 
 STANDARD_INPUT = "-"
 UNDECODED = re.compile("[\udc80-\udcff]")
-NOT_UTF8 = "this is not UTF-8. Save the file as UTF-8."
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def open_bytes(path: Path) -> io.BufferedReader:
@@ -31,17 +23,27 @@ def open_bytes(path: Path) -> io.BufferedReader:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def as_text(file: io.BufferedReader) -> TextIO:
-    """UTF-8, or UTF-16 or -32 by its first bytes, gzipped or not. Line ends are kept as they are.
+def as_text(file: io.BufferedReader, encoding: str | None = None) -> TextIO:
+    """In `encoding`, or else UTF-8, -16 or -32 by its first bytes; gzipped or not. Line ends are kept.
 
-    Bytes that are not UTF-8 become lone surrogates, so that the reader can name their line.
+    Bytes that do not decode become lone surrogates, so that the reader can name their line.
     """
     stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    start = stream.peek(4)[:4]
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in start[:2]:
-        encoding = "utf-16-le" if start[0] else "utf-16-be"
-    return io.TextIOWrapper(cast(IO[bytes], stream), encoding, errors="surrogateescape", newline="")
+    encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
+    try:
+        return io.TextIOWrapper(cast(IO[bytes], stream), encoding, errors="surrogateescape", newline="")
+    except LookupError:
+        raise UsageError(
+            f"--encoding {encoding}: there is no such text encoding. Common ones are utf-8, utf-16, cp1252, "
+            "gb18030 and shift_jis."
+        ) from None
+
+
+def wrong_encoding(place: str, file: TextIO) -> UsageError:
+    return UsageError(
+        f"{place}: this is not {file.encoding.upper().removesuffix('-SIG')}. Save the file as UTF-8, or name "
+        "its encoding with --encoding. Excel's plain CSV is cp1252 in Western Europe and the Americas."
+    )
 
 
 def open_text(path: Path) -> TextIO:

@@ -80,7 +80,7 @@ class _Cursor:
             except ValueError:
                 raise UsageError(f"{self.place}: a number is too long. Put it in quotes.") from None
         row, source = Row(self.place, value), self.text[self.at : end]
-        refuse_undecoded(source, row.place)
+        refuse_undecoded(source, row.place, self._file)
         if (
             not isinstance(value, str)
             and source.count("[") + source.count("{") > MAX_DEPTH
@@ -96,6 +96,7 @@ class _Cursor:
         if (next_row := line.find(LINE_START, 1)) > 0:  # `cat` put the next file right behind it
             line = line[:next_row]
         if not (line.startswith(LINE_START) or (self._in_log and LINE_START.startswith(line))):
+            refuse_undecoded(line, self.place, self._file)
             raise UsageError(f"{self.place}: not valid JSON: {self._describe(error)}") from None
         logger.warning("%s: leaving out a log line that was cut short or damaged.", self.place)
         self.move_to(self.at + len(line))

@@ -1,9 +1,9 @@
 """One record of an input file."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
-from rl_rewards.data.encoding import NOT_UTF8, UNDECODED
+from rl_rewards.data.encoding import UNDECODED, wrong_encoding
 from rl_rewards.errors import UsageError
 
 MAX_ROW_CHARACTERS = 64_000_000
@@ -19,6 +19,6 @@ class Row:
         return UsageError(f"{self.place}: {problem}")
 
 
-def refuse_undecoded(text: str, place: str) -> None:
+def refuse_undecoded(text: str, place: str, file: TextIO) -> None:
     if not text.isascii() and UNDECODED.search(text):
-        raise UsageError(f"{place}: {NOT_UTF8}")
+        raise wrong_encoding(place, file)

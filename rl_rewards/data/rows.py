@@ -5,6 +5,7 @@ import io
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from rl_rewards.data.encoding import STANDARD_INPUT, as_text, open_bytes
 from rl_rewards.data.json_rows import json_rows
@@ -15,19 +16,21 @@ from rl_rewards.errors import UsageError, excerpt, require
 _SPREADSHEET_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_rows(path: Path | str, expected: Collection[str]) -> Iterator[Row]:
+def read_rows(path: Path | str, expected: Collection[str], encoding: str | None = None) -> Iterator[Row]:
     """Rows whose `data` is a dict, from JSON Lines, a JSON array, CSV, TSV or Parquet; "-" is standard input.
 
     A table's header is found by the `expected` column names, in lower case.
     """
-    for row in read_values(path, expected):
+    for row in read_values(path, expected, encoding):
         if not isinstance(row.data, dict):
             hint = " For RRHF's lists, use --format rrhf." if isinstance(row.data, list) else ""
             raise row.error(f"expected an object with named columns, not {excerpt(row.data, 80)}.{hint}")
         yield row
 
 
-def read_values(path: Path | str, expected: Collection[str] = ()) -> Iterator[Row]:
+def read_values(
+    path: Path | str, expected: Collection[str] = (), encoding: str | None = None
+) -> Iterator[Row]:
     """As `read_rows`, but a JSON row may be any value."""
     path = Path(path)
     name = "standard input" if str(path) == STANDARD_INPUT else str(path)
@@ -36,14 +39,17 @@ def read_values(path: Path | str, expected: Collection[str] = ()) -> Iterator[Ro
         if mark in _SPREADSHEET_MARKS:
             raise UsageError(f"{name} is a workbook or an archive. Save it as CSV, JSON Lines or Parquet.")
         try:
-            yield from _parquet_rows(file, name) if mark == b"PAR1" else _text_rows(file, name, expected)
+            if mark == b"PAR1":
+                yield from _parquet_rows(file, name)
+            else:
+                yield from _text_rows(as_text(file, encoding), name, expected)
         except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
-            raise UsageError(f"{name} is damaged: {error}") from None
+            doubt = f", or is not in --encoding {encoding}" if encoding else ""
+            raise UsageError(f"{name} is damaged{doubt}: {error}") from None
 
 
-def _text_rows(file: io.BufferedReader, name: str, expected: Collection[str]) -> Iterator[Row]:
-    text = as_text(file)
-    head = text.read(1 << 16)
+def _text_rows(text: TextIO, name: str, expected: Collection[str]) -> Iterator[Row]:
+    head = text.read(1 << 16).removeprefix("\ufeff")
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if head.lstrip().startswith(("{", "[")) or suffix in (".json", ".jsonl", ".ndjson"):
         yield from json_rows(head, text, name)

@@ -13,11 +13,11 @@ from rl_rewards.data.samples import Item
 from rl_rewards.errors import excerpt
 
 
-def read_rrhf(path: Path, reward: Reward) -> Iterator[Item]:
+def read_rrhf(path: Path, reward: Reward, encoding: str | None = None) -> Iterator[Item]:
     """Each line as a row of RRHF's output, still without its scores."""
     need = Tree(reward).need("needs_reference")
     error = f"'{reward.__name__}' needs a reference, and RRHF's format has none. Use a reward model."
-    for row in read_values(path):
+    for row in read_values(path, encoding=encoding):
         match row.data:
             case [str(prompt), list(sampled), str(chosen), str(rejected)] if all(
                 isinstance(r, str) for r in sampled

@@ -47,11 +47,11 @@ class Item:
 
 
 def read_samples(
-    path: Path, reward: Reward, columns: Columns, need_completions: bool = True
+    path: Path, reward: Reward, columns: Columns, need_completions: bool = True, encoding: str | None = None
 ) -> Iterator[Item]:
     """Each row of a data file or a reward log, with the samples it holds for this reward."""
     reader = _SampleReader(reward, columns, need_completions)
-    rows = read_rows(path, reader.headings)
+    rows = read_rows(path, reader.headings, encoding)
     first: list[Row] = []
     fault = None
     try:

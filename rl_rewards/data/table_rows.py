@@ -22,7 +22,7 @@ def table_rows(head: str, file: TextIO, name: str, expected: Collection[str]) ->
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     first_lines = list(io.StringIO(head + file.readline(), newline=""))
     skipped, delimiter = _find_header(first_lines[:_MOST_TITLE_LINES], expected)
-    records = _records(itertools.chain(first_lines[skipped:], file), delimiter, name, skipped)
+    records = _records(first_lines[skipped:], file, delimiter, name, skipped)
     place, cells = next(records, (name, []))
     header = [cell.strip() for cell in cells]
     for column in header:
@@ -57,10 +57,10 @@ def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]
 
 
 def _records(
-    lines: Iterator[str], delimiter: str, name: str, skipped: int
+    first_lines: list[str], file: TextIO, delimiter: str, name: str, skipped: int
 ) -> Iterator[tuple[str, list[str]]]:
     """The rows that are not blank, each with the place where it starts."""
-    lines = (line.replace("\r\n", "\n").lstrip("\ufeff") for line in lines)
+    lines = (line.replace("\r\n", "\n").lstrip("\ufeff") for line in itertools.chain(first_lines, file))
     reader = csv.reader(lines, delimiter=delimiter, strict=True)
     while True:
         place = f"{name}, line {skipped + reader.line_num + 1}"
@@ -73,6 +73,6 @@ def _records(
                 f'{place}: {error}. A cell that starts with " ends with one, and doubles any inside it.'
             ) from None
         text = "".join(cells)
-        refuse_undecoded(text, place)
+        refuse_undecoded(text, place, file)
         if text.strip():
             yield place, cells

@@ -14,6 +14,7 @@ class Options:
     port: int = 5000
     references: Path | None = None
     reference_column: str | None = None
+    encoding: str | None = None
     tokenizer: str | None = None
     skipped: float | None = None
     scores_from: str | None = None

@@ -44,7 +44,9 @@ class Service:
         self.ready = asyncio.Event()
         self.metrics = Metrics(lambda: self._scorer.unfinished)
         self._numbers = Numbers(tree, options.skipped, options.scores_from)
-        self._reader = RolloutReader(reward, options.references, options.tokenizer, options.reference_column)
+        self._reader = RolloutReader(
+            reward, options.references, options.tokenizer, options.reference_column, options.encoding
+        )
         self._scorer = Scorer(reward, None, options.max_batch, self.metrics.batch_size.observe)
         self._retries = Retries(self._scorer, options.max_queue)
         self._max_queue = options.max_queue

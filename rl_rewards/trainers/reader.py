@@ -27,10 +27,13 @@ class RolloutReader:
         references: Source | None = None,
         tokenizer: Any = None,
         column: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         self._transcripts = Transcripts(tokenizer)
         self._references = (
-            None if references is None else References(references, reward, self._transcripts, column)
+            None
+            if references is None
+            else References(references, reward, self._transcripts, column, encoding)
         )
         tree = Tree(reward)
         self._needs_reference, self._route_columns = tree.need("needs_reference"), tree.required_columns

@@ -31,14 +31,19 @@ class Entry(NamedTuple):
 
 class References:
     def __init__(
-        self, source: Source, reward: Reward, transcripts: Transcripts, reference: str | None
+        self,
+        source: Source,
+        reward: Reward,
+        transcripts: Transcripts,
+        reference: str | None,
+        encoding: str | None,
     ) -> None:
         self._entries: dict[str, Entry] = {}
         self._aliases: dict[str, str | None] = {}  # None where two questions share one
         tree = Tree(reward)
         self._needs_reference = tree.need("needs_reference")
         self._deciding = [*tree.columns, *tree.reference_columns]
-        for place, sample in _read(source, reward, reference):
+        for place, sample in _read(source, reward, reference, encoding):
             prompt = (
                 transcripts.read_prompt(sample.prompt) if isinstance(sample.prompt, str) else sample.prompt
             )
@@ -99,10 +104,12 @@ def _conflict(what: str, asked: str, first: Entry, second: Entry) -> UsageError:
     )
 
 
-def _read(source: Source, reward: Reward, reference: str | None) -> Iterator[tuple[str, Sample]]:
+def _read(
+    source: Source, reward: Reward, reference: str | None, encoding: str | None
+) -> Iterator[tuple[str, Sample]]:
     """Each row as a sample with no completion, and its place. `reference` is a file's column of them."""
     if isinstance(source, str | os.PathLike):
-        yield from _read_file(Path(source).expanduser(), reward, reference)
+        yield from _read_file(Path(source).expanduser(), reward, reference, encoding)
     elif isinstance(source, Mapping):
         for number, (asked, reference) in enumerate(source.items(), 1):
             yield f"references, entry {number}", Sample(asked, "", reference)
@@ -113,13 +120,15 @@ def _read(source: Source, reward: Reward, reference: str | None) -> Iterator[tup
             yield place, reader.sample(columns.pop(_question_column(row, place)), "", columns)
 
 
-def _read_file(path: Path, reward: Reward, reference: str | None) -> Iterator[tuple[str, Sample]]:
-    with closing(read_rows(path, QUESTION_COLUMNS)) as rows:  # type: ignore[type-var]
+def _read_file(
+    path: Path, reward: Reward, reference: str | None, encoding: str | None
+) -> Iterator[tuple[str, Sample]]:
+    with closing(read_rows(path, QUESTION_COLUMNS, encoding)) as rows:  # type: ignore[type-var]
         first = next(rows, None)
     if first is not None:
         asked = _question_column(first.data, first.place).strip()
         columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=reference)
-        for item in read_samples(path, reward, columns, need_completions=False):
+        for item in read_samples(path, reward, columns, need_completions=False, encoding=encoding):
             yield from ((item.row.place, sample) for sample in item.samples[:1])
 
 

@@ -38,9 +38,9 @@ def parquet(rows):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(data, name="data", reward=None, **columns):
+    def read(data, name="data", reward=None, encoding=None, **columns):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        items = read_samples(tmp_path / name, reward or Verifier(), Columns(**columns))
+        items = read_samples(tmp_path / name, reward or Verifier(), Columns(**columns), encoding=encoding)
         return [sample for item in items for sample in item.samples]
 
     return read
@@ -60,6 +60,8 @@ SAVED = {
     "semicolons": table(";"),
     "excel": "\ufeffsep=;\r\n" + table(";").replace("\n", "\r\n") + ";;\r\n",
     "utf-16": table("\t").encode("utf-16"),
+    "utf-16 with no mark": table().encode("utf-16-be"),
+    "utf-32": JSONL.encode("utf-32"),
     "title": "Results, by model,\n,,\n" + table(),
     "padded headings": table().replace("prompt,completion", " Prompt , COMPLETION", 1),
     "parquet": parquet(ROWS),
@@ -69,6 +71,29 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_every_form_reads_like_a_clean_file(read, form):
     assert read(SAVED[form]) == SAMPLES
+
+
+@pytest.mark.parametrize("text", [JSONL, table()], ids=["jsonl", "csv"])
+@pytest.mark.parametrize(
+    ("saved", "named"), [("cp1252", "cp1252"), ("gb18030", "GB18030"), ("utf-8-sig", "utf8")]
+)
+def test_a_named_encoding_is_used(read, text, saved, named):
+    assert read(text.encode(saved), encoding=named) == SAMPLES
+    assert read(gzip.compress(text.encode(saved)), encoding=named) == SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [
+        ("ansi-1252", "--encoding ansi-1252: there is no such text encoding"),
+        ("base64", "no such text encoding"),
+        ("ascii", "line 2: this is not ASCII"),
+        ("utf-16", "not in --encoding utf-16"),
+    ],
+)
+def test_a_wrong_encoding_is_named(read, encoding, message):
+    with pytest.raises(RewardError, match=message):
+        read(table(), encoding=encoding)
 
 
 def test_options_map_other_and_nested_columns(read):
@@ -135,7 +160,8 @@ def test_a_log_reads_back_as_its_samples_around_lines_cut_short(read, tmp_path):
         ('{"a": ' * 100_000, "nested more than 100"),
         ('{"a": ' + "9" * 5000 + "}", "too long"),
         (JSONL.encode("cp1252"), "line 1: this is not UTF-8"),
-        (table().encode("cp1252"), "line 2: this is not UTF-8"),
+        (table().encode("cp1252"), "line 2: this is not UTF-8.*--encoding"),
+        ('{"prompt": "表"}'.encode("shift_jis"), "line 1: this is not UTF-8.*--encoding"),
         (table() + "a,b,c,d\n", "line 5: 4 cells under 3 headings"),
         (table() + 'a,"b,c\n', "line 5: unexpected end of data"),
         ("prompt,completion,completion\na,b,c", "two columns are named 'completion'"),
