@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import json
-import os
 import urllib.request
 import weakref
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from yarl import URL
 from rl_rewards.errors import excerpt
 from rl_rewards.http import faults
 from rl_rewards.http.urls import redact, secrets_in
+from rl_rewards.runtime.process import PerProcess
 
 CONNECT_SECONDS = 20
 KEEPALIVE_SECONDS = 4  # uvicorn, which vLLM and SGLang run on, drops an idle connection after 5
@@ -24,7 +24,9 @@ ERROR_BYTES = 16_384
 class _Pool(NamedTuple):
     session: aiohttp.ClientSession
     slots: asyncio.Semaphore
-    process: int
+
+
+_Pools = PerProcess[dict[asyncio.AbstractEventLoop, _Pool]]
 
 
 class Transport:
@@ -36,7 +38,7 @@ class Transport:
         self._headers = self._plain_headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
         self._proxies = {url.host: proxy for url in urls if (proxy := _proxy(url))}
         self._secrets = [api_key, *(s for url in (*urls, *self._proxies.values()) for s in secrets_in(url))]
-        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+        self._pools: _Pools = PerProcess(dict)
         self._finalizer = weakref.finalize(self, _close, self._pools)
 
     def close(self) -> None:
@@ -90,15 +92,15 @@ class Transport:
     def _pool(self) -> _Pool:
         if not self._finalizer.alive:
             raise faults.Denied("the reward was closed during the call")
-        loop = asyncio.get_running_loop()
-        if loop not in self._pools:
+        loop, pools = asyncio.get_running_loop(), self._pools.value
+        if loop not in pools:
             session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
                 timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=CONNECT_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
-            self._pools[loop] = _Pool(session, asyncio.Semaphore(self._max_in_flight), os.getpid())
-        return self._pools[loop]
+            pools[loop] = _Pool(session, asyncio.Semaphore(self._max_in_flight))
+        return pools[loop]
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int) -> bytearray:
@@ -117,15 +119,10 @@ def _proxy(url: URL) -> URL | None:
     return URL(proxy if "://" in proxy else f"http://{proxy}")
 
 
-def _close(pools: dict[asyncio.AbstractEventLoop, _Pool]) -> None:
-    closing = []
-    for loop, pool in list(pools.items()):
-        if pool.process == os.getpid():
-            closing.append(asyncio.run_coroutine_threadsafe(pool.session.close(), loop))
-        else:
-            _inherited.append(pool)
+def _close(pools: _Pools) -> None:
+    closing = [
+        asyncio.run_coroutine_threadsafe(pool.session.close(), loop)
+        for loop, pool in list(pools.value.items())
+    ]
     if asyncio._get_running_loop() is None:  # a loop must not wait for itself
         concurrent.futures.wait(closing, timeout=2)
-
-
-_inherited: list[_Pool] = []  # kept alive in a forked child: closing them would hang up on the parent

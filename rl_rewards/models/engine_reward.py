@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import threading
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -17,11 +16,12 @@ from rl_rewards.models.engines import ENGINES
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.host import Host
 from rl_rewards.models.network import Network
+from rl_rewards.runtime.process import ProcessLock
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 # Importing transformers and building a model both change process-wide state, so loads take turns.
-LOADING = threading.RLock()
+LOADING = ProcessLock()
 
 
 def one_of(table: Mapping[str, Any]) -> AfterValidator:

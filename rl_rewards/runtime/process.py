@@ -1,6 +1,7 @@
 """What belongs to one process. A forked child has its parent's locks and sockets, but none of its threads."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -22,6 +23,19 @@ class PerProcess(Generic[T]):
     def _renew(self) -> None:
         _inherited.append((self.value, self._disown(self.value)))
         self.value = self._make()
+
+
+class ProcessLock(PerProcess[threading.RLock]):
+    """A re-entrant lock that is free in a forked child, whichever of the parent's threads held it."""
+
+    def __init__(self) -> None:
+        super().__init__(threading.RLock)
+
+    def __enter__(self) -> None:
+        self.value.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self.value.release()
 
 
 def finalize(owner: Any, close: Callable[..., Any], *resources: Any) -> "weakref.finalize[Any, Any]":

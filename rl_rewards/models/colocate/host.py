@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import threading
 import time
 from collections.abc import AsyncIterator
@@ -10,13 +9,14 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from rl_rewards.models.host import Host, Method
+from rl_rewards.runtime.process import PerProcess
 from rl_rewards.runtime.ranks import wait_for_turn
 
 logger = logging.getLogger(__package__)
 
 # Held by the one colocated engine of this process that is loading or awake. The tree orders the rewards
 # of one call; this orders calls from different threads.
-_gpu = threading.Lock()
+_gpu = PerProcess(threading.Lock)
 
 
 class ColocatedHost(Host):
@@ -25,13 +25,13 @@ class ColocatedHost(Host):
     _seconds: dict[str, float] | None = None  # while the engine is awake, what it has spent on what
 
     def load(self) -> None:
-        with _gpu:
+        with _gpu.value:
             super().load()
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
         await wait_for_turn()
-        while not _gpu.acquire(blocking=False):  # a blocked thread could not be cancelled
+        while not _gpu.value.acquire(blocking=False):  # a blocked thread could not be cancelled
             await asyncio.sleep(0.005)
         try:
             yield
@@ -48,7 +48,7 @@ class ColocatedHost(Host):
         try:
             await self.worker.run(self._sleep)  # the thread's jobs run in order, so this drains them
         finally:
-            _gpu.release()
+            _gpu.value.release()
 
     def _call(self, method: Method, *arguments: Any) -> list[Any]:
         if self._seconds is None and self.engine:
@@ -73,12 +73,3 @@ class ColocatedHost(Host):
         finally:
             if self._seconds:
                 self._seconds[stage] += time.perf_counter() - started
-
-
-def _forget_turn() -> None:
-    global _gpu
-    _gpu = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_turn)

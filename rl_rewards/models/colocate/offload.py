@@ -1,11 +1,11 @@
 """A torch module that keeps its weights in pinned host memory and visits the GPU."""
 
-import weakref
 from itertools import accumulate
 
 import torch
 
 from rl_rewards.models.colocate.gpu import GIB, Gpu, gibibytes, release_cache
+from rl_rewards.runtime.process import finalize
 
 _ALIGNMENT = 256  # bytes; the fastest matrix kernels want it
 _WORKSPACE = GIB // 2  # the engine shrinks its batches to fit
@@ -31,7 +31,7 @@ class Offload:
         if device.type == "cuda":
             with torch.cuda.device(device):
                 torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), size, 0))
-            weakref.finalize(self, _unpin, self._host, device).atexit = False
+            finalize(self, _unpin, self._host, device).atexit = False
 
     def wake(self) -> None:
         self._check_room()

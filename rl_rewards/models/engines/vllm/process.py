@@ -13,7 +13,6 @@ import socket
 import subprocess
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_rewards.errors import RewardError
+from rl_rewards.runtime.process import finalize
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class EngineProcess:
         self._output: deque[str] = deque(maxlen=300)
         self._reader = threading.Thread(target=_relay, args=(self._process.stdout, self._output), daemon=True)
         self._reader.start()
-        self._end = weakref.finalize(self, _end, self._process, ours, os.getpid())
+        self._end = finalize(self, _end, self._process, ours)
         self._end.atexit = False  # at exit the reward is closed, and an earlier kill would look like a crash
 
     def call(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
@@ -90,7 +90,7 @@ class EngineProcess:
     def kill(self) -> None:
         """End it and its workers. From another thread, this interrupts `call`."""
         if pending := self._end.detach():  # calling a finalizer does nothing once Python is exiting
-            _end(*pending[2])
+            pending[1]()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(30)  # its GPU memory is free only once it is gone
 
@@ -133,9 +133,7 @@ def _relay(pipe: Any, recent: deque[str]) -> None:
             logger.debug("%s", recent[-1])
 
 
-def _end(process: "subprocess.Popen[str]", connection: socket.socket, owner: int) -> None:
-    if os.getpid() != owner:  # a forked child must not end what its parent uses
-        return
+def _end(process: "subprocess.Popen[str]", connection: socket.socket) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     connection.close()

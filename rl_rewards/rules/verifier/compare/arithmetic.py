@@ -3,7 +3,6 @@
 import hashlib
 import math
 import operator
-import os
 import threading
 from collections.abc import Callable, Iterable
 from fractions import Fraction
@@ -14,6 +13,7 @@ import mpmath
 
 from rl_rewards.rules.verifier.limits import MAX_EXACT_BITS, MAX_STEPS
 from rl_rewards.rules.verifier.parse.tree import Node
+from rl_rewards.runtime.process import PerProcess
 
 Value = Any  # a Fraction, or one of mpmath's real or complex numbers
 
@@ -21,7 +21,7 @@ _PRECISION = 384  # bits
 _NOISE = 300  # what lies this many bits below a value is rounding error
 _MAX_ARGUMENT_BITS = 48  # of an exponent, or of what a sine is taken of
 _mp = mpmath.MPContext()  # our own, so that no other library's precision reaches it
-_lock = threading.Lock()  # mpmath changes a context's precision while it works
+_lock = PerProcess(threading.Lock)  # mpmath changes a context's precision while it works
 
 # Where variables are tried: each point draws them all from one range. The last three are whole numbers.
 _RANGES = ((1, 4), (0, 1), (-12, -1), (4, 12), (0, 1), (-1, 0), (-5, 5), (-5, 5), (200, 900), (-900, -200))
@@ -53,12 +53,12 @@ class Calculator:
         self._left_the_reals = False
 
     def __enter__(self) -> "Calculator":
-        _lock.acquire()
+        _lock.value.acquire()
         _mp.prec = _PRECISION
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _lock.release()
+        _lock.value.release()
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -269,12 +269,3 @@ def _is_count(value: Value) -> bool:
 
 def _bits(value: Fraction) -> int:
     return max(value.numerator.bit_length(), value.denominator.bit_length())
-
-
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lock)  # the thread that held it is not in the child
