@@ -13,8 +13,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from rl_rewards.compose.log import LOG_VERSION
 from rl_rewards.core.score import Score
+from rl_rewards.data.log import LOG_VERSION
 from rl_rewards.plain import json_line
 
 RANKS, GROUP, GROUPS_A_STEP = 4, 8, 64

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rl_rewards.cli import common
+from rl_rewards.data.log_files import find_logs
 from rl_rewards.diagnostics.pages.text import plural
 
 
@@ -21,7 +22,6 @@ def report(
 ) -> None:
     """Show what a run has been rewarding, as one HTML page."""
     from rl_rewards.diagnostics.pages.html import prepare_page
-    from rl_rewards.diagnostics.report.logs import find_logs
     from rl_rewards.diagnostics.report.page import read_report
 
     files = find_logs(logs)

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import sys
+import zlib
 from pathlib import Path
 from typing import IO, TextIO, cast
 
@@ -12,6 +13,7 @@ from rl_rewards.errors import UsageError
 
 STANDARD_INPUT = "-"
 UNDECODED = re.compile("[\udc80-\udcff]")
+DAMAGE = (gzip.BadGzipFile, zlib.error, UnicodeError)  # what reading a broken file raises
 
 
 def open_bytes(path: Path) -> io.BufferedReader:

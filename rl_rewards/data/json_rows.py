@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from rl_rewards.compose.log import LINE_START
+from rl_rewards.data.log import LINE_START
 from rl_rewards.data.row import MAX_ROW_CHARACTERS, Row, refuse_undecoded
 from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.plain import MAX_DEPTH
 
 logger = logging.getLogger(__name__)
-
-MAX_DEPTH = 100
 
 _CHUNK = 1 << 16
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with `cat` keep their byte-order marks

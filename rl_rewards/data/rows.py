@@ -1,13 +1,11 @@
 """The rows of a file, in whichever format it turns out to be."""
 
-import gzip
 import io
-import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from rl_rewards.data.encoding import STANDARD_INPUT, as_text, open_bytes
+from rl_rewards.data.encoding import DAMAGE, STANDARD_INPUT, as_text, open_bytes
 from rl_rewards.data.json_rows import json_rows
 from rl_rewards.data.row import Row
 from rl_rewards.data.table_rows import table_rows
@@ -43,7 +41,7 @@ def read_values(
                 yield from _parquet_rows(file, name)
             else:
                 yield from _text_rows(as_text(file, encoding), name, expected)
-        except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
+        except (EOFError, *DAMAGE) as error:
             doubt = f", or is not in --encoding {encoding}" if encoding else ""
             raise UsageError(f"{name} is damaged{doubt}: {error}") from None
 

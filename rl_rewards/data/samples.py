@@ -6,15 +6,15 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rl_rewards.compose.log import check_log_version
 from rl_rewards.core.columns import ABSENT, REFERENCE_COLUMNS, column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, is_chat
 from rl_rewards.core.tree import Tree
+from rl_rewards.data.log import is_logged, read_columns, read_prefill
 from rl_rewards.data.row import Row
 from rl_rewards.data.rows import read_rows
 from rl_rewards.errors import UsageError, excerpt, suggest
@@ -93,10 +93,16 @@ class _SampleReader:
             self._defaults |= dict.fromkeys(usual)
 
     def item(self, row: Row) -> Item:
-        logged = "log_version" in row.data
-        data = self._standard_names(_logged_columns(row.data) if logged else row.data)
+        if not is_logged(row.data):
+            return self._item(row, row.data, self._chosen)
         # A log has already settled which column was the reference.
-        chosen = "reference" if logged else self._chosen
+        item = self._item(row, read_columns(row.data), "reference")
+        if (prefill := read_prefill(row.data)) is None:
+            return item
+        return replace(item, samples=[replace(sample, prefill=prefill) for sample in item.samples])
+
+    def _item(self, row: Row, columns: dict[str, Any], chosen: str | None) -> Item:
+        data = self._standard_names(columns)
         if row.delimiter:
             self._read_cells(data, row.delimiter)
         if "prompt" not in data:
@@ -158,14 +164,6 @@ class _SampleReader:
                 data["completion"] = chat
         if "completions" in data:
             data["completions"] = spelt_list(data["completions"] or None)
-
-
-def _logged_columns(record: dict[str, Any]) -> dict[str, Any]:
-    check_log_version(record)
-    info = record.get("info") or {}
-    if not isinstance(info, dict):
-        raise UsageError(f"a log's 'info' is an object, not {excerpt(info, 80)}")
-    return info | {key: record.get(key) for key in ("prompt", "completion", "reference", "group")}
 
 
 def _look_up(data: Mapping[str, Any], name: str, role: str) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from rl_rewards.core.score import Score
+from rl_rewards.data.log import is_logged, score_fields
 from rl_rewards.data.samples import Item
 from rl_rewards.errors import UsageError
 from rl_rewards.plain import json_line
@@ -59,7 +60,9 @@ class ScoreFile:
     def _columns(self, item: Item) -> dict[str, Any]:
         """The input's columns. One that a result would overwrite gets the prefix `input_`."""
         data: dict[str, Any] = item.row.data
-        results = _PLURALS.values() if item.many else _PLURALS.keys()
+        results = [*(_PLURALS.values() if item.many else _PLURALS)]
+        if is_logged(data):  # the output is a log too, and the old raw score must not pass for the new
+            results.append("raw_score")
         if data.keys().isdisjoint(results):
             return data
         prefix = "input_"
@@ -68,10 +71,10 @@ class ScoreFile:
         return {prefix + key if key in results else key: value for key, value in data.items()}
 
     def _results(self, item: Item, scores: Sequence[Score]) -> dict[str, Any]:
+        if not item.many:
+            return score_fields(scores[0]) if is_logged(item.row.data) else scores[0].to_dict()
         results = [score.to_dict() for score in scores]
-        return (
-            {many: [r[one] for r in results] for one, many in _PLURALS.items()} if item.many else results[0]
-        )
+        return {many: [r[one] for r in results] for one, many in _PLURALS.items()}
 
     def _scores(self, item: Item, written: dict[str, Any]) -> list[Score]:
         if not item.many:

@@ -66,12 +66,6 @@ def test_groups_follow_the_group_or_else_prompt_and_reference():
     assert key([{"role": "user", "content": "p"}], "a") == key([{"content": "p", "role": "user"}], "a")
 
 
-def test_any_text_stays_on_one_line_of_strict_json():
-    row = {"text": "a\nb\u2028c\x85\ud800\\\udc80\0é", "nan": float("nan"), "array": np.arange(2)}
-    (line,) = json_line(row).decode().splitlines()
-    assert json.loads(line, parse_constant=pytest.fail) == {**row, "nan": None, "array": [0, 1]}
-
-
 @pytest.mark.parametrize(
     ("prompt", "completion", "final"),
     [

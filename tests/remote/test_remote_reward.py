@@ -154,6 +154,14 @@ def test_native_sends_whole_samples_and_returns_whole_scores(serve):
     }
 
 
+def test_native_sends_a_prefill_that_is_set_and_a_data_url_whole(serve):
+    server = serve(lambda seen: {"scores": [Score(1).to_dict() for _ in seen.body["samples"]]})
+    info = {"image": "data:image/png;base64," + "A" * 5000}
+    score(server, [Sample("q", "a", info=info, prefill="")], protocol="native")
+    (sent,) = server.seen[-1].body["samples"]
+    assert (sent["prefill"], sent["info"]) == ("", info)
+
+
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/get_reward"])
 def test_native_finds_its_route_from_any_url_of_our_server(serve, path):
     server = serve(lambda seen: {"scores": [Score(1).to_dict() for _ in seen.body["samples"]]})

@@ -1,22 +1,17 @@
-"""Finding a run's log files and reading them a line at a time."""
+"""A run's records, read a line at a time, with the steps that a restart repeated."""
 
 import json
-import re
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from gzip import BadGzipFile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_rewards.compose.log import LINE_START, check_log_version
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.data.encoding import open_text
+from rl_rewards.data.encoding import DAMAGE, open_text
+from rl_rewards.data.log import is_logged, read_sample, read_score, starts_like_a_line
 from rl_rewards.errors import UsageError
 
-_PROCESS = r"(\.rank\d+)?(\.\d+|\..+-\d+)?"  # what Log adds to a file's name
-_DAMAGE = (BadGzipFile, zlib.error, UnicodeError)
 _REMEMBERED_STEPS = 100_000  # a restart goes back less far than this
 
 
@@ -28,20 +23,6 @@ class Record(NamedTuple):
     repeat: int  # how often this process had already been at this step: above 0 after a restart
     sample: Sample
     score: Score
-
-
-def find_logs(paths: Iterable[Path]) -> list[Path]:
-    """Each path with the files that other processes wrote beside it. A folder gives the logs in it."""
-    found: dict[Path, Path] = {}
-    for path in paths:
-        files = [path] if path.exists() and not path.is_dir() else []
-        others = path.glob("*.jsonl*") if path.is_dir() else _written_beside(path)
-        files += sorted(file for file in others if file.is_file() and _is_log(file))
-        if not files:
-            raise UsageError(f"there is no log {'in' if path.is_dir() else 'file'} {path}")
-        for file in files:
-            found.setdefault(file.resolve(), file)
-    return list(found.values())
 
 
 class LogReader:
@@ -74,16 +55,16 @@ class LogReader:
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
-                if not seen_a_row and not _starts_like_a_row(line):
+                if not seen_a_row and not starts_like_a_line(line):
                     raise _not_a_log(path) from None
                 self.cut_lines += bool(line.strip())
                 continue
-            if not isinstance(row, dict) or "log_version" not in row:
-                raise _not_a_log(f"{path}, line {line_number},")
             try:
-                check_log_version(row)
+                logged = isinstance(row, dict) and is_logged(row)
             except UsageError as error:
                 raise UsageError(f"{path}: {error}") from None
+            if not logged:
+                raise _not_a_log(f"{path}, line {line_number},")
             seen_a_row = True
             yield line_number, row
 
@@ -93,38 +74,20 @@ class LogReader:
                 yield from file
         except EOFError:  # compressed while it was still being written
             self.cut_lines += 1
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise UsageError(f"{path} is damaged: {error}") from None
 
 
 def _record(row: dict[str, Any], step: int | None, repeat: int) -> Record:
-    sample = Sample(row["prompt"], row["completion"], row.get("reference"), row.get("group"))
     rank = int(row.get("rank") or 0)
-    return Record(str(row["reward"]), float(row["time"]), rank, step, repeat, sample, Score.from_dict(row))
+    return Record(
+        str(row["reward"]), float(row["time"]), rank, step, repeat, read_sample(row), read_score(row)
+    )
 
 
 def _step(value: Any) -> int | None:
     """A data set's own column can be called `step` too, and hold anything."""
     return int(value) if isinstance(value, int | float) and abs(value) < 2**53 else None
-
-
-def _starts_like_a_row(line: str) -> bool:
-    # After a power cut, a file system can leave NULs in place of what was not yet on disk.
-    return LINE_START.startswith(line.strip("\0 \t\r\n")[: len(LINE_START)])
-
-
-def _written_beside(path: Path) -> Iterator[Path]:
-    stem = Path(path.name.removesuffix(".gz")).stem
-    name = re.compile(re.escape(stem) + _PROCESS + re.escape(path.name.removeprefix(stem)))
-    return (file for file in path.parent.glob("*") if name.fullmatch(file.name))
-
-
-def _is_log(path: Path) -> bool:
-    try:
-        with open_text(path) as file:
-            return _starts_like_a_row(file.readline(len(LINE_START)))
-    except (EOFError, *_DAMAGE):
-        return True  # for the reader to say what is wrong with it
 
 
 def _not_a_log(place: object) -> UsageError:

@@ -9,6 +9,7 @@ from typing import Any
 from rl_rewards.core.groups import group_key, is_flat
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.core.text import full_text
+from rl_rewards.data.log import raw_parts
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.failures import Failures, failure_in
 from rl_rewards.diagnostics.report.logs import Record
@@ -38,8 +39,10 @@ class Tally:
 
     def add(self, record: Record) -> None:
         sample, score, step, time = record.sample, record.score, record.step, record.time
-        if "raw" in score.parts and score.parts.keys() <= {"raw", "failure"}:
-            self.normalized, score = True, _before_normalize(score)
+        # A normalised score averages 0 at every step, so it says nothing of how the run is going.
+        value, parts = score.raw_value, raw_parts(score)
+        if value != score.value or parts is not score.parts:
+            self.normalized, score = True, replace(score, value=value, parts=parts)
         group, text, outcome = group_key(sample), full_text(sample.completion), str(score.status)
         if (failure := failure_in(score)) is not None:
             self.failures.add(failure, sample, score, step)
@@ -110,9 +113,3 @@ class Extremes:
             for (value, *_), record, score in ranked
             if value >= mean or is_flat([value, mean])
         ]
-
-
-def _before_normalize(score: Score) -> Score:
-    """A normalised score averages 0 at every step, so it says nothing of how the run is going."""
-    raw = score.parts["raw"]
-    return raw if "failure" not in score.parts else replace(score, parts={**raw.parts, "raw": raw})

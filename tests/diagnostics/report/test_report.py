@@ -6,13 +6,16 @@ import statistics
 import tracemalloc
 
 import pytest
+from PIL import Image
 
-from rl_rewards import Log, Normalize, Sample, Sum, Tolerate
+from rl_rewards import Log, Normalize, Sample, Score, Sum, Tolerate, as_reward
+from rl_rewards.data.log_files import find_logs
 from rl_rewards.diagnostics.report import tally
-from rl_rewards.diagnostics.report.logs import find_logs
 from rl_rewards.diagnostics.report.page import read_report
 from rl_rewards.diagnostics.report.summary import MOST_POINTS
 from rl_rewards.errors import UsageError
+from tests.support.commands import COMMAND
+from tests.support.commands import run as run_process
 from tests.support.pages import command, write_rows
 from tests.support.rewards import characters, number, samples
 
@@ -74,6 +77,49 @@ def test_the_reward_is_shown_before_normalize(tmp_path):
     run = summary(write_steps(tmp_path / "run.jsonl", reward, [(0, ["1", "3"]), (1, ["5", "7", "x"])]))
     assert means(run.reward) == means(run.parts["value"]) == [2, 6]
     assert run.outcomes["masked"] == 1 and "before Normalize" in run.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("reward", "shown", "parts"),
+    [
+        (Sum({"raw": number}, weights={"raw": 10}), [20, 60], {"raw"}),
+        (Sum({"n": Normalize(number)}), [2, 6], {"n", "n/raw"}),
+        (Sum({"raw": Normalize(number)}, weights={"raw": 10}), [20, 60], {"raw", "raw/raw"}),
+        (as_reward(lambda s: Score(5, parts={"raw": Score(1)})), [5, 5], {"raw"}),
+    ],
+    ids=["a part called raw", "under a sum", "both", "a user's part called raw"],
+)
+def test_the_raw_reward_does_not_go_by_the_names_of_parts(tmp_path, reward, shown, parts):
+    run = summary(write_steps(tmp_path / "run.jsonl", reward, [(0, "13"), (1, "57")]))
+    assert (means(run.reward), set(run.parts)) == (shown, parts)
+
+
+def test_a_log_with_no_raw_score_is_still_shown_before_normalize(tmp_path):
+    parts = {"raw": Score(7, reason="why").to_dict()}
+    rows = [row(-1, 0, reason="why", parts=parts), row(70, 1, reason="raw = 7 (why)", parts=parts)]
+    assert means(summary(write_rows(tmp_path / "run.jsonl", rows)).reward) == [7, 70]
+
+
+@pytest.mark.parametrize(
+    ("config", "shown"), [("format", 0), ("{type: normalize, reward: {type: verifier}}", 0.5)]
+)
+def test_a_log_scored_again_shows_its_new_raw_reward(tmp_path, config, shown):
+    with Log(Normalize(number), tmp_path / "run.jsonl") as log:
+        log.score([Sample("p", answer, "3", info={"step": 0}) for answer in "13"])
+    (tmp_path / "new.yaml").write_text(config if "{" in config else f"type: {config}")
+    run_process(*COMMAND, "score", "new.yaml", "run.jsonl", "-o", "again.jsonl", cwd=tmp_path, check=True)
+    assert means(summary(tmp_path / "again.jsonl").reward) == [shown]
+
+
+def test_one_prompt_with_two_pictures_is_two_groups(tmp_path):
+    batch = [
+        Sample("What is this?", score, info={"step": 0, "image": Image.new("RGB", (200, 200), colour)})
+        for colour, score in [("red", "1"), ("red", "1"), ("blue", "0"), ("blue", "0")]
+    ]
+    with Log(number, tmp_path / "run.jsonl") as log:
+        log.score(batch)
+    flat = summary(tmp_path / "run.jsonl").flat
+    assert (flat.count, flat.mean) == (2, 1)
 
 
 def test_a_group_is_joined_across_ranks_whose_files_are_found(tmp_path):
