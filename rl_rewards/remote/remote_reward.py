@@ -24,21 +24,21 @@ from rl_rewards.http.replicas import Preference, Replica
 from rl_rewards.http.settings import HttpSettings
 from rl_rewards.http.urls import parse_urls
 from rl_rewards.models.engine_reward import ModelName
-from rl_rewards.models.families.base import Reduction
+from rl_rewards.models.families.base import FamilyOptions, Reduction
 from rl_rewards.models.reward_model import FamilyName
 from rl_rewards.remote.protocols.base import Protocol
-from rl_rewards.remote.protocols.native import Native
-from rl_rewards.remote.protocols.openrlhf import OpenRLHF
-from rl_rewards.remote.protocols.sglang import SGLang
+from rl_rewards.remote.protocols.native import NativeProtocol
+from rl_rewards.remote.protocols.openrlhf import OpenRLHFProtocol
+from rl_rewards.remote.protocols.sglang import SGLangProtocol
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
-from rl_rewards.remote.protocols.vllm import Vllm
+from rl_rewards.remote.protocols.vllm import VllmProtocol
 from rl_rewards.runtime.loop import in_thread, together
 
 PROTOCOLS: dict[str, type[Protocol]] = {
-    "openrlhf": OpenRLHF,
-    "native": Native,
-    "vllm": Vllm,
-    "sglang": SGLang,
+    "openrlhf": OpenRLHFProtocol,
+    "native": NativeProtocol,
+    "vllm": VllmProtocol,
+    "sglang": SGLangProtocol,
 }
 
 TRIES_BEFORE_SPLITTING = 2
@@ -96,7 +96,9 @@ class RemoteReward(HttpSettings):
 
     @cached_property
     def _protocol(self) -> Protocol:
-        return PROTOCOLS[self.protocol](self)
+        given = {name: getattr(self, name) for name in TokenIdProtocol.model_settings}
+        given["model"] = self.model or ""
+        return PROTOCOLS[self.protocol](FamilyOptions(**given))
 
     @cached_property
     def _client(self) -> Client:
@@ -112,7 +114,7 @@ class RemoteReward(HttpSettings):
             client.transport.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        call = _Call(self._client, self._protocol)
+        call = _Exchange(self._client, self._protocol)
         await call.protocol.prepare(call.client, call.began)
         encoded = await in_thread(lambda: [call.encode(sample) for sample in samples])
         items = [item for item in encoded if isinstance(item, _Item)]
@@ -123,7 +125,7 @@ class RemoteReward(HttpSettings):
         return [next(scores) if isinstance(item, _Item) else item for item in encoded]
 
 
-class _Call:
+class _Exchange:
     """One `evaluate`. Its requests share a start, and so give up together in an outage."""
 
     def __init__(self, client: Client, protocol: Protocol) -> None:

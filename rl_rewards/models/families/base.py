@@ -41,6 +41,9 @@ class Family(ABC):
     trained_length: ClassVar[int | None] = None  # where the authors cut inputs shorter than the config says
     adds_bos: ClassVar[bool] = True  # whether the tokenizer's BOS goes before a template that has none
     own_options: ClassVar[Collection[str]] = ()  # which of label, normalize and reduce it takes
+    outputs_by_token: ClassVar[bool] = False  # whether a server gives the head's outputs at every token
+    scores_steps: ClassVar[bool] = False  # whether it is read at the end of each step, not once
+    head_outputs = 1
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         self.checkpoint, self.options, self.name = checkpoint, options, options.family

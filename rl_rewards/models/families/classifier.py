@@ -21,6 +21,7 @@ class SequenceClassifier(Family):
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         super().__init__(checkpoint, options)
+        self.head_outputs = self.config.num_labels
         self._labels = self._read_labels()
         self._label = self._choose_label(options.label)
         self._pair = PairLayout(self.tokenizer, self.max_length) if self._is_encoder else None

@@ -36,6 +36,7 @@ _SAME_SETTINGS = (
 
 class InternLM2(Family):
     adds_bos = False
+    outputs_by_token = True
 
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:

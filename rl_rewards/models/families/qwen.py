@@ -30,7 +30,7 @@ _REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
 class QwenRM(Family):
     adds_bos = False
     architecture: ClassVar[str] = "Qwen2ForRewardModel"
-    head_outputs: ClassVar[int] = 1
+    outputs_by_token = True
 
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:
@@ -49,6 +49,7 @@ class QwenRM(Family):
 class QwenPRM(QwenRM):
     architecture = "Qwen2ForProcessRewardModel"
     head_outputs = 2
+    scores_steps = True
     own_options = ("reduce",)
 
     def score(self, tokens: Tokens, outputs: Outputs) -> Score:

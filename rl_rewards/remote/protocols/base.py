@@ -2,16 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from yarl import URL
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.http.client import Client, Request
-
-if TYPE_CHECKING:
-    from rl_rewards.remote.remote_reward import RemoteReward
+from rl_rewards.models.families.base import FamilyOptions
 
 
 class Protocol(ABC):
@@ -20,8 +18,8 @@ class Protocol(ABC):
     model_settings: ClassVar[Sequence[str]] = ()  # which of `RewardModel`'s settings it takes
     whole_batch: bool | None = False  # whether the server's score for a sample depends on its batch mates
 
-    def __init__(self, reward: "RemoteReward") -> None:
-        self.reward = reward
+    def __init__(self, options: FamilyOptions) -> None:
+        self.options = options  # its `model` is empty if none was named
 
     @staticmethod
     @abstractmethod

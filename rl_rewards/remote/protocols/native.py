@@ -8,6 +8,7 @@ from yarl import URL
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.data.log import sample_fields
 from rl_rewards.http.client import Client, Request
 from rl_rewards.http.urls import without_route
 from rl_rewards.plain import json_line
@@ -17,7 +18,7 @@ ROUTE = "/v1/rewards"
 BYTES_A_SCORE = 1 << 16
 
 
-class Native(Protocol):
+class NativeProtocol(Protocol):
     whole_batch: bool | None = None
 
     @staticmethod
@@ -25,7 +26,7 @@ class Native(Protocol):
         return without_route(url, ROUTE, "/v1", "/get_reward")
 
     def encode(self, sample: Sample) -> Any:
-        return json.loads(json_line(vars(sample)))
+        return json.loads(json_line(sample_fields(sample)))
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
         def read(reply: Any) -> list[Score]:

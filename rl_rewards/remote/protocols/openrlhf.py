@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from yarl import URL
 
@@ -15,26 +15,24 @@ from rl_rewards.http.client import Request
 from rl_rewards.http.urls import with_route
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engine_reward import LOADING
+from rl_rewards.models.families.base import FamilyOptions
 from rl_rewards.models.tokenizer import load_tokenizer
 from rl_rewards.plain import json_line
 from rl_rewards.remote.protocols.base import Protocol, number, one_each
 
-if TYPE_CHECKING:
-    from rl_rewards.remote.remote_reward import RemoteReward
-
 BYTES_A_SCORE = 1 << 16  # some servers echo much in `extra_logs`
 
 
-class OpenRLHF(Protocol):
+class OpenRLHFProtocol(Protocol):
     model_settings = ("tokenizer",)
 
-    def __init__(self, reward: "RemoteReward") -> None:
-        super().__init__(reward)
+    def __init__(self, options: FamilyOptions) -> None:
+        super().__init__(options)
         self._tokenizer: Any = None
-        if reward.tokenizer:
+        if options.tokenizer:
             with LOADING:
                 require("transformers", "tokenizers")
-                self._tokenizer = load_tokenizer(Checkpoint(reward.tokenizer))
+                self._tokenizer = load_tokenizer(Checkpoint(options.tokenizer))
 
     @staticmethod
     def base_url(url: URL) -> URL:

@@ -15,7 +15,7 @@ from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
 BYTES_A_SCORE = 1 << 14
 
 
-class SGLang(TokenIdProtocol):
+class SGLangProtocol(TokenIdProtocol):
     @staticmethod
     def base_url(url: URL) -> URL:
         return without_route(url, "/v1/classify", "/classify", "/v1")
@@ -24,7 +24,7 @@ class SGLang(TokenIdProtocol):
         return Request("/get_model_info", None, lambda reply: str(reply["model_path"]))
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
-        if self.family.name == "qwen_prm":
+        if self.family.scores_steps:
             raise UsageError('SGLang gives one score a text, and none for each step. Use protocol="vllm"')
 
         def read(reply: Any) -> list[Score]:

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -16,9 +16,6 @@ from rl_rewards.models.network import Tokens
 from rl_rewards.remote.protocols.base import Protocol, number
 from rl_rewards.runtime.loop import in_thread
 
-if TYPE_CHECKING:
-    from rl_rewards.remote.remote_reward import RemoteReward
-
 
 class TokenIdProtocol(Protocol):
     """Text would get a second BOS, and no reward token, so it is tokenised here as `RewardModel` does it."""
@@ -26,9 +23,9 @@ class TokenIdProtocol(Protocol):
     model_settings = tuple(field.name for field in dataclasses.fields(FamilyOptions))
     family: Family
 
-    def __init__(self, reward: "RemoteReward") -> None:
-        super().__init__(reward)
-        if model := reward.model or reward.tokenizer:
+    def __init__(self, options: FamilyOptions) -> None:
+        super().__init__(options)
+        if model := options.model or options.tokenizer:
             self._load(model)
 
     @abstractmethod
@@ -53,17 +50,14 @@ class TokenIdProtocol(Protocol):
 
     def score(self, item: Any, rows: Sequence[Sequence[Any]]) -> Score:
         """`rows` are the head's outputs at the scored positions."""
-        widest = {"classifier": self.family.config.num_labels, "qwen_prm": 2}.get(self.family.name or "", 1)
         for row in rows:
-            if len(row) > widest:
+            if len(row) > self.family.head_outputs:
                 raise ValueError(f"it has {len(row)} outputs, so the server is not running the reward head")
             if failure := next((score for score in map(number, row) if score.status != "ok"), None):
                 return failure
         return self.family.score(Tokens(**item), rows)
 
     def _load(self, model: str) -> None:
-        options = {name: getattr(self.reward, name) for name in self.model_settings}
-        options["model"] = model
         with LOADING:
             if not hasattr(self, "family"):
-                self.family = load_family(FamilyOptions(**options))
+                self.family = load_family(dataclasses.replace(self.options, model=model))

@@ -11,11 +11,10 @@ from rl_rewards.http.urls import without_route
 from rl_rewards.remote.protocols.base import one_each
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
 
-POOLING_FAMILIES = ("internlm2", "qwen_rm", "qwen_prm")
 BYTES_A_TOKEN = 128
 
 
-class Vllm(TokenIdProtocol):
+class VllmProtocol(TokenIdProtocol):
     @staticmethod
     def base_url(url: URL) -> URL:
         return without_route(url, "/classify", "/pooling", "/v1")
@@ -28,7 +27,7 @@ class Vllm(TokenIdProtocol):
         return Request("/v1/models", None, read)
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
-        pooling = self.family.name in POOLING_FAMILIES
+        pooling = self.family.outputs_by_token
 
         def read(reply: Any) -> list[Score]:
             results = sorted(one_each(reply["data"], len(items)), key=lambda result: result["index"])
@@ -52,7 +51,7 @@ class Vllm(TokenIdProtocol):
 
     def _scored_rows(self, item: Any, rows: list[Any]) -> list[Any]:
         ids, positions = item["ids"], item["positions"]
-        if self.family.name == "qwen_prm" and len(rows) == ids.count(ids[positions[-1]]):
+        if self.family.scores_steps and len(rows) == ids.count(ids[positions[-1]]):
             return rows[-len(positions) :]  # one row for each step marker, any in the prompt included
         if len(rows) != len(ids):
             raise ValueError(f"it has {len(rows)} rows for {len(ids)} tokens")
