@@ -1,21 +1,87 @@
-"""Imports point one way: down the table in the architecture page."""
+"""The source's shape: imports point down the architecture page's table, and a name means one class."""
 
+import ast
 import re
+import sys
+from collections import Counter
+from graphlib import CycleError, TopologicalSorter
+from importlib.metadata import packages_distributions
+
+import pytest
 
 from tests.support.docs import ROOT
+
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_bytes()
+    )
+    for path in ROOT.glob("rl_rewards/**/*.py")
+}
+
+
+def imports_of(tree):
+    """Also those inside a function, under TYPE_CHECKING or through `require`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module, names, level):
+                assert not level, "imports are absolute"
+                yield from (name if (name := f"{module}.{a.name}") in MODULES else module for a in names)
+            case ast.Call(ast.Name("require"), [ast.Constant(module), *_]):
+                yield module
+
+
+IMPORTS = {name: set(imports_of(tree)) for name, tree in MODULES.items()}
+
+
+def canonical(distribution):
+    return re.sub(r"[-_.]+", "-", distribution).lower()
 
 
 def test_a_package_imports_only_from_the_rows_below_it():
     layout = (ROOT / "docs/architecture.md").read_text().partition("## Layout")[2].partition("\n## ")[0]
-    rows = [re.findall(r"`(\w+)`", cell) for cell in re.findall(r"^\| (`.*?) \|", layout, re.MULTILINE)]
+    rows = [re.findall(r"`(\w+)[`.]", cell) for cell in re.findall(r"^\| (`.*?) \|", layout, re.MULTILINE)]
     depth = {package: number for number, row in enumerate(rows) for package in row}
-    assert set(depth) == {path.parent.name for path in ROOT.glob("rl_rewards/*/__init__.py")}
+    package = {name: name.split(".")[1] for name in MODULES.keys() - {"rl_rewards", "rl_rewards.__main__"}}
+    assert set(depth) == set(package.values())
 
     upwards = [
-        (str(path.relative_to(ROOT)), imported)
-        for package in depth
-        for path in ROOT.glob(f"rl_rewards/{package}/**/*.py")
-        for imported in re.findall(r"^\s*(?:from|import) rl_rewards\.(\w+)", path.read_text(), re.MULTILINE)
-        if imported != package and depth[imported] <= depth[package]
+        (name, imported)
+        for name, own in package.items()
+        for imported in IMPORTS[name] & MODULES.keys()
+        if package.get(imported) != own and depth.get(package.get(imported), -1) <= depth[own]
     ]
     assert upwards == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    try:
+        TopologicalSorter(IMPORTS).prepare()
+    except CycleError as error:
+        pytest.fail(" is imported by ".join(error.args[1]))
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for tree in MODULES.values() for node in ast.walk(tree))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_library_that_is_imported_is_declared():
+    project = (ROOT / "pyproject.toml").read_text()
+    for_users = project[project.index("\ndependencies = ") : project.index("\ndev = ")]
+    declared = set(map(canonical, re.findall(r'"([\w.-]+)', for_users)))
+    imported = {module.partition(".")[0] for modules in IMPORTS.values() for module in modules}
+    installed = packages_distributions()
+    undeclared = {
+        module
+        for module in imported - sys.stdlib_module_names - {"rl_rewards"}
+        if declared.isdisjoint(map(canonical, installed.get(module, [module])))
+    }
+    assert undeclared == set()
+
+
+def test_forks_are_handled_in_one_place():
+    hooked = [name for name, tree in MODULES.items() if "register_at_fork" in ast.unparse(tree)]
+    assert hooked == ["rl_rewards.runtime.process"]
