@@ -161,3 +161,9 @@ def test_the_readmes_config_serves_openrlhf(tmp_path):
     with serve_command(tmp_path, str(ROOT / config)) as server:
         status, reply = server.request("/get_reward", body)
     assert (status, reply["rewards"]) == (200, [1.1, 0.0])
+
+
+def test_references_are_read_in_the_named_encoding(tmp_path):
+    (tmp_path / "excel.csv").write_bytes("question,answer\n2 € + 2 €?,4\n".encode("cp1252"))
+    with serve_command(tmp_path, "verifier", "--references", "excel.csv", "--encoding", "cp1252") as server:
+        assert server.request("/get_reward", {"query": [chatml("2 € + 2 €?", "4")]})[1]["rewards"] == [1]

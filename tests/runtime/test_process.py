@@ -60,7 +60,8 @@ def test_a_child_makes_the_value_anew():
 
 
 def test_only_the_parent_closes_a_resource(tmp_path):
-    close = finalize(tmp_path, (tmp_path / "closed").touch)
+    owner = threading.Event()
+    close = finalize(owner, (tmp_path / "closed").touch)
     in_child(close)
     assert not (tmp_path / "closed").exists()
     close()

@@ -79,10 +79,8 @@ class LogReader:
 
 
 def _record(row: dict[str, Any], step: int | None, repeat: int) -> Record:
-    rank = int(row.get("rank") or 0)
-    return Record(
-        str(row["reward"]), float(row["time"]), rank, step, repeat, read_sample(row), read_score(row)
-    )
+    sample, rank = read_sample(row), int(row.get("rank") or 0)
+    return Record(str(row["reward"]), float(row["time"]), rank, step, repeat, sample, read_score(row))
 
 
 def _step(value: Any) -> int | None:
