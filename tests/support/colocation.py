@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from rl_rewards import RewardModel, Sample
 from tests.support.checkpoints import chat_ids, classifier
 
-STAND_IN = Path(__file__).parents[1] / "models" / "colocate" / "stand_in"
+STAND_IN = Path(__file__).with_name("stand_in")
 GIB = 2**30
 SAMPLES = [Sample("What is 1+1?", completion) for completion in ("2", "The answer is 3", "no", "2")]
 
