@@ -49,7 +49,7 @@ def is_logged(row: Mapping[str, Any]) -> bool:
     """Whether a log wrote this row. One in a later format is an error."""
     if "log_version" not in row:
         return False
-    if str(version := row["log_version"]) != str(LOG_VERSION):
+    if (version := row["log_version"]) not in (LOG_VERSION, str(LOG_VERSION)):  # a table holds it as text
         raise UsageError(f"the log has format version {version!r}. Upgrade rl-rewards to read it.")
     return True
 

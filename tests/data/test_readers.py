@@ -130,6 +130,11 @@ def test_lists_that_pandas_wrote_from_parquet_keep_their_entries(read):
     assert read(frame.to_csv(index=False)) == [Sample(chat, text, "1") for text in completions]
 
 
+@pytest.mark.parametrize("version", [1, 1.0, "1"])
+def test_a_log_that_another_tool_saved_again_keeps_its_version(read, version):
+    assert read(json.dumps({"log_version": version, "prompt": "p", "completion": "c"})) == [Sample("p", "c")]
+
+
 def test_a_log_reads_back_as_its_samples_around_lines_cut_short(read, tmp_path):
     logged = [Sample("p", "c", "4", "g", {"task": "math", "solution": "long", "completion_ids": [1]})]
     Log(Verifier(), tmp_path / "log").score(logged)
