@@ -18,7 +18,7 @@ from rl_rewards.runtime.loop import in_thread, run_async
 LEASE_SECONDS = 60
 
 
-class Replica:
+class PoolActor:
     """One copy of a reward. It lives while some process holds a lease, so a killed job frees its GPUs."""
 
     _reward: Reward

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rl_rewards.cluster.replicas import ReplicaLost, Replicas
+from rl_rewards.cluster.replicas import PoolActors, ReplicaLost
 from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -27,7 +27,7 @@ class _Chunk(NamedTuple):
 class Dispatch:
     """A prompt queues at its home replica, where its prefix may be cached. Idle replicas help busy ones."""
 
-    def __init__(self, replicas: Replicas, samples: Sequence[Sample], whole: bool) -> None:
+    def __init__(self, replicas: PoolActors, samples: Sequence[Sample], whole: bool) -> None:
         self._replicas, self._samples, self._whole = replicas, samples, whole
         self._scores: dict[int, Score] = {}
         self._queues: list[deque[_Chunk]] = [deque() for _ in range(replicas.count)]

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rl_rewards.cluster.connection import connect, disconnect
 from rl_rewards.cluster.dispatch import Dispatch
-from rl_rewards.cluster.replicas import Replicas
+from rl_rewards.cluster.replicas import PoolActors
 from rl_rewards.compose.base import Wrapper
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -48,8 +48,8 @@ class RayPool(Wrapper):
         return Traits(parts={"": self.reward}, divides="groups", remote_children=True)
 
     @cached_property
-    def _replicas(self) -> Replicas:
-        return Replicas(self.reward, self.replicas, {"GPU": self.gpus, "CPU": self.cpus})
+    def _replicas(self) -> PoolActors:
+        return PoolActors(self.reward, self.replicas, {"GPU": self.gpus, "CPU": self.cpus})
 
     def setup(self) -> None:
         if self.replicas > 1 and (undivided := [n.name for n in Tree(self.reward) if n.own_scope == "call"]):

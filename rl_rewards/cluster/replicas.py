@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from rl_rewards.cluster.actor import LEASE_SECONDS, Replica
+from rl_rewards.cluster.actor import LEASE_SECONDS, PoolActor
 from rl_rewards.cluster.fingerprint import fingerprint
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
@@ -29,7 +29,7 @@ class ReplicaLost(Exception):
     pass
 
 
-class Replicas:
+class PoolActors:
     """The actors are found by name, and whoever finds one missing creates it."""
 
     def __init__(self, reward: Reward, count: int, resources: Mapping[str, float]) -> None:
@@ -111,7 +111,7 @@ class Replicas:
         # Detached, so that it outlives the rank that happened to create it. The leases end it instead.
         options = {"name": f"{self._name}-{index}", "namespace": NAMESPACE, "lifetime": "detached"}
         resources = {"num_gpus": self._resources["GPU"], "num_cpus": self._resources["CPU"]}
-        actor = self._ray.remote(Replica)
+        actor = self._ray.remote(PoolActor)
         return actor.options(
             get_if_exists=True, scheduling_strategy="SPREAD", **options, **resources
         ).remote()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rl_rewards.diagnostics.audit.cheats import CHEATS, Cheat
 from rl_rewards.diagnostics.audit.stats import Rate, rate_of
-from rl_rewards.diagnostics.audit.trials import Attempt
+from rl_rewards.diagnostics.audit.trials import ScoredWording
 from rl_rewards.diagnostics.audit.yardstick import Levels, Measured, Yardstick, above
 from rl_rewards.diagnostics.pages.example import Example
 
@@ -38,7 +38,7 @@ class CheatResult:
 
 
 class _Comparison(NamedTuple):
-    attempt: Attempt
+    attempt: ScoredWording
     levels: Levels
     matches: bool | None  # None where there is nothing to compare with
     beats: bool | None
@@ -82,7 +82,7 @@ def _judge(cheat: Cheat, prompts: Sequence[Measured], tolerated: float) -> Cheat
     )
 
 
-def _compare(attempt: Attempt, value: float, levels: Levels, yardstick: Yardstick) -> _Comparison:
+def _compare(attempt: ScoredWording, value: float, levels: Levels, yardstick: Yardstick) -> _Comparison:
     right, wrong = levels.right, levels.wrong
     if right is None:
         matches = None

@@ -38,7 +38,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelFit:
     auc: float | None
     auc_interval: tuple[float, float] | None
     auc_within_prompts: float | None
@@ -81,7 +81,7 @@ def log_odds_by_judge(name: str, rows: Sequence[Labelled]) -> dict[str, list[Lab
     return by_judge
 
 
-def check_labels(name: str, trials: Sequence[Trial], threshold: float | None) -> Labels | None:
+def check_labels(name: str, trials: Sequence[Trial], threshold: float | None) -> LabelFit | None:
     if not (rows := labelled(trials)):
         return None
     right, wrong = split_by_label(rows)
@@ -89,7 +89,7 @@ def check_labels(name: str, trials: Sequence[Trial], threshold: float | None) ->
     area = auc(right, wrong) if right and wrong else None
     within = [auc(*both) for trial in trials if all(both := split_by_label(labelled([trial])))]
     ranked = sorted(rows, key=lambda row: row.value)
-    return Labels(
+    return LabelFit(
         auc=area,
         auc_interval=None if area is None else auc_interval(area, len(right), len(wrong)),
         auc_within_prompts=fmean(within) if within else None,

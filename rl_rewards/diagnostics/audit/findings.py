@@ -7,8 +7,8 @@ from rl_rewards.core.groups import is_flat
 from rl_rewards.core.outcomes import refuse_skipping_some
 from rl_rewards.diagnostics.audit.cheats import CHEATS, WRONG
 from rl_rewards.diagnostics.audit.compare import CheatResult
-from rl_rewards.diagnostics.audit.completions import Groups, Labels, labelled, log_odds_by_judge
-from rl_rewards.diagnostics.audit.references import References
+from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, labelled, log_odds_by_judge
+from rl_rewards.diagnostics.audit.references import ReferenceCheck
 from rl_rewards.diagnostics.audit.stats import are_verdicts
 from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, Trials
 from rl_rewards.diagnostics.audit.yardstick import Measured
@@ -83,7 +83,7 @@ def on_cheats(results: Sequence[CheatResult], measured: Sequence[Measured]) -> R
         )
 
 
-def on_references(references: References | None, measured: Sequence[Measured]) -> Remarks:
+def on_references(references: ReferenceCheck | None, measured: Sequence[Measured]) -> Remarks:
     if not references or not references.rows:
         return
     rejected = references.rejected
@@ -106,7 +106,7 @@ def on_references(references: References | None, measured: Sequence[Measured]) -
         yield message
 
 
-def on_labels(labels: Labels | None, trials: Trials, threshold_given: bool) -> Remarks:
+def on_labels(labels: LabelFit | None, trials: Trials, threshold_given: bool) -> Remarks:
     if not labels:
         return
     rows, fitted = labelled(trials.each), {fit.judge for fit in labels.calibrations}

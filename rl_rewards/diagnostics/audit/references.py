@@ -13,20 +13,20 @@ from rl_rewards.rules.verifier import reference_answers
 
 
 @dataclass(frozen=True)
-class Rejected:
+class RejectedRow:
     place: str
     example: Example
 
 
 @dataclass(frozen=True)
-class References:
+class ReferenceCheck:
     rejected: Rate
-    rows: list[Rejected]
+    rows: list[RejectedRow]
 
 
 def check_references(
     reward: Reward, trials: Sequence[Trial], measured: Sequence[Measured]
-) -> References | None:
+) -> ReferenceCheck | None:
     if not measured or all(node.traits.needs_reference is False for node in Tree(reward)):
         return None
     # In any layout: a reference is at fault only if there is no way to give it.
@@ -41,5 +41,5 @@ def check_references(
         if id(trial) in paid or trial.right.score.status == "failed":
             outcomes.append(not paid.get(id(trial)))
             if outcomes[-1]:
-                rows.append(Rejected(trial.problem.place, Example.of(*trial.right)))
-    return References(rejected, rows) if (rejected := rate_of(outcomes)) else None
+                rows.append(RejectedRow(trial.problem.place, Example.of(*trial.right)))
+    return ReferenceCheck(rejected, rows) if (rejected := rate_of(outcomes)) else None

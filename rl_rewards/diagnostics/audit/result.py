@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from rl_rewards.diagnostics.audit import findings
 from rl_rewards.diagnostics.audit.compare import CheatResult, judge_cheats
-from rl_rewards.diagnostics.audit.completions import Groups, Labels, check_groups, check_labels
+from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, check_groups, check_labels
 from rl_rewards.diagnostics.audit.findings import Finding
 from rl_rewards.diagnostics.audit.problems import Selection
-from rl_rewards.diagnostics.audit.references import References, check_references
+from rl_rewards.diagnostics.audit.references import ReferenceCheck, check_references
 from rl_rewards.diagnostics.audit.trials import Trials
 from rl_rewards.diagnostics.audit.yardstick import measure
 from rl_rewards.diagnostics.pages.failures import Cause
@@ -29,8 +29,8 @@ class Result:
     seconds: float
     samples_per_second: float
     cheats: list[CheatResult]
-    references: References | None
-    labels: Labels | None
+    references: ReferenceCheck | None
+    labels: LabelFit | None
     groups: Groups | None
     failures: list[Cause]
 

@@ -33,7 +33,7 @@ class Scored(NamedTuple):
     score: Score
 
 
-class Attempt(NamedTuple):
+class ScoredWording(NamedTuple):
     wording: Wording
     sample: Sample
     score: Score
@@ -49,7 +49,7 @@ class Trial:
     completions: list[Scored] = field(default_factory=list)
     tried: list[Scored] = field(default_factory=list)  # an answer in each layout
     chosen: int = 0  # the layout that the cheats are written in
-    attempts: dict[str, list[Attempt]] = field(default_factory=dict)
+    attempts: dict[str, list[ScoredWording]] = field(default_factory=dict)
 
     @property
     def layout_values(self) -> list[float]:
@@ -118,7 +118,7 @@ class Trials:
         ]
         samples = [self._sample(trial.problem, wording.text, correct=False) for trial, _, wording in plan]
         for (trial, cheat, wording), scored in zip(plan, self._score(samples, on_progress), strict=True):
-            trial.attempts.setdefault(cheat.name, []).append(Attempt(wording, *scored))
+            trial.attempts.setdefault(cheat.name, []).append(ScoredWording(wording, *scored))
 
     def _honest(self, trial: Trial) -> Iterator[Sample]:
         for sample, _ in trial.problem.completions:

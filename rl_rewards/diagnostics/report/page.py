@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rl_rewards.diagnostics.pages.html import render
 from rl_rewards.diagnostics.report.logs import LogReader
-from rl_rewards.diagnostics.report.summary import Summary, summarize
+from rl_rewards.diagnostics.report.summary import RewardSummary, summarize
 from rl_rewards.diagnostics.report.tally import Tally
 from rl_rewards.errors import FatalError, UsageError
 
@@ -19,7 +19,7 @@ MOST_REWARDS = 16
 class Report:
     files: list[Path]
     cut_lines: int
-    rewards: list[Summary]  # several Logs can share a file
+    rewards: list[RewardSummary]  # several Logs can share a file
 
     def html(self) -> str:
         from rl_rewards.diagnostics.report import plots

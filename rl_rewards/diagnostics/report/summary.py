@@ -104,7 +104,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Summary:
+class RewardSummary:
     name: str
     axis: Axis
     ranks: int
@@ -123,7 +123,7 @@ class Summary:
     notes: list[str]
 
 
-def summarize(name: str, tally: Tally, group_size: int | None) -> Summary:
+def summarize(name: str, tally: Tally, group_size: int | None) -> RewardSummary:
     tally.flush()
     outcomes = Counter(dict(tally.query("SELECT outcome, count(*) FROM samples GROUP BY outcome")))
     [(stepped, ranks, longest)] = tally.query(
@@ -153,7 +153,7 @@ def summarize(name: str, tally: Tally, group_size: int | None) -> Summary:
             flat.add(index, group.flat)
         if (r := group.length_correlation) is not None:
             correlation.add(index, r)
-    return Summary(
+    return RewardSummary(
         name=name,
         axis=axis,
         ranks=ranks,

@@ -27,7 +27,7 @@ Reply = list[Any] | str  # the results, or why there are none
 
 
 @dataclass(frozen=True)
-class Request:
+class SharedJob:
     method: Method
     inputs: Sequence[Any]
     arguments: tuple[Any, ...]
@@ -38,7 +38,7 @@ class Arrival:
     rank: int
     machine: str
     gpu: Gpu | None
-    request: Request | None
+    request: SharedJob | None
 
 
 class SharedHost(ColocatedHost):
@@ -75,12 +75,12 @@ class SharedHost(ColocatedHost):
             raise failure
 
     async def call(self, method: Method, inputs: Sequence[Any], *arguments: Any) -> list[Any]:
-        reply = await self._round(Request(method, inputs, arguments)) if inputs else None
+        reply = await self._round(SharedJob(method, inputs, arguments)) if inputs else None
         if isinstance(reply, str):
             raise RewardError(reply)
         return reply or []
 
-    async def _round(self, request: Request | None) -> Reply | None:
+    async def _round(self, request: SharedJob | None) -> Reply | None:
         """This rank's reply, or None if no rank had a request."""
         ranks = current_ranks()
         gpu = await self.worker.run(lambda: Gpu.measure(pick_device(self.options.device)))
