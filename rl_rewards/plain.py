@@ -31,7 +31,8 @@ def json_line(row: Any) -> bytes:
 def plain(value: Any, brief: bool = False, _parents: tuple[int, ...] = ()) -> Any:
     """NaN and infinity become None, a picture its size and a hash, and any other object its text.
 
-    With `brief`, whatever else is bulky is described too: bytes, an encoded file, a large array or object.
+    `brief` is for a record, which must never fail or swell: it also describes bytes, encoded files and large
+    arrays, and cuts short a circle or a long text of an object's.
     """
     if isinstance(value, str):
         is_file = brief and len(value) > _LONGEST_BRIEF and _ENCODED_FILE.match(value)
@@ -39,6 +40,8 @@ def plain(value: Any, brief: bool = False, _parents: tuple[int, ...] = ()) -> An
     if value is None or isinstance(value, int | float):
         return None if isinstance(value, float) and not math.isfinite(value) else value
     if id(value) in _parents or len(_parents) >= MAX_DEPTH:
+        if not brief:
+            raise ValueError(f"a value holds itself, or is nested more than {MAX_DEPTH} levels deep")
         return "<circular>" if id(value) in _parents else "<too deep>"
     inside = (*_parents, id(value))
     if isinstance(value, Mapping):
@@ -53,6 +56,8 @@ def plain(value: Any, brief: bool = False, _parents: tuple[int, ...] = ()) -> An
     try:
         return plain(_stand_in(value, brief), brief, inside)
     except Exception:  # an object's own code failed, as for a closed picture
+        if not brief:
+            raise
         return f"<{type(value).__name__}>"
 
 

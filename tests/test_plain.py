@@ -33,13 +33,17 @@ def test_any_text_stays_on_one_line_of_strict_json():
     assert json.loads(line, parse_constant=pytest.fail) == {**row, "nan": None, "array": [0, 1]}
 
 
-def test_a_circle_and_endless_depth_are_cut():
+def test_a_circle_or_endless_depth_is_cut_in_a_record_and_refused_elsewhere():
     shared = [1]
     row = {"a": shared, "b": shared}
     row["row"] = row
-    assert json.loads(json_line(row)) == {"a": [1], "b": [1], "row": "<circular>"}
-    assert json_line(nested(100_000)) == b"[" * MAX_DEPTH + b'"<too deep>"' + b"]" * MAX_DEPTH + b"\n"
+    assert plain(row, brief=True) == {"a": [1], "b": [1], "row": "<circular>"}
+    cut = json.dumps(plain(nested(100_000), brief=True))
+    assert cut == "[" * MAX_DEPTH + '"<too deep>"' + "]" * MAX_DEPTH
     assert plain(nested(MAX_DEPTH)) == nested(MAX_DEPTH)
+    for value in (row, nested(100_000)):
+        with pytest.raises(ValueError, match="holds itself, or is nested"):
+            json_line(value)
 
 
 @pytest.mark.parametrize(
