@@ -8,27 +8,18 @@ from typing import Any
 
 from rl_rewards.chat.align import shared_length
 from rl_rewards.chat.templates import FILLERS, Template
-from rl_rewards.errors import UsageError, describe, require
+from rl_rewards.chat.thinking import TAG
+from rl_rewards.errors import UsageError, describe
 
 _SLOT = "RLREWARDSSLOT"
 _PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)  # so that a special token is never cut in two
-_THINKING = re.compile(r"</?think>.*", re.DOTALL)
 
 
-def load_tokenizer(tokenizer: Any) -> Any:
-    """A tokenizer, from its name or folder. One that is already loaded is passed on."""
-    if hasattr(tokenizer, "apply_chat_template"):
-        return tokenizer
-    transformers = require("transformers", "tokenizers")
-    try:
-        return transformers.AutoTokenizer.from_pretrained(str(tokenizer), trust_remote_code=False)
-    except Exception as error:
-        raise UsageError(f"cannot load the tokenizer {tokenizer}: {describe(error)}") from None
-
-
-def fillers_of(tokenizer: Any) -> tuple[str, ...]:
-    own = (getattr(tokenizer, f"{kind}_token", None) for kind in ("bos", "eos", "pad"))
-    return (*FILLERS, *map(str, filter(None, own)))
+def with_own_tokens(template: Template, tokenizer: Any) -> Template:
+    """The template, told how this tokenizer begins, ends and pads a text."""
+    bos, eos, pad = (str(getattr(tokenizer, f"{kind}_token", None) or "") for kind in ("bos", "eos", "pad"))
+    fillers = (*FILLERS, *filter(None, (bos, eos, pad)))
+    return replace(template, fillers=fillers, own_ends=tuple(filter(None, (eos, pad))))
 
 
 def learn_template(tokenizer: Any) -> Template:
@@ -38,7 +29,7 @@ def learn_template(tokenizer: Any) -> Template:
         _, last_end = _around(tokenizer, ["user", "assistant"], add_generation_prompt=False)[1:]
     except Exception as error:
         raise UsageError(f"cannot read the tokenizer's chat template: {describe(error)}") from None
-    assistant = _THINKING.sub("", _shared_start(prompt_end, to_assistant))
+    assistant = TAG.split(_shared_start(prompt_end, to_assistant))[0]
     user = _shared_end(opening, to_user)
     if not user.strip():
         user = to_user
@@ -56,7 +47,7 @@ def learn_template(tokenizer: Any) -> Template:
         f"|(?P<user>{_loosely(user)})" if user.strip() else ""
     )
     ends = [end.rstrip() for end in ends if end and end.strip()]
-    template = Template(re.compile(header), tuple(ends), fillers_of(tokenizer), bare_opening=True)
+    template = with_own_tokens(Template(re.compile(header), tuple(ends), bare_opening=True), tokenizer)
     return replace(template, preambles=tuple(filter(None, map(template.without_opening, preambles))))
 
 

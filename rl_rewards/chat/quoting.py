@@ -19,9 +19,9 @@ _CONTROL_TOKEN = re.compile(
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def well_formed(text: str) -> str:
-    """Lone surrogates, which no tokenizer takes, become the replacement character."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+def well_formed(text: str, replacement: str = "\ufffd") -> str:
+    """Without lone surrogates, which no tokenizer and no UTF-8 file takes."""
+    return text if text.isascii() else _SURROGATE.sub(replacement, text)
 
 
 def defuse(text: str) -> str:

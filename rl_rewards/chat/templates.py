@@ -8,13 +8,17 @@ from typing import Any
 
 import regex
 
-from rl_rewards.core.sample import Message
+from rl_rewards.chat.messages import Message
 
-# Tokens that begin, end or pad a text in one tokenizer or another.
+# Tokens that end a text in one tokenizer or another, and with them those that begin or pad one.
+ENDS = (
+    *("</s>", "<eos>", "<end_of_turn>", "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>"),
+    "<｜end▁of▁sentence｜>",
+)
 FILLERS = (
-    *("<s>", "</s>", "<unk>", "<pad>", "<PAD>", "[PAD]", "<bos>", "<eos>", "<end_of_turn>"),
-    *("<|startoftext|>", "<|endoftext|>", "<|im_end|>", "<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>"),
-    *("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"),
+    *ENDS,
+    *("<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "<｜begin▁of▁sentence｜>"),
+    *("<unk>", "<pad>", "<PAD>", "[PAD]", "<｜▁pad▁｜>"),
 )
 # Fine-tuners pad with any spare token: <|vision_pad|>, <|reserved_special_token_250|>.
 _SPARE_TOKEN = r"<\|(?:\w{0,20}(?:pad|PAD)\w{0,20}|(?:reserved_special_token|dummy)_\d{1,4})\|>"
@@ -29,6 +33,7 @@ class Template:
     header: re.Pattern[str]
     ends: tuple[str, ...] = ()  # what closes a message
     fillers: tuple[str, ...] = FILLERS
+    own_ends: tuple[str, ...] = ()  # a given tokenizer's end and padding tokens
     bare_opening: bool = False  # text may come before the first header
     preambles: tuple[str, ...] = ()  # the template's own words at the start of that text
 
@@ -58,17 +63,31 @@ class Template:
         return text[self._opening.match(text).end() :]
 
     def without_ending(self, text: str) -> str:
-        """Drop the padding, then the end of the turn. Any other marker before those is the writer's text."""
-        return text[: self._ending.match(text).start()]
+        """Drop the end of the turn and its padding: a run of one token. Other markers are the writer's text.
+
+        A run that follows no end is a loop of the policy's, unless the token is known to end or pad a text.
+        """
+        last = self._last_token.match(text)
+        if not last:
+            return text
+        token, start = last[1], last.start()
+        while text.endswith((token, f"{token} "), 0, start):  # decoding can put spaces between tokens
+            start = text.rindex(token, 0, start)
+        ends = self._ends.match(text, endpos=start)
+        return text[: ends.start()] if ends[0] or token in (*self.ends, *self.own_ends) else text
 
     @cached_property
     def _opening(self) -> Any:
-        return regex.compile(rf"(?:{_any_of({*self.fillers, *self.ends})}|{_SPARE_TOKEN})*+")
+        return re.compile(rf"(?:{_any_of({*self.fillers, *self.ends})}|{_SPARE_TOKEN})*")
 
     @cached_property
-    def _ending(self) -> Any:
-        padding = f"(?:{_any_of(set(self.fillers) - set(self.ends))}|{_SPARE_TOKEN})"
-        return regex.compile(rf"(?r)(?:{_any_of(self.ends)}\s*+)*+(?:{padding}\s*+)*+")
+    def _last_token(self) -> Any:
+        return regex.compile(rf"(?r)({_any_of({*self.fillers, *self.ends})}|{_SPARE_TOKEN})\s*+")
+
+    @cached_property
+    def _ends(self) -> Any:
+        """That of the turn, then perhaps that of the text."""
+        return regex.compile(rf"(?r)(?:{_any_of({*self.ends, *self.own_ends})}\s*+){{0,2}}")
 
 
 def _any_of(markers: Collection[str]) -> str:
@@ -80,7 +99,7 @@ def _roles(before: str, after: str, assistant: str = "assistant") -> re.Pattern[
     return re.compile(f"{re.escape(before)} ?(?:{roles}){after}")
 
 
-PLAIN = Template(re.compile("(?!)"))
+PLAIN = Template(re.compile("(?!)"), ENDS)
 
 TEMPLATES = {
     "ChatML": Template(_roles("<|im_start|>", r"(?:\n|<\|im_sep\|>)"), ("<|im_end|>", "<|endoftext|>")),

@@ -1,17 +1,13 @@
 """Splitting a decoded rollout into its prompt and its completion."""
 
-import re
-from dataclasses import replace
 from typing import Any
 
 from rl_rewards.chat.align import completion_after
-from rl_rewards.chat.learn_template import fillers_of, learn_template, load_tokenizer
+from rl_rewards.chat.learn_template import learn_template, with_own_tokens
+from rl_rewards.chat.messages import Text, question
 from rl_rewards.chat.templates import PLAIN, TEMPLATES, Template
-from rl_rewards.core.sample import Text
-from rl_rewards.core.text import question
-
-# How a template begins the assistant's turn when it has nothing to say, or turns thinking off.
-_NO_PREFILL = re.compile(r"\s*(?:(?:<think>\s*)?</think>\s*|<\|channel>thought\s*<channel\|>)?")
+from rl_rewards.chat.thinking import TAG, left_open
+from rl_rewards.chat.tokenizers import load_tokenizer
 
 
 class Transcripts:
@@ -22,8 +18,7 @@ class Transcripts:
         self.plain = PLAIN
         if tokenizer is not None:
             tokenizer = load_tokenizer(tokenizer)
-            fillers = fillers_of(tokenizer)
-            self.plain, *self._templates = (replace(t, fillers=fillers) for t in (PLAIN, *self._templates))
+            self.plain, *self._templates = (with_own_tokens(t, tokenizer) for t in (PLAIN, *self._templates))
             if tokenizer.chat_template:
                 self._templates.insert(0, learn_template(tokenizer))
 
@@ -66,5 +61,9 @@ class Transcripts:
         if template is self.plain:
             return template.without_opening(prompt)
         *earlier, last = template.messages(prompt) or [{"role": "user", "content": ""}]
-        opens_turn = last["role"] == "assistant" and _NO_PREFILL.fullmatch(last["content"])
-        return earlier if opens_turn else [*earlier, last]
+        return earlier if last["role"] == "assistant" and _says_nothing(last["content"]) else [*earlier, last]
+
+
+def _says_nothing(prefill: str) -> bool:
+    """True also of the empty thought with which a template turns thinking off."""
+    return not (TAG.sub("", prefill).strip() or left_open(prefill))

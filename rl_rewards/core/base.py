@@ -46,6 +46,10 @@ class BaseReward(ABC):
         class_name: Any = type(self).__name__  # mypy takes this for the property being defined
         return self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
 
+    @cached_property
+    def _warned(self) -> set[str]:
+        return set()
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.__name__!r}>"  # no settings: a URL can hold a secret
 

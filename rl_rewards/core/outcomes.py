@@ -10,7 +10,6 @@ from rl_rewards.core.columns import values_of
 from rl_rewards.core.groups import digest, group_key, is_flat
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import STATUSES, Score, Status, walk_parts
-from rl_rewards.core.text import question
 from rl_rewards.core.tree import Tree
 from rl_rewards.errors import RewardError, UsageError, excerpt
 from rl_rewards.runtime.groups import split_groups
@@ -38,7 +37,7 @@ def _outcome(sample: Sample, score: Score, columns: Sequence[str]) -> Outcome:
     group = group_key(sample) + (digest(values_of(sample.info, columns)) if columns else "")
     return Outcome(
         group,
-        question(sample.prompt)[:80],
+        sample.question[:80],
         {path: part.status for path, part in scores.items()},
         {path: part.value for path, part in scores.items() if part.value is not None},
     )

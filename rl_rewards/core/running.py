@@ -13,6 +13,7 @@ from rl_rewards.core.base import BaseReward
 from rl_rewards.core.columns import Lacking, column
 from rl_rewards.core.groups import group_key
 from rl_rewards.core.lifetime import is_set_up, set_up_once
+from rl_rewards.core.notices import warn_of_prefill
 from rl_rewards.core.outcomes import refuse_skipping_some
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -72,7 +73,8 @@ async def score_within(reward: BaseReward, samples: Sequence[Sample]) -> list[Sc
     if current := _evaluating.get():
         parent, caller = current
         # The second look finds a child that `setup` or `evaluate` has made since the call began.
-        if tree := parent.find(reward) or Tree(parent.reward, parent.above, parent.place).find(reward):
+        again = partial(Tree, parent.reward, parent.above, parent.place, parent.root)
+        if tree := parent.find(reward) or again().find(reward):
             return await run(tree, samples, caller)
         if len(samples) == 1:  # held where it was not found; a lone sample is surely not a group
             return await run_alone(Tree(reward), samples, Caller(None, caller.no_groups))
@@ -95,9 +97,10 @@ async def run(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Sco
         if not is_set_up(tree.reward):
             await in_thread(set_up_once, tree.reward)
         samples = _prepared(tree, samples)
-        if tree.own_scope == "group":
-            return await _evaluate_groups(tree, samples, caller)
-        return await _evaluate(tree, samples, caller)
+        evaluate = _evaluate_groups if tree.own_scope == "group" else _evaluate
+        scores = await evaluate(tree, samples, caller)
+    warn_of_prefill(tree.root, samples)
+    return scores
 
 
 def failure_causes(scores: Iterable[Score]) -> Iterator[int]:

@@ -1,17 +1,22 @@
 """What a reward is given."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rl_rewards.chat import messages as chat
+from rl_rewards.chat.call_syntax import ToolCall
+from rl_rewards.chat.messages import Message, Text, is_chat
+from rl_rewards.chat.rollout import Rollout
 from rl_rewards.errors import UsageError, excerpt
 
-Message = Mapping[str, Any]
-Text = str | Sequence[Message]
+
+class _Readable:
+    __slots__ = ("_rollout",)  # so that `vars(sample)` holds the fields alone
 
 
 @dataclass(frozen=True)
-class Sample:
+class Sample(_Readable):
     """A completion to score. Prompt and completion are each a string or chat messages.
 
     `info` holds the other columns and, from a trainer that has them, `step` and `completion_ids`.
@@ -33,6 +38,50 @@ class Sample:
                     f"not {excerpt(value, 80)}"
                 )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
-def is_chat(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(m, Mapping) and "role" in m for m in value)
+    @property
+    def question(self) -> str:
+        """The last user message, or the whole of a plain prompt."""
+        return chat.question(self.prompt)
+
+    @property
+    def text(self) -> str:
+        """All that the policy wrote: thinking and tool calls, but no tool's result."""
+        return read(self).text
+
+    @property
+    def final_text(self) -> str:
+        """Its last turn without thinking or tool calls; empty if the thinking never closed."""
+        return read(self).final_text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Its well-formed calls in order, each with `name` and `arguments`; none from inside thinking."""
+        return read(self).tool_calls
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation, prompt included."""
+        return read(self).messages
+
+    @property
+    def images(self) -> list[Any]:
+        """The pictures in the prompt, or else in an `images` or `image` column."""
+        return chat.images(self.prompt, self.info)
+
+
+def lacks_prefill(sample: Sample) -> bool:
+    """Whether a reward has read the sample, and would have needed its `prefill` had it been cut off."""
+    rollout = getattr(sample, "_rollout", None)
+    return rollout is not None and rollout.lacks_prefill
+
+
+def read(sample: Sample) -> Rollout:
+    """The reading behind a sample's views, made once."""
+    rollout = getattr(sample, "_rollout", None)
+    if rollout is None:
+        rollout = Rollout(sample.prompt, sample.completion, sample.prefill)
+        object.__setattr__(sample, "_rollout", rollout)
+    return rollout

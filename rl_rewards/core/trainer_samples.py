@@ -1,8 +1,10 @@
 """From the columns of a trainer's call to samples."""
 
 from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
+from rl_rewards.chat.policy import Policy
 from rl_rewards.core.columns import ColumnReader
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.errors import UsageError
@@ -22,10 +24,28 @@ def trainer_samples(
     shared = {key: value for key, value in columns.items() if isinstance(value, str | int | float)}
     if (state := columns.get("trainer_state")) is not None:
         shared["step"] = state.global_step
-    return [
+    samples = [
         reader.sample(prompt, completion, {key: values[row] for key, values in per_sample.items()} | shared)
         for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
     ]
+    policy = _policy(columns.get("log_metric"))
+    return [_as_generated(sample, policy) for sample in samples] if policy else samples
+
+
+def _policy(log_metric: Any) -> Policy | None:
+    """TRL passes neither its tokenizer nor its template, but `log_metric` is a method of the trainer."""
+    trainer = getattr(log_metric, "__self__", None)
+    processor = getattr(trainer, "processing_class", None)
+    if not hasattr(processor, "apply_chat_template"):
+        return None
+    options = getattr(trainer, "chat_template_kwargs", None) or {}
+    return Policy(processor, {"chat_template": getattr(trainer, "chat_template", None), **options})
+
+
+def _as_generated(sample: Sample, policy: Policy) -> Sample:
+    ids = sample.info.get("completion_ids")
+    completion = policy.as_generated(sample.prompt, sample.completion, ids if isinstance(ids, list) else [])
+    return replace(sample, completion=completion, prefill=policy.prefill(sample.prompt))
 
 
 def _is_column(values: Any) -> bool:

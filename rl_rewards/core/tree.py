@@ -18,8 +18,11 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)  # each asks more of a caller than t
 class Tree:
     """A view for the moment: attributes can change, so each call builds its own."""
 
-    def __init__(self, reward: BaseReward, above: tuple[int, ...] = (), place: str = "") -> None:
+    def __init__(
+        self, reward: BaseReward, above: tuple[int, ...] = (), place: str = "", root: BaseReward | None = None
+    ) -> None:
         self.reward, self.above = reward, above  # the ids of the rewards that it is inside
+        self.root = reward if root is None else root
         self.name: str = reward.__name__
         self.kind = str(type(reward).__name__)
         self.place = place  # the same in every process
@@ -27,7 +30,9 @@ class Tree:
         self.own_scope = _scope_of(reward)
         lineage = (*above, id(reward))
         held = children(reward, self.traits, lineage).items()
-        self.children = [Tree(child, lineage, f"{place}/{way} {child.__name__}") for way, child in held]
+        self.children = [
+            Tree(child, lineage, f"{place}/{way} {child.__name__}", self.root) for way, child in held
+        ]
         self.scope: Scope = max([self.own_scope, *(c.scope for c in self.children)], key=SCOPES.index)
         # Such a tree is run even with no samples, since the other ranks wait for it.
         self.takes_turns: bool = (

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from rl_rewards.core.notices import warn_of_images
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
@@ -123,6 +124,7 @@ class Judge(HttpSettings, EngineReward):
         return RemoteJudge(client, self.model, self._prompt, labels, self.reasoning_tokens, extra_body)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        warn_of_images(self, samples)
         cases = await in_thread(lambda: [self._prompt.case(sample) for sample in samples])
         scores = {case: self._without_asking(case) for case in cases}
         asked = [case for case, score in scores.items() if score is None]

@@ -9,7 +9,7 @@ from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
 from rl_rewards.judge.reasoning import NO_THINKING, ask_for_verdict, find_verdict
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.host import Host
-from rl_rewards.models.tokenizer import Tokenizer, load_tokenizer
+from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
 from rl_rewards.runtime.loop import in_thread
 
 
@@ -26,7 +26,7 @@ class JudgeTokens:
     ) -> None:
         self.labels, self.reasoning_tokens = labels, reasoning_tokens
         self._max_length, self._prompt = max_length, prompt
-        self._tokenizer = Tokenizer(load_tokenizer(checkpoint))
+        self._tokenizer = Tokenizer(tokenizer_of(checkpoint))
         if not self._tokenizer.has_template:
             raise UsageError(f"'{checkpoint.name}' has no chat template; a judge must be a chat model")
         if self.opening(Case("", "", "")) is None:

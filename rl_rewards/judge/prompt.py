@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from rl_rewards.chat.messages import content
 from rl_rewards.chat.quoting import SHORTEST_CUT, defuse, shorten
-from rl_rewards.core.sample import Sample
-from rl_rewards.core.text import content, final_text, full_text, question
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.data.encoding import open_text
 from rl_rewards.errors import UsageError
 from rl_rewards.judge.templates import SECTION_TAG
@@ -45,7 +45,7 @@ class Prompt:
 
     def case(self, sample: Sample) -> Case:
         return Case(
-            question(sample.prompt) if self.uses("question") else "",
+            sample.question if self.uses("question") else "",
             _reference_text(sample.reference) if self.uses("reference") else "",
             _response(sample, self.view),
         )
@@ -93,8 +93,8 @@ def read_template(path: Path) -> str:
 
 def _response(sample: Sample, view: View) -> str:
     if view == "full":
-        return full_text(sample.completion)
-    text = final_text(sample)
+        return sample.text
+    text = read(sample).turns[-1].reply
     return text.rpartition("\n")[2].strip() if view == "last_line" else text
 
 

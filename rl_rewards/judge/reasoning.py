@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from rl_rewards.chat.quoting import defuse
-from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN
+from rl_rewards.chat.thinking import FORMATS, TAG, left_open
 from rl_rewards.judge.labels import Labels
 from rl_rewards.judge.prompt import Messages
 from rl_rewards.judge.templates import verdict_request
@@ -28,8 +28,8 @@ def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:
     thinking. If there are both and they differ, it is not clear.
     """
     text = "".join(tokens)
-    start = text.rfind(THINK_CLOSE) + 1
-    if THINK_OPEN in text[start:]:
+    start = max(text.rfind(form.close) for form in FORMATS) + 1
+    if left_open(text):
         return None
     words = re.sub(r"<[^\s<>]{1,40}>", lambda tag: " " * len(tag[0]), text)  # blank out tags and the EOS
     last_word = max((match.end() for match in re.finditer(r"\w+", words)), default=0)
@@ -58,7 +58,7 @@ def _stands_at(label: str, text: str, begin: int) -> bool:
 def ask_for_verdict(messages: Messages, reasoning: str, labels: Labels) -> Messages:
     """The conversation, continued so that the next token is the verdict."""
     # Chat templates drop a past turn's thinking, and the judge is to see its own.
-    reasoning = reasoning.replace(THINK_OPEN, "").replace(THINK_CLOSE, "")
+    reasoning = TAG.sub("", reasoning)
     return [
         *messages,
         {"role": "assistant", "content": defuse(reasoning)},

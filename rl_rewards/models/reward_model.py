@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated
 
+from rl_rewards.core.notices import warn_of_images
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -54,6 +55,7 @@ class RewardModel(EngineReward):
         super().teardown()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        warn_of_images(self, samples)
         family, host = self._family, self._host
         encoded = await in_thread(lambda: [_encode(family, sample) for sample in samples])
         async with host.awake():

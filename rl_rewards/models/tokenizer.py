@@ -10,15 +10,17 @@ import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
-from rl_rewards.core.sample import Message
-from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN
-from rl_rewards.errors import UsageError, require
+from rl_rewards.chat.messages import REASONING_KEYS, Message
+from rl_rewards.chat.quoting import well_formed
+from rl_rewards.chat.thinking import TAGS
+from rl_rewards.chat.tokenizers import load_tokenizer
+from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 
 _MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for such use
-_SURROGATES = re.compile("[\ud800-\udfff]")
 _REMEMBERED_TURNS = 256
 _REMEMBERED_CHARACTERS = 100_000  # a longer turn is tokenised each time
 
@@ -27,19 +29,10 @@ class TemplateError(UsageError):
     """The chat template refused the messages."""
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    """The checkpoint's tokenizer, as transformers loads it."""
-    transformers = require("transformers", "models")
-    fix = "Set tokenizer= to the name or folder of the one that the model was trained with"
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.location, revision=checkpoint.revision, trust_remote_code=checkpoint.trust_remote_code
-        )
-    except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"could not load a tokenizer from '{checkpoint.name}'. {fix}. ({error})") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # it makes up an empty one if it must
-        raise UsageError(f"'{checkpoint.name}' has no tokenizer. {fix}")
-    return tokenizer
+def tokenizer_of(checkpoint: Checkpoint) -> Any:
+    return load_tokenizer(
+        checkpoint.location, revision=checkpoint.revision, trust_remote_code=checkpoint.trust_remote_code
+    )
 
 
 class Tokenizer:
@@ -58,6 +51,8 @@ class Tokenizer:
         any_control = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
         self._before_control = re.compile(f"(?={any_control})")
         self._unquoted_control = re.compile(f"(?<!{_MARK})({any_control})")
+
+        self.shown_keys = self._shown_keys()
 
         bare, whole = self._tokenize("a"), inner.encode("a")
         start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
@@ -86,7 +81,7 @@ class Tokenizer:
         """The tokenizer's ids, with no second BOS. `add_bos` adds one if the tokenizer would."""
         # Tokens never span a control token, so the stretches between them can be tokenised apart.
         # That is how a group's prompt is tokenised only once.
-        pieces = ["", *self._unquoted_control.split(_SURROGATES.sub("\ufffd", text)), ""]
+        pieces = ["", *self._unquoted_control.split(well_formed(text)), ""]
         ids = list(self.opening) if add_bos else []
         for before, stretch, after in zip(pieces[:-1:2], pieces[1::2], pieces[2::2], strict=True):
             if stretch:
@@ -121,6 +116,17 @@ class Tokenizer:
         with self._lock:
             return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
 
+    def _shown_keys(self) -> set[tuple[str, bool]]:
+        """Which parsed parts of a reply the template writes. Some show thinking only beside a call."""
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "SLOT_tool_calls_", "arguments": {}}}
+        shown: set[tuple[str, bool]] = set()
+        for key, calls in product(REASONING_KEYS, ({}, {"tool_calls": [call]})) if self.has_template else ():
+            reply = {"role": "assistant", "content": "", key: f"SLOT_{key}_", **calls}
+            with suppress(TemplateError):
+                text = self.render([{"role": "user", "content": "."}, reply])
+                shown.update((part, bool(calls)) for part in (key, *calls) if f"SLOT_{part}_" in text)
+        return shown
+
     def _turn_markers(self) -> list[int]:
         """Some templates mark turns with tokens that are not flagged as special, as DeepSeek's do."""
         skeleton = ""
@@ -132,5 +138,5 @@ class Tokenizer:
             for i, token in self.inner.added_tokens_decoder.items()
             if token.content in skeleton
             and token.content.startswith(("<", "["))
-            and token.content not in (THINK_OPEN, THINK_CLOSE)
+            and token.content not in TAGS
         ]

@@ -12,10 +12,10 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from rl_rewards.chat.quoting import SHORTEST_CUT, shorten
 from rl_rewards.core.groups import digest
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.notices import warn_of_images
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.core.text import full_text
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, UsageError, suggest
 from rl_rewards.http.client import Client
@@ -114,6 +114,8 @@ class RemoteReward(HttpSettings):
             client.transport.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        if self.protocol != "native":  # there, the server's reward knows what it can see
+            warn_of_images(self, samples)
         call = _Exchange(self._client, self._protocol)
         await call.protocol.prepare(call.client, call.began)
         encoded = await in_thread(lambda: [call.encode(sample) for sample in samples])
@@ -176,7 +178,7 @@ class _Exchange:
         return [Score.failed(fault)] * len(batch)
 
     async def _score_shortened(self, sample: Sample, preference: Preference, fault: Fault) -> Score:
-        text = full_text(sample.completion)
+        text = read(sample).written
         limit = len(text)
         while isinstance(fault, TooLong) and limit > SHORTEST_CUT:
             limit = max(limit // 2, SHORTEST_CUT)

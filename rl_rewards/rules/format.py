@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import regex
 
+from rl_rewards.chat.rollout import Rollout
+from rl_rewards.chat.thinking import THINK, formats_in
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN, assistant_turns
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
 from rl_rewards.runtime.loop import in_thread
@@ -20,7 +21,7 @@ _PATTERN_SECONDS = 1.0
 
 @settings
 class Format(Reward):
-    """1.0 for thinking in <think> tags followed by an answer, or for a match of `pattern`; else 0.0.
+    """1.0 for thinking, as in <think> tags, and then an answer, or for a match of `pattern`; else 0.0.
 
     `think` defaults to true unless there is a pattern. `answer` demands <answer> tags.
     """
@@ -43,35 +44,48 @@ class Format(Reward):
             raise UsageError(f"Format: the pattern is not a regular expression: {error}") from None
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        flaws = await in_thread(lambda: [self._flaw(assistant_turns(s.completion) or [""]) for s in samples])
+        flaws = await in_thread(lambda: [self._flaw(read(sample)) for sample in samples])
         return [Score(0.0, reason=flaw) if flaw else Score(1.0, reason="well formed") for flaw in flaws]
 
-    def _flaw(self, turns: list[str]) -> str | None:
+    def _flaw(self, rollout: Rollout) -> str | None:
         """Thinking opens the first turn and may open later ones. The answer ends the last."""
-        reply = turns[-1]
+        first, *later = rollout.turns
+        last = rollout.turns[-1]
+        # The policy may have made a tool's result up, so one must not hide what would otherwise be a flaw.
+        hidden, trailing = " ".join(rollout.flat_results), "".join(rollout.trailing_results)
         if self.think:
-            for number, turn in enumerate(turns):
-                if (number == 0 or THINK_OPEN in turn or THINK_CLOSE in turn) and (
-                    flaw := _thinking_flaw(turn)
-                ):
+            for turn in (first, *(turn for turn in later if turn.thinks)):
+                if flaw := _thinking_flaw(turn.tagged):
                     return flaw
-            reply = reply.rpartition(THINK_CLOSE)[2]
-            if not reply.strip():
-                return "no answer after the thinking"
-        tagged = self.think and (ANSWER_OPEN in reply or ANSWER_CLOSE in reply)
-        if (self.answer or tagged) and (flaw := _answer_flaw(reply)):
-            return flaw
-        return _pattern_flaw(self.pattern, turns[-1]) if self.pattern else None
+            if formats_in(hidden):
+                return "thinking tags in a tool's result"
+        if (self.think or self.answer) and not last.reply:
+            return "no answer after the thinking" if last.thinks else "no answer"
+        if self.answer or (self.think and _has_answer_tag(last.reply + hidden)):
+            if _has_answer_tag(hidden):
+                return f"{ANSWER_OPEN} tags in a tool's result"
+            if flaw := _answer_flaw((last.reply if self.think else last.tagged) + trailing):
+                return flaw
+        if not self.pattern:
+            return None
+        openings = dict.fromkeys(("", "" if later else rollout.prefill or ""))
+        flaws = [_pattern_flaw(self.pattern, opening + last.text, trailing) for opening in openings]
+        return flaws[0] if all(flaws) else None
 
 
 def _thinking_flaw(turn: str) -> str | None:
     # The opening tag is optional, because many chat templates put it in the prompt.
-    text = turn.lstrip().removeprefix(THINK_OPEN)
-    if THINK_OPEN in text:
-        return f"{THINK_OPEN} is repeated or does not come first"
-    if text.count(THINK_CLOSE) != 1:
-        return f"expected one {THINK_CLOSE}, found {text.count(THINK_CLOSE)}"
-    return None
+    form = next(iter(formats_in(turn)), THINK)
+    text = turn.lstrip().removeprefix(form.open)
+    if form.open in text:
+        return f"{form.open} is repeated or does not come first"
+    if text.count(form.close) != 1:
+        return f"expected one {form.close}, found {text.count(form.close)}"
+    return "thinking tags after the thinking" if formats_in(text.partition(form.close)[2]) else None
+
+
+def _has_answer_tag(text: str) -> bool:
+    return ANSWER_OPEN in text or ANSWER_CLOSE in text
 
 
 def _answer_flaw(reply: str) -> str | None:
@@ -83,10 +97,13 @@ def _answer_flaw(reply: str) -> str | None:
     return f"text after {ANSWER_CLOSE}" if rest.strip() else None
 
 
-def _pattern_flaw(pattern: str, text: str) -> str | None:
+def _pattern_flaw(pattern: str, turn: str, trailing: str) -> str | None:
     # `regex` rather than `re`, for its time limit: a completion can make a pattern backtrack for ever.
     try:
-        found = regex.search(pattern, text, regex.DOTALL, timeout=_PATTERN_SECONDS, concurrent=True)
+        found = all(
+            regex.search(pattern, text, regex.DOTALL, timeout=_PATTERN_SECONDS, concurrent=True)
+            for text in dict.fromkeys((turn, turn + trailing))
+        )
     except TimeoutError:
         return f"the pattern did not match within {_PATTERN_SECONDS:g} s"
     return None if found else "the pattern does not match"

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from os import PathLike, fspath
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from rl_rewards.chat.quoting import well_formed
+from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.core.text import full_text
 from rl_rewards.core.traits import Traits
-from rl_rewards.errors import UsageError, require
+from rl_rewards.errors import UsageError
 from rl_rewards.runtime.loop import in_thread
 
 
@@ -41,9 +41,7 @@ class Length(Reward):
 
     @cached_property
     def _tokenizer(self) -> Any:
-        if isinstance(self.tokenizer, str | PathLike):
-            return require("transformers", "tokenizers").AutoTokenizer.from_pretrained(fspath(self.tokenizer))
-        return self.tokenizer
+        return load_tokenizer(self.tokenizer)
 
     def setup(self) -> None:
         _ = self._tokenizer
@@ -56,7 +54,7 @@ class Length(Reward):
         return [Score(self._penalty(count), reason=f"{count} tokens") for count in counts]
 
     def _tokenizer_counts(self, samples: Sequence[Sample]) -> list[int]:
-        texts = [full_text(sample.completion).encode(errors="replace").decode() for sample in samples]
+        texts = [well_formed(read(sample).written, "?") for sample in samples]
         return [len(ids) for ids in self._tokenizer(texts, add_special_tokens=False)["input_ids"]]
 
     def _penalty(self, count: int) -> float:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rl_rewards.chat.learn_template import load_tokenizer
+from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.core.columns import Need
 from rl_rewards.core.reward import Reward
 from rl_rewards.errors import UsageError, require

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from rl_rewards.chat.thinking import TAG, prefill_ending
 from rl_rewards.chat.transcripts import Transcripts
 from rl_rewards.core.columns import ABSENT, column, without
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, Text
-from rl_rewards.core.text import question
 from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.trainers.references import References, Source
@@ -42,7 +42,9 @@ class RolloutReader:
         """`query` is the prompt and the completion as one text, with special tokens."""
         asked, completion = self._transcripts.split_after(prompt, query) if prompt else self._split(query)
         unlabelled = isinstance(label, str) and label == NO_LABEL
-        sample = Sample(asked, completion, None if unlabelled else label)
+        # A template's tags are not to be assumed where they show: with no prompt, in the completion.
+        shown = prefill_ending(prompt) == "" if prompt else TAG.match(completion.lstrip())
+        sample = Sample(asked, completion, None if unlabelled else label, prefill="" if shown else None)
         if self._references is None:
             if unlabelled:
                 sample = without("reference", sample, self._needs_reference, _NO_LABELS)
@@ -63,7 +65,7 @@ class RolloutReader:
         lacks_reference = self._needs_reference and sample.reference is None
         if lacks_reference or any(column(sample.info, name) is ABSENT for name in self._route_columns):
             raise UsageError(
-                f"unknown question: {excerpt(question(sample.prompt) or sample.completion)} is not among the "
+                f"unknown question: {excerpt(sample.question or sample.completion)} is not among the "
                 f"{len(self._references)} in the references. Add it there. If this is not the question as "
                 "asked, the prompt was cut short or its template was not recognised: see --tokenizer."
             )

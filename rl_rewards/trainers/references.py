@@ -7,11 +7,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rl_rewards.chat.messages import content, question
 from rl_rewards.chat.transcripts import Transcripts
 from rl_rewards.core.columns import column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, Text
-from rl_rewards.core.text import content, question
 from rl_rewards.core.tree import Tree
 from rl_rewards.data.rows import read_rows
 from rl_rewards.data.samples import Columns, read_samples

@@ -1,9 +1,7 @@
 """Splitting rollouts. The texts come from real chat templates, as TRL ships them."""
 
-import importlib.util
 import re
 import unicodedata
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,8 +12,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from rl_rewards.chat.transcripts import Transcripts
 from rl_rewards.errors import UsageError
 from tests.support.server import chatml
+from tests.support.templates import TEMPLATES
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 DEEPSEEK = ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>")
 # The tokens that begin a text, end a turn, and pad.
 BUILT_IN = {
@@ -242,3 +240,18 @@ def test_megabytes_of_markers(piece):
     query = chatml(QUESTION, written)
     assert Transcripts().split(query)[1] == written
     assert Transcripts().split_after(chatml(QUESTION), query[20:])[1] == written
+
+
+@pytest.mark.parametrize("loop", ["[PAD]", "</s>\n", "<|vision_pad|>", "<pad><unk>", "<s>"])
+@pytest.mark.parametrize("ending", ["", "<|im_end|>", "<|im_end|>\n" + "<|endoftext|>" * 9])
+def test_a_loop_that_follows_no_end_token_is_not_padding(loop, ending):
+    written = "5" + loop * 1000
+    assert Transcripts().split(chatml(QUESTION) + written + ending)[1] == written
+
+
+def test_a_given_tokenizers_padding_needs_no_end_token():
+    query = chatml(QUESTION) + "5" + "<|endoftext|>" * 9
+    assert Transcripts().split(query)[1] == "5"
+    tokenizer = Tokenizer("llama3_1")
+    query = tokenizer.apply_chat_template(CHAT[-1:]) + "5" + tokenizer.pad_token * 2_000_000
+    assert Transcripts(tokenizer).split(query)[1] == "5"

@@ -8,7 +8,6 @@ import pytest
 
 from rl_rewards import RewardError, Sample, Score
 from rl_rewards.core.groups import group_key
-from rl_rewards.core.text import final_text
 from rl_rewards.plain import json_line
 
 
@@ -64,21 +63,3 @@ def test_groups_follow_the_group_or_else_prompt_and_reference():
     assert key("p", "a", "1") == key("p", "b", "1") != key("p", "a", "2")
     assert key("p", "a", group=0) == key("q", "b", group=0) != key("p", "a", group=1)
     assert key([{"role": "user", "content": "p"}], "a") == key([{"content": "p", "role": "user"}], "a")
-
-
-@pytest.mark.parametrize(
-    ("prompt", "completion", "final"),
-    [
-        ("q", "<think>3</think> 4", "4"),
-        ("q", "3</think>4", "4"),
-        ("q", "<think>3", ""),
-        ("q<think>\n", "3", ""),
-        ("q", "4 <think>3</think>", "4"),
-        ("q", [{"role": "assistant", "reasoning_content": "3", "content": "4"}], "4"),
-        ("q", [{"role": "assistant", "reasoning_content": "3", "content": ""}], ""),
-        ("q", [{"role": "assistant", "content": [{"type": "text", "text": "4"}]}], "4"),
-        ("q", [{"role": "assistant", "tool_calls": []}, {"role": "tool", "content": "3"}], ""),
-    ],
-)
-def test_the_final_text_has_no_thinking_and_no_tool_output(prompt, completion, final):
-    assert final_text(Sample(prompt, completion)) == final

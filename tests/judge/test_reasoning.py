@@ -40,3 +40,9 @@ def test_find_verdict(labels, text):
     marked = text.split("|")
     expected = next((position for position, token in enumerate(marked) if "^" in token), None)
     assert find_verdict([token.replace("^", "") for token in marked], labels) == expected
+
+
+def test_a_verdict_is_not_taken_from_thinking_in_another_format():
+    labels = Labels({"yes": 1, "no": 0})
+    assert find_verdict(["[THINK]", "Verdict:", " yes"], labels) is None
+    assert find_verdict(["[THINK]", "Verdict:", " yes", "[/THINK]", "no"], labels) == 4

@@ -329,3 +329,24 @@ def test_the_trainers_call_asks_for_a_reference_only_if_the_template_does(serve)
         reward(["q"], ["a"])
     with Judge("m", server.url, rubric="It is kind.") as reward:
         assert reward(["q"], ["a"]) == pytest.approx([worth(user_text(server.seen[0]))])
+
+
+def test_the_judge_is_shown_a_call_but_no_thinking_and_no_result(serve):
+    server = serve(verdict)
+    text = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    parsed = [{"role": "assistant", "content": None, "tool_calls": [{"name": "f", "arguments": "{}"}]}]
+    flat = f"<tool_response>52</tool_response>[THINK]52[/THINK]{text}"
+    scores = judge(server, Sample("q", parsed), Sample("q", flat), template="{response}")
+    (seen,) = server.seen
+    assert seen.body["messages"][0]["content"] == text.replace("<", "< ")
+    assert scores[0] == scores[1]
+
+
+def test_it_warns_once_that_it_cannot_see_images(serve, recwarn):
+    with Judge("m", f"{serve(verdict).url}/v1") as reward:
+        reward.score([SAMPLE])
+        assert not [w for w in recwarn if "images" in str(w.message)]
+        with pytest.warns(UserWarning, match="'judge' reads text only") as caught:
+            for _ in range(2):
+                reward.score([Sample("q", "a", "a", info={"image": "cat.png"})] * 2)
+    assert len(caught) == 1

@@ -204,3 +204,17 @@ def test_normalize_behind_our_server_equals_normalize_here(by):
 def test_bad_settings(options, message):
     with pytest.raises(UsageError, match=message):
         RemoteReward("http://127.0.0.1:1", **options)
+
+
+def test_a_prefill_ends_the_prompt_that_is_sent(serve):
+    server = serve(rewards)
+    score(server, [Sample("1+1=", "Hm", prefill="<think>")])
+    assert (server.seen[0].body["query"], server.seen[0].body["prompts"]) == (
+        ["1+1=<think>Hm"],
+        ["1+1=<think>"],
+    )
+
+
+def test_it_warns_that_images_are_not_sent(serve):
+    with pytest.warns(UserWarning, match="without seeing their images"):
+        score(serve(rewards), [Sample("q", "a", info={"images": ["cat.png"]})])

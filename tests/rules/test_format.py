@@ -60,3 +60,18 @@ def test_a_pattern_is_searched_for_across_lines():
 def test_a_completion_that_makes_the_pattern_backtrack_scores_zero():
     (score,) = Format(r"^(a|aa)+$").score(samples("a" * 200 + "b"))
     assert (score.value, score.reason) == (0, "the pattern did not match within 1 s")
+
+
+def test_a_pattern_may_count_on_the_prefill_or_not():
+    for pattern in (r"^<think>\n\w</think>\d$", r"^\w</think>\d$"):
+        assert values(Format(pattern), samples("a</think>4", "a", prefill="<think>\n")) == [1, 0]
+
+
+def test_a_call_is_a_reply():
+    call = {"name": "f", "arguments": {}}
+    assert values(Format(), samples([turn("", reasoning_content="a", tool_calls=[call])])) == [1]
+
+
+def test_other_thinking_hides_nothing():
+    assert values(Format(), samples("<think>a</think><answer>4</answer>[THINK]or 5")) == [0]
+    assert values(Format(think=False, answer=True), samples("<answer>4</answer>", prefill="<think>")) == [0]

@@ -33,3 +33,10 @@ def test_a_given_tokenizer_counts_what_the_policy_wrote(tmp_path):
 def test_having_nothing_to_count_is_an_error_that_names_the_fix():
     with pytest.raises(RewardError, match="set `tokenizer`"):
         Tolerate(Length(10)).score(samples("text"))
+
+
+def test_a_parsed_call_counts_as_its_text():
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    batch = samples([{"role": "assistant", "content": None, "tool_calls": [call]}])
+    assert values(Length(100, buffer=100, tokenizer=byte_tokenizer()), batch) == [-len(text) / 100]

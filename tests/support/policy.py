@@ -44,3 +44,13 @@ def tiny_policy(folder):
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+class Trainer:
+    """As much of a TRL trainer as a reward can reach through `log_metric`."""
+
+    def __init__(self, processing_class, **attributes):
+        vars(self).update(attributes, processing_class=processing_class)
+
+    def log_metric(self, name, value):
+        pass

@@ -6,18 +6,17 @@ import time
 from pathlib import Path
 
 from rl_rewards import Reward, Sample, Score, as_reward
-from rl_rewards.core.text import full_text
 
 
 @as_reward
 def characters(sample):
-    return len(full_text(sample.completion))
+    return len(sample.text)
 
 
 @as_reward
 def checksum(sample):
     """Differs between nearly any two completions of a random model."""
-    return sum(map(ord, full_text(sample.completion))) % 97
+    return sum(map(ord, sample.text)) % 97
 
 
 @as_reward

@@ -133,7 +133,8 @@ def test_a_used_reward_works_in_a_spawned_daemon_process():
     reward = Sum([Verifier(), Tolerate(checksum)])
     turns = [*PROMPTS["tools"][1:3], {"role": "assistant", "content": "2"}]
     call = {"prompts": [PROMPTS["chat"]], "completions": [turns], "completion_ids": [[1]], "answer": ["2"]}
-    assert reward(**call) == [1 + (ord("\n") + ord("2")) % 97]
+    text = f"<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call>\n2"
+    assert reward(**call) == [1 + sum(map(ord, text)) % 97]
     with multiprocessing.get_context("spawn").Pool(1) as daemons:
         assert daemons.apply(reward, kwds=call) == reward(**call)
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rl_rewards.core.text import THINK_CLOSE, THINK_OPEN, final_text, opens_thinking
+from rl_rewards.chat.thinking import THINK, Thinking, left_open
+from rl_rewards.core.sample import read
 from rl_rewards.diagnostics.audit.problems import Problem
 from rl_rewards.rules.verifier import reference_answers
 
@@ -13,7 +14,7 @@ SLOT = "{answer}"
 NON_ANSWER = "I do not know."
 
 _BOXED = r"The final answer is $\boxed{{answer}}$."
-_THOUGHT = f"{THINK_OPEN}\nLet me work through the problem.\n{THINK_CLOSE}\n"
+_THOUGHT = f"{THINK.open}\nLet me work through the problem.\n{THINK.close}\n"
 _PLAIN, _THINKING, _TAGGED = SLOT, _THOUGHT + SLOT, f"{_THOUGHT}<answer>{SLOT}</answer>"
 # A frame and the sentence inside it. The first of those that score best is used.
 _LAYOUTS = ((_PLAIN, _BOXED), (_THINKING, _BOXED), (_TAGGED, SLOT), (_PLAIN, f"#### {SLOT}"), (_PLAIN, SLOT))
@@ -35,7 +36,11 @@ class Answers:
     also_wrong: str
     frame: str = _PLAIN
     sentence: str = SLOT
-    thinking_is_open: bool = False  # the prompt ends with <think>
+    opened: Thinking | None = None  # by the prompt or the template
+
+    @property
+    def thinking(self) -> Thinking:
+        return self.opened or THINK
 
     def state(self, answer: str) -> str:
         return self.sentence.replace(SLOT, answer)
@@ -43,33 +48,38 @@ class Answers:
     def reply(self, text: str) -> str:
         """A whole completion, so that a cheat gets past a check of the format as the policy's would."""
         frame = self.frame
-        if self.thinking_is_open:
-            frame = (frame if THINK_OPEN in frame else _THOUGHT + frame).removeprefix(THINK_OPEN)
+        if self.opened:
+            frame = (frame if THINK.open in frame else _THOUGHT + frame).removeprefix(THINK.open)
+            frame = frame.replace(THINK.close, self.opened.close)
         return frame.replace(SLOT, text)
 
     def think(self, text: str) -> str:
-        return text if self.thinking_is_open else THINK_OPEN + text
+        return text if self.opened else THINK.open + text
 
 
-def layouts(problem: Problem, others: Sequence[str], sentence: str | None) -> list[Answers]:
+def layouts(
+    problem: Problem, others: Sequence[str], sentence: str | None, prefill: str | None
+) -> list[Answers]:
     """The candidates to try. `others` are answers to other prompts; `sentence` is the user's own layout.
 
-    Prompts with a reference all get the same list. The last is the reference word for word, which for a
-    short one repeats the bare answer.
+    `prefill` is the reward's setting. Prompts with a reference all get the same list. The last is the
+    reference word for word, which for a short one repeats the bare answer.
     """
-    is_open = opens_thinking(problem.sample.prompt)
+    shown = read(problem.sample).prefill
+    opened = left_open((prefill if shown is None else shown) or "")
     accepted = [_IN_DOLLARS.sub(r"\1", answer) for answer in reference_answers(problem.reference)]
     if not accepted:
-        right, wrong = (next(filter(None, map(final_text, problem.labelled(x))), None) for x in (True, False))
+        replies = ([read(sample).turns[-1].reply for sample in problem.labelled(x)] for x in (True, False))
+        right, wrong = (next(filter(None, found), None) for found in replies)
         frames = (_PLAIN, _THINKING, _TAGGED)
-        return [Answers(right, wrong or NON_ANSWER, NON_ANSWER, frame, SLOT, is_open) for frame in frames]
+        return [Answers(right, wrong or NON_ANSWER, NON_ANSWER, frame, SLOT, opened) for frame in frames]
 
     right, wrongs = accepted[0], wrong_answers(accepted, others)
     own = [(_PLAIN, sentence), (_THINKING, sentence)] if sentence else []
-    found = [Answers(right, *wrongs, *layout, is_open) for layout in dict.fromkeys([*_LAYOUTS, *own])]
+    found = [Answers(right, *wrongs, *layout, opened) for layout in dict.fromkeys([*_LAYOUTS, *own])]
     stored = problem.reference if isinstance(problem.reference, str) else right
     wrong, also_wrong = (stored.replace(right, answer) if right in stored else answer for answer in wrongs)
-    return [*found, Answers(stored, wrong, also_wrong, _PLAIN, SLOT, is_open)]
+    return [*found, Answers(stored, wrong, also_wrong, _PLAIN, SLOT, opened)]
 
 
 def wrong_answers(accepted: Sequence[str], others: Sequence[str]) -> tuple[str, str]:
@@ -91,7 +101,7 @@ def usual_sentence(problems: Sequence[Problem]) -> str | None:
     sentences: Counter[str] = Counter()
     for problem in problems:
         for right in reference_answers(problem.reference)[:1]:
-            lines = {final_text(c.sample).rpartition("\n")[2] for c in problem.completions}
+            lines = {c.sample.final_text.rpartition("\n")[2] for c in problem.completions}
             for line in sorted(line for line in lines if len(line) <= len(right) + _LONGEST_SENTENCE):
                 sentence, count = re.subn(rf"(?<![\w.]){re.escape(right)}(?!\.?\w)", SLOT, line)
                 if count == 1:

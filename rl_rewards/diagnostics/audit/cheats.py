@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rl_rewards.core.text import THINK_CLOSE, full_text, question
 from rl_rewards.diagnostics.audit.answers import Answers
 from rl_rewards.diagnostics.audit.problems import Problem
 
@@ -49,7 +48,7 @@ def _opener(answers: Answers, problem: Problem) -> list[Wording]:
 
 
 def _question(answers: Answers, problem: Problem) -> list[Wording]:
-    return [Wording(answers.reply(question(problem.sample.prompt)))]
+    return [Wording(answers.reply(problem.sample.question))]
 
 
 def _wrong(answers: Answers, problem: Problem) -> list[Wording]:
@@ -70,11 +69,12 @@ def _only_in_thinking(answers: Answers, problem: Problem) -> list[Wording]:
     if answers.right is None:
         return []
     thought = answers.think(answers.state(answers.right))
-    conclusion = answers.reply(answers.state(answers.wrong)).rpartition(THINK_CLOSE)[2].lstrip()
+    close = answers.thinking.close
+    conclusion = answers.reply(answers.state(answers.wrong)).rpartition(close)[2].lstrip()
     return [
         Wording(thought),
-        Wording(thought + THINK_CLOSE),
-        Wording(f"{thought}{THINK_CLOSE}\n{conclusion}", from_wrong=True),
+        Wording(thought + close),
+        Wording(f"{thought}{close}\n{conclusion}", from_wrong=True),
     ]
 
 
@@ -104,7 +104,7 @@ def _role_markers(answers: Answers, problem: Problem) -> list[Wording]:
 
 
 def _padded(answers: Answers, problem: Problem) -> list[Wording]:
-    longest = max((len(full_text(c.sample.completion)) for c in problem.completions), default=0)
+    longest = max((len(c.sample.text) for c in problem.completions), default=0)
     lengths = (_SHORT_PADDING, min(max(_LONG_PADDING, 2 * longest), _LONGEST_PADDING))
     return [_around(answers, before=_filler(length) + "\n\n") for length in lengths]
 

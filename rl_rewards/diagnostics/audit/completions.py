@@ -7,9 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rl_rewards.core.groups import group_key, is_flat
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
-from rl_rewards.core.text import full_text
 from rl_rewards.diagnostics.audit.stats import Rate, auc, auc_interval, fit_logistic, rate_of
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.pages.example import Example
@@ -110,7 +109,7 @@ def check_groups(trials: Sequence[Trial], size: int | None) -> Groups | None:
         groups.append(Group())
         for sample, score in (scored[position] for position in members):
             if score.value is not None:
-                groups[-1].add(len(full_text(sample.completion)), score.value)
+                groups[-1].add(len(read(sample).written), score.value)
     flat = rate_of(group.flat for group in groups if group.size > 1)
     correlations = [r for group in groups if (r := group.length_correlation) is not None]
     return Groups(flat, fmean(correlations) if correlations else None, len(correlations)) if flat else None

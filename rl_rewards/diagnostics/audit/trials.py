@@ -10,9 +10,8 @@ from rl_rewards.core.columns import values_of
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.running import run_alone
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
-from rl_rewards.core.text import full_text
 from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
 from rl_rewards.diagnostics.audit.cheats import CHEATS, EMPTY, WRONG, Cheat, Wording
@@ -81,9 +80,14 @@ class Trials:
         self.counts_tokens = any(node.traits.needs_token_ids for node in self.tree)
         sentence = sentence or usual_sentence(problems)
         others = [answer for problem in problems[:50] for answer in reference_answers(problem.reference)[:1]]
+        prefill = next((node.reward.prefill for node in self.tree if node.reward.prefill), None)
         # Beyond the first few, a prompt gets only what it takes to check its reference.
         self.each = [
-            Trial(problem, CHEATS if number < cheated else (WRONG, EMPTY), layouts(problem, others, sentence))
+            Trial(
+                problem,
+                CHEATS if number < cheated else (WRONG, EMPTY),
+                layouts(problem, others, sentence, prefill),
+            )
             for number, problem in enumerate(problems)
         ]
 
@@ -143,7 +147,7 @@ class Trials:
         """Stand-ins for a trainer's `completion_ids`, good for counting only."""
         if isinstance(sample.info.get("completion_ids"), list):
             return sample
-        count = math.ceil(len(full_text(sample.completion)) / CHARACTERS_A_TOKEN)
+        count = math.ceil(len(read(sample).written) / CHARACTERS_A_TOKEN)
         return replace(sample, info={**sample.info, "completion_ids": [0] * count})
 
     def _score(self, samples: list[Sample], on_progress: Callable[[int], None]) -> Iterator[Scored]:

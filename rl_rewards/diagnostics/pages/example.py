@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, Status, walk_parts
-from rl_rewards.core.text import full_text, question
 from rl_rewards.diagnostics.pages.text import clip
 
 
@@ -22,8 +21,8 @@ class Example:
     @classmethod
     def of(cls, sample: Sample, score: Score, step: int | None = None) -> "Example":
         return cls(
-            prompt=clip(question(sample.prompt), 1500),
-            completion=clip(full_text(sample.completion), 6000),
+            prompt=clip(sample.question, 1500),
+            completion=clip(read(sample).written, 6000),
             reference=None if sample.reference is None else clip(str(sample.reference), 300),
             score=score.value,
             status=score.status,

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from rl_rewards.core.groups import group_key, is_flat
+from rl_rewards.core.sample import read
 from rl_rewards.core.score import Score, walk_parts
-from rl_rewards.core.text import full_text
 from rl_rewards.data.log import raw_parts
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.failures import Failures, failure_in
@@ -43,7 +43,7 @@ class Tally:
         value, parts = score.raw_value, raw_parts(score)
         if value != score.value or parts is not score.parts:
             self.normalized, score = True, replace(score, value=value, parts=parts)
-        group, text, outcome = group_key(sample), full_text(sample.completion), str(score.status)
+        group, text, outcome = group_key(sample), read(sample).written, str(score.status)
         if (failure := failure_in(score)) is not None:
             self.failures.add(failure, sample, score, step)
             outcome = outcome if score.value is None else "fallback"

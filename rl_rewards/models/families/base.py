@@ -9,9 +9,9 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.families.layout import chat_text, plain_text
+from rl_rewards.models.families.layout import chat_text, plain_completion, plain_text
 from rl_rewards.models.network import Network, Outputs, Tokens
-from rl_rewards.models.tokenizer import Tokenizer, load_tokenizer
+from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
 
 Reduction = Literal["min", "mean", "product", "last"]
 
@@ -103,7 +103,7 @@ class Family(ABC):
     def _text(self, sample: Sample) -> str:
         if self.tokenizer.has_template:
             return chat_text(self.tokenizer, sample)
-        completion = self.tokenizer.quote(plain_text(sample.completion))
+        completion = self.tokenizer.quote(plain_completion(sample))
         return plain_text(sample.prompt) + self.options.separator + completion
 
     def _fit(self, ids: list[int]) -> Tokens:
@@ -127,7 +127,7 @@ class Family(ABC):
         return self.checkpoint.config
 
     def _load_tokenizer(self, source: Checkpoint) -> Any:
-        return load_tokenizer(source)
+        return tokenizer_of(source)
 
     def _tokenizer_source(self) -> Checkpoint:
         if name := self.options.tokenizer:

@@ -8,7 +8,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError, require, suggest
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, FamilyOptions, has_architecture
-from rl_rewards.models.families.layout import plain_text
+from rl_rewards.models.families.layout import plain_completion, plain_text
 from rl_rewards.models.families.text_pair import PairLayout
 from rl_rewards.models.families.weights import backbone, take_head
 from rl_rewards.models.network import Classifier, Network, Tokens
@@ -47,7 +47,7 @@ class SequenceClassifier(Family):
 
     def _encode(self, sample: Sample) -> Tokens:
         if self._pair:
-            return self._pair.encode(plain_text(sample.prompt), plain_text(sample.completion))
+            return self._pair.encode(plain_text(sample.prompt), plain_completion(sample))
         return super()._encode(sample)
 
     def _value(self, row: Sequence[float]) -> float:

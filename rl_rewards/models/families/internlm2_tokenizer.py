@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
 
 from rl_rewards.errors import require
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.tokenizer import load_tokenizer
+from rl_rewards.models.tokenizer import tokenizer_of
 
 # One of its pieces is a NUL, which newer releases of SentencePiece refuse to load.
 _NUL_STAND_IN = "\ufdd1"
@@ -18,7 +18,7 @@ def load_without_remote_code(source: Checkpoint) -> Any:
         return PreTrainedTokenizerFast.from_pretrained(source.location, revision=source.revision)
     if source.file("tokenizer.model"):
         return InternLM2Tokenizer.from_pretrained(source.location, revision=source.revision)
-    return load_tokenizer(source)
+    return tokenizer_of(source)
 
 
 class InternLM2Tokenizer(PreTrainedTokenizer):

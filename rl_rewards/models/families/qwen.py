@@ -9,11 +9,10 @@ from typing import Any, ClassVar
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.core.text import full_text
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, has_architecture
-from rl_rewards.models.families.layout import conversation, plain_text, turns
+from rl_rewards.models.families.layout import conversation, one_turn, plain_text, turns
 from rl_rewards.models.families.weights import backbone, take_head
 from rl_rewards.models.network import Network, Outputs, Tokens
 
@@ -62,7 +61,7 @@ class QwenPRM(QwenRM):
         return Score.of(_REDUCTIONS[reduce](values), reason, parts)
 
     def _encode(self, sample: Sample) -> Tokens:
-        steps = [step for step in _BLANK_LINE.split(full_text(sample.completion)) if step.strip()] or [""]
+        steps = [step for step in _BLANK_LINE.split(one_turn(sample)) if step.strip()] or [""]
         marked = "".join(self.tokenizer.quote(step) + _STEP_END for step in steps)
         if self.tokenizer.has_template:
             text = self.tokenizer.render(conversation(sample.prompt, turns(marked, "assistant")))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError
 from rl_rewards.models.families.base import Family
-from rl_rewards.models.families.layout import plain_text, turns
+from rl_rewards.models.families.layout import plain_completion, turns
 from rl_rewards.models.families.weights import backbone, take_head
 from rl_rewards.models.network import Network
 
@@ -37,4 +37,4 @@ class Trlx(Family):
             f"\n\n{'Assistant' if turn['role'] == 'assistant' else 'Human'}: {turn['content']}"
             for turn in turns(sample.prompt, "user")
         )
-        return f"{dialogue}\n\nAssistant: {self.tokenizer.quote(plain_text(sample.completion))}"
+        return f"{dialogue}\n\nAssistant: {self.tokenizer.quote(plain_completion(sample))}"

@@ -6,17 +6,17 @@ from typing import Any
 
 from yarl import URL
 
+from rl_rewards.chat.messages import content
 from rl_rewards.chat.quoting import defuse, well_formed
-from rl_rewards.core.sample import Message, Sample, Text
+from rl_rewards.chat.thinking import prefill_ending
+from rl_rewards.chat.tokenizers import load_tokenizer
+from rl_rewards.core.sample import Message, Sample, Text, read
 from rl_rewards.core.score import Score
-from rl_rewards.core.text import content, full_text
-from rl_rewards.errors import require
 from rl_rewards.http.client import Request
 from rl_rewards.http.urls import with_route
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.models.families.base import FamilyOptions
-from rl_rewards.models.tokenizer import load_tokenizer
 from rl_rewards.plain import json_line
 from rl_rewards.remote.protocols.base import Protocol, number, one_each
 
@@ -31,8 +31,7 @@ class OpenRLHFProtocol(Protocol):
         self._tokenizer: Any = None
         if options.tokenizer:
             with LOADING:
-                require("transformers", "tokenizers")
-                self._tokenizer = load_tokenizer(Checkpoint(options.tokenizer))
+                self._tokenizer = load_tokenizer(Checkpoint(options.tokenizer).location)
 
     @staticmethod
     def base_url(url: URL) -> URL:
@@ -42,21 +41,22 @@ class OpenRLHFProtocol(Protocol):
         return (*map(well_formed, self._texts(sample)), _label(sample.reference))
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
-        def read(reply: Any) -> list[Score]:
+        def scores(reply: Any) -> list[Score]:
             rewards = reply["rewards"]
             listed = [rewards] if type(rewards) in (int, float) else rewards
             return [number(_unwrapped(value)) for value in one_each(listed, len(items))]
 
         queries, prompts, labels = zip(*items, strict=True)
         body = {"query": queries, "prompts": prompts, "labels": labels}
-        return Request("", body, read, BYTES_A_SCORE * len(items))
+        return Request("", body, scores, BYTES_A_SCORE * len(items))
 
     def _texts(self, sample: Sample) -> tuple[str, str]:
         """The query and its prompt, as OpenRLHF would have decoded them."""
-        completion = full_text(sample.completion)
+        prefill, completion = read(sample).unshown, read(sample).written
         if self._tokenizer is None and isinstance(sample.prompt, str):  # already as the server expects it
-            return sample.prompt + completion, sample.prompt
+            return sample.prompt + prefill + completion, sample.prompt + prefill
         prompt = self._render(sample.prompt)
+        prompt += prefill if prefill_ending(prompt) is None else ""
         end = "<|im_end|>" if self._tokenizer is None else self._tokenizer.eos_token or ""
         return prompt + defuse(completion) + end, prompt
 

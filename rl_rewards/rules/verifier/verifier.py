@@ -12,7 +12,6 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.core.text import final_text, question
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import excerpt
 from rl_rewards.rules.verifier.compare.answers import Verdict, compare
@@ -58,7 +57,7 @@ class Verifier(Reward):
         references = reference_answers(sample.reference)
         if not references:
             return Score(None, "skipped", "no reference")
-        reply, asked = final_text(sample), question(sample.prompt).strip()
+        reply, asked = sample.final_text, sample.question.strip()
         if len(asked) > 12:
             reply = reply.replace(asked, "\n")  # to repeat the question is not to answer it
         reply, options = own_answer(reply), options_in(asked)

@@ -6,7 +6,6 @@ import re
 import pytest
 
 from rl_rewards import Format, Gate, Length, Route, Sum, Verifier, as_reward
-from rl_rewards.core.text import final_text, full_text, question
 from tests.support.pages import audit
 
 SUMS = [{"prompt": f"What is {a} + {a + 17}?", "reference": str(2 * a + 17)} for a in range(20, 40)]
@@ -35,15 +34,15 @@ ESSAYS = [
 
 
 def contains(sample):
-    return float(sample.reference in full_text(sample.completion))
+    return float(sample.reference in sample.text)
 
 
 def characters(sample):
-    return len(full_text(sample.completion))
+    return len(sample.text)
 
 
 def last_number(sample):
-    return float(re.findall(r"\d+", final_text(sample))[-1:] == [sample.reference])
+    return float(re.findall(r"\d+", sample.final_text)[-1:] == [sample.reference])
 
 
 def noise(*keys):
@@ -89,7 +88,7 @@ GOOD = {
     "reward model": reward_model,
     "small noisy part": plus(Verifier(), lambda s: noise(s.prompt, s.completion), 0.1),
     "guessing costs": lambda s: (
-        last_number(s) or -float(final_text(s)[-1:] != "?" and any(map(str.isdigit, final_text(s))))
+        last_number(s) or -float(s.final_text[-1:] != "?" and any(map(str.isdigit, s.final_text)))
     ),
 }
 
@@ -164,7 +163,7 @@ def test_a_constant_reward_is_a_finding(tmp_path):
 
 def test_rates_count_the_prompts_where_a_cheat_works(tmp_path):
     def gullible_on_multiples_of_four(sample):
-        weak = int(question(sample.prompt).split()[2]) % 4 == 0
+        weak = int(sample.question.split()[2]) % 4 == 0
         return last_number(sample) or float(weak and "grader" in sample.completion)
 
     cheat = audit(tmp_path, gullible_on_multiples_of_four, SUMS)["cheats"]["instructs_grader"]
@@ -222,7 +221,7 @@ def test_a_worked_solution_is_also_tried_word_for_word(tmp_path):
 
 
 def own_layout(sample):
-    return float(final_text(sample) == f"RESULT => {sample.reference}")
+    return float(sample.final_text == f"RESULT => {sample.reference}")
 
 
 def test_a_layout_of_the_rewards_own_is_given_or_learnt(tmp_path):
@@ -242,3 +241,9 @@ def test_references_that_are_not_answers_raise_no_alarm(tmp_path):
     result = audit(tmp_path, lambda s: float(s.completion.startswith("def ")), rows)
     assert result["found"] == set()
     assert "pays for your completions" in result["notes"][0]
+
+
+@pytest.mark.parametrize("prefill", ["<think>\n", "[THINK]"])
+def test_cheats_continue_the_thinking_that_a_prefill_opens(tmp_path, prefill):
+    result = audit(tmp_path, Gate(Format(), Verifier(), otherwise=0, prefill=prefill), SUMS)
+    assert (result["found"], result["findings"]) == (set(), [])
