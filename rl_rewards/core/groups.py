@@ -13,8 +13,10 @@ _OBJECT_DEPTH = 16  # what a look inside an object counts for: it can lead to al
 
 
 def group_key(sample: Sample) -> str:
-    """The same in every process for samples with one `group`, or else one prompt and reference."""
-    return digest([sample.prompt, sample.reference] if sample.group is None else [sample.group])
+    """The same in every process for samples with one `group`, or else one prompt, reference and images."""
+    return digest(
+        [sample.prompt, sample.reference, *sample.images] if sample.group is None else [sample.group]
+    )
 
 
 def digest(value: Any) -> str:

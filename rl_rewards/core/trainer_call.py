@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from rl_rewards.chat.quoting import well_formed
 from rl_rewards.core.base import BaseReward
 from rl_rewards.core.outcomes import Outcome, batch_metrics, outcomes, raise_failures, refuse_partial_skips
 from rl_rewards.core.parts import PartPaths
@@ -73,4 +74,4 @@ class TrainerCalls:
 
 def _printable(score: Score) -> str:
     """A cell for the completions table. The status comes first, so a spreadsheet never sees a formula."""
-    return f"{score.status}: {score.reason}".removesuffix(": ").encode(errors="replace").decode()
+    return well_formed(f"{score.status}: {score.reason}".removesuffix(": "), "?")

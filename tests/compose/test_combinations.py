@@ -155,3 +155,12 @@ def test_parts_that_cancel_leave_a_flat_group():
     reward = Sum({"a": number, "b": number, "c": number}, weights=[0.1, 0.2, -0.3])
     assert values(Normalize(reward), samples("1", "0")) == [0, 0]
     assert values(Normalize(Sum([number])), samples("1e-30", "2e-30", "3e-30")) == pytest.approx([-1, 0, 1])
+
+
+def test_one_prompt_with_different_pictures_is_two_groups():
+    from PIL import Image
+
+    pictures = [Image.new("RGB", (4, 4), colour) for colour in ("red", "red", "blue", "blue")]
+    normalized = Normalize(number, scale=False)
+    values = normalized(prompts=["How many?"] * 4, completions=["0", "1", "10", "11"], image=pictures)
+    assert values == [-0.5, 0.5, -0.5, 0.5]

@@ -78,7 +78,7 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
         labels = _labels(item) if item.answered and LABEL not in references else [None] * len(item.samples)
         candidates = (first.reference, *values_of(first.info, references))
         reference = next((value for value in candidates if value is not None), None)
-        lot = digest([seed, first.prompt, reference, *values_of(first.info, routes)])
+        lot = digest([seed, first.prompt, reference, *values_of(first.info, routes), *first.images])
         if lot not in problems:
             problems[lot] = Problem(rows, item.row.place, first, reference)
             heapq.heappush(lots, lot)
