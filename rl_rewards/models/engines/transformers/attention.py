@@ -30,6 +30,8 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 class MaskedAttention:
     """Blocks of consecutive rows, each against the keys that any of them sees. Runs anywhere."""
 
+    name = "masked"
+
     def __init__(self, pack: Pack, rows: np.ndarray, window: int | None, device: torch.device) -> None:
         size = _CPU_BLOCK_ROWS if device.type == "cpu" else _GPU_BLOCK_ROWS
         parts = np.array_split(rows, -(-len(rows) // size))
@@ -89,6 +91,8 @@ def _attend(
 
 class FlashAttention:
     """One call of the GPU's variable-length kernel: each run against the keys on its own path."""
+
+    name = "flash"
 
     def __init__(self, pack: Pack, window: int | None, device: torch.device) -> None:
         row_offsets = np.concatenate([[0], pack.run_ends]).astype(np.int32)

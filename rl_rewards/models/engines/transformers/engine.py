@@ -73,6 +73,11 @@ class TransformersEngine(Engine):
 
             self._offload = Offload(self.model, self.device)
 
+    @property
+    def attention_path(self) -> str:
+        """The layout of a batch and the kernels that have run so far: "packed, flash" or "padded, sdpa"."""
+        return self._runner.attention_path
+
     def score(self, inputs: Sequence[Tokens]) -> list[Outputs]:
         return self._read(inputs, lambda outputs: outputs)
 

@@ -34,6 +34,10 @@ class ForwardPass:
         self._uploaded: dict[tuple[torch.device, str], Tensor] = {}
         self._kernels: dict[tuple[Any, ...], FlashAttention | MaskedAttention] = {}
 
+    @property
+    def kernel_names(self) -> set[str]:
+        return {kernel.name for kernel in self._kernels.values()}
+
     def on(self, device: torch.device, name: str) -> Tensor:
         if (device, name) not in self._uploaded:
             self._uploaded[device, name] = upload(self._indices[name], device)

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from rl_rewards.models.engines.transformers.attention import (
-    upload,
-)
+from rl_rewards.models.engines.transformers.attention import upload
 from rl_rewards.models.engines.transformers.forward_pass import ForwardPass, current_pass
 from rl_rewards.models.engines.transformers.lean import make_lean
 from rl_rewards.models.engines.transformers.pack import Pack
@@ -44,8 +42,13 @@ def can_pack(config: Any) -> bool:
 class PackedRunner:
     def __init__(self, model: nn.Module, readout: Readout, cache: PrefixCache) -> None:
         self._model, self._readout, self._cache = model, readout, cache
+        self._kernels_used: set[str] = set()
         make_lean(model)
         self._layers = next(m for m in model.base_model.children() if isinstance(m, nn.ModuleList))
+
+    @property
+    def attention_path(self) -> str:
+        return ", ".join(["packed", *sorted(self._kernels_used)])
 
     def order(self, inputs: Iterable[Tokens]) -> list[Tokens]:
         return sorted(inputs, key=lambda tokens: tokens.ids)
@@ -58,7 +61,7 @@ class PackedRunner:
         try:
             forward_pass = ForwardPass(pack, last_layer=len(self._layers) - 1)
             with self._packed(forward_pass):
-                return self._readout(
+                outputs = self._readout(
                     forward_pass.on(device, "scored_rows"),
                     input_ids=upload(pack.ids, device)[None],
                     position_ids=upload(pack.depth[: len(pack.ids)], device)[None],
@@ -66,6 +69,8 @@ class PackedRunner:
         except BaseException:
             self._cache.clear()  # it lists tokens that some layers have not written
             raise
+        self._kernels_used |= forward_pass.kernel_names
+        return outputs
 
     def free(self) -> None:
         self._cache.clear()

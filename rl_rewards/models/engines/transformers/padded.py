@@ -25,6 +25,9 @@ class PaddedRunner:
     def __init__(self, config: Any, readout: Readout, one_at_a_time: bool = False) -> None:
         self._readout, self._one_at_a_time = readout, one_at_a_time
         config = config.get_text_config()
+        self.attention_path = (
+            f"{'one at a time' if one_at_a_time else 'padded'}, {config._attn_implementation}"
+        )
         pad = getattr(config, "pad_token_id", None)
         self.pad = pad if isinstance(pad, int) and 0 <= pad < config.vocab_size else 0
         # LongRoPE changes every position's encoding once the batch is longer than this.

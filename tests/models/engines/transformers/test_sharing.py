@@ -186,6 +186,7 @@ def test_the_gpu_path_makes_one_attention_call_a_layer(tiny, flash_calls, archit
     with RewardModel(checkpoint.path, batch_tokens=8192) as reward:
         assert_right(reward, checkpoint, groups(size=1))
         assert_right(reward, checkpoint, groups(size=1) + groups(size=10, seed=1))
+        assert reward._host.engine.attention_path == "packed, flash"
     assert flash_calls == [3, 3, 33, 33]
 
 
@@ -222,3 +223,10 @@ def test_a_language_model_gives_exact_logprobs_and_greedy_text(tmp_path, archite
     assert engine.generate(prompts, 5, {stop}) == expected
     logprobs = torch.stack([logits(prompt).log_softmax(-1)[[30, 7]] for prompt in prompts])
     torch.testing.assert_close(torch.tensor(engine.logprobs(prompts, (30, 7))), logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("architecture", "path"), [("gemma2", "packed, masked"), ("gpt2", "padded, sdpa")])
+def test_the_engine_tells_which_attention_it_ran(tiny, architecture, path):
+    with RewardModel(**tiny("nemotron", architecture).settings) as reward:
+        values(reward, groups())
+        assert reward._host.engine.attention_path == path
