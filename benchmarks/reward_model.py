@@ -1,7 +1,8 @@
 """RewardModel beside TRL's padded batch and length-sorted batches, from text to scores.
 
     python -m benchmarks.reward_model
-    python -m benchmarks.reward_model --model Qwen/Qwen3-8B --random-weights --dtype bfloat16 --groups 8
+    python -m benchmarks.reward_model --shape qwen3-8b    # for a GPU; downloads nothing
+    python -m benchmarks.reward_model --shape qwen3-1.7b --layers 4 --workloads 1000/2000
 
 It uses a GPU if there is one. Every scorer gets the same samples and dtype, and must give the same scores.
 reward_model_vllm.py adds vLLM.
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.reward_model_workloads import MODEL, WORKLOADS, make_samples, save_model
+from benchmarks.reward_model_workloads import MODEL, SHAPES, WORKLOADS, make_samples, save_model, save_shape
 from rl_rewards import RewardModel, Sample
 
 Scorer = Callable[[Sequence[Sample]], list[float]]
@@ -92,14 +93,20 @@ def matmul_rate(dtype: torch.dtype, device: str) -> float:
 
 
 def useful_flops(model: Any, rows: Sequence[Sequence[int]]) -> int:
-    """The weight FLOPs of the whole model for each distinct token prefix. Attention is not counted."""
-    prefixes: dict[tuple[int, int], int] = {}
+    """The FLOPs that the scores need, in the weights and in attention, with each distinct prefix once.
+
+    Of the last layer only the keys and values count, since the rest of it is needed at one token a sample.
+    """
+    prefixes: dict[tuple[int, int, int], int] = {}
     for row in rows:
         node = -1
-        for token in row:
-            node = prefixes.setdefault((node, token), len(prefixes))
-    linear = (module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear))
-    return 2 * len(prefixes) * sum(module.weight.numel() for module in linear)
+        for length, token in enumerate(row, 1):
+            node = prefixes.setdefault((length, node, token), len(prefixes))
+    *layers, last = model.base_model.layers
+    needed = torch.nn.ModuleList([*layers, last.self_attn.k_proj, last.self_attn.v_proj])
+    weights = sum(weight.numel() for weight in needed.parameters() if weight.ndim == 2)
+    pairs = sum(length for length, _, _ in prefixes)  # of a query and a key
+    return 2 * len(prefixes) * weights + 4 * pairs * len(layers) * last.self_attn.q_proj.out_features
 
 
 def compare(path: str, arguments: argparse.Namespace) -> None:
@@ -129,27 +136,33 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
                 f"| {by_length / ours:.2f}x | {share:.0%} | {furthest:.0e} |",
                 flush=True,
             )
+        print(f"\nAttention: {reward._host.engine.attention_path}")  # type: ignore[union-attr]
 
 
 def run(benchmark: Callable[[str, argparse.Namespace], None], description: str) -> None:
     """Read the command line, save the model, and give both to `benchmark`."""
+    on_gpu = torch.cuda.is_available()
+    usual_workloads = [name for name in WORKLOADS if on_gpu or name != "1000/2000"]
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--random-weights", action="store_true", help="fetch only the config and tokenizer")
+    parser.add_argument("--shape", choices=SHAPES, help="random weights of this shape, in place of --model")
     parser.add_argument("--layers", type=int, help="keep only this many layers")
-    parser.add_argument("--dtype", default="bfloat16" if torch.cuda.is_available() else "float32")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--groups", type=int, default=2)
+    parser.add_argument("--dtype", default="bfloat16" if on_gpu else "float32")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual_workloads)
+    parser.add_argument("--groups", type=int, default=4 if on_gpu else None)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        benchmark(
-            save_model(Path(folder), arguments.model, arguments.layers, arguments.random_weights), arguments
-        )
+        if arguments.shape:
+            path = save_shape(Path(folder), arguments.shape, arguments.layers)
+        else:
+            path = save_model(Path(folder), arguments.model, arguments.layers, arguments.random_weights)
+        benchmark(path, arguments)
 
 
 if __name__ == "__main__":

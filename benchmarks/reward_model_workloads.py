@@ -1,26 +1,56 @@
 """The reward-model workloads: GRPO groups of made-up text, and a model to score them."""
 
+import itertools
 import math
 import random
+import string
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_rewards import Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The tokens in a prompt, and the median of those in a completion.
-WORKLOADS = {"512/64": (512, 64), "128/128": (128, 128), "48/256": (48, 256)}
 GROUP_SIZE = 8
-_SIGMA = 0.5  # completion lengths are log-normal
 
 
-def make_samples(workload: str, tokenizer: Any, seed: int = 0, groups: int = 2) -> list[Sample]:
+class Workload(NamedTuple):
+    prompt: int  # tokens
+    median: int  # of a completion's tokens, which are log-normal
+    sigma: float = 0.5
+    groups: int = 2
+
+
+WORKLOADS = {
+    "512/64": Workload(512, 64),
+    "128/128": Workload(128, 128),
+    "48/256": Workload(48, 256),
+    "1000/2000": Workload(1000, 2000, sigma=0.15, groups=1),
+}
+_QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40_960}
+SHAPES = {
+    "qwen3-1.7b": {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_attention_heads": 16,
+        "num_hidden_layers": 28,
+    },
+    "qwen3-8b": {
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 36,
+    },
+}
+_TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+
+
+def make_samples(workload: str, tokenizer: Any, seed: int = 0, groups: int | None = None) -> list[Sample]:
     """Groups of one chat prompt with eight completions. The template adds a few tokens to each.
 
     The lengths are the same for every seed, and the words are not. Give each repeat its own seed, or
     a prefix cache will have seen the samples before.
     """
-    prompt_tokens, median = WORKLOADS[workload]
+    prompt_tokens, median, sigma, usual_groups = WORKLOADS[workload]
     lengths, choices = random.Random(0), random.Random(f"{workload} {seed}")
     words = _one_token_words(tokenizer)
 
@@ -28,10 +58,10 @@ def make_samples(workload: str, tokenizer: Any, seed: int = 0, groups: int = 2) 
         return "".join(choices.choices(words, k=tokens))
 
     samples = []
-    for _ in range(groups):
+    for _ in range(groups or usual_groups):
         prompt = [{"role": "user", "content": text(prompt_tokens)}]
         for _ in range(GROUP_SIZE):
-            completion = text(max(1, round(lengths.lognormvariate(math.log(median), _SIGMA))))
+            completion = text(max(1, round(lengths.lognormvariate(math.log(median), sigma))))
             samples.append(Sample(prompt, [{"role": "assistant", "content": completion}]))
     return samples
 
@@ -63,6 +93,42 @@ def save_model(
     classifier.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def save_shape(folder: Path, shape: str, layers: int | None = None) -> str:
+    """Save a classifier with a real model's layers, random weights and a small vocabulary. No download."""
+    import torch
+    from transformers import AutoModelForSequenceClassification, Qwen3Config
+
+    tokenizer = _made_up_tokenizer()
+    sizes = _QWEN3 | SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    config = Qwen3Config(
+        **sizes, vocab_size=len(tokenizer), num_labels=1, pad_token_id=tokenizer.pad_token_id
+    )
+    torch.manual_seed(0)
+    with torch.device(
+        "cuda" if torch.cuda.is_available() else "cpu"
+    ):  # a CPU takes minutes to draw 8B weights
+        classifier = AutoModelForSequenceClassification.from_config(config, dtype=torch.bfloat16)
+    classifier.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def _made_up_tokenizer() -> Any:
+    """Byte-level BPE, as Qwen's is, which knows every word of two letters."""
+    from tokenizers import ByteLevelBPETokenizer, Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    words = [f" {a}{b}" for a, b in itertools.product(string.ascii_letters, repeat=2)]
+    trained, special = ByteLevelBPETokenizer(), ["<pad>", "<|im_start|>", "<|im_end|>"]
+    trained.train_from_iterator(words, min_frequency=1, show_progress=False, special_tokens=special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(trained.to_str()),
+        pad_token="<pad>",
+        eos_token="<|im_end|>",
+        chat_template=_TURNS,
+    )
 
 
 def _one_token_words(tokenizer: Any) -> list[str]:

@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 
 from benchmarks import reward_model as benchmark
+from benchmarks import reward_model_workloads as workloads
 from rl_rewards import load
 from rl_rewards.models.families import FAMILIES
 from tests.support import checkpoints
@@ -32,5 +33,16 @@ def test_the_benchmarks_scorers_agree(tmp_path, capsys, monkeypatch):
     model = checkpoints.language_model(tmp_path / "model")
     path = benchmark.save_model(tmp_path / "classifier", model, random_weights=True)
     benchmark.compare(path, argparse.Namespace(dtype="float32", workloads=["128/128"], groups=1, repeats=1))
-    *_, difference, _ = capsys.readouterr().out.splitlines()[-1].split("|")
+    *_, difference, _ = capsys.readouterr().out.splitlines()[-3].split("|")
+    assert float(difference) < 1e-4
+
+
+def test_the_benchmark_of_a_shape_needs_no_files(capsys, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "head_dim": 8}
+    monkeypatch.setitem(workloads.SHAPES, "qwen3-8b", sizes)
+    monkeypatch.setattr(benchmark, "matmul_rate", lambda *_: 1e12)
+    flags = "--shape qwen3-8b --layers 2 --dtype float32 --workloads 128/128 --groups 1 --repeats 1"
+    monkeypatch.setattr("sys.argv", ["benchmark", *flags.split()])
+    benchmark.run(benchmark.compare, "")
+    *_, difference, _ = capsys.readouterr().out.splitlines()[-3].split("|")
     assert float(difference) < 1e-4
