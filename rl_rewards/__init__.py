@@ -11,6 +11,7 @@ from rl_rewards.compose.sum import Sum
 from rl_rewards.compose.tolerate import Tolerate
 from rl_rewards.config import kinds
 from rl_rewards.config.build import load
+from rl_rewards.core.check import Check
 from rl_rewards.core.function import as_reward
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cascade",
+    "Check",
     "Format",
     "Gate",
     "Judge",

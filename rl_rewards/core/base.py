@@ -3,10 +3,11 @@
 import dataclasses
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
+from rl_rewards.core.check import Check
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -34,6 +35,10 @@ class BaseReward(ABC):
 
     def teardown(self) -> None:  # noqa: B027
         """Free what `setup` took."""
+
+    def self_check(self) -> Iterable[Check]:
+        """This reward's own rows in `rl-rewards check`, once the tree has started. It may block."""
+        return ()
 
     @abstractmethod
     def start(self) -> None: ...

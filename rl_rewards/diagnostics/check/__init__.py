@@ -1,0 +1,1 @@
+"""Proving a reward on this machine, before a long job."""
