@@ -23,6 +23,7 @@ _LOOKAHEAD = 1000
 _TEXTS = ("prompt", "completion", "completions")
 _ENTRY = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?""")
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
+_NO_VALUE = ("NaN", "nan", "#N/A", "<NA>")  # as pandas and spreadsheets write it; "Nan" is a name
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,8 @@ class _SampleReader:
         """A table holds only text: lists are spelt out, and an empty cell is a missing value."""
         for key in data.keys() & {"group", *self._references}:
             data[key] = (data[key] or "").strip() or None
+            if key != "group" and data[key] in _NO_VALUE:
+                data[key] = None
             if delimiter == ";" and key != "group" and _DECIMAL_COMMA.fullmatch(data[key] or ""):
                 raise UsageError(
                     f"in a file with semicolons, the comma in the {key} {data[key]!r} may be a decimal mark, "

@@ -199,3 +199,9 @@ def test_json_reads_the_same_wherever_the_buffer_ends(rows, chunk):
 
     for text in (json.dumps(rows, indent=3), "\n".join(map(json.dumps, rows))):
         assert [row.data for row in json_rows.json_rows("", Trickle(text), "file")] == rows
+
+
+@pytest.mark.parametrize("cell", ["NaN", "nan", " #N/A ", "<NA>"])
+def test_a_cell_with_no_value_is_a_missing_reference(read, cell):
+    samples = read(f"prompt,completion,reference\nq,{cell},{cell}\nq,a,Nan\n")
+    assert [(sample.completion, sample.reference) for sample in samples] == [(cell, None), ("a", "Nan")]
