@@ -106,6 +106,17 @@ def on_references(references: ReferenceCheck | None, measured: Sequence[Measured
         yield message
 
 
+def on_placeholders(references: ReferenceCheck | None) -> Remarks:
+    if references and (found := references.placeholders):
+        words = ", ".join(map(repr, list(dict.fromkeys(clip(row.reference, 40) for row in found))[:5]))
+        yield Finding(
+            "placeholders",
+            f"References that only stand in for an answer, such as {words}: {len(found):,} of "
+            f"{references.rejected.total:,} ({_listed([row.place for row in found])}).",
+            "A reply that gives that word is paid. Drop those rows, or route them to a judge.",
+        )
+
+
 def on_labels(labels: LabelFit | None, trials: Trials, threshold_given: bool) -> Remarks:
     if not labels:
         return

@@ -1,5 +1,6 @@
-"""Does each reference pass as its own answer?"""
+"""Does each reference pass as its own answer, and is it an answer at all?"""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,13 @@ from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.rules.verifier import reference_answers
 
+# What data sets store where they have no answer. "None" and "unknown" are often real answers.
+_PLACEHOLDER = re.compile(
+    r"(?i)(?:\\text)?\W*(?:proofs?|prove[dn]|not[ _-]?found|n/a|(?-i:NaN|nan)|null|tbd|todo|placeholder"
+    r"|no answer|omitted|see (?:the )?(?:solution|proof|explanation|above|below)|answers (?:may|will) vary"
+    r"|(?:证明|答案)?(?:略|详?见解[析答]))\W*"
+)
+
 
 @dataclass(frozen=True)
 class RejectedRow:
@@ -19,9 +27,16 @@ class RejectedRow:
 
 
 @dataclass(frozen=True)
+class Placeholder:
+    place: str
+    reference: str
+
+
+@dataclass(frozen=True)
 class ReferenceCheck:
     rejected: Rate
     rows: list[RejectedRow]
+    placeholders: list[Placeholder]  # those that the reward pays for
 
 
 def check_references(
@@ -34,12 +49,14 @@ def check_references(
         id(trial): yardstick.is_paid(max(trial.layout_values), levels)
         for trial, levels, yardstick in measured
     }
-    outcomes, rows = [], []
+    outcomes, rows, placeholders = [], [], []
     for trial in sorted(trials, key=lambda trial: trial.problem.row):
-        if not trial.right or not reference_answers(trial.problem.reference):
+        if not trial.right or not (answers := reference_answers(trial.problem.reference)):
             continue
+        if paid.get(id(trial)) and _PLACEHOLDER.fullmatch(answers[0]):
+            placeholders.append(Placeholder(trial.problem.place, answers[0]))
         if id(trial) in paid or trial.right.score.status == "failed":
             outcomes.append(not paid.get(id(trial)))
             if outcomes[-1]:
                 rows.append(RejectedRow(trial.problem.place, Example.of(*trial.right)))
-    return ReferenceCheck(rejected, rows) if (rejected := rate_of(outcomes)) else None
+    return ReferenceCheck(rejected, rows, placeholders) if (rejected := rate_of(outcomes)) else None

@@ -48,6 +48,7 @@ def conclude(
         *findings.on_scoring(trials),
         *findings.on_cheats(cheats, measured),
         *findings.on_references(references, measured),
+        *findings.on_placeholders(references),
         *findings.on_labels(labels, trials, threshold is not None),
         *findings.on_groups(groups),
     ]
