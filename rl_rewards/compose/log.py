@@ -1,6 +1,7 @@
 """A record of every sample and score."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from functools import cached_property
 from pathlib import Path
 
@@ -20,9 +21,12 @@ class Log(Wrapper):
     """Appends every sample and score to JSON Lines, one file a process.
 
     For `run.jsonl`, rank 3 writes `run.rank3.jsonl`. A file that another process has open gets a number.
+    `completion_ids=False` leaves the trainer's token ids out.
     """
 
     path: Path
+    _: KW_ONLY
+    completion_ids: bool = True
 
     @property
     def traits(self) -> Traits:
@@ -50,6 +54,6 @@ class Log(Wrapper):
 
     def _append(self, samples: Sequence[Sample], scores: Sequence[Score]) -> None:
         try:
-            self._file.append(log_lines(self.__name__, samples, scores))
+            self._file.append(log_lines(self.__name__, samples, scores, self.completion_ids))
         except OSError as error:
             raise FatalError(f"Log cannot write to {self.path}: {error.strerror}") from error

@@ -1,7 +1,7 @@
 """The reward log's format: what a line holds, and reading it back. Keys are only ever added."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,16 +17,15 @@ LINE_START = '{"log_version"'
 _COLUMNS = ("prompt", "completion", "reference", "group")
 
 
-def log_lines(reward: str, samples: Sequence[Sample], scores: Sequence[Score]) -> bytes:
+def log_lines(
+    reward: str, samples: Sequence[Sample], scores: Sequence[Score], completion_ids: bool
+) -> Iterator[bytes]:
     head = {"log_version": LOG_VERSION, "time": time.time(), "rank": process_rank(), "reward": reward}
-    return b"".join(
-        json_line(
-            head
-            | plain({"step": sample.info.get("step"), **sample_fields(sample)}, brief=True)
-            | score_fields(score)
-        )
-        for sample, score in zip(samples, scores, strict=True)
-    )
+    for sample, score in zip(samples, scores, strict=True):
+        fields = {"step": sample.info.get("step"), **sample_fields(sample)}
+        if not completion_ids:
+            fields["info"] = {key: value for key, value in sample.info.items() if key != "completion_ids"}
+        yield json_line(head | plain(fields, brief=True) | score_fields(score))
 
 
 def sample_fields(sample: Sample) -> dict[str, Any]:

@@ -6,45 +6,56 @@ import re
 import socket
 import weakref
 from collections.abc import Iterable, Iterator
-from io import BufferedRandom
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from rl_rewards.data.encoding import DAMAGE, open_text
+from rl_rewards.data.locks import try_lock
 from rl_rewards.data.log import LINE_START, starts_like_a_line
 from rl_rewards.errors import UsageError
 from rl_rewards.runtime.process import PerProcess, ProcessLock
 from rl_rewards.runtime.ranks import process_rank
 
 _PROCESS = r"(\.rank\d+)?(\.\d+|\..+-\d+)?"  # what `_open_own_file` adds to a name
+_BYTES_A_WRITE = 1 << 20
 
 
-def _leave_to_parent(files: Iterable[BufferedRandom]) -> None:
-    """A forked child would keep them locked after its parent's end, and write again what is buffered."""
+def _leave_to_parent(files: Iterable[FileIO]) -> None:
+    """A forked child would keep them locked after its parent's end."""
     for file in files:
-        file.raw.close()
+        file.close()
 
 
 _writing = ProcessLock()  # two Logs in one process can share a file
-_locked: PerProcess[weakref.WeakSet[BufferedRandom]] = PerProcess(weakref.WeakSet, _leave_to_parent)
+_locked: PerProcess[weakref.WeakSet[FileIO]] = PerProcess(weakref.WeakSet, _leave_to_parent)
 
 
 class LogFile:
-    """Opened at the first write: a reward may start before the trainer has given out ranks."""
+    """Opened at the first write: a reward may start before the trainer has given out ranks.
+
+    It has no buffer, whose lock would hang a forked child and whose leftovers would outlive a failed write.
+    """
 
     def __init__(self, path: Path) -> None:
         path = path.expanduser()
         self.path = path / "rewards.jsonl" if path.is_dir() else path
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._file: BufferedRandom | None = None
+        self._file: FileIO | None = None
 
-    def append(self, lines: bytes) -> None:
+    def append(self, lines: Iterable[bytes]) -> None:
+        """Write all of them or none, so that a call which fails and is tried again is logged once."""
         with _writing:
             if self._file is None or self._file.closed:
                 self._file = _open_own_file(self.path)
                 _locked.value.add(self._file)
-                _end_last_line(self._file)
-            self._file.write(lines)
-            self._file.flush()
+            size = self._file.seek(0, os.SEEK_END)
+            try:
+                _write(self._file, lines)
+            except BaseException:
+                with suppress(OSError):  # then the next write starts a new line
+                    self._file.truncate(size)
+                raise
 
     def close(self) -> None:
         with _writing:
@@ -52,33 +63,41 @@ class LogFile:
                 self._file.close()
 
 
-def _open_own_file(path: Path) -> BufferedRandom:
+def _open_own_file(path: Path) -> FileIO:
     """The lock is on the log itself, and ends with the process, so nothing is left to clean up."""
-    import filelock  # it is slow to import, and hooks every fork
-
     stem = f"{path.stem}.rank{rank}" if (rank := process_rank()) else path.stem
-    for copy in itertools.count() if filelock.has_fcntl else ():  # Windows' locks would shut out readers
+    for copy in itertools.count():
         name = path.with_name(f"{stem}.{copy}{path.suffix}" if copy else stem + path.suffix)
-        with name.open("a+b") as file:
+        with FileIO(name, "a+") as file:
             ours = (
                 f for f in _locked.value if not f.closed and os.path.sameopenfile(f.fileno(), file.fileno())
             )
             descriptor = next(ours, file).fileno()
             try:
-                if filelock.lock_descriptor(descriptor, blocking=False):
-                    return open(os.dup(descriptor), "a+b")  # the lock lasts until its last copy is closed
+                if try_lock(descriptor):
+                    return FileIO(os.dup(descriptor), "a+")  # the lock lasts until its last copy is closed
             except OSError:
                 break
     # No locks on this file system, so take a name that nobody else can have.
-    return path.with_name(f"{stem}.{socket.gethostname()}-{os.getpid()}{path.suffix}").open("a+b")
+    return FileIO(path.with_name(f"{stem}.{socket.gethostname()}-{os.getpid()}{path.suffix}"), "a+")
 
 
-def _end_last_line(file: BufferedRandom) -> None:
-    """If a crash cut it short, keep it apart from the next."""
-    if file.seek(0, os.SEEK_END):
-        file.seek(-1, os.SEEK_END)
-        if file.read(1) != b"\n":
-            file.write(b"\n")
+def _write(file: FileIO, lines: Iterable[bytes]) -> None:
+    pending = bytearray(b"\n" if _ends_within_a_line(file) else b"")
+    for line in lines:
+        pending += line
+        while len(pending) >= _BYTES_A_WRITE:
+            del pending[: file.write(pending)]
+    while pending:
+        del pending[: file.write(pending)]
+
+
+def _ends_within_a_line(file: FileIO) -> bool:
+    """As when a crash cut the last one short."""
+    if not file.seek(0, os.SEEK_END):
+        return False
+    file.seek(-1, os.SEEK_END)
+    return file.read(1) != b"\n"
 
 
 def find_logs(paths: Iterable[Path]) -> list[Path]:

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sys
+import tracemalloc
 
 import pytest
 from PIL import Image
@@ -14,6 +15,7 @@ from rl_rewards.data.log_files import find_logs
 from rl_rewards.data.samples import Columns, read_samples
 from tests.support.commands import run
 from tests.support.rewards import characters, number, samples
+from tests.support.stalls import deep_call
 
 
 def records(path):
@@ -118,3 +120,95 @@ def test_a_path_that_cannot_be_written_is_reported_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(RewardError, match="Log cannot write"):
         Log(number, tmp_path / "file" / "run.jsonl").start()
+
+
+FULL_DISK = """
+import resource, signal
+from rl_rewards import *
+
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+log, (_, most) = Log(Format(), "run.jsonl"), resource.getrlimit(resource.RLIMIT_FSIZE)
+log.score([Sample("p", "before")])
+for room in (2000, 1_500_000):  # in the first record, and after whole ones
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, most))
+    try:
+        log.score([Sample("p", "refused" * 5000)] * 60)
+    except RewardError as error:
+        print(error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    log.score([Sample("p", "after")])
+"""
+
+
+def test_a_call_that_fills_the_disk_leaves_no_record_and_harms_no_other(tmp_path):
+    done = run(sys.executable, "-c", FULL_DISK, cwd=tmp_path, check=True)
+    assert done.stdout.count("Log cannot write") == 2
+    assert [record["completion"] for record in records(tmp_path / "run.jsonl")] == [
+        "before",
+        "after",
+        "after",
+    ]
+
+
+def test_a_broken_line_that_could_not_be_removed_is_kept_apart(tmp_path):
+    path = tmp_path / "run.jsonl"
+    with Log(number, path) as log:
+        log.score(samples("1"))
+        with path.open("a") as file:
+            file.write('{"log_version": 1, "cut')
+        log.score(samples("2"))
+    assert [item.samples[0].completion for item in read_samples(path, number, Columns())] == ["1", "2"]
+
+
+FORKS = """
+import os, signal, threading
+from rl_rewards import Format, Log, Sample
+
+log, done = Log(Format(), "run.jsonl"), threading.Event()
+
+def write():
+    while not done.is_set():
+        log.score([Sample("p", "parent" * 20_000)] * 4)
+
+writer = threading.Thread(target=write)
+writer.start()
+for _ in range(40):
+    if not (child := os.fork()):
+        signal.alarm(30)
+        log.score([Sample("p", "child")])
+        os._exit(0)
+    if os.waitpid(child, 0)[1]:
+        break
+done.set()
+writer.join()
+"""
+
+
+def test_a_child_forked_during_a_write_logs_for_itself(tmp_path):
+    run(sys.executable, "-c", FORKS, cwd=tmp_path, check=True)
+    written = [record["completion"] for path in tmp_path.iterdir() for record in records(path)]
+    assert written.count("child") == 40 and set(written) == {"child", "parent" * 20_000}
+
+
+def test_a_large_call_is_written_as_it_goes(tmp_path):
+    batch = samples(*["1" + " " * 100_000] * 300)
+    tracemalloc.start()
+    Log(number, tmp_path / "run.jsonl").score(batch)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(records(tmp_path / "run.jsonl")) == 300 and peak < (tmp_path / "run.jsonl").stat().st_size / 4
+
+
+def test_the_token_ids_can_be_left_out(tmp_path):
+    batch = samples("1", info={"completion_ids": [7, 8], "task": "math"})
+    Log(Log(number, tmp_path / "all.jsonl"), tmp_path / "lean.jsonl", completion_ids=False).score(batch)
+    assert records(tmp_path / "all.jsonl")[0]["info"] == {"completion_ids": [7, 8], "task": "math"}
+    assert records(tmp_path / "lean.jsonl")[0]["info"] == {"task": "math"}
+
+
+@pytest.mark.parametrize("depth", [600, 20_000])
+def test_a_call_nested_without_end_is_logged_and_read_back(tmp_path, depth):
+    path = tmp_path / "run.jsonl"
+    Log(characters, path).score(samples(deep_call(2), deep_call(depth), "mate"))
+    read = [item.samples[0] for item in read_samples(path, characters, Columns())]
+    assert [len(sample.tool_calls) for sample in read] == [1, 0, 0] and read[2].completion == "mate"
