@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import Any, overload
 
@@ -14,7 +14,9 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread
+from rl_rewards.errors import RewardError
+from rl_rewards.runtime.loop import as_ordinary, cancels_this_task
+from rl_rewards.runtime.threads import ThreadLimit
 
 Function = Callable[[Sample], Any]
 
@@ -44,14 +46,17 @@ class FunctionReward(Reward):
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
     @cached_property
-    def _slots(self) -> dict[asyncio.AbstractEventLoop, asyncio.Semaphore]:
+    def _limits(self) -> dict[asyncio.AbstractEventLoop, tuple[asyncio.Semaphore, ThreadLimit]]:
         return {}  # shared by calls that overlap
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         is_async = self._is_async
         # A plain function gets one sample at a time by default: it may not be thread-safe.
         concurrency = self.concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
-        slots = self._slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(concurrency))
+        slots, threads = self._limits.setdefault(
+            asyncio.get_running_loop(),
+            (asyncio.Semaphore(concurrency), ThreadLimit(concurrency, strict=self.concurrency is not None)),
+        )
         waiting = enumerate(samples)
         scores: dict[int, Score] = {}
 
@@ -59,16 +64,19 @@ class FunctionReward(Reward):
             for position, sample in waiting:
                 try:
                     async with slots:
-                        scores[position] = await asyncio.wait_for(self._call(sample, is_async), self.timeout)
+                        thread = None if is_async else await threads.start(self.function, sample)
+                        scores[position] = await asyncio.wait_for(self._call(sample, thread), self.timeout)
                 except asyncio.TimeoutError:
                     scores[position] = Score.failed(f"no result within {self.timeout:g} s; see `timeout`")
+                except RewardError as stuck:
+                    scores[position] = Score.failed(stuck)
 
         await asyncio.gather(*(work() for _ in range(min(concurrency, len(samples)))))
         return [scores[position] for position in range(len(samples))]
 
-    async def _call(self, sample: Sample, is_async: bool) -> Score:
+    async def _call(self, sample: Sample, thread: Awaitable[Any] | None) -> Score:
         try:
-            result = self.function(sample) if is_async else await in_thread(self.function, sample)
+            result = self.function(sample) if thread is None else await thread
             return Score.of(await result if inspect.isawaitable(result) else result)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if cancels_this_task(error):
