@@ -28,11 +28,11 @@ def json_line(row: Any) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate becomes its JSON escape
 
 
-def plain(value: Any, brief: bool = False, _parents: tuple[int, ...] = ()) -> Any:
+def plain(value: Any, brief: bool = False, cut: bool = False, _parents: tuple[int, ...] = ()) -> Any:
     """NaN and infinity become None, a picture its size and a hash, and any other object its text.
 
-    `brief` is for a record, which must never fail or swell: it also describes bytes, encoded files and large
-    arrays, and cuts short a circle or a long text of an object's.
+    `cut` ends a circle, or what is nested too deep, with a note. `brief` is for a record, which must never
+    fail or swell: it cuts too, describes bytes, encoded files and large arrays, and shortens objects' texts.
     """
     if isinstance(value, str):
         is_file = brief and len(value) > _LONGEST_BRIEF and _ENCODED_FILE.match(value)
@@ -40,21 +40,21 @@ def plain(value: Any, brief: bool = False, _parents: tuple[int, ...] = ()) -> An
     if value is None or isinstance(value, int | float):
         return None if isinstance(value, float) and not math.isfinite(value) else value
     if id(value) in _parents or len(_parents) >= MAX_DEPTH:
-        if not brief:
+        if not (brief or cut):
             raise ValueError(f"a value holds itself, or is nested more than {MAX_DEPTH} levels deep")
         return "<circular>" if id(value) in _parents else "<too deep>"
     inside = (*_parents, id(value))
     if isinstance(value, Mapping):
         return {
-            _key(key): item if key in _TEXTS and isinstance(item, str) else plain(item, brief, inside)
+            _key(key): item if key in _TEXTS and isinstance(item, str) else plain(item, brief, cut, inside)
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):  # token ids come in thousands, so they are spared the call
-        return [item if type(item) is int else plain(item, brief, inside) for item in value]
+        return [item if type(item) is int else plain(item, brief, cut, inside) for item in value]
     if isinstance(value, set | frozenset):  # its order differs between processes
-        return sorted((plain(item, brief, inside) for item in value), key=repr)
+        return sorted((plain(item, brief, cut, inside) for item in value), key=repr)
     try:
-        return plain(_stand_in(value, brief), brief, inside)
+        return plain(_stand_in(value, brief), brief, cut, inside)
     except Exception:  # an object's own code failed, as for a closed picture
         if not brief:
             raise

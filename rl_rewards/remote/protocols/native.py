@@ -1,6 +1,5 @@
 """`POST /v1/rewards` of `rl-rewards serve`: whole samples out, whole scores back."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.data.log import sample_fields
 from rl_rewards.http.client import Client, Request
 from rl_rewards.http.urls import without_route
-from rl_rewards.plain import json_line
+from rl_rewards.plain import plain
 from rl_rewards.remote.protocols.base import Protocol, one_each
 
 ROUTE = "/v1/rewards"
@@ -26,7 +25,9 @@ class NativeProtocol(Protocol):
         return without_route(url, ROUTE, "/v1", "/get_reward")
 
     def encode(self, sample: Sample) -> Any:
-        return json.loads(json_line(sample_fields(sample)))
+        # The policy may nest a call's arguments without end. Cut short, the call is still read as malformed.
+        fields = sample_fields(sample).items()
+        return {name: plain(value, cut=name in ("prompt", "completion")) for name, value in fields}
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
         def read(reply: Any) -> list[Score]:

@@ -1,0 +1,23 @@
+import asyncio
+
+import pytest
+
+from rl_rewards import RemoteReward, Sample, as_reward
+from tests.support.rewards import samples
+from tests.support.server import serving
+from tests.support.stalls import deep_call
+
+
+@pytest.mark.parametrize("depth", [600, 980, 20_000])
+def test_endless_nesting_harms_no_other_sample(depth):
+    batch = samples(deep_call(60), deep_call(depth), "mate")
+    batch.append(Sample("p", "c", info={"column": deep_call(depth)}))
+
+    async def score():
+        async with serving(as_reward(lambda sample: len(sample.tool_calls))) as server:
+            with RemoteReward(server.url, "native", retry_seconds=0) as reward:
+                return await reward.ascore(batch)
+
+    *scores, bad_column = asyncio.run(score())
+    assert [score.value for score in scores] == [1, 0, 0]
+    assert bad_column.status == "failed" and "nested more than 100" in bad_column.reason
