@@ -3,13 +3,13 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from rl_rewards.config.kinds import KINDS, reward_class
-from rl_rewards.config.parse import parse_config
+from rl_rewards.config.parse import parse_config, shown
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, setting_types
 from rl_rewards.errors import UsageError, suggest
@@ -35,7 +35,7 @@ class _Place:
     keys: str = ""
 
     def __truediv__(self, key: object) -> "_Place":
-        return _Place(self.file, f"{self.keys}.{key}".lstrip("."))
+        return _Place(self.file, f"{self.keys}.{shown(key)}".lstrip("."))
 
     def item(self, index: int) -> "_Place":
         return _Place(self.file, f"{self.keys}[{index}]")
@@ -68,12 +68,12 @@ def _build(spec: Any, place: _Place) -> Reward:
     given = _normal_keys({"type": spec} if isinstance(spec, str) else spec, place)
     kind = str(given.pop("type")).strip().lower()
     if kind not in KINDS:
-        raise (place / "type").error(f"unknown type '{kind[:40]}'. {suggest(kind, KINDS)}")
+        raise (place / "type").error(f"unknown type '{shown(kind)}'. {_advice(kind, KINDS)}")
     cls = reward_class(kind)
     types = setting_types(cls)
     for key in given:
         if key not in types:
-            raise (place / key).error(f"unknown key '{key}' for type {kind}. {suggest(key, types)}")
+            raise (place / key).error(f"unknown key '{shown(key)}' for type {kind}. {_advice(key, types)}")
     for key, parameter in inspect.signature(cls).parameters.items():
         if parameter.default is parameter.empty and key not in given:
             raise place.error(f"type {kind} needs '{key}'")
@@ -86,6 +86,12 @@ def _build(spec: Any, place: _Place) -> Reward:
         raise place.error(error) from error.__cause__
 
 
+def _advice(word: str, valid: Iterable[str]) -> str:
+    if re.search(r"[:=]\S", word):
+        return "Write each setting as `key: value`, with a space after the colon."
+    return suggest(word, valid)
+
+
 def _normal_keys(spec: Any, place: _Place) -> dict[str, Any]:
     if not isinstance(spec, dict):
         found = "nothing" if spec is None else f"a {type(spec).__name__}"
@@ -94,7 +100,8 @@ def _normal_keys(spec: Any, place: _Place) -> dict[str, Any]:
     if len(given) < len(spec):
         raise place.error("a key is given twice, in different letter case")
     if "type" not in given:
-        raise place.error(f"'type' is missing beside {list(given)}. It is one of: {', '.join(KINDS)}.")
+        keys = list(map(shown, given))
+        raise place.error(f"'type' is missing beside {keys}. It is one of: {', '.join(KINDS)}.")
     return given
 
 

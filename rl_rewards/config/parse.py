@@ -15,6 +15,7 @@ MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 
+_LONGEST_SHOWN = 40
 _TAG = "tag:yaml.org,2002:"
 # Slips that the parser trips over only on a later line.
 _PASTED = {
@@ -32,7 +33,7 @@ class _Loader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                        problem=f"'{shown(key.value)}' is given twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
@@ -66,11 +67,22 @@ def parse_config(path: Path) -> Any:
         # Not the parser's own text, which quotes the line: that may hold a secret.
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UsageError(f"{path}{place}: {error.problem}{_hint(text, error)}") from None
+        raise UsageError(f"{path}{place}: {_problem(error)}{_hint(text, error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{path} is not YAML or JSON: {error}") from None
     _check_size(data, path)
     return data
+
+
+def shown(word: object) -> str:
+    """A key or a type as messages show it. After a slip such as `url:http://...`, it holds a value too."""
+    return re.sub(r"(?s)([\s:=?@]).+", r"\1...", str(word))[:_LONGEST_SHOWN]
+
+
+def _problem(error: yaml.MarkedYAMLError) -> str:
+    """A password that starts with * or ! is read as an alias or a tag, and the parser quotes those."""
+    advice = ". Put quotes round a value that starts with * or !"
+    return re.sub(r"(alias|tag|tag handle) ['\"].*", rf"\1{advice}", error.problem or "")
 
 
 def _parse(text: str) -> Any:
@@ -83,7 +95,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
-            raise ValueError(f"'{key}' is given twice")
+            raise ValueError(f"'{shown(key)}' is given twice")
         mapping[key] = value
     return mapping
 

@@ -13,7 +13,7 @@ from yarl import URL
 
 from rl_rewards.errors import excerpt
 from rl_rewards.http import faults
-from rl_rewards.http.urls import redact, secrets_in
+from rl_rewards.http.urls import redact, secrets_in, spellings
 from rl_rewards.runtime.process import PerProcess
 
 CONNECT_SECONDS = 20
@@ -37,7 +37,8 @@ class Transport:
         self._plain_headers = {"Content-Type": "application/json"}
         self._headers = self._plain_headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
         self._proxies = {url.host: proxy for url in urls if (proxy := _proxy(url))}
-        self._secrets = [api_key, *(s for url in (*urls, *self._proxies.values()) for s in secrets_in(url))]
+        in_urls = (secret for url in (*urls, *self._proxies.values()) for secret in secrets_in(url))
+        self._secrets = spellings([api_key, *in_urls])
         self._pools: _Pools = PerProcess(dict)
         self._finalizer = weakref.finalize(self, _close, self._pools)
 

@@ -1,7 +1,12 @@
 """Reading the `url` setting, and keeping what is secret in a URL out of messages."""
 
+import base64
+import html
+import json
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from urllib.parse import quote
 
 from yarl import URL
 
@@ -9,6 +14,13 @@ from rl_rewards.errors import UsageError
 
 _PUBLIC_PARTS = {"get_reward", "rewards", "classify", "pooling", "openai", "chat", "completions", "models"}
 _SHORTEST_SECRET = 4  # hiding shorter words, such as "v1", would garble the message
+_ESCAPES: Sequence[Callable[[str], str]] = (
+    lambda text: quote(text, safe="", errors="replace"),
+    lambda text: repr(text)[1:-1],
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: json.dumps(text)[1:-1].replace("/", r"\/"),
+    html.escape,
+)
 
 
 def parse_urls(setting: str | Sequence[str]) -> list[URL]:
@@ -66,11 +78,29 @@ def public(url: URL) -> str:
 def secrets_in(url: URL) -> list[str]:
     raw_values = [pair.rpartition("=")[2] for pair in url.raw_query_string.split("&")]
     words = [url.user, url.password, url.raw_password, *url.parts, *url.raw_parts, *url.query.values()]
+    if url.user or url.password:
+        words.append(f"{url.user or ''}:{url.password or ''}")  # as the Authorization header has them
     return [word for word in words + raw_values if word and word not in _PUBLIC_PARTS]
 
 
-def redact(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
+def spellings(secrets: Iterable[str]) -> list[str]:
+    """Each way in which a server may echo them, longest first."""
+    forms = {form for s in secrets if len(s) >= _SHORTEST_SECRET for form in (s, *_in_base64(s))}
+    escaped = {escape(form) for form in forms for escape in _ESCAPES}
+    return sorted(forms | escaped, key=len, reverse=True)
+
+
+def _in_base64(secret: str) -> Iterator[str]:
+    """Alone, and within a longer text: there it has three forms, by where it starts."""
+    for data in {secret.encode(encoding, errors="replace") for encoding in ("utf-8", "latin-1")}:
+        for encode in (base64.b64encode, base64.urlsafe_b64encode):
+            yield encode(data).decode()
+            for shift in range(3):
+                first, last = math.ceil(shift * 4 / 3), (shift + len(data)) * 4 // 3
+                yield encode(bytes(shift) + data).decode()[first:last]
+
+
+def redact(text: str, spelt: Iterable[str]) -> str:
+    for secret in spelt:
+        text = text.replace(secret, "***")
     return text

@@ -163,3 +163,30 @@ def test_every_public_reward_has_a_type():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_shipped_configs_load(path):
     assert isinstance(pickle.loads(pickle.dumps(load(path))), rl_rewards.Reward)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{type: remote, url:http://host?token=SECRET}",
+        "{type:remote, url:http://host?token=SECRET}",
+        "{type: remote, url=http://user:SECRET@host}",
+        "{type: remote, url http://host/SECRET}",
+        "{type: remote, http://host/SECRET}",
+        "{type: remote, url:http://host/SECRET, url:http://host/SECRET}",
+        '{"type": "remote", "url=SECRET": 1, "url=SECRET": 1}',
+        "type: remote url:http://h/SECRET",
+        "type: remote\n  url:http://h/SECRET",
+        "url:http://host?token=SECRET",
+        "{type: sum, parts: {url:http://host/SECRET}}",
+        "{type: sum, parts: [url:http://host/SECRET]}",
+        "{type: remote, url: *SECRET}",
+        "{type: remote, url: !SECRET }",
+        "{type: remote, url: !SECRET!x }",
+    ],
+)
+def test_a_slip_shows_no_secret(tmp_path, text):
+    (tmp_path / "reward.yaml").write_text(text)
+    with pytest.raises(ValueError, match=r"reward\.yaml") as raised:
+        load(tmp_path / "reward.yaml")
+    assert "secret" not in "".join(traceback.format_exception(raised.value)).lower().replace("no_secret", "")

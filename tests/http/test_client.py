@@ -1,8 +1,10 @@
 """The HTTP client, through a `RemoteReward` that sends one sample a request."""
 
 import asyncio
+import base64
 import email.utils
 import gzip
+import json
 import os
 import pickle
 import subprocess
@@ -11,6 +13,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import pytest
 from aiohttp import web
@@ -223,6 +226,25 @@ def test_no_secret_reaches_a_log_or_an_error(serve, caplog, monkeypatch, fault):
     assert f"{server.url}/***/get_reward" in shown
     assert "SECRET" not in shown
     assert b"SECRET-key" not in pickle.dumps(reward)
+
+
+@pytest.mark.parametrize("user", ["u", "us", "use"])
+@pytest.mark.parametrize("password", ["pw", "SECRET>>>???", 'SE"CR\\ET/é'])
+def test_a_password_is_hidden_however_it_is_echoed(serve, user, password):
+    def echo(seen):
+        header = seen.headers["Authorization"].removeprefix("Basic ")
+        pair = f"{user}:{password}"
+        inside = [base64.urlsafe_b64encode(f"{lead}{pair}!".encode()).decode() for lead in ("a", "ab", "abc")]
+        said.extend(
+            [header, quote(header, safe=""), json.dumps(pair)[1:-1], *(text[4:-4] for text in inside)]
+        )
+        return error(401, " ".join([*said[:3], *inside]))
+
+    said = []
+    url = serve(echo).url.replace("//", f"//{user}:{quote(password, safe='')}@")
+    with RemoteReward(url) as reward:
+        (score,) = reward.score(samples(1))
+    assert "HTTP 401" in score.reason and not [text for text in said if text and text in score.reason]
 
 
 def test_the_key_comes_from_the_environment(serve, monkeypatch):
