@@ -1,12 +1,13 @@
 """The one HTTP client: it limits, balances and retries, so that an outage costs only time."""
 
 import asyncio
+import functools
 import json
 import logging
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -16,15 +17,21 @@ from rl_rewards.http.faults import BadReply, Fault, Stalled, Unreachable
 from rl_rewards.http.replicas import Preference, Replica, Replicas, choose
 from rl_rewards.http.transport import Transport
 from rl_rewards.http.urls import public, with_route
+from rl_rewards.runtime.loop import Worker, together
+from rl_rewards.runtime.process import PerProcess
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Job = TypeVar("Job")
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5.0
 BAD_REPLY_TRIES = 5
 REPLY_BYTES = 1 << 20
 WARNING_INTERVAL_SECONDS = 30
+STARTED_AT_ONCE = 128
+
+_writer = PerProcess(lambda: functools.cache(Worker))  # one thread: several would starve the loop of the GIL
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,9 @@ class Request(Generic[T]):
     """`read` turns the reply's JSON into a result. If it trips over the shape, that is a bad reply."""
 
     route: str
-    body: Any  # None for a GET
+    body: (
+        Any  # None for a GET. A function is called off the loop for each try, so that no queue holds bodies.
+    )
     read: Callable[[Any], T]
     extra_reply_bytes: int = 0  # beyond REPLY_BYTES
     tries: float = math.inf  # on faults that the request itself may have caused
@@ -52,6 +61,20 @@ class Client:
         self._failing_since = math.inf  # the first fault since any replica answered
         self._last_fault: Fault | None = None
 
+    async def each(self, work: Callable[[Job], Awaitable[T]], jobs: Sequence[Job]) -> list[T]:
+        """The results of work that sends requests. It is started a little at a time, as slots come free."""
+        turn = asyncio.Lock()
+
+        async def run(first: int) -> list[T]:
+            async with turn:
+                await asyncio.sleep(0)  # so that the jobs before these are in the queue
+                async with self.transport.slots:
+                    pass
+            return await together(map(work, jobs[first : first + STARTED_AT_ONCE]))
+
+        batches = await together(map(run, range(0, len(jobs), STARTED_AT_ONCE)))
+        return [result for batch in batches for result in batch]
+
     async def send(self, request: Request[T], began: float, preference: Preference | None = None) -> T:
         """Try until it works or patience runs out. `began` is the start of the call, by `time.monotonic`.
 
@@ -64,12 +87,14 @@ class Client:
         while suspicions < request.tries:
             async with self.transport.slots:
                 self._refuse_if_hopeless(began)
+                body = await _encoded(request.body)
                 started = time.monotonic()
                 replica = await self._wait_for_replica(preference, tried, began)
                 try:
-                    return await self._try(request, replica)
+                    return await self._try(request, body, replica)
                 except Fault as error:
-                    fault = error
+                    fault = error.with_traceback(None)  # whose frames hold the body
+                del body
             spent += time.monotonic() - started if tried else 0.0
             tried.add(replica)
             suspicions += fault.suspect
@@ -102,9 +127,8 @@ class Client:
         self._next_start = start + self._interval
         await asyncio.sleep(start - now)
 
-    async def _try(self, request: Request[T], replica: Replica) -> T:
+    async def _try(self, request: Request[T], body: bytes | None, replica: Replica) -> T:
         url = with_route(replica.url, request.route)
-        body = None if request.body is None else json.dumps(request.body).encode()
         sent_at = time.monotonic()
         replica.in_flight += 1
         try:
@@ -161,3 +185,9 @@ class Client:
             seconds = self.retry_seconds
             limit = "until it works" if seconds == math.inf else f"for up to {seconds:g} s"
             logger.warning("%s. Retrying %s.", fault, limit)
+
+
+async def _encoded(body: Any) -> bytes | None:
+    if callable(body):
+        return await _writer.value().run(lambda: json.dumps(body()).encode())
+    return None if body is None else json.dumps(body).encode()

@@ -121,22 +121,23 @@ class Judge(HttpSettings, EngineReward):
     def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
         client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")
         labels, extra_body = Labels(self.labels), self.extra_body or {}
-        return RemoteJudge(client, self.model, self._prompt, labels, self.reasoning_tokens, extra_body)
+        return RemoteJudge(client, self.model, labels, self.reasoning_tokens, extra_body)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         warn_of_images(self, samples)
-        cases = await in_thread(lambda: [self._prompt.case(sample) for sample in samples])
-        scores = {case: self._without_asking(case) for case in cases}
-        asked = [case for case, score in scores.items() if score is None]
-        for case, reading in zip(asked, await self._backend.read(asked), strict=True):
-            scores[case] = (
-                self._scoring.score(reading) if isinstance(reading, Reading) else Score.failed(reading)
-            )
-        return [Score.of(scores[case]) for case in cases]
+        cases = await in_thread(lambda: [Case(self._prompt, sample) for sample in samples])
+        asked = {case.key: case for case in cases if self._without_asking(case) is None}
+        readings = dict(zip(asked, await self._backend.read([*asked.values()]), strict=True))
+        return await in_thread(
+            lambda: [self._without_asking(c) or self._score(readings[c.key]) for c in cases]
+        )
 
     def _without_asking(self, case: Case) -> Score | None:
-        if self._prompt.uses("reference") and not case.reference.strip():
+        if self._prompt.uses("reference") and "reference" in case.blank:
             return Score(None, "skipped", "no reference")
-        if not case.response.strip():
+        if "response" in case.blank:
             return Score(min(self.labels.values()), "ok", "the response is empty")
         return None
+
+    def _score(self, reading: Reading | RewardError) -> Score:
+        return self._scoring.score(reading) if isinstance(reading, Reading) else Score.failed(reading)

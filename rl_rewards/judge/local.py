@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rl_rewards.core.sample import Sample
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.judge.labels import Labels, Reading
 from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
@@ -25,11 +26,11 @@ class JudgeTokens:
         self, checkpoint: Checkpoint, max_length: int, prompt: Prompt, labels: Labels, reasoning_tokens: int
     ) -> None:
         self.labels, self.reasoning_tokens = labels, reasoning_tokens
-        self._max_length, self._prompt = max_length, prompt
+        self._max_length = max_length
         self._tokenizer = Tokenizer(tokenizer_of(checkpoint))
         if not self._tokenizer.has_template:
             raise UsageError(f"'{checkpoint.name}' has no chat template; a judge must be a chat model")
-        if self.opening(Case("", "", "")) is None:
+        if self.opening(Case(prompt, Sample("", ""))) is None:
             raise UsageError(
                 f"the judge takes {max_length} tokens, too few for its template and reasoning_tokens"
             )
@@ -55,8 +56,8 @@ class JudgeTokens:
         self, case: Case, reasoning_tokens: int, extend: Callable[[Messages], Messages]
     ) -> _Input | None:
         thinking = {} if reasoning_tokens else NO_THINKING
-        for messages, note in self._prompt.attempts(case):
-            ids = self._tokenizer.encode_chat(extend(messages), add_generation_prompt=True, **thinking)
+        for messages, note in case.attempts():
+            ids = self._tokenizer.encode_chat(extend(messages()), add_generation_prompt=True, **thinking)
             if len(ids) + max(reasoning_tokens, 1) <= self._max_length:
                 return _Input(ids, note)
         return None

@@ -1,16 +1,19 @@
 """What the judge is shown for a sample, and how that is shortened when it does not fit."""
 
+import copy
+import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from rl_rewards.chat.messages import content
 from rl_rewards.chat.quoting import SHORTEST_CUT, defuse, shorten
-from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.sample import Sample, lacks_prefill, read
 from rl_rewards.data.encoding import open_text
 from rl_rewards.errors import UsageError
 from rl_rewards.judge.templates import SECTION_TAG
@@ -24,14 +27,6 @@ TOO_LONG = "the template and the reference are too long for the judge, even with
 _FIELD = re.compile(r"\{(question|response|reference)\}")
 
 
-class Case(NamedTuple):
-    """The text for each field. One that the template lacks is empty, so equal prompts are equal cases."""
-
-    question: str
-    reference: str
-    response: str
-
-
 @dataclass(frozen=True)
 class Prompt:
     template: str
@@ -43,40 +38,68 @@ class Prompt:
     def uses(self, field: str) -> bool:
         return f"{{{field}}}" in self.template
 
-    def case(self, sample: Sample) -> Case:
-        return Case(
-            sample.question if self.uses("question") else "",
-            _reference_text(sample.reference) if self.uses("reference") else "",
-            _response(sample, self.view),
-        )
-
-    def attempts(self, case: Case) -> Iterator[tuple[Messages, str]]:
-        """The messages for a case, then ever shorter ones, each with a note on what was cut.
-
-        The response is halved down to `SHORTEST_CUT` characters, and only then the question.
-        """
-        limits = {
-            "response": min(len(case.response), self.max_response_chars),
-            "question": len(case.question),
+    def texts(self, sample: Sample) -> dict[str, str]:
+        """The text for each field. One that the template lacks is empty, so equal prompts are equal cases."""
+        twin = copy.copy(sample)  # a sample keeps its reading, which can be as large as its completion
+        texts = {
+            "question": twin.question if self.uses("question") else "",
+            "reference": _reference_text(twin.reference) if self.uses("reference") else "",
+            "response": _response(twin, self.view),
         }
-        yield self._attempt(case, limits)
-        for field in limits:
-            while limits[field] > SHORTEST_CUT:
-                limits[field] = max(limits[field] // 2, SHORTEST_CUT)
-                yield self._attempt(case, limits)
+        if lacks_prefill(twin):
+            _response(sample, self.view)  # the warning of that goes by the sample's own reading
+        return texts
 
-    def _attempt(self, case: Case, limits: Mapping[str, int]) -> tuple[Messages, str]:
-        fields, cuts = case._asdict(), []
-        for field, limit in limits.items():
-            if len(fields[field]) > limit:
-                cuts.append(f"{field} cut from {len(fields[field]):,} to {limit:,} characters")
-                fields[field] = shorten(fields[field], limit)
+    def messages(self, sample: Sample, limits: Mapping[str, int]) -> Messages:
+        fields = self.texts(sample)
+        fields |= {field: shorten(fields[field], limit) for field, limit in limits.items()}
         text = _FIELD.sub(lambda match: self._as_text(fields[match[1]]), self.template)
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return [*system, {"role": "user", "content": text}], "; ".join(cuts)
+        return [*system, {"role": "user", "content": text}]
 
     def _as_text(self, field: str) -> str:
         return defuse(SECTION_TAG.sub("< ", field) if self.built_in else field)
+
+
+class Attempt(NamedTuple):
+    messages: Callable[[], Messages]
+    note: str  # on what was cut
+
+
+class Case:
+    """A sample to judge. It holds no text, so that a batch of any size can wait its turn."""
+
+    def __init__(self, prompt: Prompt, sample: Sample) -> None:
+        self._prompt, self._sample = prompt, sample
+        texts = prompt.texts(sample)
+        self._sizes = {field: len(texts[field]) for field in ("response", "question")}
+        self.blank = [field for field, text in texts.items() if not text.strip()]
+        self.opening = _digest(texts["question"], texts["reference"])  # alike for prompts that begin alike
+        self.key = _digest(self.opening, texts["response"])
+
+    def attempts(self) -> Iterator[Attempt]:
+        """The whole prompt, then ever shorter ones.
+
+        The response is halved down to `SHORTEST_CUT` characters, and only then the question.
+        """
+        limits = self._sizes | {"response": min(self._sizes["response"], self._prompt.max_response_chars)}
+        yield self._attempt(limits)
+        for field in limits:
+            while limits[field] > SHORTEST_CUT:
+                limits[field] = max(limits[field] // 2, SHORTEST_CUT)
+                yield self._attempt(limits)
+
+    def _attempt(self, limits: Mapping[str, int]) -> Attempt:
+        cuts = {field: limit for field, limit in limits.items() if limit < self._sizes[field]}
+        notes = (f"{field} cut from {self._sizes[field]:,} to {cuts[field]:,} characters" for field in cuts)
+        return Attempt(partial(self._prompt.messages, self._sample, cuts), "; ".join(notes))
+
+
+def _digest(*texts: str) -> str:
+    hashed = hashlib.sha256()
+    for text in texts:
+        hashed.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
+    return hashed.hexdigest()
 
 
 def read_template(path: Path) -> str:

@@ -1,8 +1,9 @@
 """A judge behind an OpenAI-compatible server."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from yarl import URL
@@ -13,10 +14,9 @@ from rl_rewards.http.faults import Denied, Fault, Rejected, TooLong
 from rl_rewards.http.replicas import Preference
 from rl_rewards.http.urls import with_route, without_route
 from rl_rewards.judge.labels import Labels, Reading
-from rl_rewards.judge.prompt import TOO_LONG, Case, Messages, Prompt
+from rl_rewards.judge.prompt import TOO_LONG, Case, Messages
 from rl_rewards.judge.reasoning import ask_for_verdict, find_verdict
 from rl_rewards.judge.vllm_server import VllmProbe
-from rl_rewards.runtime.loop import together
 
 ROUTE = "/chat/completions"
 TOP_LOGPROBS = 20  # the most that OpenAI gives, and vLLM by default
@@ -49,12 +49,11 @@ class RemoteJudge:
         self,
         client: Client,
         model: str,
-        prompt: Prompt,
         labels: Labels,
         reasoning_tokens: int,
         extra_body: Mapping[str, Any],
     ) -> None:
-        self._client, self._model, self._prompt, self._labels = client, model, prompt, labels
+        self._client, self._model, self._labels = client, model, labels
         self._reasoning_tokens, self._extra_body = reasoning_tokens, extra_body
         self._vllm_options: Mapping[str, Any] | None = None  # not known yet
 
@@ -82,11 +81,13 @@ class RemoteJudge:
         return True
 
     async def _read_all(self, cases: Sequence[Case], began: float) -> list[Reading | RewardError]:
-        preferences = self._client.replicas.assign([case.question + case.reference for case in cases])
-        return await together(self._read(*job, began) for job in zip(cases, preferences, strict=True))
+        preferences = self._client.replicas.assign([case.opening for case in cases])
+        return await self._client.each(
+            lambda n: self._read(cases[n], preferences[n], began), range(len(cases))
+        )
 
     async def _read(self, case: Case, preference: Preference, began: float) -> Reading | RewardError:
-        for messages, note in self._prompt.attempts(case):
+        for messages, note in case.attempts():
             try:
                 return replace(await self._verdict(messages, preference, began), note=note)
             except TooLong as error:
@@ -95,22 +96,26 @@ class RemoteJudge:
                 return _explained(error)
         return RewardError(f"{TOO_LONG}. {too_long}")
 
-    async def _verdict(self, messages: Messages, preference: Preference, began: float) -> Reading:
+    async def _verdict(
+        self, messages: Callable[[], Messages], preference: Preference, began: float
+    ) -> Reading:
         if self._reasoning_tokens:
             reply = await self._client.send(self._request(messages, reason=True), began, preference)
             texts = [token.text for token in reply.tokens]
             position = None if reply.cut_off else find_verdict(texts, self._labels)
             if position is not None:
                 return self._reading(reply.tokens[position])
-            messages = ask_for_verdict(messages, "".join(texts), self._labels)
+            messages = partial(self._follow_up, messages, "".join(texts))
         reply = await self._client.send(self._request(messages, reason=False), began, preference)
         return self._reading(reply.tokens[0])
 
-    def _request(self, messages: Messages, reason: bool) -> Request[_Reply]:
+    def _follow_up(self, messages: Callable[[], Messages], reasoning: str) -> Messages:
+        return ask_for_verdict(messages(), reasoning, self._labels)
+
+    def _request(self, messages: Callable[[], Messages], reason: bool) -> Request[_Reply]:
         max_tokens = self._reasoning_tokens if reason else 1
         body = {
             "model": self._model,
-            "messages": messages,
             "max_tokens": max_tokens,
             "temperature": 0,
             "logprobs": True,
@@ -120,7 +125,7 @@ class RemoteJudge:
         if reason:
             body.pop("chat_template_kwargs", None)
         body = {key: value for key, value in (body | dict(self._extra_body)).items() if value is not None}
-        return Request(ROUTE, body, _parse, BYTES_A_TOKEN * max_tokens)
+        return Request(ROUTE, lambda: {"messages": messages(), **body}, _parse, BYTES_A_TOKEN * max_tokens)
 
     def _reading(self, token: _Token) -> Reading:
         measured = [(text, logprob) for text, logprob in token.alternatives if logprob > SENTINEL]

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import tracemalloc
 
 import pytest
 import yaml
@@ -350,3 +351,22 @@ def test_it_warns_once_that_it_cannot_see_images(serve, recwarn):
             for _ in range(2):
                 reward.score([Sample("q", "a", "a", info={"image": "cat.png"})] * 2)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("outage", [False, True])
+def test_a_large_batch_holds_only_the_prompts_that_are_in_flight(serve, outage):
+    def answer(seen):
+        server.seen.clear()
+        return error(503) if outage else verdict(seen)
+
+    server = serve(answer)
+    samples = [Sample("q", f"<think>a</think>{n} {'x' * 60_000}\n") for n in range(400)]
+    with Judge("m", server.url, template="{response}", max_in_flight=4, retry_seconds=0) as reward:
+        tracemalloc.start()
+        scores = reward.score(samples)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert [s.value for s in scores] == pytest.approx(
+        [None if outage else worth(s.final_text) for s in samples]
+    )
+    assert peak < 400 * 60_000 / 3
