@@ -61,7 +61,7 @@ class Prompt:
         return defuse(SECTION_TAG.sub("< ", field) if self.built_in else field)
 
 
-class Attempt(NamedTuple):
+class Draft(NamedTuple):
     messages: Callable[[], Messages]
     note: str  # on what was cut
 
@@ -77,7 +77,7 @@ class Case:
         self.opening = _digest(texts["question"], texts["reference"])  # alike for prompts that begin alike
         self.key = _digest(self.opening, texts["response"])
 
-    def attempts(self) -> Iterator[Attempt]:
+    def attempts(self) -> Iterator[Draft]:
         """The whole prompt, then ever shorter ones.
 
         The response is halved down to `SHORTEST_CUT` characters, and only then the question.
@@ -89,10 +89,10 @@ class Case:
                 limits[field] = max(limits[field] // 2, SHORTEST_CUT)
                 yield self._attempt(limits)
 
-    def _attempt(self, limits: Mapping[str, int]) -> Attempt:
+    def _attempt(self, limits: Mapping[str, int]) -> Draft:
         cuts = {field: limit for field, limit in limits.items() if limit < self._sizes[field]}
         notes = (f"{field} cut from {self._sizes[field]:,} to {cuts[field]:,} characters" for field in cuts)
-        return Attempt(partial(self._prompt.messages, self._sample, cuts), "; ".join(notes))
+        return Draft(partial(self._prompt.messages, self._sample, cuts), "; ".join(notes))
 
 
 def _digest(*texts: str) -> str:
