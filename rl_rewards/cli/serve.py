@@ -1,6 +1,7 @@
 """`rl-rewards serve`."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,12 @@ def serve(
     scores_from: Annotated[
         str | None, Option(metavar="PART", help="The part that OpenRLHF's dynamic filtering sees.")
     ] = None,
+    group_size: Annotated[
+        int | None, Option(min=2, metavar="N", help="Holds requests until N samples of one prompt have come.")
+    ] = None,
+    group_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="A group that is not whole by then fails.")
+    ] = Options.group_timeout,
     token: Annotated[
         str | None, Option(envvar=TOKEN_VARIABLE, help="Clients send it as ?token=... or as a bearer token.")
     ] = None,
@@ -49,6 +56,12 @@ def serve(
         raise UsageError("--reference-column names a column of --references, so it needs that file")
     if encoding and not references:
         raise UsageError("--encoding names the encoding of --references, so it needs that file")
+    if not 0 < group_timeout < math.inf:
+        raise UsageError(f"--group-timeout must be a positive number of seconds, not {group_timeout}")
+    if group_timeout != Options.group_timeout and not group_size:
+        raise UsageError("--group-timeout is the wait for a whole group, so it needs --group-size")
+    if group_size and group_size > max_queue:
+        raise UsageError(f"a group of --group-size {group_size} does not fit in --max-queue {max_queue}")
     logging.getLogger("rl_rewards.server").setLevel(logging.INFO)
     options = Options(
         host=host,
@@ -59,6 +72,8 @@ def serve(
         tokenizer=tokenizer,
         skipped=skipped,
         scores_from=scores_from,
+        group_size=group_size,
+        group_timeout=group_timeout,
         token=token,
         no_auth=no_auth,
         max_batch=max_batch,

@@ -1,6 +1,7 @@
 """A reward served over HTTP."""
 
 import json
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from rl_rewards.http.client import Client
 from rl_rewards.http.faults import Fault, TooLong
 from rl_rewards.http.replicas import Preference, Replica
 from rl_rewards.http.settings import HttpSettings
+from rl_rewards.http.transport import Transport
 from rl_rewards.http.urls import parse_urls
 from rl_rewards.models.engine_reward import ModelName
 from rl_rewards.models.families.base import FamilyOptions, Reduction
@@ -102,22 +104,34 @@ class RemoteReward(HttpSettings):
 
     @cached_property
     def _client(self) -> Client:
+        return self._new_client(self.max_in_flight)
+
+    @cached_property
+    def _unlimited_client(self) -> Client:
+        """Requests that a server holds for their siblings must not take the slots that those need."""
+        return self._new_client(sys.maxsize)
+
+    def _new_client(self, max_in_flight: int) -> Client:
         urls = [self._protocol.base_url(url) for url in parse_urls(self.url)]
-        return self._connect(urls, self.retry_seconds, "RL_REWARDS_TOKEN")
+        transport = Transport(urls, self._api_key("RL_REWARDS_TOKEN"), max_in_flight, self.timeout)
+        return Client(urls, transport, self.retry_seconds, self.requests_per_second)
 
     def setup(self) -> None:
         _ = self._client
 
     def teardown(self) -> None:
         vars(self).pop("_protocol", None)
-        if client := vars(self).pop("_client", None):
-            client.transport.close()
+        for name in ("_client", "_unlimited_client"):
+            if client := vars(self).pop(name, None):
+                client.transport.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.protocol != "native":  # there, the server's reward knows what it can see
             warn_of_images(self, samples)
         call = _Exchange(self._client, self._protocol)
         await call.protocol.prepare(call.client, call.began)
+        if call.protocol.holds_requests:
+            call.client = self._unlimited_client
         encoded = await in_thread(lambda: [call.encode(sample) for sample in samples])
         items = [item for item in encoded if isinstance(item, _Item)]
         if self.batch_size is None or call.protocol.whole_batch:

@@ -18,6 +18,8 @@ class Options:
     tokenizer: str | None = None
     skipped: float | None = None
     scores_from: str | None = None
+    group_size: int | None = None
+    group_timeout: float = 600
     token: str | None = field(default=None, repr=False)
     no_auth: bool = False
     max_batch: int = MAX_BATCH

@@ -44,6 +44,7 @@ class Routes:
     async def drain(self) -> None:
         """Refuse new requests, and wait until the accepted ones are answered."""
         self._stopping = True
+        self._service.stop()
         while self._open_requests:
             await asyncio.sleep(0.02)
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from rl_rewards.core.reward import Reward
@@ -14,8 +15,14 @@ from rl_rewards.runtime.loop import in_thread
 from rl_rewards.server.bodies import read_native, read_openrlhf
 from rl_rewards.server.metrics import Metrics
 from rl_rewards.server.options import Options
-from rl_rewards.server.retries import Attempt, Retries
-from rl_rewards.trainers.limits import as_consecutive_groups, refuse_broken_groups, refuse_sleeping
+from rl_rewards.server.retries import Retries
+from rl_rewards.server.seats import Seats, UnfilledGroup
+from rl_rewards.trainers.limits import (
+    as_consecutive_groups,
+    refuse_broken_groups,
+    refuse_group_size,
+    refuse_sleeping,
+)
 from rl_rewards.trainers.numbers import Numbers
 from rl_rewards.trainers.reader import RolloutReader
 from rl_rewards.trainers.scorer import Scorer
@@ -24,6 +31,7 @@ from rl_rewards.trainers.scorer import Scorer
 FAILURE_PAUSES = {2: 4.0, 3: 8.0, 4: 16.0}
 
 _LARGE_BODY = 1 << 20  # bytes; a larger one is read off the loop
+_OPENRLHF, _NATIVE = "openrlhf", "native"
 
 
 class Refusal(Exception):
@@ -42,74 +50,96 @@ class Service:
         refuse_sleeping(tree, "OpenRLHF")
         self.reward = reward
         self.ready = asyncio.Event()
-        self.metrics = Metrics(lambda: self._scorer.unfinished)
+        self.metrics = Metrics(lambda: self._scorer.unfinished + sum(s.held for s in self._seats.values()))
         self._numbers = Numbers(tree, options.skipped, options.scores_from)
         self._reader = RolloutReader(
             reward, options.references, options.tokenizer, options.reference_column, options.encoding
         )
         self._scorer = Scorer(reward, None, options.max_batch, self.metrics.batch_size.observe)
         self._retries = Retries(self._scorer, options.max_queue)
-        self._max_queue = options.max_queue
+        self._max_queue, self._group_size = options.max_queue, options.group_size
         self._awaited = 0  # samples whose client is waiting
+        self._seats: dict[str, Seats] = {}
+        if size := options.group_size:
+            refuse_group_size(tree, size)
+            for protocol in (_OPENRLHF, _NATIVE):
+                score = partial(self._score_group, protocol)
+                self._seats[protocol] = Seats(size, options.group_timeout, tree.columns, score)
 
     async def start(self) -> None:
         await in_thread(self.reward.start)
         self._scorer.look_again()
+        if self._group_size:  # setting up may have added to the tree
+            refuse_group_size(self._scorer.tree, self._group_size)
         self.ready.set()
+
+    def stop(self) -> None:
+        """No more requests will come."""
+        for seats in self._seats.values():
+            seats.close()
 
     async def get_reward(self, body: bytes) -> dict[str, Any]:
         samples = await self._read(read_openrlhf, body)
-        if self._scorer.tree.scope == "group":
+        if self._scorer.tree.scope == "group" and not self._seats:
             samples = as_consecutive_groups(samples)
-        attempt = await self._score(b"openrlhf", body, samples)
-        try:
-            return self._numbers.for_openrlhf(samples, self._scores_of(attempt))
-        except RewardError:
-            if attempt.may_recover:
-                attempt = attempt._replace(failures=attempt.failures + 1)
-            self._retries.keep(attempt)
-            await asyncio.sleep(FAILURE_PAUSES.get(attempt.failures, 0))
-            raise
+        scores = await self._accept(_OPENRLHF, body, samples)
+        for score in scores:
+            if isinstance(score.error, UnfilledGroup):
+                raise score.error
+        return self._numbers.for_openrlhf(samples, scores)
 
     async def rewards(self, body: bytes) -> dict[str, Any]:
-        samples = await self._read(read_native, body)
-        scores = self._scores_of(await self._score(b"native", body, samples))
-        return {
+        scores = await self._accept(_NATIVE, body, await self._read(read_native, body))
+        reply = {
             "scores": [score.to_dict() for score in scores],
             "whole_batch": self._scorer.tree.scope != "sample",
         }
+        return reply | {"whole_batch": True, "group_size": self._group_size} if self._seats else reply
 
     async def _read(self, read: Callable[[bytes, RolloutReader], list[Sample]], body: bytes) -> list[Sample]:
         if len(body) > _LARGE_BODY:
             return await in_thread(read, body, self._reader)
         return read(body, self._reader)
 
-    async def _score(self, protocol: bytes, body: bytes, samples: Sequence[Sample]) -> Attempt:
-        """A finished attempt. If the client leaves first, the work goes on and is kept for its retry."""
-        if self._scorer.tree.scope == "group":
+    async def _accept(self, protocol: str, body: bytes, samples: Sequence[Sample]) -> list[Score]:
+        if self._scorer.tree.scope == "group" and not self._seats:
             refuse_broken_groups(self._scorer.tree, samples)
-        key = protocol + hashlib.sha256(body).digest()
-        is_retry = key in self._retries
-        self._refuse_beyond_queue(len(samples), is_retry)
-        attempt = None
+        key = protocol.encode() + hashlib.sha256(body).digest()
+        self._refuse_beyond_queue(len(samples), key in self._retries)
         self._awaited += len(samples)
         try:
             await self.ready.wait()
-            attempt = self._retries.start(key, samples)
-            await asyncio.wait([attempt.work])  # unlike a plain await, it leaves the work running
-        except asyncio.CancelledError:
-            if attempt:
-                self._retries.keep(attempt)
-            raise
+            if self._seats:
+                return await self._seats[protocol].scores(key, samples)
+            return await self._score(protocol, key, samples)
         finally:
             self._awaited -= len(samples)
-        if is_retry:
-            self.metrics.retries.inc()
-        return attempt
 
-    def _scores_of(self, attempt: Attempt) -> list[Score]:
-        scores = attempt.work.result()
-        self.metrics.count_scores(scores)
+    async def _score_group(self, protocol: str, key: bytes, samples: list[Sample]) -> list[Score]:
+        named = samples if samples[0].group is not None else as_consecutive_groups(samples)
+        return await self._score(protocol, key, named)
+
+    async def _score(self, protocol: str, key: bytes, samples: Sequence[Sample]) -> list[Score]:
+        """Scores that the protocol can carry. If there are none, or the client leaves, the work is kept."""
+        if key in self._retries:
+            self.metrics.retries.inc()
+        attempt = self._retries.start(key, samples)
+        try:
+            await asyncio.wait([attempt.work])  # unlike a plain await, it leaves the work running
+        except asyncio.CancelledError:
+            self._retries.keep(attempt)
+            raise
+        try:
+            scores = attempt.work.result()
+            self.metrics.count_scores(scores)
+            if protocol == _OPENRLHF:
+                self._numbers.rewards(samples, scores)
+        except RewardError:
+            if protocol == _OPENRLHF and attempt.may_recover:
+                attempt = attempt._replace(failures=attempt.failures + 1)
+            self._retries.keep(attempt)
+            await asyncio.sleep(FAILURE_PAUSES.get(attempt.failures, 0))
+            raise
         return scores
 
     def _refuse_beyond_queue(self, count: int, is_retry: bool) -> None:

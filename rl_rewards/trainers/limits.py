@@ -36,7 +36,8 @@ def refuse_groups(tree: Tree, trainer: str, estimator: str) -> str:
     """Returns the message, for a reward that shows up in the tree only once it is set up."""
     message = (
         f"{{0}} needs whole groups, and {trainer} does not pass them to a reward. Remove {{0}}; "
-        f"to compare scores, use the trainer's own estimator: {estimator}."
+        f"to compare scores, use the trainer's own estimator: {estimator}. "
+        "Or call it in a server: rl-rewards serve --group-size N."
     )
     if tree.scope == "group":
         raise UsageError(message.format(tree.comparing()))
@@ -59,8 +60,25 @@ def refuse_broken_groups(tree: Tree, samples: Sequence[Sample]) -> None:
             if size < 2 or size % multiple:
                 whole = f"groups of {multiple}" if multiple > 1 else "groups"
                 place = "" if wanted == "batch" else " in a row for one prompt"
+                hold = "" if wanted == "batch" else "serve it with --group-size, the samples a prompt; or "
                 raise UsageError(
                     f"{tree.comparing()} needs whole {whole} in one request, but this one has only {size} "
                     f"sample{'s' * (size > 1)}{place}. From 0.9.1 on, OpenRLHF sends one sample a request: "
-                    f"remove it and use the trainer's own group estimator, {OPENRLHF_ESTIMATOR}."
+                    f"{hold}remove it and use the trainer's own group estimator, {OPENRLHF_ESTIMATOR}."
                 )
+
+
+def refuse_group_size(tree: Tree, size: int) -> None:
+    """For a server that scores `size` samples of one prompt at a time."""
+    for node in tree:
+        wanted = node.traits.group_size
+        if wanted == "batch":
+            raise UsageError(
+                f"{tree.comparing()} compares a whole batch, but --group-size gives it one group at a time. "
+                "Compare by group, or remove it and use the trainer's own estimator."
+            )
+        if wanted and size % wanted:
+            raise UsageError(
+                f"--group-size {size} does not split into the group_size={wanted} of '{node.name}'. "
+                "Set both to the trainer's samples a prompt."
+            )

@@ -15,17 +15,7 @@ from rl_rewards.server.access import check_access_settings
 from rl_rewards.server.options import Options
 from rl_rewards.server.service import Service
 from tests.support import fake_servers
-from tests.support.server import Echo, rollouts, serving, until
-
-
-def asynchronous(test):
-    """Run an async test, with pytest's fixtures."""
-
-    def run(*args, **kwargs):
-        asyncio.run(test(*args, **kwargs))
-
-    run.__wrapped__ = test
-    return run
+from tests.support.server import Echo, asynchronous, rollouts, serving, until
 
 
 async def metrics(client):

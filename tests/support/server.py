@@ -20,6 +20,16 @@ from rl_rewards.server.routes import Routes
 from rl_rewards.server.service import Service
 
 
+def asynchronous(test):
+    """Run an async test, with pytest's fixtures."""
+
+    def run(*args, **kwargs):
+        asyncio.run(test(*args, **kwargs))
+
+    run.__wrapped__ = test
+    return run
+
+
 def chatml(question, completion=None, system=None):
     """A prompt in ChatML or, with a completion, a whole query."""
     opening = f"<|im_start|>system\n{system}<|im_end|>\n" if system else ""

@@ -17,6 +17,7 @@ class Protocol(ABC):
 
     model_settings: ClassVar[Sequence[str]] = ()  # which of `RewardModel`'s settings it takes
     whole_batch: bool | None = False  # whether the server's score for a sample depends on its batch mates
+    holds_requests = False  # whether the server answers a request only once others have come
 
     def __init__(self, options: FamilyOptions) -> None:
         self.options = options  # its `model` is empty if none was named

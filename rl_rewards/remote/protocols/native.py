@@ -37,8 +37,11 @@ class NativeProtocol(Protocol):
 
     async def prepare(self, client: Client, began: float) -> None:
         if self.whole_batch is None:
-            question = Request(ROUTE, {"samples": []}, lambda reply: bool(reply.get("whole_batch")))
-            self.whole_batch = await client.send(question, began)
+            await client.send(Request(ROUTE, {"samples": []}, self._learn), began)
+
+    def _learn(self, reply: Any) -> None:
+        self.holds_requests = bool(reply.get("group_size"))
+        self.whole_batch = bool(reply.get("whole_batch"))
 
 
 def _score(data: Any) -> Score:

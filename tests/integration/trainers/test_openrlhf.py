@@ -1,14 +1,19 @@
 """OpenRLHF's real clients, parser, advantages and server."""
 
+import json
 import runpy
+import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import mean, stdev
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 import ray
 import torch
+import yaml
 
-from rl_rewards import RemoteReward, RewardModel, Sample
+from rl_rewards import RemoteReward, RewardModel, Sample, load
 from tests.support import checkpoints
 from tests.support.docs import ROOT, examples
 from tests.support.openrlhf import launch, serve_rm
@@ -93,6 +98,23 @@ def test_a_prompt_that_the_client_cuts_and_labels_that_it_lacks(openrlhf, url):
     for max_length in (64 + 30, 64 + 79, 64 + 80):  # in the question, and on both sides of an accent's bytes
         results = openrlhf.roll_out(url, rows, max_length)
         assert [result["reward"][0] for result in results] == pytest.approx(EXPECTED)
+
+
+def test_groups_from_the_clients_one_sample_requests(openrlhf, tmp_path, monkeypatch):
+    """The client's timeout is cut short, so that it retries while the last sibling is still generated."""
+    config = tmp_path / write_config(tmp_path)
+    config.write_text(json.dumps({"type": "normalize", "reward": yaml.safe_load(CONFIG)}))
+    early, late = [ROWS[0], *ROWS[:6], *ROWS[8:15]], [ROWS[6], ROWS[15]]  # two siblings are equal
+    monkeypatch.setattr(aiohttp, "ClientTimeout", lambda total, real=aiohttp.ClientTimeout: real(total=3))
+    with serve_command(tmp_path, config, "--group-size=8") as server, ThreadPoolExecutor() as pool:
+        first = pool.submit(openrlhf.roll_out, f"{server.url}/get_reward", early)
+        time.sleep(6)
+        last = openrlhf.roll_out(f"{server.url}/get_reward", late)
+        results = first.result() + last
+    with load(config) as reward:
+        expected = reward.score([Sample(*row) for row in early + late])
+    assert [result["reward"][0] for result in results] == pytest.approx([score.value for score in expected])
+    assert [result["scores"][0] for result in results] == pytest.approx([s.raw_value for s in expected])
 
 
 def test_the_old_clients(openrlhf, url):

@@ -15,6 +15,7 @@ from verl.utils.config import validate_config
 
 from tests.support.docs import ROOT, examples
 from tests.support.policy import byte_tokenizer
+from tests.support.server import serve_command
 
 ANSWERS = [("It is 42.", "42"), ("41", "42"), ("\\boxed{\\frac12}", "0.5"), ("", "1")]
 
@@ -27,7 +28,7 @@ def recipe_config(*overrides):
         return compose("ppo_trainer", command[2:])
 
 
-def score(config, **extra_info):
+def score(config, answers=ANSWERS, **extra_info):
     tokenizer = byte_tokenizer()
 
     def rollout(completion, reference):
@@ -47,7 +48,7 @@ def score(config, **extra_info):
 
     async def run():
         manager = load_reward_manager(config, tokenizer)
-        return await asyncio.gather(*(manager.run_single(rollout(*answer)) for answer in ANSWERS))
+        return await asyncio.gather(*(manager.run_single(rollout(*answer)) for answer in answers))
 
     return asyncio.run(run())
 
@@ -75,3 +76,14 @@ def test_the_file_in_the_docs_gives_parts_and_sees_the_prompt(tmp_path):
     results = score(config, prompt=[{"role": "user", "content": "Why?"}])
     expected = [{"score": 4 + right, "verifier": right, "asked": 4} for right in (1, 0, 1, 0)]
     assert [result["reward_extra_info"] for result in results] == expected
+
+
+def test_the_docs_file_for_groups_gets_them_from_the_server(tmp_path):
+    (tmp_path / "reward.yaml").write_text("{type: normalize, reward: verifier, scale: false}")
+    code = next(block.code for block in examples("verl.md") if "RemoteReward" in block.code)
+    answers = [("41", "42"), ("1", "1"), ("41", "42"), ("1", "1"), ("42", "42"), ("2", "1")]
+    with serve_command(tmp_path, "reward.yaml", "--group-size=3") as server:
+        (tmp_path / "file.py").write_text(code.replace("http://127.0.0.1:5000", server.url))
+        config = recipe_config(f"reward.custom_reward_function.path={tmp_path}/file.py")
+        results = score(config, answers, prompt="Why?")
+    assert [3 * result["reward_score"] for result in results] == pytest.approx([-1, 1, -1, 1, 2, -2])
