@@ -7,13 +7,14 @@ Message = Mapping[str, Any]
 Text = str | Sequence[Message]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_LIST, _MAPPING = (list, tuple), (dict, Mapping)  # made once, and the quick test first: each sample asks
 _THINKING_BLOCKS = ("thinking", "reasoning")
 _IMAGE_BLOCKS = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "source")
 
 
 def is_chat(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(m, Mapping) and "role" in m for m in value)
+    return isinstance(value, _LIST) and all(isinstance(m, _MAPPING) and "role" in m for m in value)
 
 
 def as_messages(text: Text, role: str) -> list[Message]:
@@ -22,7 +23,7 @@ def as_messages(text: Text, role: str) -> list[Message]:
 
 def blocks(message: Message, *types: str) -> list[Mapping[str, Any]]:
     value = message.get("content")
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, _LIST):
         return []
     return [block for block in value if isinstance(block, Mapping) and block.get("type") in types]
 
@@ -63,15 +64,17 @@ def images(prompt: Text, columns: Mapping[str, Any]) -> list[Any]:
     """Those in the prompt's blocks or, where it has none or only placeholders, those in the columns."""
     messages = () if isinstance(prompt, str) else prompt
     inline = [_image(block) for message in messages for block in blocks(message, *_IMAGE_BLOCKS)]
-    for source in (inline, columns.get("images"), columns.get("image")):
-        several = isinstance(source, list | tuple) or getattr(source, "ndim", 0) in (1, 4)
+    for source in (inline or None, columns.get("images"), columns.get("image")):
+        if source is None:
+            continue
+        several = isinstance(source, _LIST) or getattr(source, "ndim", 0) in (1, 4)
         if found := [image for image in (source if several else [source]) if _is_image(image)]:  # type: ignore[union-attr]
             return found
     return []
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LIST):
         return "".join(map(_block_text, value))
     return "" if value is None else str(value)
 

@@ -149,9 +149,9 @@ class Rollout:
 
     def _written(self) -> list[tuple[str, str, Calls]]:
         """The text of each of the policy's messages, then its parsed calls."""
-        if isinstance(self._completion, str):
-            return [(self._completion, "", [])]
-        own = enumerate(message for message in self._completion if message["role"] == "assistant")
+        if (text := _lone_text(self._completion)) is not None:
+            return [(text, "", [])]
+        own = enumerate(m for m in as_messages(self._completion, "assistant") if m["role"] == "assistant")
         return [(_with_thinking(m, None if n else self._opened), *parsed_calls(m)) for n, m in own]
 
 
@@ -174,18 +174,20 @@ def _prefill(prompt: Text, given: str | None) -> tuple[str, str | None]:
     return (given or "", given) if shown is None else ("", shown)
 
 
+def _lone_text(completion: Text) -> str | None:
+    """Its text, if it is a string or one message that holds nothing else."""
+    if isinstance(completion, str):
+        return completion
+    is_lone = len(completion) == 1 and len(completion[0]) == 2 and completion[0]["role"] == "assistant"
+    return text if is_lone and isinstance(text := completion[0].get("content"), str) else None
+
+
 def _plain_text(completion: Text) -> str | None:
     """Its text, if it is one turn with no thinking, calls or results."""
-    if not isinstance(completion, str):
-        if len(completion) != 1 or len(completion[0]) != 2 or completion[0]["role"] != "assistant":
-            return None
-        if not isinstance(text := completion[0].get("content"), str):
-            return None
-        completion = text
-    is_marked = (
-        _MARKERS.found_in(completion) or LLAMA.match(completion) or as_tags(completion) is not completion
-    )
-    return None if is_marked else completion
+    text = _lone_text(completion)
+    if text is None or _MARKERS.found_in(text) or LLAMA.match(text) or as_tags(text) is not text:
+        return None
+    return text
 
 
 def _with_thinking(message: Message, opened: Thinking | None) -> str:

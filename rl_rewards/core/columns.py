@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 from rl_rewards.core.sample import Sample, Text
@@ -77,9 +78,7 @@ class ColumnReader:
         """`source` is the reference's column, if the caller knows it."""
         found = [source] if source else self._reference_columns(columns)
         source = found[0] if len(found) == 1 else None
-        # A column that a reward names also stays in `info`, where that reward looks.
-        read = [name.partition(".")[0] for name in (*self.named, *self.routed)]
-        taken = [key for key in ("group", source) if key not in read and key not in self.named]
+        taken = {"group", source} - self._kept
         info = {key: value for key, value in columns.items() if key not in taken}
         reference = column(columns, source, None) if source else None
         sample = Sample(prompt, completion, reference, columns.get("group"), info)
@@ -88,6 +87,11 @@ class ColumnReader:
                 problem = f"reference_column is '{name}', but no column is. {suggest(name, columns)}"
                 sample = without(f"column {name}", sample, need, problem)
         return sample if source else self._without_reference(sample, found, columns)
+
+    @cached_property
+    def _kept(self) -> set[str]:
+        """A column that a reward names also stays in `info`, where that reward looks."""
+        return {*self.named, *(name.partition(".")[0] for name in (*self.named, *self.routed))}
 
     def _reference_columns(self, columns: Mapping[str, Any]) -> list[str]:
         if not self.need and (certain := [name for name, need in self.named.items() if need is Need.YES]):

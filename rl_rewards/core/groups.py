@@ -10,6 +10,7 @@ from rl_rewards.core.sample import Sample
 
 _MAX_DEPTH = 64
 _OBJECT_DEPTH = 16  # what a look inside an object counts for: it can lead to all of a program's memory
+_encode = json.JSONEncoder(sort_keys=True).encode
 
 
 def group_key(sample: Sample) -> str:
@@ -22,9 +23,9 @@ def group_key(sample: Sample) -> str:
 def digest(value: Any) -> str:
     """A hash of what a value holds, free of memory addresses and of the order of sets."""
     try:
-        text = json.dumps(value, sort_keys=True)
+        text = _encode(value)
     except (TypeError, ValueError, RecursionError):
-        text = json.dumps(_comparable(value, (), _MAX_DEPTH), sort_keys=True)
+        text = _encode(_comparable(value, (), _MAX_DEPTH))
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 

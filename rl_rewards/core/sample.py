@@ -31,6 +31,7 @@ class Sample(_Readable):
     prefill: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_rollout", None)  # asking for an empty slot is slow
         for name, value in (("prompt", self.prompt), ("completion", self.completion)):
             if not isinstance(value, str) and not is_chat(value):
                 raise UsageError(

@@ -77,7 +77,7 @@ class Score:
 
 
 def _are_parts(parts: object) -> bool:
-    return isinstance(parts, Mapping) and all(
+    return isinstance(parts, (dict, Mapping)) and all(
         isinstance(name, str) and isinstance(part, Score) for name, part in parts.items()
     )
 
