@@ -68,7 +68,7 @@ def images(prompt: Text, columns: Mapping[str, Any]) -> list[Any]:
         if source is None:
             continue
         several = isinstance(source, _LIST) or getattr(source, "ndim", 0) in (1, 4)
-        if found := [image for image in (source if several else [source]) if _is_image(image)]:  # type: ignore[union-attr]
+        if found := [image for image in (source if several else [source]) if _is_image(image)]:
             return found
     return []
 
