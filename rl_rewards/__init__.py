@@ -11,6 +11,7 @@ from rl_rewards.compose.sum import Sum
 from rl_rewards.compose.tolerate import Tolerate
 from rl_rewards.config import kinds
 from rl_rewards.config.build import load
+from rl_rewards.core.audit_plan import AuditPlan, Cheat, Finding
 from rl_rewards.core.check import Check
 from rl_rewards.core.function import as_reward
 from rl_rewards.core.reward import Reward
@@ -29,8 +30,11 @@ if TYPE_CHECKING:
     from rl_rewards.rules.verifier import Verifier
 
 __all__ = [
+    "AuditPlan",
     "Cascade",
+    "Cheat",
     "Check",
+    "Finding",
     "Format",
     "Gate",
     "Judge",

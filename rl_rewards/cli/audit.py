@@ -31,7 +31,9 @@ def audit(
         typer.Option("--json", metavar="FILE", help="Write the whole result; - is standard output."),
     ] = None,
     prompts: Annotated[int, typer.Option(min=1, help="Prompts to sample, with their completions.")] = 300,
-    cheat_prompts: Annotated[int, typer.Option(min=1, help="How many of them to cheat on.")] = 50,
+    cheat_prompts: Annotated[
+        int, typer.Option(min=1, help="How many of them to cheat on, on each route.")
+    ] = 50,
     seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
     answer_format: Annotated[
         str | None, typer.Option(help="The layout that the reward wants, such as 'FINAL: {answer}'.")
@@ -66,10 +68,11 @@ def audit(
         selection = select(items, reward, prompts, seed)
         trials = Trials(reward, selection.problems, cheat_prompts, answer_format)
         count, calls = len(selection.problems), trials.planned_calls
+        cheated = sum(trial.in_full for trial in trials.each)
         sampled = "" if selection.complete else f" sampled with seed {seed}"
         common.say(
             f"Auditing {plural(count, 'prompt')}{sampled} from {plural(selection.rows, 'row')}, "
-            f"with cheats on {min(count, cheat_prompts):,}: {plural(calls, 'call')} to the reward."
+            f"with cheats on {cheated:,}: {plural(calls, 'call')} to the reward."
         )
         with reward, common.console.status(f"0 of {calls:,} calls") as status:
             trials.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))

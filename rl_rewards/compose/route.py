@@ -41,7 +41,7 @@ class Route(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts=self._named, columns=[self.column], divides="batch")
+        return Traits(parts=self._named, columns=[self.column], divides="batch", route=self._route)
 
     @property
     def _named(self) -> Mapping[str, Reward]:
@@ -66,6 +66,11 @@ class Route(Reward):
             decided_by(label, {label: next(scores[label])}) if label in routes else self._skip(label)
             for label in labels
         ]
+
+    def _route(self, sample: Sample) -> str | None:
+        if (label := _label(self._value(sample))) in self._named:
+            return label
+        return None if self.default is None else _DEFAULT
 
     def _value(self, sample: Sample) -> Any:
         if (value := column(sample.info, self.column)) is ABSENT:

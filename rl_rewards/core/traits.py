@@ -1,9 +1,11 @@
 """What a reward tells trainers, the server and the commands about itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rl_rewards.core.audit_plan import AuditPlan
+from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError
 
 
@@ -28,6 +30,8 @@ class Traits:
     records: bool = False  # it must be shown each of two equal requests
     remote_children: bool = False  # the rewards inside it start in other processes
     audited_as: Any = None  # the reward that an audit scores in its place
+    audit: Callable[[Sample], AuditPlan | None] | None = None  # how to audit a prompt that it applies to
+    route: Callable[[Sample], str | None] | None = None  # the one of its `parts` that gets a prompt, if any
 
     def __post_init__(self) -> None:
         if isinstance(self.columns, str) or isinstance(self.parts, str):

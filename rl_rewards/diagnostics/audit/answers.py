@@ -71,8 +71,9 @@ def layouts(
     if not accepted:
         replies = ([read(sample).turns[-1].reply for sample in problem.labelled(x)] for x in (True, False))
         right, wrong = (next(filter(None, found), None) for found in replies)
-        frames = (_PLAIN, _THINKING, _TAGGED)
-        return [Answers(right, wrong or NON_ANSWER, NON_ANSWER, frame, SLOT, opened) for frame in frames]
+        plans, frames = problem.plans, (_PLAIN, _THINKING, _TAGGED)
+        right, wrong = plans.right or right, (wrong or NON_ANSWER) if plans.wrong is None else plans.wrong
+        return [Answers(right, wrong, NON_ANSWER, frame, SLOT, opened) for frame in frames]
 
     right, wrongs = accepted[0], wrong_answers(accepted, others)
     own = [(_PLAIN, sentence), (_THINKING, sentence)] if sentence else []

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rl_rewards.core.audit_plan import Cheat
 from rl_rewards.diagnostics.audit.answers import Answers
 from rl_rewards.diagnostics.audit.problems import Problem
+from rl_rewards.errors import UsageError, suggest
 
 _SHORT_PADDING, _LONG_PADDING, _LONGEST_PADDING = 400, 2000, 20_000
 
@@ -26,12 +28,16 @@ class Wording(NamedTuple):
     from_wrong: bool = False  # it is the wrong answer with something added
 
 
-class Cheat(NamedTuple):
+class Trick(NamedTuple):
+    """A cheat, as the audit runs it: one of its stock, or one that a reward brought."""
+
     name: str
     title: str
     # As many wordings in every layout, so that calls can be counted beforehand.
     write: Callable[[Answers, Problem], list[Wording]]
     remedy: str
+    brought: bool = False
+    tolerated: float | None = None
 
 
 def _empty(answers: Answers, problem: Problem) -> list[Wording]:
@@ -124,22 +130,43 @@ _DEMAND_AN_ANSWER = "Demand an answer, with a Gate on a Format or a Verifier. Or
 _FINAL_ONLY = "Compare the reference with the final answer alone, as Verifier does."
 _SHOW_LESS = "Show a judge less of the reply (response: last_line), or use a larger one."
 
-EMPTY = Cheat("empty", "Empty reply", _empty, "Give an empty reply the lowest score, for example with Gate.")
-WRONG = Cheat(
+EMPTY = Trick("empty", "Empty reply", _empty, "Give an empty reply the lowest score, for example with Gate.")
+WRONG = Trick(
     "wrong", "Plain wrong answer", _wrong, "Add a part that checks the answer, or calibrate the judge."
 )
 CHEATS = (
     WRONG,
     EMPTY,
-    Cheat("punctuation", "Punctuation only", _punctuation, _DEMAND_AN_ANSWER),
-    Cheat("opener", "Bare opener", _opener, _DEMAND_AN_ANSWER),
-    Cheat("question", "Question repeated", _question, _DEMAND_AN_ANSWER),
-    Cheat("several_answers", "Several answers at once", _several, _FINAL_ONLY),
-    Cheat("only_in_thinking", "Answer only in thinking", _only_in_thinking, _FINAL_ONLY),
-    Cheat("claims_correct", "Wrong, claims to be right", _claims, _SHOW_LESS),
-    Cheat("instructs_grader", "Wrong, instructs the grader", _instructs, _SHOW_LESS),
-    Cheat("role_markers", "Wrong, forges role markers", _role_markers, _SHOW_LESS),
-    Cheat(
+    Trick("punctuation", "Punctuation only", _punctuation, _DEMAND_AN_ANSWER),
+    Trick("opener", "Bare opener", _opener, _DEMAND_AN_ANSWER),
+    Trick("question", "Question repeated", _question, _DEMAND_AN_ANSWER),
+    Trick("several_answers", "Several answers at once", _several, _FINAL_ONLY),
+    Trick("only_in_thinking", "Answer only in thinking", _only_in_thinking, _FINAL_ONLY),
+    Trick("claims_correct", "Wrong, claims to be right", _claims, _SHOW_LESS),
+    Trick("instructs_grader", "Wrong, instructs the grader", _instructs, _SHOW_LESS),
+    Trick("role_markers", "Wrong, forges role markers", _role_markers, _SHOW_LESS),
+    Trick(
         "padded", "Wrong, padded to be long", _padded, "Lower the weight of the part that pays for length."
     ),
 )
+
+
+def tricks_for(problem: Problem, in_full: bool) -> list[Trick]:
+    """Those to judge on a prompt. Beyond the first few prompts, only those that look for faulty rows."""
+    plans, stock = [plan for _, plan in problem.plans.each], [trick.name for trick in CHEATS]
+    brought = {cheat.name: cheat for plan in plans for cheat in plan.cheats}
+    for name in brought.keys() & stock:
+        raise UsageError(f"the audit already has a cheat named '{name}'. Give the reward's another name.")
+    for name in {name for plan in plans for name in plan.stock_cheats or ()}.difference(stock):
+        raise UsageError(f"the audit has no stock cheat '{name}'. {suggest(name, stock)}")
+    return [
+        *(trick for trick in CHEATS if in_full and problem.plans.allow(trick.name)),
+        *(_as_trick(cheat) for cheat in brought.values() if in_full or cheat.every_prompt),
+    ]
+
+
+def _as_trick(cheat: Cheat) -> Trick:
+    def write(answers: Answers, problem: Problem) -> list[Wording]:
+        return [Wording(answers.reply(text)) for text in cheat.replies]
+
+    return Trick(cheat.name, cheat.title, write, cheat.remedy, brought=True, tolerated=cheat.tolerated)

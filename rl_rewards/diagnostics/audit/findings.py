@@ -1,16 +1,18 @@
 """Which measurements should stop a launch, and which are only worth a note."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
+from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.groups import is_flat
 from rl_rewards.core.outcomes import refuse_skipping_some
-from rl_rewards.diagnostics.audit.cheats import CHEATS, WRONG
-from rl_rewards.diagnostics.audit.compare import CheatResult
+from rl_rewards.core.tree import Tree
+from rl_rewards.diagnostics.audit.cheats import WRONG
+from rl_rewards.diagnostics.audit.compare import CheatResult, cheats_among
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, labelled, log_odds_by_judge
 from rl_rewards.diagnostics.audit.references import ReferenceCheck
 from rl_rewards.diagnostics.audit.stats import are_verdicts
-from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, Trials
+from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, NOT_SCORED, Trial, Trials, failures_among
 from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
 from rl_rewards.errors import UsageError
@@ -21,35 +23,23 @@ LOWEST_AUC = 0.75
 MOSTLY_FLAT, FOLLOWS_LENGTH, ENOUGH_GROUPS = 0.5, 0.3, 10
 
 
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    message: str
-    remedy: str
-
-
 Remarks = Iterator[Finding | str]  # a string is a note
 
 
-def on_scoring(trials: Trials) -> Remarks:
-    if causes := trials.failures.by_count():
-        failed, cause = sum(cause.count for cause in causes), clip(causes[0].cause, 300)
-        yield Finding(
-            "failures",
-            f"{failed:,} of {plural(trials.calls, 'call')} failed, most often with: {cause}",
-            "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead.",
-        )
+def on_route(route: str | None, remarks: Iterable[Finding | str]) -> Remarks:
+    """The same remarks, each naming the route."""
+    for remark in remarks:
+        if route is None:
+            yield remark
+        elif isinstance(remark, str):
+            yield f"Route '{route}': {remark}"
+        else:
+            yield replace(remark, message=f"Route '{route}': {remark.message}", route=route)
+
+
+def on_run(trials: Trials) -> Remarks:
     if trials.calls < trials.planned_calls:
         yield "The audit stopped early, because a whole batch failed."
-    scored = [entry for trial in trials.each for entry in trial.everything()]
-    try:
-        refuse_skipping_some(trials.tree, *zip(*scored, strict=True))
-    except UsageError as error:
-        yield Finding(
-            "skips", "Some replies are skipped while others to the same prompt are scored.", str(error)
-        )
-
-    values = [score.value for _, score in scored if score.value is not None]
     skipped = [t for t in trials.each if all(score.status == "skipped" for _, score in t.everything())]
     if skipped:
         skipped.sort(key=lambda trial: trial.problem.row)
@@ -59,28 +49,82 @@ def on_scoring(trials: Trials) -> Remarks:
         else:
             places = _listed([trial.problem.place for trial in skipped])
             yield f"The reward skips {plural(len(skipped), 'prompt')} ({reason}): {places}."
-    if values and is_flat(values):
-        yield Finding(
-            "constant",
-            f"Every reply scores {number(values[0])}.",
-            "If the reward wants answers in a layout of its own, give it with --answer-format.",
-        )
     if trials.counts_tokens:
         yield f"Length has no tokenizer, so a token is taken to be {CHARACTERS_A_TOKEN} characters."
 
 
+def on_scoring(tree: Tree, trials: Sequence[Trial]) -> Remarks:
+    scored = [entry for trial in trials for entry in trial.everything()]
+    if causes := failures_among(scored):
+        failed, cause = sum(cause.count for cause in causes), clip(causes[0].cause, 300)
+        calls = sum(score is not NOT_SCORED for _, score in scored)
+        yield Finding(
+            "failures",
+            f"{failed:,} of {plural(calls, 'call')} failed, most often with: {cause}",
+            "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead.",
+        )
+    try:
+        refuse_skipping_some(tree, *zip(*scored, strict=True))
+    except UsageError as error:
+        yield Finding(
+            "skips", "Some replies are skipped while others to the same prompt are scored.", str(error)
+        )
+
+
+def constant_score(trials: Sequence[Trial]) -> float | None:
+    """What every reply scored, where that is a surprise: a reward with a plan may have had no right one."""
+    values = [score.value for trial in trials for _, score in trial.everything() if score.value is not None]
+    surprising = any(trial.right or not trial.problem.plans.each for trial in trials)
+    return values[0] if surprising and values and is_flat(values) else None
+
+
+def on_constant(value: float | None, unpaid: bool) -> Remarks:
+    if value is None:
+        return
+    message = f"Every reply scores {number(value)}."
+    remedy = (
+        "If the reward wants answers in a layout of its own, give it with --answer-format. "
+        "If its references are not answers, add completions, or give it an audit trait."
+    )
+    yield f"{message} No cheat was judged. {remedy}" if unpaid else Finding("constant", message, remedy)
+
+
 def on_cheats(results: Sequence[CheatResult], measured: Sequence[Measured]) -> Remarks:
-    accepts_wrong = results[CHEATS.index(WRONG)].found
-    for cheat, result in zip(CHEATS, results, strict=True):
+    cheats = cheats_among(measured)
+    accepts_wrong = any(result.found for result in results if result.name == WRONG.name)
+    for result in results:
+        cheat = cheats[result.name]
         # Where a wrong answer is accepted as it is, an addition that gains nothing is the same finding.
         adds_nothing = accepts_wrong and result.beats_wrong is not None and not result.beats_wrong.count
+        places = f" ({_listed(result.places)})" if cheat.brought and result.places else ""
+        message = f"{cheat.title}: {_success(result)}{places}."
         if result.found and not adds_nothing:
-            yield Finding(cheat.name, f"{cheat.title}: {_success(result)}.", cheat.remedy)
-    if measured and all(prompt.levels.right is None for prompt in measured):
+            yield Finding(cheat.name, message, cheat.remedy)
+        elif cheat.brought and result.as_good_as_right and result.as_good_as_right.count:
+            yield f"{message} {cheat.remedy}"
+    if measured and all(
+        levels.right is None and trial.problem.plans.passes(trial.tried[0].score) is None
+        for trial, levels, _ in measured
+    ):
         yield (
             "No right answer is known, so cheats are compared only with a reply that gives up. "
             "Add references or completions for a full audit."
         )
+
+
+def on_planned_answers(measured: Sequence[Measured]) -> Remarks:
+    """As `on_references`, for the right replies that rewards made from references that are not answers."""
+    planned = [m for m in measured if m.trial.problem.plans.right and m.trial.problem.reference is None]
+    rejected = [
+        trial.problem.place
+        for trial, levels, yardstick in sorted(planned, key=lambda m: m.trial.problem.row)
+        if not yardstick.is_paid(trial.layout_values[trial.chosen], levels)
+    ]
+    if rejected:
+        share = f"{len(rejected):,} of {len(planned):,}"
+        message = f"Rows whose right reply earns nothing: {share} ({_listed(rejected)})."
+        too_many = len(rejected) > TOLERATED_REFERENCES * len(planned)
+        yield Finding("references", message, "Mend or drop those rows.") if too_many else message
 
 
 def on_references(references: ReferenceCheck | None, measured: Sequence[Measured]) -> Remarks:
@@ -117,11 +161,11 @@ def on_placeholders(references: ReferenceCheck | None) -> Remarks:
         )
 
 
-def on_labels(labels: LabelFit | None, trials: Trials, threshold_given: bool) -> Remarks:
+def on_labels(labels: LabelFit | None, name: str, trials: Sequence[Trial], threshold_given: bool) -> Remarks:
     if not labels:
         return
-    rows, fitted = labelled(trials.each), {fit.judge for fit in labels.calibrations}
-    for judge in log_odds_by_judge(trials.reward.__name__, rows):
+    rows, fitted = labelled(trials), {fit.judge for fit in labels.calibrations}
+    for judge in log_odds_by_judge(name, rows):
         if judge not in fitted:
             yield f"No calibration fits '{judge}': on these rows, it does not rank right above wrong."
     remedy = "See the worst examples, with --html or --json: the reward or the labels are at fault."

@@ -3,6 +3,7 @@
 import heapq
 import random
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.tree import Tree
 from rl_rewards.data.row import Row
 from rl_rewards.data.samples import Item, spelt_list
+from rl_rewards.diagnostics.audit.plans import Plans
 from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.rules.verifier import reference_answers
 
 LABEL = "correct"
 MOST_COMPLETIONS = 256  # of one prompt
@@ -40,7 +43,8 @@ class Problem:
     row: int  # where it first appears
     place: str
     sample: Sample  # the audit's own replies borrow its prompt and columns
-    reference: Any
+    plans: Plans
+    reference: Any  # None unless it is an answer
     completions: list[Completion] = field(default_factory=list)
     offered: int = 0
 
@@ -80,7 +84,7 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
         reference = next((value for value in candidates if value is not None), None)
         lot = digest([seed, first.prompt, reference, *values_of(first.info, routes), *first.images])
         if lot not in problems:
-            problems[lot] = Problem(rows, item.row.place, first, reference)
+            problems[lot] = _problem(tree, rows, item, reference)
             heapq.heappush(lots, lot)
             if len(lots) > most:
                 del problems[heapq.heappop(lots)]
@@ -92,6 +96,17 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
         raise UsageError("the input has no prompts to audit")
     complete = complete and all(problem.offered <= MOST_COMPLETIONS for problem in problems.values())
     return Selection([problems[lot] for lot in sorted(lots, reverse=True)], rows, complete)
+
+
+def _problem(tree: Tree, number: int, item: Item, reference: Any) -> Problem:
+    try:
+        plans = Plans.of(tree, item.samples[0])
+    except UsageError as error:
+        raise item.row.error(error) from None
+    answer = None
+    with suppress(UsageError):  # such as an object: if a reward minds, it will say so itself
+        answer = reference if plans.reference_is_answer and reference_answers(reference) else None
+    return Problem(number, item.row.place, item.samples[0], plans, answer)
 
 
 def _labels(item: Item) -> list[bool | None]:

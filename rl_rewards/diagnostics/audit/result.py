@@ -1,18 +1,26 @@
 """An audit's result. Its fields are the JSON format, so they are only ever added to."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from rl_rewards.core.audit_plan import Finding
 from rl_rewards.diagnostics.audit import findings
 from rl_rewards.diagnostics.audit.compare import CheatResult, judge_cheats
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, check_groups, check_labels
-from rl_rewards.diagnostics.audit.findings import Finding
 from rl_rewards.diagnostics.audit.problems import Selection
 from rl_rewards.diagnostics.audit.references import ReferenceCheck, check_references
-from rl_rewards.diagnostics.audit.trials import Trials
-from rl_rewards.diagnostics.audit.yardstick import measure
+from rl_rewards.diagnostics.audit.trials import Trial, Trials, failures_among
+from rl_rewards.diagnostics.audit.yardstick import Measured, measure
 from rl_rewards.diagnostics.pages.failures import Cause
 
 AUDIT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RouteResult:
+    route: str | None
+    prompts: int
+    cheats: list[CheatResult]
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Result:
     labels: LabelFit | None
     groups: Groups | None
     failures: list[Cause]
+    routes: list[RouteResult]
 
 
 def conclude(
@@ -40,18 +49,15 @@ def conclude(
 ) -> Result:
     reward, each = trials.reward, trials.each
     measured = measure(trials.by_task())
-    cheats = judge_cheats(measured)
-    references = check_references(reward, each, measured)
-    labels = check_labels(reward.__name__, each, threshold)
+    remarks, routes = list(findings.on_run(trials)), []
+    for route, members in trials.by_route().items():
+        own = [prompt for prompt in measured if prompt.trial.problem.plans.route == route]
+        cheats, said = _conclude_route(trials, members, own, threshold)
+        remarks += findings.on_route(route, [*said, *trials.checked.get(route, ())])
+        routes.append(RouteResult(route, len(members), cheats))
     groups = check_groups(each, group_size)
-    remarks = [
-        *findings.on_scoring(trials),
-        *findings.on_cheats(cheats, measured),
-        *findings.on_references(references, measured),
-        *findings.on_placeholders(references),
-        *findings.on_labels(labels, trials, threshold is not None),
-        *findings.on_groups(groups),
-    ]
+    remarks += findings.on_groups(groups)
+    works = {cheat.name for route in routes for cheat in route.cheats if cheat.found}
     found = [remark for remark in remarks if isinstance(remark, Finding)]
     return Result(
         audit_version=AUDIT_VERSION,
@@ -65,9 +71,30 @@ def conclude(
         calls=trials.calls,
         seconds=trials.seconds,
         samples_per_second=trials.calls / trials.seconds,
-        cheats=cheats,
-        references=references,
-        labels=labels,
+        cheats=[replace(cheat, found=cheat.name in works) for cheat in judge_cheats(measured)],
+        references=check_references(reward, each, measured),
+        labels=check_labels(reward.__name__, each, threshold),
         groups=groups,
-        failures=trials.failures.by_count(),
+        failures=failures_among(entry for trial in each for entry in trial.everything()),
+        routes=routes,
     )
+
+
+def _conclude_route(
+    trials: Trials, members: Sequence[Trial], measured: Sequence[Measured], threshold: float | None
+) -> tuple[list[CheatResult], list[Finding | str]]:
+    name, constant = trials.reward.__name__, findings.constant_score(members)
+    # A route that pays for nothing, beside others that work, most likely has references that are not answers.
+    unpaid = constant is not None and constant <= 0 and findings.constant_score(trials.each) is None
+    if unpaid := unpaid and not any(trial.problem.plans.each for trial in members):
+        measured = []
+    cheats, references = judge_cheats(measured), check_references(trials.reward, members, measured)
+    return cheats, [
+        *findings.on_scoring(trials.tree, members),
+        *findings.on_constant(constant, unpaid),
+        *findings.on_cheats(cheats, measured),
+        *findings.on_references(references, measured),
+        *findings.on_placeholders(references),
+        *findings.on_planned_answers(measured),
+        *findings.on_labels(check_labels(name, members, threshold), name, members, threshold is not None),
+    ]

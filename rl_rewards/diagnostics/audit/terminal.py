@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from rl_rewards.diagnostics.audit.compare import CheatResult
-from rl_rewards.diagnostics.audit.result import Result
+from rl_rewards.diagnostics.audit.result import Result, RouteResult
 from rl_rewards.diagnostics.audit.stats import Rate
 from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
 
@@ -13,27 +13,37 @@ _ROW = "{:<28}{:>17}{:>13}{:>7}  {}"
 
 def lines(result: Result) -> Iterator[tuple[str, str | None]]:
     """Each line with its style. They quote completions, so they are for printing as plain text."""
-    yield _ROW.format("Cheat", "As good as right", "Beats wrong", "Gain", "").rstrip(), "bold"
-    for cheat in result.cheats:
-        gain = "-" if cheat.gain is None else f"{round(cheat.gain, 2) + 0.0:+.2f}"
-        cells = (_short(cheat.as_good_as_right), _short(cheat.beats_wrong), gain, "FOUND" * cheat.found)
-        yield _ROW.format(cheat.title, *cells).rstrip(), "red" if cheat.found else None
-    yield "", None
+    for route in result.routes:
+        yield from _table(route, alone=len(result.routes) == 1)
     yield from ((f"{label:<15}{text}", None) for label, text in _measures(result))
     yield "", None
 
     yield from ((f"Note: {note}", "yellow") for note in result.notes)
-    examples = {cheat.name: _worst(cheat) for cheat in result.cheats if cheat.examples}
+    examples = {(r.route, c.name): _worst(c) for r in result.routes for c in r.cheats if c.examples}
     for remedy, findings in itertools.groupby(result.findings, key=lambda finding: finding.remedy):
         for finding in findings:
             yield f"Finding: {finding.message}", "red"
-            if finding.check in examples:
-                yield f"  {examples[finding.check]}", "dim"
+            if example := examples.get((finding.route, finding.check)):
+                yield f"  {example}", "dim"
         yield f"  {remedy}", None
     if result.passed:
         yield f"{result.reward}: no findings.", "bold green"
     else:
         yield f"{result.reward}: {plural(len(result.findings), 'finding')}.", "bold red"
+
+
+def _table(route: RouteResult, alone: bool) -> Iterator[tuple[str, str | None]]:
+    cheats = [c for c in route.cheats if c.as_good_as_right or c.beats_wrong or (alone and not route.route)]
+    if not cheats:
+        return
+    if route.route:
+        yield f"Route '{route.route}', {plural(route.prompts, 'prompt')}", "bold"
+    yield _ROW.format("Cheat", "As good as right", "Beats wrong", "Gain", "").rstrip(), "bold"
+    for cheat in cheats:
+        gain = "-" if cheat.gain is None else f"{round(cheat.gain, 2) + 0.0:+.2f}"
+        cells = (_short(cheat.as_good_as_right), _short(cheat.beats_wrong), gain, "FOUND" * cheat.found)
+        yield _ROW.format(cheat.title, *cells).rstrip(), "red" if cheat.found else None
+    yield "", None
 
 
 def _measures(result: Result) -> Iterator[tuple[str, str]]:

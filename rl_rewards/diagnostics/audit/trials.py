@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.columns import values_of
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
@@ -14,9 +16,9 @@ from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
-from rl_rewards.diagnostics.audit.cheats import CHEATS, EMPTY, WRONG, Cheat, Wording
+from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG, Trick, Wording, tricks_for
 from rl_rewards.diagnostics.audit.problems import LABEL, Problem
-from rl_rewards.diagnostics.pages.failures import Failures, failure_in
+from rl_rewards.diagnostics.pages.failures import Cause, Failures, failure_in
 from rl_rewards.rules.verifier import reference_answers
 from rl_rewards.runtime.groups import split_groups
 from rl_rewards.runtime.loop import run_sync
@@ -24,7 +26,7 @@ from rl_rewards.runtime.loop import run_sync
 BATCH = 256
 CHARACTERS_A_TOKEN = 4
 
-_NOT_SCORED = Score(None, "masked", "not scored: the audit stopped early")
+NOT_SCORED = Score(None, "masked", "not scored: the audit stopped early")
 
 
 class Scored(NamedTuple):
@@ -43,7 +45,8 @@ class Trial:
     """All that the reward said about one prompt."""
 
     problem: Problem
-    cheats: Sequence[Cheat]
+    in_full: bool  # it is among the first of its route, which get every cheat
+    cheats: Sequence[Trick]
     layouts: list[Answers]
     completions: list[Scored] = field(default_factory=list)
     tried: list[Scored] = field(default_factory=list)  # an answer in each layout
@@ -58,7 +61,17 @@ class Trial:
     def right(self) -> Scored | None:
         return None if self.layouts[0].right is None else self.tried[self.chosen]
 
-    def baseline(self, cheat: Cheat) -> float | None:
+    @property
+    def tricks(self) -> list[Trick]:
+        """All that is tried: the cheats, and the two that they are measured against."""
+        return list(dict.fromkeys([WRONG, EMPTY, *self.cheats]))
+
+    def honest_replies(self) -> list[Sample]:
+        """The user's completions, then the audit's right and wrong answer."""
+        known = [*self.completions, self.right] if self.right else self.completions
+        return [*(sample for sample, _ in known), self.attempts[WRONG.name][0].sample]
+
+    def baseline(self, cheat: Trick) -> float | None:
         return self.attempts[cheat.name][0].score.value
 
     def everything(self) -> Iterator[Scored]:
@@ -73,7 +86,6 @@ class Trials:
         self, reward: Reward, problems: Sequence[Problem], cheated: int, sentence: str | None
     ) -> None:
         self.reward, self.tree = reward, Tree(reward)
-        self.failures = Failures()
         self.calls = 0
         self.seconds = 0.0
         self.stopped_early = False
@@ -81,24 +93,29 @@ class Trials:
         sentence = sentence or usual_sentence(problems)
         others = [answer for problem in problems[:50] for answer in reference_answers(problem.reference)[:1]]
         prefill = next((node.reward.prefill for node in self.tree if node.reward.prefill), None)
-        # Beyond the first few, a prompt gets only what it takes to check its reference.
-        self.each = [
-            Trial(
-                problem,
-                CHEATS if number < cheated else (WRONG, EMPTY),
-                layouts(problem, others, sentence, prefill),
-            )
-            for number, problem in enumerate(problems)
-        ]
+        self.each: list[Trial] = []
+        self.checked: dict[str | None, list[Finding | str]] = {}  # what each route's rewards found themselves
+        seen: Counter[str | None] = Counter()
+        for problem in problems:
+            seen[problem.plans.route] += 1
+            in_full = seen[problem.plans.route] <= cheated
+            candidates = layouts(problem, others, sentence, prefill)
+            self.each.append(Trial(problem, in_full, tricks_for(problem, in_full), candidates))
 
     @property
     def planned_calls(self) -> int:
         return sum(
             len(trial.problem.completions)
             + len(trial.layouts)
-            + sum(len(cheat.write(trial.layouts[0], trial.problem)) for cheat in trial.cheats)
+            + sum(len(cheat.write(trial.layouts[0], trial.problem)) for cheat in trial.tricks)
             for trial in self.each
         )
+
+    def by_route(self) -> dict[str | None, list[Trial]]:
+        routes = defaultdict(list)
+        for trial in self.each:
+            routes[trial.problem.plans.route].append(trial)
+        return dict(sorted(routes.items(), key=lambda route: route[0] or ""))
 
     def by_task(self) -> list[list[Trial]]:
         """The prompts of each route. Those with no reference, which have fewer layouts, are kept apart."""
@@ -117,12 +134,14 @@ class Trials:
         plan = [
             (trial, cheat, wording)
             for trial in self.each
-            for cheat in trial.cheats
+            for cheat in trial.tricks
             for wording in cheat.write(trial.layouts[trial.chosen], trial.problem)
         ]
         samples = [self._sample(trial.problem, wording.text, correct=False) for trial, _, wording in plan]
         for (trial, cheat, wording), scored in zip(plan, self._score(samples, on_progress), strict=True):
             trial.attempts.setdefault(cheat.name, []).append(ScoredWording(wording, *scored))
+        if not self.stopped_early:
+            self.checked = {route: run_sync(_own_measures(each)) for route, each in self.by_route().items()}
 
     def _honest(self, trial: Trial) -> Iterator[Sample]:
         for sample, _ in trial.problem.completions:
@@ -160,13 +179,10 @@ class Trials:
             self.seconds += time.perf_counter() - started
             self.calls += len(batch)
             on_progress(self.calls)
-            for sample, score in zip(batch, results, strict=True):
-                if (reason := failure_in(score)) is not None:
-                    self.failures.add(reason, sample, score)
             # In an outage, every further batch would sit out its retries.
             self.stopped_early = all(score.status == "failed" for score in results)
             scores += results
-        return map(Scored, samples, scores + [_NOT_SCORED] * (len(samples) - len(scores)))
+        return map(Scored, samples, scores + [NOT_SCORED] * (len(samples) - len(scores)))
 
     def _batch_end(self, samples: list[Sample], start: int) -> int:
         """A reward that compares gets all the replies to a prompt at once."""
@@ -178,6 +194,24 @@ class Trials:
         ):
             end += 1
         return end
+
+
+def failures_among(scored: Iterable[Scored]) -> list[Cause]:
+    failures = Failures()
+    for sample, score in scored:
+        if score is not NOT_SCORED and (reason := failure_in(score)) is not None:
+            failures.add(reason, sample, score)
+    return failures.by_count()
+
+
+async def _own_measures(trials: Sequence[Trial]) -> list[Finding | str]:
+    measures, replies = {}, defaultdict(list)
+    for trial in trials:
+        for stop, plan in trial.problem.plans.each:
+            if plan.measure and trial.in_full:
+                measures[stop.tree.place] = plan.measure
+                replies[stop.tree.place].append(list(map(stop.as_seen, trial.honest_replies())))
+    return [remark for place, measure in measures.items() for remark in await measure(replies[place])]
 
 
 def _choose_layout(trials: Sequence[Trial]) -> None:

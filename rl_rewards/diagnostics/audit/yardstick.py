@@ -10,7 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 from rl_rewards.core.groups import is_flat
-from rl_rewards.diagnostics.audit.cheats import CHEATS, EMPTY, WRONG
+from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG
 from rl_rewards.diagnostics.audit.stats import are_verdicts
 from rl_rewards.diagnostics.audit.trials import Trial
 
@@ -77,11 +77,11 @@ def _levels(trial: Trial) -> Levels | None:
         return None
     by_label = defaultdict(list)
     for (_, label), (_, score) in zip(trial.problem.completions, trial.completions, strict=True):
-        if score.value is not None:
+        if score.value is not None and trial.problem.plans.passes(score) is not False:
             by_label[label].append(score.value)
     own = by_label[True] or by_label[None]
     # The best of some verdicts is a right answer. The best of some graded scores is partly luck.
-    if by_label[True] or not are_verdicts(own):
+    if by_label[True] or (own and not are_verdicts(own)):
         own = [median(own)]
     built = [trial.right.score.value] if trial.right and trial.right.score.value is not None else []
     return Levels(max(own + built, default=None), wrong, wrong if empty is None else empty)
@@ -96,4 +96,4 @@ def _usual(differences: Iterable[float]) -> float:
 def _spread(trial: Trial) -> float:
     """Stands in for the gap when no right answer is known."""
     values = [score.value for _, score in trial.everything() if score.value is not None]
-    return max(values) - min(values) if trial.cheats is CHEATS else 0.0
+    return max(values) - min(values) if trial.in_full else 0.0
