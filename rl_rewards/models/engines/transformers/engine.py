@@ -14,6 +14,7 @@ from rl_rewards.errors import RewardError
 from rl_rewards.models.engines.base import Engine, EngineOptions
 from rl_rewards.models.engines.devices import pick_device, pick_dtype
 from rl_rewards.models.engines.transformers.budget import TokenBudget, is_out_of_memory, too_long
+from rl_rewards.models.engines.transformers.cudnn import without_cudnn_attention
 from rl_rewards.models.engines.transformers.loading import load_model
 from rl_rewards.models.engines.transformers.onednn import use_onednn
 from rl_rewards.models.engines.transformers.packed import PackedRunner, can_pack
@@ -168,7 +169,7 @@ class TransformersEngine(Engine):
     def _unless_out_of_memory(self, run: Callable[[Any, torch.device], T], batch: Any) -> T | None:
         device = self.model.get_input_embeddings().weight.device
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), without_cudnn_attention(self.device):
                 return run(batch, self.device if device.type == "meta" else device)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -7,14 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_rewards.models.engines.transformers.attention import (
+from rl_rewards.models.engines.transformers.attention import MaskedAttention, upload
+from rl_rewards.models.engines.transformers.flash import (
     FlashAttention,
-    MaskedAttention,
     Shape,
+    SharedPrefixAttention,
     flash_works,
-    upload,
+    prefix_groups,
 )
 from rl_rewards.models.engines.transformers.pack import Pack
+from rl_rewards.models.engines.transformers.products import ProductAttention, products_pay
+
+Kernel = FlashAttention | SharedPrefixAttention | ProductAttention | MaskedAttention
 
 current_pass: ContextVar["ForwardPass | None"] = ContextVar("current_pass", default=None)
 
@@ -32,7 +36,7 @@ class ForwardPass:
             "new_keys": new_keys,
         }
         self._uploaded: dict[tuple[torch.device, str], Tensor] = {}
-        self._kernels: dict[tuple[Any, ...], FlashAttention | MaskedAttention] = {}
+        self._kernels: dict[tuple[Any, ...], Kernel] = {}
 
     @property
     def kernel_names(self) -> set[str]:
@@ -56,9 +60,12 @@ class ForwardPass:
         """One layer's attention. All are [tokens, heads, head size]."""
         key, value = self._exchange_with_cache(layer, key, value)
         shape = Shape(query.device, query.dtype, query.shape[1], key.shape[1], key.shape[2], bool(window))
-        flash = not softcap and flash_works(shape)
+        flash = not softcap and flash_works(FlashAttention, shape)
         scored_only = layer == self._last_layer and not flash
-        kernel = self._kernel(query.device, window, flash, scored_only)
+        kind = (shape, window, bool(softcap), scored_only)
+        if kind not in self._kernels:
+            self._kernels[kind] = self._flash_kernel(shape, window) if flash else self._block_kernel(*kind)
+        kernel = self._kernels[kind]
         if not scored_only:
             return kernel(query, key, value, scale, softcap)
         rows = self.on(query.device, "scored_rows")
@@ -84,13 +91,11 @@ class ForwardPass:
             self._cache.write(layer, slots, key.index_select(0, new), value.index_select(0, new))
         return key, value
 
-    def _kernel(
-        self, device: torch.device, window: int | None, flash: bool, scored_only: bool
-    ) -> FlashAttention | MaskedAttention:
-        kind, pack = (device, window, flash, scored_only), self._pack
-        if kind not in self._kernels:
-            rows = pack.scored_rows if scored_only else np.arange(len(pack.ids))
-            self._kernels[kind] = (
-                FlashAttention(pack, window, device) if flash else MaskedAttention(pack, rows, window, device)
-            )
-        return self._kernels[kind]
+    def _flash_kernel(self, shape: Shape, window: int | None) -> Kernel:
+        shares = not window and prefix_groups(self._pack) and flash_works(SharedPrefixAttention, shape)
+        return (SharedPrefixAttention if shares else FlashAttention)(self._pack, window, shape.device)
+
+    def _block_kernel(self, shape: Shape, window: int | None, capped: bool, scored_only: bool) -> Kernel:
+        rows = self._pack.scored_rows if scored_only else np.arange(len(self._pack.ids))
+        products = not capped and products_pay(shape.device, shape.dtype)
+        return (ProductAttention if products else MaskedAttention)(self._pack, rows, window, shape.device)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rl_rewards.models.engines.transformers.forward_pass import current_pass
+from rl_rewards.models.engines.transformers.onednn import OneDnnLinear
 
 _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
@@ -44,12 +45,15 @@ def _forward_name(module: nn.Module) -> str:
 def _rms_norm(norm: Any, states: Tensor) -> Tensor:
     if states.device.type != "cpu":  # one fused kernel
         return functional.rms_norm(states, norm.weight.shape, norm.weight, norm.variance_epsilon)
-    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
+    wide = states.to(torch.float32, copy=True)
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
     scale = length.square_().div_(states.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
-    return (states * scale).to(states.dtype).mul_(norm.weight)
+    return wide.mul_(scale).to(states.dtype).mul_(norm.weight)
 
 
 def _gated_mlp(mlp: Any, states: Tensor) -> Tensor:
+    if isinstance(mlp.gate_proj, OneDnnLinear):
+        return mlp.down_proj(mlp.up_proj(states).mul_(mlp.gate_proj(states, "swish")))
     return mlp.down_proj(functional.silu(mlp.gate_proj(states), inplace=True).mul_(mlp.up_proj(states)))
 
 

@@ -20,8 +20,8 @@ class OneDnnLinear(nn.Module):
         self._weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _USUAL_ROWS)
         self._bias = layer.bias
 
-    def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self._weight, self._bias, "none", [], "")
+    def forward(self, states: Tensor, activation: str = "none") -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(states, self._weight, self._bias, activation, [], "")
 
 
 def use_onednn(model: nn.Module) -> None:

@@ -48,6 +48,7 @@ class Pack:
         self.ids = np.array([token for run in runs for token in run.tokens.ids[run.start :]], np.int64)
         self.cached_slots = np.array([slot for run in runs for slot in run.cached], np.int64)
         self.run_ends = np.cumsum([len(run.tokens.ids) - run.start for run in runs])
+        self.shared = [run.shared for run in runs]
         self.paths: list[np.ndarray] = []  # for each input, the key of each of its tokens
         # For each key: its position in its inputs, and the range of rows that see it.
         self.depth, self.seen_from, self.seen_until = np.empty(
@@ -65,6 +66,19 @@ class Pack:
         self.scored_rows = np.concatenate(
             [path[list(tokens.positions)] for tokens, path in zip(self.inputs, self.paths, strict=True)]
         )
+
+    def first_depth(self, rows: np.ndarray, window: int | None) -> np.ndarray:
+        """The position of the earliest key that each row sees."""
+        return self.depth[rows] - window + 1 if window else np.zeros_like(rows)
+
+    def keys_in_reach(self, rows: np.ndarray, window: int | None) -> np.ndarray:
+        """Every key that any of the rows sees, and perhaps more."""
+        in_window = self.depth >= self.first_depth(rows, window).min()
+        return np.flatnonzero((self.seen_from <= rows.max()) & (self.seen_until > rows.min()) & in_window)
+
+    def seen_by_all(self, rows: np.ndarray, keys: np.ndarray, window: int | None) -> np.ndarray:
+        in_window = self.depth[keys] >= self.first_depth(rows, window).max()
+        return (self.seen_from[keys] <= rows.min()) & (self.seen_until[keys] > rows.max()) & in_window
 
     def reserve(self) -> tuple[np.ndarray, np.ndarray]:
         """Enter the inputs in the cache. Returns the slots to fill, and the key that goes in each."""

@@ -1,20 +1,17 @@
 """Each shared prefix is computed once, and no score depends on that."""
 
-import inspect
 import random
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.attention import varlen
 
 from rl_rewards import RewardModel, Sample
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engines.base import EngineOptions
-from rl_rewards.models.engines.transformers import attention, forward_pass
+from rl_rewards.models.engines.transformers import attention, flash, forward_pass, products
 from rl_rewards.models.engines.transformers.engine import TransformersEngine
 from rl_rewards.models.engines.transformers.packed import PACKABLE
 from rl_rewards.models.families import FamilyOptions, load_family
@@ -125,8 +122,25 @@ def test_the_last_layer_is_computed_only_where_it_is_read(tiny):
     assert rows == [12]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, monkeypatch):
+@pytest.mark.parametrize(
+    ("architecture", "kernel"),
+    [
+        ("llama", "masked"),
+        ("gemma2", "masked"),
+        ("llama", "products"),
+        ("mistral", "products"),
+        ("llama", "flash with shared prefixes"),
+        ("mistral", "flash"),
+    ],
+)
+def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, kernel, monkeypatch, request):
+    if kernel.startswith("flash"):
+        request.getfixturevalue("flash_calls")
+    monkeypatch.setattr(flash, "_LEAST_PREFIX", 2)
+    monkeypatch.setattr(flash, "_LEAST_PREFIX_PER_ROW", 1)
+    monkeypatch.setattr(forward_pass, "products_pay", lambda *_: kernel == "products")
+    monkeypatch.setattr(products, "_largest", lambda scores: scores.abs().max() * 8)  # some blocks go twice
+    monkeypatch.setattr(products, "_SHORT_BLOCK_ROWS", 16)
     monkeypatch.setattr(attention, "_CPU_BLOCK_ROWS", 7)
     monkeypatch.setattr(attention, "_KEPT_MASK_KEYS", 12)
     path = tiny("classifier", architecture).path
@@ -150,53 +164,7 @@ def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, m
                 torch.testing.assert_close(torch.tensor(outputs), expected, atol=1e-4, rtol=0)
 
     check()
-
-
-@pytest.fixture
-def flash_calls(monkeypatch):
-    """Take the GPU's path, with its kernel written out from FlashAttention's documented rules."""
-    calls = []
-
-    def kernel(query, key, value, row_offsets, key_offsets, most_rows, most_keys, **options):
-        calls.append(len(row_offsets) - 1)
-        assert row_offsets.dtype == key_offsets.dtype == torch.int32
-        assert (most_rows, most_keys) == (row_offsets.diff().max(), key_offsets.diff().max())
-        if options.get("enable_gqa"):
-            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        left, right = options["window_size"]
-        outputs, sizes = [], key_offsets.diff().tolist()
-        for q, k, v in zip(
-            query.split(row_offsets.diff().tolist()), key.split(sizes), value.split(sizes), strict=True
-        ):
-            ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
-            hidden = (ahead > right) | ((ahead < -left) & (left >= 0))
-            scores = torch.einsum("qhd,khd->hqk", q, k).mul(options["scale"]).masked_fill(hidden, -np.inf)
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
-        return torch.cat(outputs)
-
-    real = inspect.signature(varlen.varlen_attn)
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: real.bind(*a, **k) and kernel(*a, **k))
-    monkeypatch.setattr(forward_pass, "flash_works", lambda shape: True)
-    return calls
-
-
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gptj"])
-def test_the_gpu_path_makes_one_attention_call_a_layer(tiny, flash_calls, architecture):
-    checkpoint = tiny("classifier", architecture)
-    with RewardModel(checkpoint.path, batch_tokens=8192) as reward:
-        assert_right(reward, checkpoint, groups(size=1))
-        assert_right(reward, checkpoint, groups(size=1) + groups(size=10, seed=1))
-        assert reward._host.engine.attention_path == "packed, flash"
-    assert flash_calls == [3, 3, 33, 33]
-
-
-@pytest.mark.parametrize("windowed", [True, False])
-def test_the_flash_kernel_is_used_only_if_it_agrees(flash_calls, monkeypatch, windowed):
-    shape = attention.Shape(torch.device("cpu"), torch.float32, 4, 2, 32, windowed)
-    assert attention.flash_agrees(shape)
-    for broken in (lambda query, *_, **__: query, lambda: None):
-        monkeypatch.setattr(varlen, "varlen_attn", broken)
-        assert not attention.flash_agrees(shape)
+    assert kernel in engine.attention_path.split(", ")
 
 
 @pytest.mark.parametrize(
