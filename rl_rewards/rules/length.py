@@ -1,6 +1,6 @@
 """The soft overlong penalty of DAPO (arXiv 2503.14476)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,8 @@ from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
 from rl_rewards.runtime.loop import in_thread
+
+_CHARACTERS_AT_ONCE = 500_000  # a tokenizer takes some 40 bytes for each
 
 
 @settings
@@ -54,8 +56,10 @@ class Length(Reward):
         return [Score(self._penalty(count), reason=f"{count} tokens") for count in counts]
 
     def _tokenizer_counts(self, samples: Sequence[Sample]) -> list[int]:
-        texts = [well_formed(read(sample).written, "?") for sample in samples]
-        return [len(ids) for ids in self._tokenizer(texts, add_special_tokens=False)["input_ids"]]
+        counts: list[int] = []
+        for texts in _few_at_a_time(well_formed(read(sample).written, "?") for sample in samples):
+            counts += map(len, self._tokenizer(texts, add_special_tokens=False)["input_ids"])
+        return counts
 
     def _penalty(self, count: int) -> float:
         buffer = self.max_tokens // 5 if self.buffer is None else self.buffer
@@ -63,6 +67,17 @@ class Length(Reward):
         if excess <= 0:
             return 0.0
         return -excess / buffer if excess < buffer else -1.0
+
+
+def _few_at_a_time(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text)) >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _trainer_count(sample: Sample) -> int:

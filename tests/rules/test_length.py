@@ -40,3 +40,14 @@ def test_a_parsed_call_counts_as_its_text():
     text = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
     batch = samples([{"role": "assistant", "content": None, "tool_calls": [call]}])
     assert values(Length(100, buffer=100, tokenizer=byte_tokenizer()), batch) == [-len(text) / 100]
+
+
+def test_the_tokenizer_gets_a_large_batch_in_pieces():
+    def tokenizer(texts, add_special_tokens):
+        sizes.append(sum(map(len, texts)))
+        return {"input_ids": [text.split() for text in texts]}
+
+    sizes = []
+    scores = Length(10, tokenizer=tokenizer).score(samples(*("a " * n + "b" * 30_000 for n in range(200))))
+    assert [score.reason for score in scores] == [f"{n + 1} tokens" for n in range(200)]
+    assert max(sizes) < 600_000
