@@ -1,22 +1,22 @@
 """A reward for the shape of a completion."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import regex
 
-from rl_rewards.chat.rollout import Rollout
-from rl_rewards.chat.thinking import THINK, formats_in
+from rl_rewards.chat.rollout import Rollout, Turn
+from rl_rewards.chat.thinking import THINK, formats_in, opening
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
+from rl_rewards.rules.pattern import CPU_SECONDS, Pattern
 from rl_rewards.runtime.loop import in_thread
 
 ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
-
-_PATTERN_SECONDS = 1.0
 
 
 @settings
@@ -43,21 +43,30 @@ class Format(Reward):
         except regex.error as error:
             raise UsageError(f"Format: the pattern is not a regular expression: {error}") from None
 
+    @cached_property
+    def _pattern(self) -> Pattern:
+        return Pattern(self.pattern or "")
+
+    def setup(self) -> None:
+        if self.pattern:
+            _ = self._pattern
+
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         flaws = await in_thread(lambda: [self._flaw(read(sample)) for sample in samples])
-        return [Score(0.0, reason=flaw) if flaw else Score(1.0, reason="well formed") for flaw in flaws]
+        scores = {flaw: Score(0.0 if flaw else 1.0, reason=flaw or "well formed") for flaw in set(flaws)}
+        return [scores[flaw] for flaw in flaws]
 
     def _flaw(self, rollout: Rollout) -> str | None:
         """Thinking opens the first turn and may open later ones. The answer ends the last."""
-        first, *later = rollout.turns
-        last = rollout.turns[-1]
+        turns, results = rollout.turns, rollout.flat_results
+        last = turns[-1]
         # The policy may have made a tool's result up, so one must not hide what would otherwise be a flaw.
-        hidden, trailing = " ".join(rollout.flat_results), "".join(rollout.trailing_results)
+        hidden, trailing = (" ".join(results), "".join(rollout.trailing_results)) if results else ("", "")
         if self.think:
-            for turn in (first, *(turn for turn in later if turn.thinks)):
-                if flaw := _thinking_flaw(turn.tagged):
+            for number, turn in enumerate(turns):
+                if (turn.thinks or not number) and (flaw := _thinking_flaw(turn)):
                     return flaw
-            if formats_in(hidden):
+            if hidden and formats_in(hidden):
                 return "thinking tags in a tool's result"
         if (self.think or self.answer) and not last.reply:
             return "no answer after the thinking" if last.thinks else "no answer"
@@ -68,20 +77,22 @@ class Format(Reward):
                 return flaw
         if not self.pattern:
             return None
-        openings = dict.fromkeys(("", "" if later else rollout.prefill or ""))
-        flaws = [_pattern_flaw(self.pattern, opening + last.text, trailing) for opening in openings]
+        prefills = dict.fromkeys(("", "" if turns[1:] else rollout.prefill or ""))
+        flaws = [_pattern_flaw(self._pattern, prefill + last.text, trailing) for prefill in prefills]
         return flaws[0] if all(flaws) else None
 
 
-def _thinking_flaw(turn: str) -> str | None:
+def _thinking_flaw(turn: Turn) -> str | None:
+    if not turn.thinks:
+        return f"expected one {THINK.close}, found 0"
     # The opening tag is optional, because many chat templates put it in the prompt.
-    form = next(iter(formats_in(turn)), THINK)
-    text = turn.lstrip().removeprefix(form.open)
-    if form.open in text:
+    form = opening(turn.tagged) or formats_in(turn.tagged)[0]
+    thought, closed, rest = turn.tagged.lstrip().removeprefix(form.open).partition(form.close)
+    if form.open in thought or form.open in rest:
         return f"{form.open} is repeated or does not come first"
-    if text.count(form.close) != 1:
-        return f"expected one {form.close}, found {text.count(form.close)}"
-    return "thinking tags after the thinking" if formats_in(text.partition(form.close)[2]) else None
+    if not closed or form.close in rest:
+        return f"expected one {form.close}, found {turn.tagged.count(form.close)}"
+    return "thinking tags after the thinking" if formats_in(rest) else None
 
 
 def _has_answer_tag(text: str) -> bool:
@@ -97,13 +108,9 @@ def _answer_flaw(reply: str) -> str | None:
     return f"text after {ANSWER_CLOSE}" if rest.strip() else None
 
 
-def _pattern_flaw(pattern: str, turn: str, trailing: str) -> str | None:
-    # `regex` rather than `re`, for its time limit: a completion can make a pattern backtrack for ever.
+def _pattern_flaw(pattern: Pattern, turn: str, trailing: str) -> str | None:
     try:
-        found = all(
-            regex.search(pattern, text, regex.DOTALL, timeout=_PATTERN_SECONDS, concurrent=True)
-            for text in dict.fromkeys((turn, turn + trailing))
-        )
+        found = pattern.found_in(turn) and (not trailing or pattern.found_in(turn + trailing))
     except TimeoutError:
-        return f"the pattern did not match within {_PATTERN_SECONDS:g} s"
+        return f"the pattern did not match within {CPU_SECONDS:g} s"
     return None if found else "the pattern does not match"

@@ -57,8 +57,26 @@ def test_a_pattern_is_searched_for_across_lines():
         Format("(")
 
 
-def test_a_completion_that_makes_the_pattern_backtrack_scores_zero():
-    (score,) = Format(r"^(a|aa)+$").score(samples("a" * 200 + "b"))
+@pytest.mark.parametrize(
+    ("pattern", "reply"),
+    [
+        (r"^(a|aa)+$", "a" * 200 + "b"),
+        ("<think>.*?</think>.*?<answer>.*?</answer>", "<think></think><answer>" * 5000),
+        (r"<think>.*?</think>.*?\b(\w+)(?!x).*?</answer>\1", "<think></think><answer>é" * 5000),
+    ],
+    ids=["nested", "looping tags", "beyond RE2"],
+)
+def test_a_reply_that_would_make_a_pattern_backtrack_gets_its_true_verdict(pattern, reply):
+    (score,) = Format(pattern).score(samples(reply))
+    assert (score.value, score.reason) == (0, "the pattern does not match")
+
+
+def test_a_match_is_found_behind_a_stretch_that_would_backtrack():
+    assert values(Format(r"(a|aa)+$"), samples("a" * 30_000 + "ba")) == [1]
+
+
+def test_a_search_that_has_to_backtrack_and_never_ends_scores_zero():
+    (score,) = Format(r"^(a|aa)+(?!.)").score(samples("a" * 200 + "b"))
     assert (score.value, score.reason) == (0, "the pattern did not match within 1 s")
 
 
