@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class RayPool(Wrapper):
     """Runs copies of a reward as Ray actors. Processes that ask for the same pool share its actors.
 
-    `gpus` and `cpus` are reserved for each copy. `timeout` is the longest wait for any progress.
+    `gpus` and `cpus` are reserved for each copy. `timeout` is the longest wait for one to start or reply.
     """
 
     replicas: PositiveInt
@@ -73,6 +73,5 @@ class RayPool(Wrapper):
             disconnect()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        return await Dispatch(self._replicas, samples, whole=Tree(self.reward).scope == "call").run(
-            self.timeout
-        )
+        whole = Tree(self.reward).scope == "call"
+        return await Dispatch(self._replicas, samples, whole, self.timeout).run()

@@ -29,6 +29,10 @@ class ReplicaLost(Exception):
     pass
 
 
+class ReplicaHung(ReplicaLost):
+    pass
+
+
 class PoolActors:
     """The actors are found by name, and whoever finds one missing creates it."""
 
@@ -73,11 +77,28 @@ class PoolActors:
             await self._reply(index, actor.join.remote(self._client, self._pickled, sys.path))
             self._up.add(index)
 
-    async def score(self, index: int, samples: Sequence[Sample]) -> list[Score]:
-        scores, tracebacks = await self._reply(index, self._actors[index].score.remote(samples))
+    async def score(self, index: int, samples: Sequence[Sample], timeout: float) -> list[Score]:
+        actor = self._actors[index]
+        try:
+            scores, tracebacks = await asyncio.wait_for(
+                self._reply(index, actor.score.remote(samples)), timeout
+            )
+        except asyncio.TimeoutError:
+            await self._kill(index, actor)
+            raise ReplicaHung(f"no reply within {timeout:g} s") from None
         for position, text in tracebacks.items():
             scores[position] = replace(scores[position], error=RewardError(f"in replica {index}:\n{text}"))
         return scores
+
+    async def kill_unstarted(self) -> None:
+        """A replica can also hang while it loads. The next call then starts a new one."""
+        for index, actor in list(self._actors.items()):
+            if index not in self._up:
+                await self._kill(index, actor)
+
+    async def _kill(self, index: int, actor: Any) -> None:
+        await in_thread(self._ray.kill, actor)
+        self._up.discard(index)
 
     async def _reply(self, index: int, call: Any) -> Any:
         try:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -124,6 +125,28 @@ def test_errors_keep_their_kind_and_their_traceback(cluster):
 def test_a_sample_that_crashes_its_replica_fails_alone(cluster, tmp_path):
     with RayPool(Traced(tmp_path), replicas=1, address=cluster.address) as pool:
         assert values(pool, samples("1", "crash")) == [1, None]
+
+
+def test_a_sample_that_hangs_its_replica_fails_alone(cluster, tmp_path):
+    with RayPool(Traced(tmp_path), replicas=1, address=cluster.address) as pool:
+        pool.timeout = 12  # only now, since the cluster's first start is slow
+        first, hung, last = pool.score(samples("1", "hang", "3"))
+        assert (first.value, last.value) == (1, 3) and "keeps hanging its replica" in hung.reason
+        assert values(pool, BATCH) == list(range(64))
+    wait_until(lambda: all(map(ended, marked(tmp_path, "started"))))
+
+
+def test_a_frozen_replica_is_replaced_and_loses_no_score(cluster, tmp_path):
+    with RayPool(Traced(tmp_path), replicas=2, address=cluster.address) as pool:
+        pool.timeout, frozen = 10, psutil.Process(min(marked(tmp_path, "started")))
+        frozen.suspend()
+        try:
+            assert values(pool, BATCH) == list(range(64))
+            wait_until(lambda: len({score.reason for score in pool.score(BATCH)}) == 2)
+            wait_until(lambda: ended(frozen.pid), 30)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                frozen.kill()
 
 
 def test_the_score_command_uses_a_pool(cluster, tmp_path):

@@ -54,6 +54,8 @@ class Traced(Reward):
         (self.folder / f"busy-{os.getpid()}").touch()
         if any(sample.completion == "crash" for sample in samples):
             os._exit(1)
+        if any(sample.completion == "hang" for sample in samples):
+            time.sleep(3600)
         await asyncio.sleep(self.seconds * len(samples))
         while (self.folder / "hold").exists():
             await asyncio.sleep(0.05)
