@@ -4,20 +4,23 @@ import itertools
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 
 from rl_rewards.cli import common
+from rl_rewards.cli.score_output import open_output
 from rl_rewards.cli.summary import Summary, hidden, progress_bar
-from rl_rewards.config.build import load
+from rl_rewards.config.build import build, read_config
+from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Tree
 from rl_rewards.data.encoding import STANDARD_INPUT
+from rl_rewards.data.row import MAX_BYTES_HELD
 from rl_rewards.data.rrhf import read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
 from rl_rewards.data.score_file import RrhfFile, ScoreFile
@@ -52,15 +55,17 @@ def score(
     _check_paths(config, source, output, resume)
     stdout, summary = sys.stdout.buffer, Summary()
     with redirect_stdout(sys.stderr):  # a user's print must not land among the rows
-        reward = load(config)
+        spec = read_config(config)
+        reward = build(spec, config)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
+        settings = digest([spec, {role: name for role, name in vars(columns).items() if name is not None}])
         if layout is Layout.rrhf:
             items = read_rrhf(source, reward, encoding)
         else:
             items = read_samples(source, reward, columns, encoding=encoding)
         # A bad input shows before a model loads or the output is touched.
         items = itertools.chain(list(itertools.islice(items, 1)), items)
-        with reward, _open(output, resume) if output else nullcontext(stdout) as file:
+        with reward, open_output(output, resume, settings) if output else nullcontext(stdout) as file:
             writer = RrhfFile(file) if layout is Layout.rrhf else ScoreFile(file)
             try:
                 _score_into(writer, reward, items, source, summary, resume)
@@ -95,7 +100,7 @@ def _score_into(
 
 
 def _in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[list[tuple[Item, list[Score]]]]:
-    size, count = _FIRST_BATCH, 0
+    size, count, held = _FIRST_BATCH, 0, 0
     batch: list[Item] = []
     while True:
         try:
@@ -106,15 +111,18 @@ def _in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[list[tuple[It
         if item is None:
             yield _scored(reward, batch)
             return
-        if count >= size and (count >= size + _LARGEST_GROUP or not _same_prompt(batch[-1], item)):
+        is_full = count >= size or held >= MAX_BYTES_HELD
+        is_overfull = count >= size + _LARGEST_GROUP or held >= 2 * MAX_BYTES_HELD
+        if is_overfull or (is_full and not _same_prompt(batch[-1], item)):
             started = time.monotonic()
             yield _scored(reward, batch)
             # Where batch mates can change a score, the clock must not choose them.
             if time.monotonic() - started < _QUICK_SECONDS or Tree(reward).scope == "call":
                 size = min(2 * size, _LARGEST_BATCH)
-            batch, count = [], 0
+            batch, count, held = [], 0, 0
         batch.append(item)
         count += len(item.samples) or 1
+        held += item.row.size
 
 
 def _same_prompt(first: Item, second: Item) -> bool:
@@ -134,12 +142,3 @@ def _check_paths(config: str, source: Path, output: Path | None, resume: bool) -
         raise UsageError(f"the output is JSON Lines, so name it {output.with_suffix('.jsonl')}")
     if str(source) == STANDARD_INPUT and sys.stdin.isatty():
         raise UsageError("name an input file, or pipe rows to standard input")
-
-
-def _open(output: Path, resume: bool) -> AbstractContextManager[BinaryIO]:
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if output.is_file() and output.stat().st_size and not resume and not output.is_symlink():
-        names = (output.with_name(f"{output.name}.bak{n or ''}") for n in itertools.count())
-        backup = output.rename(next(name for name in names if not name.exists()))
-        common.say(f"Moved the earlier {output} to {backup}.")
-    return output.open("a+b") if resume else output.open("wb")

@@ -19,14 +19,23 @@ _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 
 def load(path: str | os.PathLike[str]) -> Reward:
     """Build a reward from a YAML or JSON file, or from a bare type that needs no settings ("verifier")."""
+    return build(read_config(path), path)
+
+
+def read_config(path: str | os.PathLike[str]) -> Any:
+    """Its data, with the environment's variables filled in. A pipe can be read only once."""
     file = Path(path).expanduser()
     if str(path) in KINDS and not file.is_file():
-        return _build(str(path), _Place(file))
+        return {"type": str(path)}
     if not file.exists():
         types = "" if file.suffix else f", nor a type of reward. {suggest(path, KINDS)}"
         raise UsageError(f"there is no config file {path}{types}")
-    place = _Place(file)
-    return _build(_expand(parse_config(file), place), place)
+    return _expand(parse_config(file), _Place(file))
+
+
+def build(spec: Any, path: str | os.PathLike[str]) -> Reward:
+    """The reward for what `read_config` found at `path`."""
+    return _build(spec, _Place(Path(path).expanduser()))
 
 
 @dataclass(frozen=True)

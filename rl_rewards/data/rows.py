@@ -12,6 +12,7 @@ from rl_rewards.data.table_rows import table_rows
 from rl_rewards.errors import UsageError, excerpt, require
 
 _SPREADSHEET_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_PARQUET_ROWS = 32  # at a time: each may hold a long reply, or pictures
 
 
 def read_rows(path: Path | str, expected: Collection[str], encoding: str | None = None) -> Iterator[Row]:
@@ -58,10 +59,10 @@ def _text_rows(text: TextIO, name: str, expected: Collection[str]) -> Iterator[R
 def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[Row]:
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     try:
-        table = parquet.ParquetFile(file if file.seekable() else io.BytesIO(file.read()))
-        records = (
-            record for batch in table.iter_batches(1024, use_threads=False) for record in batch.to_pylist()
-        )
+        source = file if file.seekable() else io.BytesIO(file.read())
+        table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        batches = table.iter_batches(_PARQUET_ROWS, use_threads=False)
+        records = (record for batch in batches for record in batch.to_pylist())
         for number, record in enumerate(records, 1):
             yield Row(f"{name}, row {number}", record)
     except (arrow.ArrowException, OSError) as error:

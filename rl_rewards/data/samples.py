@@ -3,11 +3,13 @@
 import ast
 import itertools
 import json
+import pickle
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from rl_rewards.core.columns import ABSENT, REFERENCE_COLUMNS, column
@@ -15,7 +17,7 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, is_chat
 from rl_rewards.core.tree import Tree
 from rl_rewards.data.log import is_logged, read_columns, read_prefill
-from rl_rewards.data.row import Row
+from rl_rewards.data.row import MAX_BYTES_HELD, Row
 from rl_rewards.data.rows import read_rows
 from rl_rewards.errors import UsageError, excerpt, suggest
 
@@ -53,18 +55,23 @@ def read_samples(
     """Each row of a data file or a reward log, with the samples it holds for this reward."""
     reader = _SampleReader(reward, columns, need_completions)
     rows = read_rows(path, reader.headings, encoding)
-    first: list[Row] = []
-    fault = None
-    try:
-        first.extend(itertools.islice(rows, _LOOKAHEAD))
-    except UsageError as error:
-        fault = error  # raised in its turn, after the good rows before it
-    reader.learn_columns(first)
-    for row in itertools.chain(first, rows):
+    present: set[str] = set()
+    count, fault = 0, None
+    with SpooledTemporaryFile(MAX_BYTES_HELD) as first:  # large rows wait on disk
         try:
-            yield reader.item(row)
+            for row in itertools.islice(rows, _LOOKAHEAD):
+                present.update(row.data)
+                pickle.dump(row, first)
+                count += 1
         except UsageError as error:
-            raise row.error(error) from None
+            fault = error  # raised in its turn, after the good rows before it
+        reader.learn_columns(present)
+        first.seek(0)
+        for row in itertools.chain((pickle.load(first) for _ in range(count)), rows):
+            try:
+                yield reader.item(row)
+            except UsageError as error:
+                raise row.error(error) from None
     if fault:
         raise fault
 
@@ -82,9 +89,9 @@ class _SampleReader:
         self.headings = {name.lower() for name in (*_TEXTS, *self._renamed.values())}
         self._defaults: dict[str, Any] = {"prompt": ""} if columns.prompt == "" else {}
 
-    def learn_columns(self, rows: list[Row]) -> None:
+    def learn_columns(self, keys: set[str]) -> None:
         """In JSON, a row with no reference may leave the key out. That is no error if other rows have it."""
-        present = {self._spelling(key) for row in rows for key in row.data}
+        present = set(map(self._spelling, keys))
         wanted = (
             *self._reader.named,
             *map(_outermost, (*self._reader.named, self._renamed.get("reference", ""))),
@@ -146,7 +153,8 @@ class _SampleReader:
         found = {role: _look_up(data, name, role) for role, name in self._renamed.items()}
         if "completion" in found:
             data.pop("completions", None)
-        kept = {key: value for key, value in data.items() if key not in self._renamed.values()}
+        moved = set(self._renamed.values()) - {"prompt"}  # it may name the group too
+        kept = {key: value for key, value in data.items() if key not in moved}
         return kept | {key: data[key] for key in self._reader.named if key in data} | found
 
     def _read_cells(self, data: dict[str, Any], delimiter: str) -> None:

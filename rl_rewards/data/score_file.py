@@ -35,9 +35,8 @@ class ScoreFile:
             if self._is_end(line):
                 break
             item = next(items, None)
-            start = self._lead() + json_line(self._columns(item)).removesuffix(b"}\n") if item else b""
             try:
-                if not item or not line.startswith(start):
+                if not item or not line.startswith(self._start(item)):
                     raise ValueError
                 scores = self._scores(item, json.loads(line.removeprefix(self._lead())))
             except (ValueError, KeyError):
@@ -50,6 +49,11 @@ class ScoreFile:
             yield item, scores
         self.file.seek(end)
         self.file.truncate()
+
+    def _start(self, item: Item) -> bytes:
+        """Its line up to the first result, so that every column is compared whole."""
+        first = {"scores" if item.many else "score": None}
+        return self._lead() + json_line(self._columns(item) | first).removesuffix(b"null}\n")
 
     def _lead(self) -> bytes:
         return b""
@@ -97,9 +101,15 @@ class RrhfFile(ScoreFile):
         return line in (b"]\n", b"[]\n") or super()._is_end(line)
 
     def _results(self, item: Item, scores: Sequence[Score]) -> dict[str, Any]:
-        return {"scores": [score.value for score in scores]}
+        results: dict[str, Any] = {"scores": [score.value for score in scores]}
+        if any(score.status in ("masked", "skipped") for score in scores):  # a bare null is a failure
+            results["statuses"] = [score.status for score in scores]
+        return results
 
     def _scores(self, item: Item, written: dict[str, Any]) -> list[Score]:
+        values = written["scores"]
+        statuses = written.get("statuses") or ["failed" if value is None else "ok" for value in values]
         return [
-            Score.failed("null in the resumed output") if v is None else Score(v) for v in written["scores"]
+            Score(value, status, "null in the resumed output" if value is None else "")
+            for value, status in zip(values, statuses, strict=True)
         ]

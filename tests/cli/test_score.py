@@ -197,3 +197,71 @@ def test_a_config_may_name_a_column_inside_an_object(folder):
     ]
     result = run(*COMMAND, "score", "dots.json", input=lines(rows), check=True)
     assert [(row["score"], *row["parts"]) for row in parsed(result.stdout)] == [(1, "math"), (0, "default")]
+
+
+@pytest.mark.parametrize("now", [{"id": 42}, {}, {"id": 420, "more": 1}])
+def test_resuming_compares_the_last_column_whole(folder, now):
+    row, arguments = {"prompt": "p", "completion": "1"}, ["number.yaml", "-o", "out.jsonl", "--resume"]
+    score(*arguments, input=lines([row | {"id": 420}]), check=True)
+    refused = score(*arguments, input=lines([row | now]))
+    assert refused.returncode == 2 and "line 1 of out.jsonl is not the scored form" in refused.stderr
+
+
+def test_resuming_notices_a_changed_config(folder):
+    def resume(text, *flags, pattern="0"):
+        (folder / "c.yaml").write_text(text)
+        arguments = ["c.yaml", "-o", "out.jsonl", "--resume", *flags]
+        return score(*arguments, input=numbered(2), env={"PATTERN": pattern})
+
+    config = "type: format\npattern: ${PATTERN}"
+    assert resume(config).returncode == resume("{pattern: '0', type: format}  # the same").returncode == 0
+    for refused in (resume(config, pattern="1"), resume(config, "--group-column", "prompt")):
+        assert refused.returncode == 2 and "another config" in refused.stderr
+    (folder / ".out.jsonl.config").unlink()
+    assert resume(config, pattern="1").returncode == 0
+    assert [row["score"] for row in parsed((folder / "out.jsonl").read_text())] == [1, 0]
+
+
+def test_a_second_run_leaves_the_output_of_a_running_one_alone(folder):
+    (folder / "in.jsonl").write_text(numbered(300))
+    arguments = ["number.yaml", "in.jsonl", "-o", "out.jsonl"]
+    command = [*COMMAND, "score", *arguments, "--resume"]
+    with subprocess.Popen(command, env=environment(STALL_AT="200"), stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until((folder / "stalled").exists)
+            written = (folder / "out.jsonl").read_text()
+            others = [score(*arguments, "--resume"), score(*arguments)]
+        finally:
+            process.kill()
+    assert all(other.returncode == 2 and "another run is writing" in other.stderr for other in others)
+    assert (folder / "out.jsonl").read_text() == written
+
+
+@pytest.mark.parametrize(("config", "status"), [("tolerant.yaml", 0), ("number.yaml", 1)])
+def test_resuming_rrhf_tells_a_masked_sample_from_a_failed_one(folder, config, status):
+    inner = (folder / "number.yaml").read_text()
+    (folder / "tolerant.yaml").write_text(f"{{type: tolerate, max_rate: 1, reward: {inner}}}")
+    arguments = [config, "--format", "rrhf", "-o", "out.json", "--resume"]
+    runs = [score(*arguments, input=lines([["p", ["oops"], "1", "2"]])) for _ in range(2)]
+    assert [done.returncode for done in runs] == [status] * 2
+    assert json.loads((folder / "out.json").read_text())[0]["scores"] == [None, 1, 2]
+
+
+TRACED = """
+import atexit, tracemalloc
+from rl_rewards.cli.main import main
+
+tracemalloc.start()
+atexit.register(lambda: print(tracemalloc.get_traced_memory()[1]))
+main()
+"""
+
+
+def test_large_rows_are_held_a_few_at_a_time(folder):
+    with (folder / "in.jsonl").open("w") as file:
+        for n in range(400):  # only the last row shows that the file has references
+            row = {"prompt": str(n), "completion": "4", "page": "x" * 400_000}
+            file.write(lines([row | {"answer": "4"} if n == 399 else row]))
+    done = run("python", "-c", TRACED, "score", "verifier", "in.jsonl", "-o", os.devnull)
+    assert "Rows: 400" in done.stderr and "1 ok" in done.stderr
+    assert int(done.stdout) < (folder / "in.jsonl").stat().st_size / 3
