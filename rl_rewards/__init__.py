@@ -23,6 +23,7 @@ from rl_rewards.errors import RewardError
 if TYPE_CHECKING:
     from rl_rewards.cluster.ray_pool import RayPool
     from rl_rewards.judge.judge import Judge
+    from rl_rewards.judge.rubric import Rubric
     from rl_rewards.models.reward_model import RewardModel
     from rl_rewards.remote.remote_reward import RemoteReward
     from rl_rewards.rules.format import Format
@@ -47,6 +48,7 @@ __all__ = [
     "RewardError",
     "RewardModel",
     "Route",
+    "Rubric",
     "Sample",
     "Score",
     "Sum",

@@ -17,6 +17,7 @@ KINDS = {
     "ray_pool": ("cluster.ray_pool", "RayPool"),
     "remote": ("remote.remote_reward", "RemoteReward"),
     "route": ("compose.route", "Route"),
+    "rubric": ("judge.rubric", "Rubric"),
     "sum": ("compose.sum", "Sum"),
     "tolerate": ("compose.tolerate", "Tolerate"),
     "verifier": ("rules.verifier", "Verifier"),

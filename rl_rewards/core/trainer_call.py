@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,22 +42,24 @@ class TrainerCalls:
         log_metric, log_extra = columns.get("log_metric"), columns.get("log_extra")
         tree = Tree(reward)
 
-        async def score_with_ranks() -> tuple[list[Score], list[Outcome]]:
+        async def score_with_ranks() -> tuple[list[Score], list[tuple[list[Outcome], Counter[str]]]]:
             # A trainer that passes `log_metric` calls on every rank, so its metrics can cover whole groups.
             async with with_ranks(join=tree.takes_turns or log_metric is not None) as ranks:
                 samples = trainer_samples(tree.column_reader(), prompts, completions, columns)
+                before = tree.counters()
                 scores = await run(tree, samples, Caller())
                 raise_failures(tree.name, samples, scores)
-                gathered = await ranks.finish(outcomes(tree, samples, scores))
-            return scores, [outcome for of_rank in gathered for outcome in of_rank]
+                return scores, await ranks.finish((outcomes(tree, samples, scores), tree.counters() - before))
 
         started = time.perf_counter()
-        scores, everyones = run_sync(score_with_ranks())
+        scores, gathered = run_sync(score_with_ranks())
+        everyones = [outcome for of_rank, _ in gathered for outcome in of_rank]
         seconds = time.perf_counter() - started
         refuse_partial_skips(tree.name, everyones)
 
         if log_metric:
-            for key, value in (self._metrics(tree, everyones) | {"seconds": seconds}).items():
+            used = {f"usage/{name}": sum(counts[name] for _, counts in gathered) for name in tree.counters()}
+            for key, value in (self._metrics(tree, everyones) | used | {"seconds": seconds}).items():
                 log_metric(f"rewards/{tree.name}/{key}", value)
         if log_extra:
             log_extra(f"{tree.name}/reason", [_printable(score) for score in scores])

@@ -17,6 +17,8 @@ class Traits:
     needs_prompt: bool = False
     needs_token_ids: bool = False
     columns: Sequence[str] = ()  # those of `info` that decide how a sample is scored
+    row_columns: Sequence[str] = ()  # those that it reads as a row's own material, and can do without
+    makes_samples: bool = False  # for the rewards inside it, so what they need is not asked of the caller
 
     # The names in its scores' parts, or None if they show only in the scores. In a mapping each has the
     # reward that fills it, and the name "" stands for a reward whose parts are passed on as they are.
@@ -29,12 +31,13 @@ class Traits:
     borrows_gpu: bool = False  # while the trainer waits for the call
     records: bool = False  # it must be shown each of two equal requests
     remote_children: bool = False  # the rewards inside it start in other processes
+    counters: Mapping[str, float] | None = None  # running totals, such as the tokens that it has used
     audited_as: Any = None  # the reward that an audit scores in its place
     audit: Callable[[Sample], AuditPlan | None] | None = None  # how to audit a prompt that it applies to
     route: Callable[[Sample], str | None] | None = None  # the one of its `parts` that gets a prompt, if any
 
     def __post_init__(self) -> None:
-        if isinstance(self.columns, str) or isinstance(self.parts, str):
+        if any(isinstance(names, str) for names in (self.columns, self.row_columns, self.parts)):
             raise UsageError("Traits: columns and parts are lists of names, even of one")
         size = self.group_size
         if size not in (None, "batch") and not (isinstance(size, int) and size > 0):

@@ -2,6 +2,7 @@
 
 import difflib
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Literal, get_args
 
@@ -67,7 +68,14 @@ class Tree:
 
     @property
     def columns(self) -> list[str]:
-        return [column for node in self for column in node.traits.columns]
+        return [column for node in self for column in (*node.traits.columns, *node.traits.row_columns)]
+
+    def counters(self) -> Counter[str]:
+        """The running totals of its rewards, added up."""
+        totals: Counter[str] = Counter()
+        for traits in {id(node.reward): node.traits for node in self}.values():
+            totals.update(traits.counters or {})
+        return totals
 
     @property
     def required_columns(self) -> list[str]:
@@ -88,7 +96,7 @@ class Tree:
         if getattr(self.traits, trait):
             return Need.YES
         below = max((child.need(trait, unless_named) for child in self.children), default=Need.NO)
-        return below if is_declared(self.traits) else min(below, Need.MAYBE)
+        return below if is_declared(self.traits) and not self.traits.makes_samples else min(below, Need.MAYBE)
 
     def column_reader(self) -> ColumnReader:
         need = self.need("needs_reference", unless_named=True)

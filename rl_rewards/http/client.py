@@ -101,7 +101,7 @@ class Client:
             bad_replies += isinstance(fault, BadReply)
             if not fault.transient or bad_replies >= BAD_REPLY_TRIES:
                 raise fault
-            self._warn(fault)
+            self._warn(fault, request)
             if any(other.ready and other not in tried for other in preference):
                 continue
             left = self.retry_seconds - max(spent, self._outage_seconds(began))
@@ -179,11 +179,13 @@ class Client:
         asked = f", and it asks for a wait of {fault.retry_after:g} s" if fault.retry_after else ""
         return type(fault)(f"{fault}{asked}. Gave up, as retry_seconds is {self.retry_seconds:g}.")
 
-    def _warn(self, fault: Fault) -> None:
+    def _warn(self, fault: Fault, request: Request[T]) -> None:
         if time.monotonic() - self._warned_at >= WARNING_INTERVAL_SECONDS:
             self._warned_at = time.monotonic()
             seconds = self.retry_seconds
             limit = "until it works" if seconds == math.inf else f"for up to {seconds:g} s"
+            if isinstance(fault, BadReply) or (fault.suspect and request.tries < math.inf):
+                limit = "a few times"
             logger.warning("%s. Retrying %s.", fault, limit)
 
 

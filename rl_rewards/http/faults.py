@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any
 
 from rl_rewards.errors import RewardError
 
@@ -14,6 +15,11 @@ _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (\w+ ){0,2}(length|tokens)|too (long|large|many tokens)"
     r"|longer than|token limit|max_new_tokens. must be|max_model_len|model.s context"
     r"|(input|prompt) length|reduce the length",
+    re.IGNORECASE,
+)
+_NO_IMAGES = re.compile(
+    r"not a multi-?modal|image_url is only supported|at most 0 image|unknown variant .image_url"
+    r"|(not|n't|that) support (image|vision|multi-?modal)|image inputs? (is|are) not",
     re.IGNORECASE,
 )
 
@@ -46,6 +52,10 @@ class TooLong(Rejected):
     """The server would take a shorter one."""
 
 
+class NoImages(Rejected):
+    """The model reads only text."""
+
+
 class Broken(Fault):
     """A server error, a reset, or a reply that is not JSON."""
 
@@ -72,6 +82,8 @@ class Unreachable(Busy):
 
 def kind_of(status: int, body: str) -> type[Fault]:
     """The fault behind an HTTP status other than 200."""
+    if status in (400, 404, 422, 500) and _NO_IMAGES.search(body):
+        return NoImages
     if status == 413 or (status in (400, 422) and _TOO_LONG.search(body)):
         return TooLong
     if status == 429:  # OpenAI also sends it for two things that no wait will cure
@@ -81,6 +93,19 @@ def kind_of(status: int, body: str) -> type[Fault]:
     if status == 500 and "context size" in body:  # older llama.cpp
         return TooLong
     return Broken if status == 408 or (status >= 500 and status != 501) else Denied
+
+
+def error_within(reply: Any) -> tuple[int, str] | None:
+    """The status and the text of an error that came inside a 200, as OpenRouter sends it."""
+    if not isinstance(reply, dict):
+        return None
+    choice = choices[0] if isinstance(choices := reply.get("choices"), list) and choices else None
+    broke_off = isinstance(choice, dict) and (choice.get("finish_reason") == "error" or choice.get("error"))
+    error = (choice.get("error") if broke_off and choice else None) or reply.get("error")
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    if re.fullmatch(r"[45]\d\d", code):
+        return int(code), json.dumps(error)
+    return (502, json.dumps(error or "the reply ended in an error")) if broke_off else None
 
 
 def server_message(body: str) -> str:

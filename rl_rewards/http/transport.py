@@ -65,23 +65,33 @@ class Transport:
         except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
             raise self._network_fault(error) from None  # aiohttp's errors show the whole URL
         if response.status != 200:
-            text = data.decode(errors="replace")
-            message = f"HTTP {response.status}: {self.quote(faults.server_message(text), 600)}"
-            raise faults.kind_of(response.status, text)(message, faults.retry_after(response.headers))
+            raise self._refusal(response.status, data.decode(errors="replace"), response)
         if len(data) > max_bytes:
             raise faults.BadReply(f"the reply is too large: over {max_bytes:,} bytes")
         try:
-            return json.loads(data)
+            reply = json.loads(data)
         except (ValueError, RecursionError):
             text = data[:ERROR_BYTES].decode(errors="replace")
             raise faults.Broken(f"the reply is not JSON: {self.quote(text)}") from None
+        if error_within := faults.error_within(reply):
+            raise self._refusal(*error_within, response)
+        return reply
 
     def quote(self, value: object, limit: int = 200) -> str:
         """What a server said, fit for a message: servers echo keys and URLs."""
         return excerpt(redact(str(value), self._secrets), limit)
 
+    def _refusal(self, status: int, text: str, response: aiohttp.ClientResponse) -> faults.Fault:
+        inside = " inside a 200" if response.status == 200 else ""
+        message = f"HTTP {status}{inside}: {self.quote(faults.server_message(text), 600)}"
+        return faults.kind_of(status, text)(message, faults.retry_after(response.headers))
+
     def _network_fault(self, error: Exception) -> faults.Fault:
         cause = f"{type(error).__name__} {self.quote(error)}"
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            kind = faults.Unreachable if faults.kind_of(error.status, "").transient else faults.Denied
+            fix = ". Put its user and password in HTTPS_PROXY" if error.status == 407 else ""
+            return kind(f"the proxy answered HTTP {error.status} {self.quote(error.message)}{fix}")
         if isinstance(error, aiohttp.ClientSSLError):
             return faults.Denied(f"no secure connection: {cause}")
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):

@@ -1,5 +1,7 @@
 """A language model's verdict as a reward, read from its logprobs."""
 
+import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, field, fields, replace
 from functools import cached_property
@@ -7,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from rl_rewards.core.notices import warn_of_images
+from rl_rewards.core.notices import warn_of_images, warn_once
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
@@ -15,11 +17,18 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.http.settings import HttpSettings
 from rl_rewards.http.urls import parse_urls
-from rl_rewards.judge import templates
-from rl_rewards.judge.labels import Labels, Reading, Scoring, label_names
+from rl_rewards.judge import placeholders
+from rl_rewards.judge.case import Case
+from rl_rewards.judge.endpoint import Endpoint
+from rl_rewards.judge.grading import Grading, values_for
+from rl_rewards.judge.labels import Labels, label_names
 from rl_rewards.judge.local import JudgeTokens, LocalJudge
-from rl_rewards.judge.prompt import Case, Prompt, View, read_template
+from rl_rewards.judge.prompt import Prompt, View, read_template
 from rl_rewards.judge.remote import RemoteJudge, base_url
+from rl_rewards.judge.replies import USAGE
+from rl_rewards.judge.scoring import Reading, Scoring
+from rl_rewards.judge.tasks import Task, task_in
+from rl_rewards.judge.verdicts import ByLogprobs, ByText
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engine_reward import LOADING, Device, Dtype, EngineName, EngineReward, ModelName
 from rl_rewards.models.engines.base import EngineOptions
@@ -28,6 +37,7 @@ from rl_rewards.models.network import LanguageModel
 from rl_rewards.runtime.loop import in_thread
 
 _LOCAL_ONLY = [option.name for option in fields(EngineOptions)]
+_REMOTE_ONLY = ("extra_body", "verdict", "images")
 
 
 @settings
@@ -56,6 +66,8 @@ class Judge(HttpSettings, EngineReward):
     calibration: Mapping[Literal["scale", "bias"], float] | None = None
     min_label_probability: Annotated[float, Field(ge=0, le=1)] = 0.05
     extra_body: Mapping[str, JsonValue] | None = None
+    verdict: Literal["logprobs", "text"] = "logprobs"
+    images: bool | None = None
     engine: EngineName = "transformers"
     dtype: Dtype = "auto"
     device: Device = "auto"
@@ -67,36 +79,63 @@ class Judge(HttpSettings, EngineReward):
             parse_urls(self.url)
             for name in filter(self._is_set, _LOCAL_ONLY):
                 raise UsageError(f"Judge: {name} is for a judge that runs here. Leave out either it or url")
-        elif self.extra_body:
-            raise UsageError("Judge: extra_body is sent to a server, so it needs url")
-        calibration: dict[Any, float] = dict(self.calibration or {})
-        if calibration.get("scale", 1) <= 0:
+        for name in filter(self._is_set, _REMOTE_ONLY):
+            if self.url is None and getattr(self, name):
+                raise UsageError(f"Judge: {name} is for a judge behind a server, so it needs url")
+        if self.calibration and self.verdict == "text":
+            raise UsageError('Judge: calibration works on probabilities, which verdict="text" does not give')
+        if (self.calibration or {}).get("scale", 1) <= 0:
             raise UsageError("Judge: the calibration's scale must be above 0, or wrong answers would win")
-        labels = Labels(self.labels)
-        self._scoring = Scoring(labels.values, self.mode == "hard", self.min_label_probability, **calibration)
-        own = self._own_template()
-        template = own or templates.built_in(self.rubric, labels.ascending, self.reasoning_tokens > 0)
-        self._prompt = Prompt(template, self.system, self.response, self.max_response_chars, built_in=not own)
+        self._labels = Labels(self.labels)
+        self._task = self._own_task()
+        self._gradings = {self._task: self._grading(self._task)}
+        self._needs = replace(self._task, template=self._gradings[self._task].short.template).traits()
 
-    def _own_template(self) -> str | None:
+    def _own_task(self) -> Task:
         """A file is read now, so that its text travels with a pickle."""
         given = [name for name in ("template", "template_file", "rubric") if getattr(self, name) is not None]
         if len(given) > 1:
             raise UsageError(f"Judge takes only one of {' and '.join(given)}")
         if self.rubric is not None and not self.rubric.strip():
             raise UsageError("Judge: the rubric is empty")
-        template = read_template(self.template_file) if self.template_file else self.template
-        if template is not None and "{response}" not in template:
-            raise UsageError(
-                "Judge: the template has no {response}, so the judge would never see the completion. "
-                "Give a file's path as template_file, and criteria alone as rubric."
+        task = Task("response", read_template(self.template_file) if self.template_file else self.template)
+        task.check("Judge")
+        strays = placeholders.strays_in(self.rubric or "", task.fields)
+        for miss in placeholders.near_misses(strays, task.fields, ()):
+            warnings.warn(f"Judge: {miss}", stacklevel=5)
+        return task
+
+    def _grading(self, task: Task) -> Grading:
+        values = values_for(task, self._labels.values)
+        labels = Labels(values) if task.kind == "pair" else self._labels
+        calibration: dict[Any, float] = {} if task.kind == "pair" else dict(self.calibration or {})
+        scoring = Scoring(values, self.mode == "hard", self.min_label_probability, **calibration)
+        built_in = task.wording(self.rubric).ending_in_request(labels.ascending, self.reasoning_tokens > 0)
+        short, whole = (
+            Prompt(
+                task.template or text,
+                task,
+                self.system,
+                self.response,
+                self.max_response_chars,
+                not task.template,
             )
-        return template
+            for text in built_in
+        )
+        strays = placeholders.strays_in(task.template or self.rubric or "", task.fields)
+        return Grading(task, labels, scoring, short, whole, strays)
 
     @property
     def traits(self) -> Traits:
-        uses = self._prompt.uses
-        return replace(super().traits, needs_reference=uses("reference"), needs_prompt=uses("question"))
+        return replace(
+            self._needs,
+            borrows_gpu=super().traits.borrows_gpu,
+            counters=self._usage,
+        )
+
+    @cached_property
+    def _usage(self) -> Counter[str]:
+        return Counter(dict.fromkeys(USAGE, 0))
 
     @cached_property
     def _backend(self) -> LocalJudge | RemoteJudge:
@@ -114,30 +153,37 @@ class Judge(HttpSettings, EngineReward):
         checkpoint = Checkpoint(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
         with LOADING:
             limit = length_limit(checkpoint.config, self.max_length)
-            tokens = JudgeTokens(checkpoint, limit, self._prompt, Labels(self.labels), self.reasoning_tokens)
+            tokens = JudgeTokens(checkpoint, limit, self.reasoning_tokens)
+            tokens.check(self._gradings[self._task].short, self._labels)
         self._start_engine(lambda: LanguageModel(checkpoint), limit)
-        return LocalJudge(tokens, self._host)
+        return LocalJudge(tokens, self._host, self._usage)
 
     def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
         client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")
-        labels, extra_body = Labels(self.labels), self.extra_body or {}
-        return RemoteJudge(client, self.model, labels, self.reasoning_tokens, extra_body)
+        endpoint = Endpoint(client, self.model, self.extra_body or {}, self._usage)
+        way = (ByText if self.verdict == "text" else ByLogprobs)(endpoint, self.reasoning_tokens)
+        return RemoteJudge(client, self.model, way, bool(self.images))
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        warn_of_images(self, samples)
-        cases = await in_thread(lambda: [Case(self._prompt, sample) for sample in samples])
-        asked = {case.key: case for case in cases if self._without_asking(case) is None}
+        jobs = await in_thread(self._cases, samples)
+        asked = {case.key: case for _, case, known in jobs if known is None}
         readings = dict(zip(asked, await self._backend.read([*asked.values()]), strict=True))
-        return await in_thread(
-            lambda: [self._without_asking(c) or self._score(readings[c.key]) for c in cases]
-        )
+        if cause := next((r.blind for r in readings.values() if isinstance(r, Reading) and r.blind), None):
+            advice = "Set images to true to make that a failure, or to false to send none."
+            warn_once(self, "images", f"scores some samples without their images: {cause}. {advice}")
+        return await in_thread(lambda: [known or how.score(readings[case.key]) for how, case, known in jobs])
 
-    def _without_asking(self, case: Case) -> Score | None:
-        if self._prompt.uses("reference") and "reference" in case.blank:
-            return Score(None, "skipped", "no reference")
-        if "response" in case.blank:
-            return Score(min(self.labels.values()), "ok", "the response is empty")
-        return None
-
-    def _score(self, reading: Reading | RewardError) -> Score:
-        return self._scoring.score(reading) if isinstance(reading, Reading) else Score.failed(reading)
+    def _cases(self, samples: Sequence[Sample]) -> list[tuple[Grading, Case, Score | None]]:
+        """Each with its score, if that is known without asking."""
+        if self.url is None and self.images is None:
+            warn_of_images(self, samples)
+        jobs = []
+        for sample in samples:
+            if (task := task_in(sample.info) or self._task) not in self._gradings:
+                self._gradings[task] = self._grading(task)
+            grading = self._gradings[task]
+            for miss in grading.near_misses(sample):
+                warn_once(self, miss, f"has a stray name in braces: {miss}")
+            case = grading.case(sample, with_images=self.url is not None and self.images is not False)
+            jobs.append((grading, case, grading.without_asking(case)))
+        return jobs

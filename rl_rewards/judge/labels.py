@@ -1,14 +1,16 @@
-"""From the probabilities of a judge's next token to a score."""
+"""A judge's possible verdicts, and their probabilities from those of its tokens."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-from rl_rewards.core.score import Score
-from rl_rewards.errors import RewardError, UsageError, excerpt
+from rl_rewards.errors import UsageError
 
-LOG_ODDS_LIMIT = 30.0  # stands in for infinity, when a label is not among a server's top tokens
+Logprobs = Sequence[tuple[str, float]]  # of the tokens that may come next
+
+_NUMERAL = re.compile(r"-?\d+(\.\d+)?")
 
 
 def label_names(labels: Any) -> Any:
@@ -20,108 +22,116 @@ def label_names(labels: Any) -> Any:
     }
 
 
-def _plain(text: str) -> str:
-    return text.lstrip("▁Ġ").strip().lower()  # some servers leave in the tokenizer's sign for a space
+def plain(text: str) -> str:
+    return re.sub("[▁Ġ]", " ", text).strip().lower()  # some servers leave in the tokenizer's sign for a space
 
 
 class Labels:
-    """The judge's possible verdicts, and which tokens spell each."""
+    """`split` gives the texts of a text's tokens, where the tokenizer is known.
 
-    def __init__(self, values: Mapping[str, float]) -> None:
+    A *fork* is a text after which more than one label is still possible, as "1" on a scale to 10.
+    `forks` has each in its plain form, with the way in which its label spells it.
+    """
+
+    def __init__(
+        self, values: Mapping[str, float], split: Callable[[str], Sequence[str]] | None = None
+    ) -> None:
         self.values = {label.strip(): value for label, value in values.items()}
-        self._by_spelling = {_plain(label): label for label in self.values}
+        self._by_spelling = {plain(label): label for label in self.values}
         if "" in self._by_spelling or len(self._by_spelling) < len(values):
             raise UsageError("Judge: each label must be a word that differs from the rest in more than case")
         if len(set(values.values())) < 2:
             raise UsageError("Judge needs two or more labels with different values, such as {yes: 1, no: 0}")
         self.ascending = sorted(self.values, key=self.values.__getitem__)
-
-    def spelled_by(self, token: str) -> str | None:
-        return self._by_spelling.get(_plain(token))
+        self.forks: dict[str, str] = {}
+        self._openings: dict[str, str] = {}  # a text that is enough to tell its label, with that label
+        self._tokens: set[str] = set()
+        self._knows_tokens = split is not None
+        for label in self.values:
+            for spelling in (label, label.capitalize()):
+                self._learn(label, split(spelling) if split else re.findall(r"[^\W\d]+|.", spelling))
 
     def spellings(self) -> list[str]:
-        """The ways in which a model is likely to write the labels, and the openings learnt so far."""
-        words, cases = [*self.values, *self._by_spelling], (str, str.lower, str.capitalize, str.upper)
+        """The ways in which a model is likely to write the labels, and the tokens that they are read by."""
+        words, cases = [*self.values, *sorted(self._tokens)], (str, str.lower, str.capitalize, str.upper)
         return list(dict.fromkeys(case(word) for word in words for case in cases))
 
-    def learn_openings(self, first_tokens: Mapping[str, str]) -> None:
-        """Read a label of several tokens by its first, given the first token of each of `spellings`."""
-        for label in self.values:
-            openings = [_plain(first_tokens[spelling]) for spelling in (label, label.capitalize())]
-            openings = [opening for opening in openings if opening and _plain(label).startswith(opening)]
-            if not openings:
-                raise UsageError(f"the judge has no token that begins the label '{label}'; choose another")
-            for opening in openings:
-                if (other := self._by_spelling.setdefault(opening, label)) != label:
-                    raise UsageError(
-                        f"the labels '{other}' and '{label}' both begin with the token '{opening}', so "
-                        "one token cannot tell them apart. Use others, such as the digits 0 to 9 or letters."
-                    )
+    def reads(self, token: str) -> bool:
+        """Whether the probability of this token can matter."""
+        return (text := plain(token)) in self._by_spelling or text in self._tokens
 
-    def probabilities(self, logprobs: Iterable[tuple[str, float]]) -> dict[str, float]:
-        """Each label's probability, summed over the tokens that spell it."""
+    def spelled_by(self, text: str) -> str | None:
+        return self._by_spelling.get(plain(text))
+
+    def begun_by(self, token: str) -> list[str]:
+        """The labels that may start with this token, the longest first."""
+        if (text := plain(token)) in self.forks:
+            return sorted(self._starting(text), key=len, reverse=True)
+        return [label] if (label := self._by_spelling.get(text) or self._openings.get(text)) else []
+
+    def probabilities(self, after: Mapping[str, Logprobs], written: str | None = None) -> dict[str, float]:
+        """Each label's probability, summed over its spellings.
+
+        `after` has what may follow "" and each fork. Where a fork is missing from it, its share goes to the
+        label that is nearest in value to the one `written`.
+        """
         sums = dict.fromkeys(self.ascending, 0.0)
-        for token, logprob in logprobs:
-            if label := self.spelled_by(token):
-                sums[label] += math.exp(logprob)
+        for text, probability in self._ends(after):
+            label = self._by_spelling.get(text) or self._openings.get(text)
+            if text in after:
+                label = self.spelled_by(text.rstrip("."))  # the point of "0." ended a sentence
+            elif text in self.forks:
+                label = self._guess(text, after[""], written) or label
+            if label:
+                sums[label] += probability
         return sums
 
+    def open_forks(self, after: Mapping[str, Logprobs], least: float) -> list[str]:
+        """Those of at least this probability whose continuation is not known."""
+        ends = self._ends(after)
+        return sorted({text for text, p in ends if p >= least and text in self.forks and text not in after})
 
-@dataclass(frozen=True)
-class Reading:
-    """What a judge made of one case."""
+    def _ends(
+        self, after: Mapping[str, Logprobs], stem: str = "", share: float = 1
+    ) -> Iterator[tuple[str, float]]:
+        """Each text that the judge may write, as far as it is followed, with its probability."""
+        left = 1.0
+        for token, logprob in after[stem]:
+            text, probability = plain(stem + token), math.exp(logprob)
+            is_on_the_way = text in self.forks or text in self._by_spelling or text in self._openings
+            if text == stem or not (is_on_the_way or token[:1].isalnum()):
+                continue
+            left -= probability
+            if text in self.forks and text in after:
+                yield from self._ends(after, text, share * probability)
+            else:
+                yield text, share * probability
+        if stem:
+            yield stem, share * max(left, 0)
 
-    probabilities: Mapping[str, float]  # by label, lowest value first
-    written: str = ""  # the token that it wrote at the verdict, where that is known
-    note: str = ""
+    def _guess(self, fork: str, first: Logprobs, written: str | None) -> str | None:
+        whole_numbers = any(re.fullmatch(r"\d\d+", plain(token)) for token, _ in first)
+        if written is None or (whole_numbers and self.spelled_by(fork)):
+            return None
+        return min(self._starting(fork), key=lambda label: abs(self.values[label] - self.values[written]))
 
+    def _starting(self, text: str) -> list[str]:
+        return [label for spelling, label in self._by_spelling.items() if spelling.startswith(text)]
 
-@dataclass(frozen=True)
-class Scoring:
-    values: Mapping[str, float]
-    hard: bool
-    min_probability: float
-    scale: float = 1.0
-    bias: float = 0.0
-
-    def score(self, reading: Reading) -> Score:
-        raw = reading.probabilities
-        total = sum(raw.values())
-        if not total >= self.min_probability or total == 0:  # also NaN
-            return Score.failed(self._no_verdict(total, reading.written))
-        top = max(raw.values())
-        weights = self._calibrated(raw) if (self.scale, self.bias) != (1, 0) else raw
-        reason = ", ".join(f"P({label}) = {raw[label]:.3g}" for label in reversed(list(raw)))
-        parts = {}
-        if len(raw) == 2:
-            low, high = (_log_ratio(probability, top) for probability in raw.values())
-            parts["log_odds"] = Score(high - low)
-        return Score(self._value(weights), "ok", f"{reason}; {reading.note}".removesuffix("; "), parts)
-
-    def _value(self, weights: Mapping[str, float]) -> float:
-        if self.hard:
-            top = max(weights.values())
-            return min(self.values[label] for label, weight in weights.items() if math.isclose(weight, top))
-        return sum(self.values[label] * weight for label, weight in weights.items()) / sum(weights.values())
-
-    def _calibrated(self, raw: Mapping[str, float]) -> dict[str, float]:
-        """Log-odds z of the highest label over the lowest become scale * z + bias; the rest lie between."""
-        top, lowest, highest = max(raw.values()), min(self.values.values()), max(self.values.values())
-        logits = {
-            label: self.scale * _log_ratio(probability, top)
-            + self.bias * (self.values[label] - lowest) / (highest - lowest)
-            for label, probability in raw.items()
-        }
-        return {label: math.exp(logit - max(logits.values())) for label, logit in logits.items()}
-
-    def _no_verdict(self, total: float, written: str) -> RewardError:
-        wrote = f"; it wrote {excerpt(written, 40)}" if written else ""
-        return RewardError(
-            f"the judge put a probability of {total:.2g} on the labels ({', '.join(self.values)}), below "
-            f"min_label_probability={self.min_probability:g}{wrote}. The template must ask for these labels, "
-            "each best a single token. For a judge that reasons first, set reasoning_tokens."
-        )
-
-
-def _log_ratio(probability: float, top: float) -> float:
-    return max(math.log(probability / top), -LOG_ODDS_LIMIT) if probability else -LOG_ODDS_LIMIT
+    def _learn(self, label: str, tokens: Sequence[str]) -> None:
+        """A word is read as far as it takes to tell it from the rest, and a number to its end."""
+        is_numeral = _NUMERAL.fullmatch(label)
+        for token, written in zip(tokens, accumulate(tokens), strict=True):
+            if not plain(token):
+                continue
+            if not plain(label).startswith(text := plain(written)):
+                raise UsageError(f"the judge has no tokens that spell the label '{label}'; choose another")
+            self._tokens.add(plain(token))
+            if text == plain(label):
+                return
+            if not is_numeral and len(self._starting(text)) == 1:
+                if self._knows_tokens:
+                    self._openings[text] = label
+                return
+            self.forks.setdefault(text, written.strip())
+            self._tokens.update("0123456789" if is_numeral else ())

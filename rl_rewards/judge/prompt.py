@@ -1,105 +1,104 @@
-"""What the judge is shown for a sample, and how that is shortened when it does not fit."""
+"""What a judge is asked: its templates, and the text of each field for a sample."""
 
 import copy
-import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from rl_rewards.chat.messages import content
-from rl_rewards.chat.quoting import SHORTEST_CUT, defuse, shorten
+from rl_rewards.chat.quoting import defuse
+from rl_rewards.core.columns import ABSENT, column
 from rl_rewards.core.sample import Sample, lacks_prefill, read
 from rl_rewards.data.encoding import open_text
-from rl_rewards.errors import UsageError
-from rl_rewards.judge.templates import SECTION_TAG
+from rl_rewards.errors import UsageError, suggest
+from rl_rewards.judge import placeholders, turns
+from rl_rewards.judge.placeholders import INFO, OF_A_PAIR
+from rl_rewards.judge.tasks import Task
+from rl_rewards.judge.templates import section_tags
+from rl_rewards.judge.turns import Passage, Piece
 from rl_rewards.plain import json_line
 
 View = Literal["final", "last_line", "full"]
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 MAX_TEMPLATE_CHARS = 1_000_000
-TOO_LONG = "the template and the reference are too long for the judge, even with the rest cut short"
-_FIELD = re.compile(r"\{(question|response|reference)\}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
     template: str
+    task: Task
     system: str | None
     view: View
     max_response_chars: int
     built_in: bool
 
-    def uses(self, field: str) -> bool:
-        return f"{{{field}}}" in self.template
+    @cached_property
+    def fields(self) -> list[str]:
+        return placeholders.fields_in(self.template, self.task.fields)
 
-    def texts(self, sample: Sample) -> dict[str, str]:
-        """The text for each field. One that the template lacks is empty, so equal prompts are equal cases."""
+    def passages(self, sample: Sample) -> dict[str, Passage]:
         twin = copy.copy(sample)  # a sample keeps its reading, which can be as large as its completion
-        texts = {
-            "question": twin.question if self.uses("question") else "",
-            "reference": _reference_text(twin.reference) if self.uses("reference") else "",
-            "response": _response(twin, self.view),
-        }
+        passages = {field: self._passage(field, twin) for field in self.fields}
         if lacks_prefill(twin):
-            _response(sample, self.view)  # the warning of that goes by the sample's own reading
-        return texts
+            turns.is_silent(sample)  # the warning of that goes by the sample's own reading
+        return passages
 
-    def messages(self, sample: Sample, limits: Mapping[str, int]) -> Messages:
-        fields = self.texts(sample)
-        fields |= {field: shorten(fields[field], limit) for field, limit in limits.items()}
-        text = _FIELD.sub(lambda match: self._as_text(fields[match[1]]), self.template)
+    def messages(self, passages: Mapping[str, Passage], limits: Mapping[str, int]) -> Messages:
+        texts = {
+            field: turns.render(passages.get(field, ()), limits.get(field), self._quote)
+            for field in self.fields
+        }
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return [*system, {"role": "user", "content": text}]
+        return [*system, {"role": "user", "content": placeholders.fill(self.template, texts)}]
 
-    def _as_text(self, field: str) -> str:
-        return defuse(SECTION_TAG.sub("< ", field) if self.built_in else field)
+    def _passage(self, field: str, sample: Sample) -> Passage:
+        if field == "conversation":
+            return turns.conversation(sample)
+        if field == "transcript":
+            is_empty = not sample.text.strip() if self.view == "full" else turns.is_silent(sample)
+            return () if is_empty else turns.transcript(sample, self.view == "full")
+        if field in OF_A_PAIR:
+            member = pair_in(sample)[OF_A_PAIR.index(field)]
+            return self._passage("response" if turns.is_one_reply(member) else "transcript", member)
+        return [Piece(self._text(field, sample))]
+
+    def _text(self, field: str, sample: Sample) -> str:
+        if field == "question":
+            return sample.question
+        if field == "reference":
+            return as_text(sample.reference)
+        if field == "response":
+            text = sample.text if self.view == "full" else read(sample).turns[-1].reply
+            return text.rpartition("\n")[2].strip() if self.view == "last_line" else text
+        name = field.removeprefix(INFO)
+        if (value := column(sample.info, name)) is ABSENT:
+            columns = suggest(name, map(str, sample.info)) if sample.info else "The sample has none."
+            raise UsageError(f"the judge's template has {{{field}}}, but no column is '{name}'. {columns}")
+        return as_text(value)
+
+    @cached_property
+    def _sections(self) -> re.Pattern[str]:
+        return section_tags(self.template)
+
+    def _quote(self, text: str) -> str:
+        if self.built_in:
+            text = self._sections.sub("< ", text)
+        if not {"conversation", "transcript", *OF_A_PAIR}.isdisjoint(self.fields):
+            text = turns.escape_turns(text)
+        return defuse(text)
 
 
-class Draft(NamedTuple):
-    messages: Callable[[], Messages]
-    note: str  # on what was cut
-
-
-class Case:
-    """A sample to judge. It holds no text, so that a batch of any size can wait its turn."""
-
-    def __init__(self, prompt: Prompt, sample: Sample) -> None:
-        self._prompt, self._sample = prompt, sample
-        texts = prompt.texts(sample)
-        self._sizes = {field: len(texts[field]) for field in ("response", "question")}
-        self.blank = [field for field, text in texts.items() if not text.strip()]
-        self.opening = _digest(texts["question"], texts["reference"])  # alike for prompts that begin alike
-        self.key = _digest(self.opening, texts["response"])
-
-    def attempts(self) -> Iterator[Draft]:
-        """The whole prompt, then ever shorter ones.
-
-        The response is halved down to `SHORTEST_CUT` characters, and only then the question.
-        """
-        limits = self._sizes | {"response": min(self._sizes["response"], self._prompt.max_response_chars)}
-        yield self._attempt(limits)
-        for field in limits:
-            while limits[field] > SHORTEST_CUT:
-                limits[field] = max(limits[field] // 2, SHORTEST_CUT)
-                yield self._attempt(limits)
-
-    def _attempt(self, limits: Mapping[str, int]) -> Draft:
-        cuts = {field: limit for field, limit in limits.items() if limit < self._sizes[field]}
-        notes = (f"{field} cut from {self._sizes[field]:,} to {cuts[field]:,} characters" for field in cuts)
-        return Draft(partial(self._prompt.messages, self._sample, cuts), "; ".join(notes))
-
-
-def _digest(*texts: str) -> str:
-    hashed = hashlib.sha256()
-    for text in texts:
-        hashed.update(f"{len(text)}:{text}".encode(errors="surrogatepass"))
-    return hashed.hexdigest()
+def pair_in(sample: Sample) -> list[Sample]:
+    """The two that `Pairwise` asks about, with the judge's own `prefill` where they have none."""
+    return [
+        replace(s, prefill=sample.prefill if s.prefill is None else s.prefill) for s in sample.info["pair"]
+    ]
 
 
 def read_template(path: Path) -> str:
@@ -114,19 +113,13 @@ def read_template(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def _response(sample: Sample, view: View) -> str:
-    if view == "full":
-        return sample.text
-    text = read(sample).turns[-1].reply
-    return text.rpartition("\n")[2].strip() if view == "last_line" else text
-
-
-def _reference_text(reference: Any) -> str:
-    if reference is None or (isinstance(reference, float) and math.isnan(reference)):
+def as_text(cell: Any) -> str:
+    """A reference or another column. An empty cell is the empty string."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
-    if isinstance(reference, str):
-        return reference
-    data = json.loads(json_line(reference))
+    if isinstance(cell, str):
+        return cell
+    data = json.loads(json_line(cell))
     if isinstance(data, list) and all(isinstance(item, Mapping) and "role" in item for item in data):
         return "\n".join(map(content, data))
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)

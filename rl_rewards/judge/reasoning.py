@@ -1,11 +1,13 @@
 """Finding the verdict in what a judge wrote, among all the other times it said "yes"."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 from rl_rewards.chat.quoting import defuse
-from rl_rewards.chat.thinking import FORMATS, TAG, left_open
+from rl_rewards.chat.thinking import FORMATS, TAG, left_open, outside_thinking
 from rl_rewards.judge.labels import Labels
 from rl_rewards.judge.prompt import Messages
 from rl_rewards.judge.templates import verdict_request
@@ -17,12 +19,16 @@ _ANNOUNCED = re.compile(
     r"(\b(verdict|judge?ment|rating|score|grade)( is\b|\W*:)|^\W*(final )?answer\W*:)\W*\Z",
     re.IGNORECASE | re.MULTILINE,
 )
-# What comes before the last label of "4/5" or "yes or no".
-_NOT_A_VERDICT = re.compile(r"(/|\b(of|or|not|not a) |\d[.,-])[\s\"'*]*$", re.IGNORECASE)
+# What comes before the last label of "4/5", "yes or no" or "A is better than B".
+_NOT_A_VERDICT = re.compile(
+    r"(/|\b(of|or|not|not a|than|over|to|beats|outperforms|unlike) (response )?|\d[.,-])[\s\"'*]*$",
+    re.IGNORECASE,
+)
+_DECORATION = re.compile(r"</?\w+>|\\boxed|[*_`\"'()\[\]{}!。]|^\W*response ", re.IGNORECASE)
 
 
 def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:
-    """The position of the token that gives the verdict, or None if that is not clear.
+    """The position of the token that begins the verdict, or None if that is not clear.
 
     It is the label that ends the text, or the last one announced as in "Verdict: no", outside any
     thinking. If there are both and they differ, it is not clear.
@@ -36,22 +42,44 @@ def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:
     announced = closing = None
     for position, (token, end) in enumerate(zip(tokens, accumulate(map(len, tokens)), strict=True)):
         begin = end - len(token.lstrip())
-        label = labels.spelled_by(token)
-        if not label or begin < start or not _stands_at(label, words, begin):
+        label = next((label for label in labels.begun_by(token) if _stands_at(label, words, begin)), None)
+        if not label or begin < start:
             continue
         before = text[max(begin - _LOOK_BACK, 0) : begin]
         if _ANNOUNCED.search(before):
-            announced = position
+            announced = position, label
         if begin + len(label) >= last_word and not _NOT_A_VERDICT.search(before):
-            closing = position
-    if announced is None or closing is None:
-        return closing if announced is None else announced
-    return announced if labels.spelled_by(tokens[announced]) == labels.spelled_by(tokens[closing]) else None
+            closing = position, label
+    if announced and closing and announced[1] != closing[1]:
+        return None
+    return found[0] if (found := announced or closing) else None
+
+
+def verdict_in_text(text: str, labels: Labels) -> str | None:
+    """The label in a reply that has no logprobs: in JSON, announced, or alone at its start or end."""
+    text = outside_thinking(text)[-1].strip()
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        verdict = json.loads(text.strip("`").removeprefix("json"), parse_float=str)["verdict"]
+        return labels.spelled_by(str(verdict))
+    alone = (re.split(r"\n|[.!]\s", text, maxsplit=1)[0], text.rpartition("\n")[2])
+    found = {
+        labels.spelled_by(line) or labels.spelled_by(_DECORATION.sub("", line).strip(".")) for line in alone
+    }
+    by_length = sorted(labels.values, key=len, reverse=True)
+    announced = [
+        label
+        for word in re.finditer(r"(?<![\w-])-?\w", text)
+        if _ANNOUNCED.search(text[max(word.start() - _LOOK_BACK, 0) : word.start()])
+        and (label := next((each for each in by_length if _stands_at(each, text, word.start())), None))
+    ]
+    found = {*found, *announced[-1:]} - {None}
+    return found.pop() if len(found) == 1 else None
 
 
 def _stands_at(label: str, text: str, begin: int) -> bool:
     """Whether the whole label is there as a word: not "no" in "nothing" or "no/yes", nor "1" in "1.5"."""
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(label)}(?![a-z0-9]|[.,]\d|/[a-z]| or )", re.IGNORECASE)
+    spelling = f"(?-i:{label})" if label in ("A", "I") else re.escape(label)  # "a" is also a word
+    word = re.compile(rf"(?<![a-z0-9])(?<!\d\.){spelling}(?![a-z0-9]|[.,]\d|/[a-z]| or )", re.IGNORECASE)
     return bool(word.match(text, begin))
 
 

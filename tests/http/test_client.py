@@ -63,7 +63,7 @@ def test_a_transient_fault_is_retried_with_a_warning(serve, caplog, fault):
     server = serve(in_turn(fault, rewards))
     assert values(server.url, samples(1)) == right(samples(1))
     assert len(server.seen) == 2
-    assert "Retrying for up to 600 s" in caplog.text
+    assert ("a few times" if "bad reply" in caplog.text else "for up to 600 s") in caplog.text
 
 
 def test_a_stalled_request_times_out_and_is_retried(serve, caplog):

@@ -1,5 +1,7 @@
 """The judge on the transformers engine, against plain forward passes of a tiny model."""
 
+import functools
+import math
 import pickle
 
 import pytest
@@ -7,7 +9,6 @@ import torch
 import transformers
 
 from rl_rewards import Judge, Sample
-from rl_rewards.errors import UsageError
 from rl_rewards.models.host import Host
 from tests.support import checkpoints
 
@@ -60,9 +61,34 @@ def test_a_label_of_several_tokens_is_read_by_its_first(plain):
         assert judge.score(BATCH[:1])[0].value == pytest.approx(expected, abs=1e-5)
 
 
-def test_labels_that_begin_alike_are_refused(plain):
-    with pytest.raises(UsageError, match="'1' and '10' both begin"):
-        plain.judge(labels={n: n for n in range(1, 11)}).start()
+@pytest.mark.parametrize("top", [10, 100])
+def test_a_scale_whose_labels_share_tokens(plain, top):
+    """A number's probability is that of its digits, and of no digit after them unless none could follow."""
+    ids = plain.ids(BATCH[0])
+    texts = [plain.tokenizer.decode([i]) for i in range(len(plain.tokenizer))]
+    digits = {text: i for i, text in enumerate(texts) if text in set("0123456789")}
+
+    @functools.cache
+    def after(start):
+        return plain.model(torch.tensor([ids + [digits[d] for d in start]])).logits[0, -1].softmax(-1)
+
+    def chance(number):
+        first = sum(after("")[i].item() for i, text in enumerate(texts) if text.strip() == number[0])
+        rest = math.prod(after(number[:n])[digits[number[n]]].item() for n in range(1, len(number)))
+        goes_on = after(number)[[*digits.values()]].sum().item() if 0 < int(number) * 10 <= top else 0
+        return first * rest * (1 - goes_on)
+
+    chances = {n: chance(str(n)) for n in range(top + 1)}
+    with plain.judge(labels={n: n for n in chances}) as judge:
+        expected = sum(n * p for n, p in chances.items()) / sum(chances.values())
+        assert judge.score(BATCH[:1])[0].value == pytest.approx(expected, abs=1e-4)
+
+
+def test_it_warns_once_that_it_cannot_see_images(plain):
+    with plain.judge() as judge, pytest.warns(UserWarning, match="'judge' reads text only") as caught:
+        for _ in range(2):
+            judge.score([Sample("q", "a", "a", info={"image": "cat.png"})] * 2)
+    assert len(caught) == 1
 
 
 def test_a_model_that_does_not_answer_with_a_label_fails(plain):

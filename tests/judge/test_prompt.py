@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from rl_rewards import Judge, Sample
 from rl_rewards.errors import UsageError
-from rl_rewards.judge.prompt import Case
 
 
 def shown(sample, **options):
-    return next(Case(Judge("m", **options)._prompt, sample).attempts()).messages()[-1]["content"]
+    ((_, case, _),) = Judge("m", **options)._cases([sample])
+    return next(case.drafts()).messages()[-1]["content"]
 
 
 def test_a_template_is_filled_in_one_pass_and_other_braces_stay():

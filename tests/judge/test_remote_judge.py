@@ -119,7 +119,7 @@ def test_an_unreadable_verdict_fails_with_its_cause(serve, reply, cause):
     ("status", "message", "advice"),
     [
         (403, "You are not allowed to request logprobs from this model", "top_logprobs: 5"),
-        (400, "max_tokens is not supported. Use max_completion_tokens instead.", "max_tokens: null"),
+        (400, "Could not finish: max_tokens or model output limit was reached.", 'verdict="text"'),
     ],
 )
 def test_a_model_that_refuses_the_request(serve, status, message, advice):
@@ -341,16 +341,6 @@ def test_the_judge_is_shown_a_call_but_no_thinking_and_no_result(serve):
     (seen,) = server.seen
     assert seen.body["messages"][0]["content"] == text.replace("<", "< ")
     assert scores[0] == scores[1]
-
-
-def test_it_warns_once_that_it_cannot_see_images(serve, recwarn):
-    with Judge("m", f"{serve(verdict).url}/v1") as reward:
-        reward.score([SAMPLE])
-        assert not [w for w in recwarn if "images" in str(w.message)]
-        with pytest.warns(UserWarning, match="'judge' reads text only") as caught:
-            for _ in range(2):
-                reward.score([Sample("q", "a", "a", info={"image": "cat.png"})] * 2)
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("outage", [False, True])

@@ -1,0 +1,116 @@
+"""Each row's own weighted criteria, judged one by one."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, replace
+from itertools import islice
+from typing import Any
+
+from rl_rewards.core.columns import ABSENT, column
+from rl_rewards.core.notices import warn_once
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score, strongest
+from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.errors import excerpt, suggest
+from rl_rewards.judge.asking import Asking
+from rl_rewards.judge.criteria import (
+    COLUMNS,
+    Criterion,
+    Negative,
+    UnreadableRubric,
+    holds_rubric,
+    read_criteria,
+)
+from rl_rewards.judge.prompt import as_text
+from rl_rewards.judge.turns import is_silent
+from rl_rewards.runtime.loop import in_thread
+
+
+@settings
+class Rubric(Asking):
+    """The points that a reply earns, by the chance that it meets each criterion, over the positive points.
+
+    It is not clipped, so faults can take it below 0. An empty reply has every fault and nothing else.
+    """
+
+    scope = "sample"
+
+    column: str = COLUMNS[0]
+    template: str | None = None
+    _: KW_ONLY
+    negative: Negative | None = None
+
+    def __post_init__(self) -> None:
+        self._set_task("criterion", self.template)
+        self._fault_task = replace(self._task, is_fault=True)
+
+    @property
+    def traits(self) -> Traits:
+        traits = self._asking_traits()
+        return replace(traits, row_columns=[*self._columns, *traits.row_columns])
+
+    @property
+    def _columns(self) -> Sequence[str]:
+        return COLUMNS if self.column == COLUMNS[0] else [self.column]
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        plans = await in_thread(lambda: [self._plan(sample) for sample in samples])
+        questions = [question for plan in plans if not isinstance(plan, Score) for _, question in plan]
+        answers = iter(await self._chances(questions))
+
+        def score(plan: Score | list[tuple[Criterion, Sample]]) -> Score:
+            if isinstance(plan, Score):
+                return plan
+            return _total([criterion for criterion, _ in plan], list(islice(answers, len(plan))))
+
+        return await in_thread(lambda: list(map(score, plans)))
+
+    def _plan(self, sample: Sample) -> Score | list[tuple[Criterion, Sample]]:
+        """Each criterion with its question, or the score if that needs no judge."""
+        try:
+            criteria = read_criteria(self._cell(sample), self.negative)
+        except UnreadableRubric as error:
+            return Score.failed(error)
+        if not criteria:
+            return Score(None, "skipped", "no rubric")
+        if self._needs_reference and not as_text(sample.reference).strip():
+            return Score(None, "skipped", "no reference")
+        if is_silent(replace(sample)):
+            return _total(criteria, [Score(c.points < 0, "ok", "the response is empty") for c in criteria])
+        tasks = (self._fault_task if criterion.points < 0 else self._task for criterion in criteria)
+        return [
+            (c, task.sent_with(sample, criterion=c.text)) for c, task in zip(criteria, tasks, strict=True)
+        ]
+
+    def _cell(self, sample: Sample) -> Any:
+        cells = [cell for name in self._columns if (cell := column(sample.info, name)) is not ABSENT]
+        if self.column == "reference" or (self.column == COLUMNS[0] and holds_rubric(sample.reference)):
+            cells.append(sample.reference)
+        if not cells:
+            columns = suggest(self.column, map(str, sample.info)) if sample.info else ""
+            warn_once(
+                self, "no rubric", f"skips samples that have no column '{self.column}'. {columns}".strip()
+            )
+        return next((cell for cell in cells if as_text(cell).strip()), None)
+
+
+def _total(criteria: Sequence[Criterion], answers: Sequence[Score]) -> Score:
+    parts: dict[str, Score] = {}
+    for number, (criterion, answer) in enumerate(zip(criteria, answers, strict=True), 1):
+        name = f"{criterion.text} ({number})" if criterion.text in parts else criterion.text
+        reason = f"{criterion.points:+g} points if met; {answer.reason}".removesuffix("; ")
+        parts[name] = replace(answer, reason=reason, parts=_failures_in(answer))
+    if any(answer.value is None for answer in answers):
+        status = strongest(answer.status for answer in answers if answer.value is None)
+        criterion, answer = next(
+            pair for pair in zip(criteria, answers, strict=True) if pair[1].status == status
+        )
+        return replace(answer, reason=f"{excerpt(criterion.text, 80)}: {answer.reason}", parts=parts)
+    earned = sum(c.points * (answer.value or 0) for c, answer in zip(criteria, answers, strict=True))
+    possible = sum(criterion.points for criterion in criteria if criterion.points > 0)
+    return Score(earned / possible, "ok", f"{earned:.3g} of {possible:g} points", parts)
+
+
+def _failures_in(answer: Score) -> dict[str, Score]:
+    """A failure that `Tolerate` let through stays in sight."""
+    return {name: part for name, part in answer.parts.items() if part.status == "failed"}
