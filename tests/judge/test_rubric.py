@@ -8,6 +8,7 @@ import pytest
 
 from rl_rewards import Judge, Rubric, Sample, Tolerate, as_reward, load
 from rl_rewards.errors import UsageError
+from tests.support.docs import examples
 from tests.support.fake_servers import chat, error, token, user_text, verdict, worth
 
 TEMPLATE = "{response}|{criterion}"
@@ -65,9 +66,7 @@ HEALTH_POINTS = {entry["criterion"]: entry["points"] for entry in HEALTH}
         ),
         ({"rubric": AS_REWARDS[:1], "rubrics": None}, {"Essential Criteria: Says to rest.": 5}),
         (
-            {
-                "requirements": "1) Is it\nshort? (importance: 100/100)\r\n\r\n2. Is it kind? (Importance: 35/100)\n"
-            },
+            {"requirements": "1) Is\nit? (importance: 100/100)\r\n\r\n2. Kind? (Importance: 35/100)\n"},
             {"Is it\nshort?": 100, "Is it kind?": 35},
         ),
         ({"ground_truth": OPEN_INSTRUCT}, {"Cites.": 2, "Lies.": -1}),
@@ -185,3 +184,9 @@ def test_from_a_config_and_a_pickle(server, tmp_path):
 def test_a_template_needs_its_fields():
     with pytest.raises(UsageError, match=r"no \{criterion\}.*Did you mean \{criterion\}"):
         Rubric(Judge("m"), template="{response} {criteria}")
+
+
+def test_the_example_in_the_docs(server):
+    code = next(example.code for example in examples("rubrics.md") if "Rubric(" in example.code)
+    exec(code.replace("http://127.0.0.1:8000", server.url), names := {})
+    assert (names["score"].status, len(names["score"].parts)) == ("ok", 3)
