@@ -110,7 +110,7 @@ class Judge(HttpSettings, EngineReward):
         labels = Labels(values) if task.kind == "pair" else self._labels
         calibration: dict[Any, float] = {} if task.kind == "pair" else dict(self.calibration or {})
         scoring = Scoring(values, self.mode == "hard", self.min_label_probability, **calibration)
-        built_in = task.wording(self.rubric).ending_in_request(labels.ascending, self.reasoning_tokens > 0)
+        built_in = task.built_in(self.rubric).ending_in_request(labels.ascending, self.reasoning_tokens > 0)
         short, whole = (
             Prompt(
                 task.template or text,

@@ -30,7 +30,7 @@ class Task:
     def fields(self) -> tuple[str, ...]:
         return (*OF_A_ROW, *_KINDS[self.kind][1])
 
-    def wording(self, rubric: str | None) -> templates.Wording:
+    def built_in(self, rubric: str | None) -> templates.BuiltIn:
         return _KINDS[self.kind][0](rubric)
 
     def sent_with(self, sample: Sample, **columns: Any) -> Sample:
