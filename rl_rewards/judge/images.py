@@ -40,7 +40,7 @@ def image_blocks(pictures: Pictures) -> list[dict[str, Any]]:
     for image in pictures.images:
         try:
             blocks.append({"type": "image_url", "image_url": {"url": _url(image)}})
-        except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
+        except (OSError, ValueError, TypeError, AttributeError) as error:
             raise UnreadableImage(f"the image {excerpt(image, 80)} cannot be read: {error}") from None
     return blocks
 
@@ -69,9 +69,7 @@ def _bytes(image: Any) -> bytes:
         with path.open("rb") as file:
             return file.read(MAX_IMAGE_BYTES + 1)
     if not hasattr(image, "save"):
-        from PIL import Image
-
-        image = Image.fromarray(image)
+        raise TypeError("give it as a PIL image, bytes, a path or a URL")
     buffer = io.BytesIO()
     (image if image.mode in ("RGB", "RGBA", "L", "P") else image.convert("RGB")).save(buffer, "PNG")
     return buffer.getvalue()
