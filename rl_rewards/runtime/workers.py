@@ -1,0 +1,206 @@
+"""Warm worker processes that end with this one, however it ends."""
+
+import asyncio
+import concurrent.futures
+import math
+import os
+import queue
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from rl_rewards.errors import RewardError
+from rl_rewards.runtime.loop import as_ordinary
+from rl_rewards.runtime.process import PerProcess
+
+T = TypeVar("T")
+
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # in cgroups v2 and v1
+_EXIT_SECONDS = 5
+
+
+def share_of_cores() -> int:
+    """The cores that this process may use, divided among the ranks on its machine."""
+    cores = len(os.sched_getaffinity(0))
+    for names in _QUOTAS:
+        with suppress(OSError, ValueError):
+            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
+            cores = min(cores, math.ceil(int(quota) / int(period))) if int(quota) > 0 else cores
+    ranks = next((int(n) for name in _LOCAL_RANKS if (n := os.environ.get(name, "")).isdecimal()), 1)
+    return max(1, cores // max(1, ranks))
+
+
+class WorkerDied(RewardError):
+    """The pool replaces the process and tries once more."""
+
+
+def _close_copies(channels: weakref.WeakSet[socket.socket]) -> None:
+    """A forked child's copies would keep the workers alive after their parent's death."""
+    for channel in list(channels):
+        channel.close()
+
+
+_channels: PerProcess[weakref.WeakSet[socket.socket]] = PerProcess(weakref.WeakSet, _close_copies)
+
+
+class WorkerProcess:
+    """A command whose last argument is the descriptor of a socket. It must exit when that is hung up on.
+
+    It is started afresh, not forked, so this process's size, threads and main module do not matter.
+    """
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self.channel, theirs = socket.socketpair()
+        self.channel.setblocking(True)
+        theirs.setblocking(True)
+        _channels.value.add(self.channel)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                cwd="/",
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+
+    def last_words(self) -> str:
+        """The last line that it wrote to standard error."""
+        size = os.fstat(self._errors.fileno()).st_size
+        text = os.pread(self._errors.fileno(), 300, max(0, size - 300)).decode(errors="replace")
+        return text.strip().rpartition("\n")[2]
+
+    def hang_up(self) -> None:
+        """Tell it to exit. Safe from any thread."""
+        with suppress(OSError):
+            self.channel.shutdown(socket.SHUT_RDWR)
+
+    def wait_for_exit(self) -> None:
+        self.hang_up()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def close(self) -> None:
+        self.wait_for_exit()
+        self.channel.close()
+        self._errors.close()
+
+
+W = TypeVar("W", bound=WorkerProcess)
+
+
+class _Job(Generic[W]):
+    def __init__(self, work: Callable[[W], Any]) -> None:
+        self.work = work
+        self.future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self.worker: W | None = None
+        self.abandoned = False
+        self.lock = threading.Lock()
+
+    def abandon(self) -> None:
+        with self.lock:
+            self.abandoned = True
+            if self.worker:
+                self.worker.hang_up()
+
+    def run_on(self, worker: W) -> Any:
+        with self.lock:
+            if self.abandoned:
+                raise RewardError("the reward was closed during the call")
+            self.worker = worker
+        try:
+            return self.work(worker)
+        finally:
+            with self.lock:
+                self.worker = None
+
+
+class WorkerPool(Generic[W]):
+    """Up to `size` processes, each started when it is first needed and driven by a thread of its own."""
+
+    def __init__(self, start: Callable[[], W], size: int) -> None:
+        self._start, self._size = start, size
+        self._queue: queue.SimpleQueue[_Job[W] | None] = queue.SimpleQueue()
+        self._unfinished: set[_Job[W]] = set()
+        self._threads: list[threading.Thread] = []
+        self._lock, self._closed = threading.Lock(), False
+
+    async def run(self, work: Callable[[W], T]) -> T:
+        """Call `work` with a free worker, off the loop. Cancelling it ends that worker."""
+        job = _Job(work)
+        with self._lock:
+            if self._closed:
+                raise RewardError("the reward was closed during the call")
+            self._unfinished.add(job)
+            self._queue.put(job)
+            if len(self._threads) < min(self._size, len(self._unfinished)):
+                self._threads.append(
+                    threading.Thread(target=self._serve, name="rl-rewards-pool", daemon=True)
+                )
+                self._threads[-1].start()
+        try:
+            return await asyncio.wrap_future(job.future)
+        except asyncio.CancelledError:
+            job.abandon()
+            raise
+
+    def stop(self) -> None:
+        """Tell the workers to end, without waiting for them."""
+        with self._lock:
+            self._closed = True
+            for job in self._unfinished:
+                job.abandon()
+            for _ in self._threads:
+                self._queue.put(None)
+
+    def close(self) -> None:
+        self.stop()
+        for thread in self._threads:
+            thread.join(2 * _EXIT_SECONDS)
+
+    def _serve(self) -> None:
+        held: list[W] = []
+        while job := self._queue.get():
+            wanted = job.future.set_running_or_notify_cancel()
+            result = error = None
+            try:
+                result = self._attempt(job, held) if wanted else None
+            except BaseException as raised:
+                error = as_ordinary(raised)
+            with self._lock:
+                self._unfinished.discard(job)
+            if error:
+                job.future.set_exception(error)
+            elif wanted:
+                job.future.set_result(result)
+            del job, result, error  # an idle thread keeps nothing alive
+        for worker in held:
+            worker.close()
+
+    def _attempt(self, job: _Job[W], held: list[W], again: bool = True) -> Any:
+        if job.abandoned:
+            raise RewardError("the reward was closed during the call")
+        try:
+            if not held:
+                held.append(self._start())
+            return job.run_on(held[0])
+        except BaseException as error:
+            if held:  # it may be in the middle of something
+                held.pop().close()
+            if again and isinstance(error, WorkerDied):
+                return self._attempt(job, held, again=False)
+            raise
