@@ -22,6 +22,7 @@ from rl_rewards.errors import RewardError
 
 if TYPE_CHECKING:
     from rl_rewards.cluster.ray_pool import RayPool
+    from rl_rewards.code.code import Code
     from rl_rewards.judge.judge import Judge
     from rl_rewards.judge.rubric import Rubric
     from rl_rewards.models.reward_model import RewardModel
@@ -35,6 +36,7 @@ __all__ = [
     "Cascade",
     "Cheat",
     "Check",
+    "Code",
     "Finding",
     "Format",
     "Gate",

@@ -6,6 +6,7 @@ from rl_rewards.core.reward import Reward
 
 KINDS = {
     "cascade": ("compose.cascade", "Cascade"),
+    "code": ("code.code", "Code"),
     "format": ("rules.format", "Format"),
     "gate": ("compose.gate", "Gate"),
     "judge": ("judge.judge", "Judge"),

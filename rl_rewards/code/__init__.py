@@ -1,0 +1,1 @@
+"""`Code`: running the policy's program against tests."""

@@ -1,0 +1,22 @@
+import pytest
+
+from rl_rewards import Code
+from tests.support.programs import ISOLATIONS
+
+
+@pytest.fixture(scope="module")
+def code():
+    with Code(timeout=2, workers=1) as reward:
+        yield reward
+
+
+@pytest.fixture(scope="module")
+def partial():
+    with Code(partial=True, timeout=0.3, workers=1) as reward:
+        yield reward
+
+
+@pytest.fixture(scope="module", params=ISOLATIONS)
+def isolated(request):
+    with Code(timeout=1, sandbox=request.param, workers=1) as reward:
+        yield reward
