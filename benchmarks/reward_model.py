@@ -23,6 +23,7 @@ from benchmarks.reward_model_workloads import MODEL, SHAPES, WORKLOADS, make_sam
 from rl_rewards import RewardModel, Sample
 
 Scorer = Callable[[Sequence[Sample]], list[float]]
+Clock = Callable[[], float]
 
 SORTED_BATCH_SIZE = {"cpu": 2, "cuda": 16}
 
@@ -64,7 +65,10 @@ def values(reward: RewardModel) -> Scorer:
 
 
 def race(
-    scorers: Mapping[str, Scorer], batches: Sequence[Sequence[Sample]], pause: float = 0
+    scorers: Mapping[str, Scorer],
+    batches: Sequence[Sequence[Sample]],
+    pause: float = 0,
+    clock: Clock = time.perf_counter,
 ) -> tuple[dict[str, float], float]:
     """Each scorer's median seconds a batch, and the furthest that any score is from the first scorer's."""
     seconds: dict[str, list[float]] = {name: [] for name in scorers}
@@ -72,23 +76,23 @@ def race(
     for samples in batches:
         scores = []
         for name, scorer in scorers.items():
-            start = time.perf_counter()
+            start = clock()
             scores.append(scorer(samples))
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
             time.sleep(pause)  # for a scorer whose threads spin on after it has answered
         furthest = max(furthest, (torch.tensor(scores) - torch.tensor(scores[0])).abs().max().item())
     return {name: statistics.median(times) for name, times in seconds.items()}, furthest
 
 
-def matmul_rate(dtype: torch.dtype, device: str) -> float:
+def matmul_rate(dtype: torch.dtype, device: str, clock: Clock) -> float:
     """The machine's best FLOPs a second, on large square matrices."""
     size = 2048 if device == "cpu" else 8192
     a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
     times = []
     for _ in range(10):
-        start = time.perf_counter()
+        start = clock()
         torch.mm(a, b.T, out=product)[0, 0].item()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return 2 * size**3 / min(times)
 
 
@@ -112,7 +116,7 @@ def useful_flops(model: Any, rows: Sequence[Sequence[int]]) -> int:
 def compare(path: str, arguments: argparse.Namespace) -> None:
     dtype, device = getattr(torch, arguments.dtype), "cuda" if torch.cuda.is_available() else "cpu"
     peer = Transformers(path, dtype, device)
-    rate = matmul_rate(dtype, device)
+    rate = matmul_rate(dtype, device, arguments.clock)
     print(
         f"{device}, {arguments.dtype}, {torch.get_num_threads()} threads, matmul {rate / 1e9:.0f} GFLOP/s\n"
     )
@@ -128,7 +132,7 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
                 make_samples(name, peer.tokenizer, seed, arguments.groups)
                 for seed in range(arguments.repeats)
             ]
-            seconds, furthest = race(scorers, batches)
+            seconds, furthest = race(scorers, batches, clock=arguments.clock)
             trl, by_length, ours = seconds.values()
             share = useful_flops(peer.model, peer.encode(batches[0])) / ours / rate
             print(
@@ -154,7 +158,11 @@ def run(benchmark: Callable[[str, argparse.Namespace], None], description: str) 
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual_workloads)
     parser.add_argument("--groups", type=int, default=4 if on_gpu else None)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="on one thread, for a machine that is busy")
     arguments = parser.parse_args()
+    arguments.clock = time.process_time if arguments.cpu_time else time.perf_counter
+    if arguments.cpu_time:
+        torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:

@@ -8,6 +8,7 @@ Every scorer gets the same samples, dtype and threads, and must give the same sc
 import argparse
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from benchmarks.reward_model import race, run, values
 from benchmarks.reward_model_workloads import make_samples
 from rl_rewards import RewardModel, Sample
 
-MAX_LENGTH = 2048
+MAX_LENGTH = 4096
 CACHE_BYTES = 2**30
 
 
@@ -56,29 +57,33 @@ class BareVllm:
 
 def compare(path: str, arguments: argparse.Namespace) -> None:
     settings = {"dtype": arguments.dtype, "max_length": MAX_LENGTH}
-    with (
-        RewardModel(path, engine="vllm", cache_bytes=CACHE_BYTES, **settings) as on_vllm,
-        RewardModel(path, **settings) as on_transformers,
-    ):
+    # Left alone, vLLM on a CPU keeps one core back.
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", f"0-{torch.get_num_threads() - 1}")
+    engines = {"transformers": RewardModel(path, **settings)}
+    if arguments.cpu_time:  # it counts only this process, and our vllm engine is another
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    else:
+        engines["vllm"] = RewardModel(path, engine="vllm", cache_bytes=CACHE_BYTES, **settings)
+    with ExitStack() as stack:
+        ours = {name: values(stack.enter_context(reward)) for name, reward in engines.items()}
         bare = BareVllm(path, arguments.dtype)  # last, since it edits the environment that children inherit
-        scorers = {"bare": bare, "vllm": values(on_vllm), "transformers": values(on_transformers)}
+        scorers = {"bare": bare, **ours}
         race(scorers, [make_samples("128/128", bare.tokenizer, seed=-1)[:4]])  # warm up
         print(f"{arguments.dtype}, {torch.get_num_threads()} threads. Ratios are speeds against bare vLLM.\n")
-        print("| Workload | Bare vLLM | `vllm` engine | Ratio | `transformers` engine | Ratio | Max diff |")
-        print("|---|---|---|---|---|---|---|")
+        print("| Workload | Bare vLLM", *(f"| `{name}` engine | Ratio" for name in ours), "| Max diff |")
+        print("|---" * (3 + 2 * len(ours)) + "|")
         for name in arguments.workloads:
             batches = [
                 make_samples(name, bare.tokenizer, seed, arguments.groups)
                 for seed in range(arguments.repeats)
             ]
-            seconds, furthest = race(scorers, batches, pause=1.1)  # vLLM's idle worker spins for a second
-            peer, *ours = seconds.values()
-            cells = "".join(f"| {time:.2f} s | {peer / time:.2f}x " for time in ours)
+            # vLLM's idle worker spins for a second.
+            seconds, furthest = race(scorers, batches, pause=1.1, clock=arguments.clock)
+            peer, *times = seconds.values()
+            cells = "".join(f"| {time:.2f} s | {peer / time:.2f}x " for time in times)
             print(f"| {name} | {peer:.2f} s {cells}| {furthest:.0e} |", flush=True)
 
 
 if __name__ == "__main__":
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")
-    # Left alone, vLLM on a CPU keeps one core back.
-    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", f"0-{torch.get_num_threads() - 1}")
     run(compare, __doc__)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import time
 
 import pytest
 
@@ -32,7 +33,8 @@ def test_the_benchmarks_scorers_agree(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "matmul_rate", lambda *_: 1e12)
     model = checkpoints.language_model(tmp_path / "model")
     path = benchmark.save_model(tmp_path / "classifier", model, random_weights=True)
-    benchmark.compare(path, argparse.Namespace(dtype="float32", workloads=["128/128"], groups=1, repeats=1))
+    flags = {"dtype": "float32", "workloads": ["128/128"], "groups": 1, "repeats": 1}
+    benchmark.compare(path, argparse.Namespace(**flags, clock=time.perf_counter))
     *_, difference, _ = capsys.readouterr().out.splitlines()[-3].split("|")
     assert float(difference) < 1e-4
 
