@@ -1,5 +1,6 @@
 """A reward model's raw score."""
 
+import asyncio
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,7 +10,7 @@ from rl_rewards.core.notices import warn_of_images
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.errors import FatalError
+from rl_rewards.models.encoding import Encoded, encode_slice, in_slices
 from rl_rewards.models.engine_reward import (
     LOADING,
     Device,
@@ -57,22 +58,28 @@ class RewardModel(EngineReward):
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         warn_of_images(self, samples)
         family, host = self._family, self._host
-        encoded = await in_thread(lambda: [_encode(family, sample) for sample in samples])
+        scores: dict[int, Score] = {}
+        first, *later = in_slices(samples)
+        encoded = await in_thread(encode_slice, family, first)
+
+        async def score(encoded: Encoded) -> None:
+            inputs = [item for item in encoded.values() if isinstance(item, Tokens)]
+            outputs = iter(await host.call("score", inputs))
+            for place, item in encoded.items():
+                scores[place] = family.score(item, next(outputs)) if isinstance(item, Tokens) else item
+
         async with host.awake():
-            outputs = iter(await host.call("score", [item for item in encoded if isinstance(item, Tokens)]))
-        return [family.score(item, next(outputs)) if isinstance(item, Tokens) else item for item in encoded]
+            for following in later:
+                encoding = asyncio.ensure_future(in_thread(encode_slice, family, following))
+                try:
+                    await score(encoded)
+                    encoded = await encoding
+                finally:
+                    encoding.cancel()
+            await score(encoded)
+        return [scores[place] for place in range(len(samples))]
 
     @cached_property
     def _family(self) -> Family:
         names = (field.name for field in dataclasses.fields(FamilyOptions))
         return load_family(FamilyOptions(**{name: getattr(self, name) for name in names}))
-
-
-def _encode(family: Family, sample: Sample) -> Tokens | Score:
-    """A sample that cannot be encoded fails alone, and this rank still meets the others at the engine."""
-    try:
-        return family.encode(sample)
-    except FatalError:
-        raise
-    except Exception as error:
-        return Score.failed(error)

@@ -8,8 +8,8 @@ the template, and `encode` then removes it and tokenises that place as ordinary 
 import functools
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import product
 from typing import Any
 
@@ -42,6 +42,7 @@ class Tokenizer:
         self.inner = inner
         self.has_template = bool(inner.chat_template)
         self._lock = threading.Lock()  # transformers changes the tokenizer's settings on each call
+        self._this_thread = threading.local()
         self._remembered = functools.lru_cache(_REMEMBERED_TURNS)(self._encode_between)
 
         special = [i for i, token in inner.added_tokens_decoder.items() if token.special]
@@ -79,11 +80,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """The tokenizer's ids, with no second BOS. `add_bos` adds one if the tokenizer would."""
-        # Tokens never span a control token, so the stretches between them can be tokenised apart.
-        # That is how a group's prompt is tokenised only once.
-        pieces = ["", *self._unquoted_control.split(well_formed(text)), ""]
         ids = list(self.opening) if add_bos else []
-        for before, stretch, after in zip(pieces[:-1:2], pieces[1::2], pieces[2::2], strict=True):
+        for before, stretch, after in self._stretches(text):
             if stretch:
                 encode = self._remembered if len(stretch) < _REMEMBERED_CHARACTERS else self._encode_between
                 ids += encode(before, stretch.replace(_MARK, ""), after)
@@ -97,9 +95,37 @@ class Tokenizer:
         """A conversation's ids, with all of its content as text and one BOS if the model takes one."""
         return self.encode(self.render(self.quote(messages), **options), add_bos=True)
 
+    @contextmanager
+    def expecting(self, texts: Iterable[str]) -> Iterator[None]:
+        """Tokenise the texts in one call, which uses every core. Inside, `encode` finds that work done."""
+        stretches = {
+            before + stretch.replace(_MARK, "") + after
+            for text in texts
+            for before, stretch, after in self._stretches(text)
+            if 0 < len(stretch) < _REMEMBERED_CHARACTERS
+        }
+        self._this_thread.done = {}
+        if stretches:
+            with self._lock, suppress(Exception):  # a text that the tokenizer refuses then fails alone
+                rows = self.inner([*stretches], add_special_tokens=False, verbose=False)["input_ids"]
+                self._this_thread.done = dict(zip(stretches, rows, strict=True))
+        try:
+            yield
+        finally:
+            del self._this_thread.done
+
+    def _stretches(self, text: str) -> Iterator[tuple[str, str, str]]:
+        """What lies between control tokens, each with the one before it and the one after.
+
+        Tokens never span a control token, so these can be tokenised apart, and a group's prompt only once.
+        """
+        pieces = ["", *self._unquoted_control.split(well_formed(text)), ""]
+        return zip(pieces[:-1:2], pieces[1::2], pieces[2::2], strict=True)
+
     def _encode_between(self, before: str, text: str, after: str) -> list[int]:
         # The neighbours come along because they can absorb white space, or prevent an added space.
-        ids = self._tokenize(before + text + after)
+        whole = before + text + after
+        ids = getattr(self._this_thread, "done", {}).get(whole) or self._tokenize(whole)
         start, end = bool(before), len(ids) - bool(after)
         neighbours = [self._controls[control] for control in (before, after) if control]
         if ids[:start] + ids[end:] == neighbours and self._spellings.keys().isdisjoint(ids[start:end]):
