@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rl_rewards.compose.base import Wrapper
+from rl_rewards.core.running import with_other_callers
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -13,6 +14,7 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.data.log import log_lines
 from rl_rewards.data.log_files import LogFile
 from rl_rewards.errors import FatalError, UsageError
+from rl_rewards.runtime.batcher import Deliver
 from rl_rewards.runtime.loop import in_thread
 
 
@@ -48,9 +50,14 @@ class Log(Wrapper):
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         scores = await self.reward.ascore(samples)
-        if samples:
-            await in_thread(self._append, samples, scores)
-        return scores
+        return (
+            await with_other_callers(self._record, list(zip(samples, scores, strict=True))) if samples else []
+        )
+
+    async def _record(self, records: Sequence[tuple[Sample, Score]], _: Deliver[Score]) -> list[Score]:
+        samples, scores = zip(*records, strict=True)
+        await in_thread(self._append, samples, scores)
+        return list(scores)
 
     def _append(self, samples: Sequence[Sample], scores: Sequence[Score]) -> None:
         try:

@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rl_rewards.compose.base import Wrapper
+from rl_rewards.core.running import is_retry
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -19,21 +20,35 @@ logger = logging.getLogger(__name__)
 
 WINDOW = 1000
 
+# A scorer is back once it has worked for this many times as long as it lately did between two failures.
+# At a steady rate of failures, the chance of that is about e to the minus this.
+_RECOVERY_FACTOR = 20
+
 
 class _RecentFailures:
-    """Counts the failures among the last `WINDOW` samples."""
+    """Counts the failures among the last `WINDOW` samples, and forgets an outage that is over."""
 
-    def __init__(self) -> None:
-        self._seen = 0
+    def __init__(self, max_rate: float) -> None:
+        self._most = max(count for count in range(WINDOW + 1) if count / WINDOW <= max_rate)
+        self._seen = self._streak = 0
         self._positions: deque[int] = deque()
 
-    def add(self, failed: bool) -> int:
-        self._seen += 1
-        if failed:
-            self._positions.append(self._seen)
-        if self._positions and self._positions[0] <= self._seen - WINDOW:
-            self._positions.popleft()
-        return len(self._positions)
+    def add(self, failed: bool, is_new: bool) -> int:
+        self._streak = 0 if failed else self._streak + 1
+        if is_new:
+            self._seen += 1
+            if failed:
+                self._positions.append(self._seen)
+            if self._positions and self._positions[0] <= self._seen - WINDOW:
+                self._positions.popleft()
+        if len(self._positions) > self._most and self._streak > _RECOVERY_FACTOR * self._usual_streak():
+            self._positions.clear()
+        return max(len(self._positions), failed)
+
+    def _usual_streak(self) -> float:
+        """The mean number of successes between the failures that exceed the limit."""
+        span = self._positions[-1] - self._positions[-1 - self._most]
+        return (span - self._most) / max(self._most, 1)
 
 
 @settings
@@ -48,15 +63,16 @@ class Tolerate(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts={"": self.reward}, audited_as=self.reward)
+        return Traits(parts={"": self.reward}, per_caller=True, audited_as=self.reward)
 
     @cached_property
     def _recent(self) -> _RecentFailures:
-        return _RecentFailures()
+        return _RecentFailures(self.max_rate)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         scores = await self.reward.ascore(samples)
-        counts = [self._recent.add(score.status == "failed") for score in scores]
+        is_new = not is_retry()
+        counts = [self._recent.add(score.status == "failed", is_new) for score in scores]
         failures = [
             (count, score) for count, score in zip(counts, scores, strict=True) if score.status == "failed"
         ]

@@ -39,7 +39,7 @@ class FunctionReward(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=self.needs_reference or None, parts=self.parts)
+        return Traits(needs_reference=self.needs_reference or None, parts=self.parts, per_caller=True)
 
     @property
     def _is_async(self) -> bool:

@@ -2,12 +2,12 @@
 
 import asyncio
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rl_rewards.core.base import BaseReward
 from rl_rewards.core.columns import Lacking, column
@@ -19,27 +19,43 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Tree
 from rl_rewards.errors import FatalError, RewardError, UsageError, excerpt
-from rl_rewards.runtime.batcher import MAX_BATCH, Batcher
+from rl_rewards.runtime.batcher import MAX_BATCH, Batcher, Deliver
 from rl_rewards.runtime.groups import map_groups
 from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread
 from rl_rewards.runtime.ranks import take_turn, with_ranks
+
+T = TypeVar("T")
+Work = Callable[[Sequence[T], Deliver[Score]], Awaitable[list[Score]]]
 
 
 class Merger:
     """Merges the calls that concurrent callers make of one reward whose whole tree has the scope "sample"."""
 
     def __init__(
-        self, no_groups: str | None = None, max_batch: int = MAX_BATCH, lingers: bool = True
+        self,
+        no_groups: str | None = None,
+        max_batch: int = MAX_BATCH,
+        lingers: bool = True,
+        on_batch: Callable[[int], None] = lambda size: None,
     ) -> None:
-        self._caller, self._options = Caller(None, no_groups), (max_batch, lingers)
-        self._batchers: dict[str, tuple[BaseReward, Batcher[Sample, Score]]] = {}
+        self._caller, self._options, self._on_batch = Caller(None, no_groups), (max_batch, lingers), on_batch
+        self._batchers: dict[tuple[str, bool], tuple[BaseReward, Batcher[Any, Score]]] = {}
 
-    def submit(self, tree: Tree, samples: Sequence[Sample]) -> asyncio.Future[list[Score]]:
-        reward, batcher = self._batchers.get(tree.place, (None, None))
+    def submit(self, tree: Tree, items: Sequence[T], work: Work[T] | None = None) -> Awaitable[list[Score]]:
+        """The items are samples for the tree, unless there is other `work` to be done with them."""
+        key = tree.place, work is None
+        reward, batcher = self._batchers.get(key, (None, None))
         if batcher is None or reward is not tree.reward:
-            batcher = Batcher(partial(run_alone, tree, caller=self._caller), failure_causes, *self._options)
-            self._batchers[tree.place] = tree.reward, batcher
-        return batcher.submit(samples)
+            if work:  # it has told its failures apart, and is run again only if it raises
+                batcher = Batcher(work, lambda scores: (), *self._options)
+            else:
+                batcher = Batcher(partial(self._run, tree), failure_causes, *self._options)
+            self._batchers[key] = tree.reward, batcher
+        return batcher.submit(items)
+
+    async def _run(self, tree: Tree, samples: Sequence[Sample], _: Deliver[Score]) -> list[Score]:
+        self._on_batch(len(samples))
+        return await run_alone(tree, samples, self._caller)
 
     def close(self) -> None:
         for _, batcher in self._batchers.values():
@@ -51,6 +67,7 @@ class Caller(NamedTuple):
 
     merger: Merger | None = None
     no_groups: str | None = None  # why it cannot give whole groups, with {} for what needs them
+    is_retry: bool = False  # its samples were scored before, in a call that gave the client no reward
 
 
 class _Assumed(str):
@@ -77,7 +94,7 @@ async def score_within(reward: BaseReward, samples: Sequence[Sample]) -> list[Sc
         if tree := parent.find(reward) or again().find(reward):
             return await run(tree, samples, caller)
         if len(samples) == 1:  # held where it was not found; a lone sample is surely not a group
-            return await run_alone(Tree(reward), samples, Caller(None, caller.no_groups))
+            return await run_alone(Tree(reward), samples, caller._replace(merger=None))
     return await score_alone(reward, samples)
 
 
@@ -89,7 +106,7 @@ async def run_alone(tree: Tree, samples: Sequence[Sample], caller: Caller | None
 async def run(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Score]:
     if not samples and not tree.takes_turns:
         return []
-    if caller.merger and tree.can_merge:
+    if caller.merger and tree.merges:
         return await caller.merger.submit(tree, samples)
     if caller.no_groups and tree.scope == "group":
         raise UsageError(caller.no_groups.format(tree.comparing()))
@@ -101,6 +118,20 @@ async def run(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Sco
         scores = await evaluate(tree, samples, caller)
     warn_of_prefill(tree.root, samples)
     return scores
+
+
+async def with_other_callers(work: Work[T], items: Sequence[T]) -> list[Score]:
+    """For a step of `evaluate` that is better done in batches, in a reward that sees each caller apart."""
+    tree, caller = _evaluating.get() or (None, Caller())
+    if tree and caller.merger:
+        return await caller.merger.submit(tree, items, work)
+    return await work(items, lambda position, score: None)
+
+
+def is_retry() -> bool:
+    """Whether the call in progress brings samples that were scored before."""
+    current = _evaluating.get()
+    return current is not None and current[1].is_retry
 
 
 def failure_causes(scores: Iterable[Score]) -> Iterator[int]:
@@ -135,7 +166,7 @@ async def _evaluate_groups(tree: Tree, samples: Sequence[Sample], caller: Caller
 
         async def evaluate(group: list[Sample]) -> list[Score]:
             async with with_ranks(join=False):  # the other ranks are busy with other groups
-                return await _evaluate(tree, group, Caller(caller.merger or own))
+                return await _evaluate(tree, group, Caller(caller.merger or own, None, caller.is_retry))
 
         return await map_groups(evaluate, samples, keys, None if size == "batch" else size, _portable)
 

@@ -29,6 +29,7 @@ class Traits:
     divides: Literal["batch", "groups"] | None = None  # what a reward inside it gets only a share of
 
     borrows_gpu: bool = False  # while the trainer waits for the call
+    per_caller: bool = False  # callers are not merged for it, nor for the rewards around it
     records: bool = False  # it must be shown each of two equal requests
     remote_children: bool = False  # the rewards inside it start in other processes
     counters: Mapping[str, float] | None = None  # running totals, such as the tokens that it has used

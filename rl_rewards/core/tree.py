@@ -43,6 +43,10 @@ class Tree:
         is_known = is_declared(self.traits) or type(reward).setup is BaseReward.setup or is_set_up(reward)
         self.can_merge: bool = self.scope == "sample" and is_known and all(c.can_merge for c in self.children)
         self.records: bool = self.traits.records or any(child.records for child in self.children)
+        nearby = [] if self.traits.remote_children else self.children  # a trip is worth a whole batch
+        self.per_caller: bool = (
+            self.traits.per_caller or self.traits.records or any(child.per_caller for child in nearby)
+        )
         if self.traits.divides or self.own_scope == "group":
             self._refuse_what_needs_more()
 
@@ -56,6 +60,11 @@ class Tree:
         direct = (child for child in self.children if child.reward is reward)
         deeper = (found for child in self.children if (found := child.find(reward)))
         return next(direct, None) or next(deeper, None)
+
+    @property
+    def merges(self) -> bool:
+        """Whether concurrent callers share one `evaluate` of it. If not, they may further down."""
+        return self.can_merge and not self.per_caller
 
     def comparing(self) -> str:
         """For a message: what it is in this tree that needs whole groups."""

@@ -130,6 +130,7 @@ class Judge(HttpSettings, EngineReward):
         return replace(
             self._needs,
             borrows_gpu=super().traits.borrows_gpu,
+            per_caller=self.url is not None,  # each sample is a request of its own, and may take long
             counters=self._usage,
         )
 

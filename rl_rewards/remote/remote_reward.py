@@ -4,9 +4,9 @@ import json
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveInt
@@ -14,6 +14,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from rl_rewards.chat.quoting import SHORTEST_CUT, shorten
 from rl_rewards.core.groups import digest
 from rl_rewards.core.notices import warn_of_images
+from rl_rewards.core.running import with_other_callers
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -34,6 +35,7 @@ from rl_rewards.remote.protocols.openrlhf import OpenRLHFProtocol
 from rl_rewards.remote.protocols.sglang import SGLangProtocol
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
 from rl_rewards.remote.protocols.vllm import VllmProtocol
+from rl_rewards.runtime.batcher import Deliver
 from rl_rewards.runtime.loop import in_thread, together
 
 PROTOCOLS: dict[str, type[Protocol]] = {
@@ -94,7 +96,7 @@ class RemoteReward(HttpSettings):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, needs_prompt=True, parts=())
+        return Traits(needs_reference=None, needs_prompt=True, parts=(), per_caller=True)
 
     @cached_property
     def _protocol(self) -> Protocol:
@@ -137,12 +139,17 @@ class RemoteReward(HttpSettings):
         if self.batch_size is None or call.protocol.whole_batch:
             scores = iter(await call.score_whole(items))
         else:
-            scores = iter(await call.score_in_batches(items, self.batch_size))
+            scores = iter(await with_other_callers(partial(self._score_in_batches, self.batch_size), items))
         return [next(scores) if isinstance(item, _Item) else item for item in encoded]
+
+    async def _score_in_batches(
+        self, size: int, items: Sequence[_Item], deliver: Deliver[Score]
+    ) -> list[Score]:
+        return await _Exchange(self._client, self._protocol).score_in_batches(items, size, deliver)
 
 
 class _Exchange:
-    """One `evaluate`. Its requests share a start, and so give up together in an outage."""
+    """Requests that share a start, and so give up together in an outage."""
 
     def __init__(self, client: Client, protocol: Protocol) -> None:
         self.client, self.protocol = client, protocol
@@ -164,32 +171,42 @@ class _Exchange:
         request = self.protocol.request([item.encoded for item in items])
         return await self.client.send(request, self.began, preference)
 
-    async def score_in_batches(self, items: Sequence[_Item], size: int) -> list[Score]:
-        distinct = list({item.key: item for item in items}.values())
-        batches = list(_pack(distinct, self.client.replicas.assign([item.prompt for item in distinct]), size))
-        results = await together(self._score(*batch) for batch in batches)
-        scores = {
-            item.key: score
-            for (batch, _), result in zip(batches, results, strict=True)
-            for item, score in zip(batch, result, strict=True)
-        }
+    async def score_in_batches(
+        self, items: Sequence[_Item], size: int, deliver: Deliver[Score]
+    ) -> list[Score]:
+        positions, scores = defaultdict(list), {}
+        for position, item in enumerate(items):
+            positions[item.key].append(position)
+
+        def note(item: _Item, score: Score) -> None:
+            scores[item.key] = score
+            for position in positions[item.key]:
+                deliver(position, score)
+
+        distinct = [items[first] for first, *_ in positions.values()]
+        batches = _pack(distinct, self.client.replicas.assign([item.prompt for item in distinct]), size)
+        await together(self._score(batch, preference, note) for batch, preference in batches)
         return [scores[item.key] for item in items]
 
-    async def _score(self, batch: Sequence[_Item], preference: Preference) -> list[Score]:
+    async def _score(
+        self, batch: Sequence[_Item], preference: Preference, note: Callable[[_Item, Score], None]
+    ) -> None:
         """A batch that goes wrong is halved until the bad sample is alone."""
         request = self.protocol.request([item.encoded for item in batch])
         if len(batch) > 1:
             request = replace(request, tries=TRIES_BEFORE_SPLITTING)
         try:
-            return await self.client.send(request, self.began, preference)
-        except Fault as error:
-            fault = error
-        if fault.suspect and (half := len(batch) // 2):
-            first, second = await together(self._score(b, preference) for b in (batch[:half], batch[half:]))
-            return first + second
-        if isinstance(fault, TooLong):
-            return [await self._score_shortened(batch[0].sample, preference, fault)]
-        return [Score.failed(fault)] * len(batch)
+            scores = await self.client.send(request, self.began, preference)
+        except Fault as fault:
+            if fault.suspect and (half := len(batch) // 2):
+                await together(self._score(part, preference, note) for part in (batch[:half], batch[half:]))
+                return
+            if isinstance(fault, TooLong):
+                scores = [await self._score_shortened(batch[0].sample, preference, fault)]
+            else:
+                scores = [Score.failed(fault)] * len(batch)
+        for item, score in zip(batch, scores, strict=True):
+            note(item, score)
 
     async def _score_shortened(self, sample: Sample, preference: Preference, fault: Fault) -> Score:
         text = read(sample).written

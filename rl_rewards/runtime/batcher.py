@@ -3,9 +3,10 @@
 import asyncio
 import itertools
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from rl_rewards.errors import RewardError
 
@@ -20,23 +21,29 @@ _OVERLAP = 2  # one batch runs while the next is prepared
 _PATIENCE_SECONDS = 1.0  # after this, or twice the last batch's time, those running may be stuck
 
 
-class _Call(NamedTuple):
+Deliver = Callable[[int, R], None]  # takes the result at a position, ahead of the rest of its batch
+
+
+@dataclass(eq=False)
+class _Call:
     samples: Sequence[Any]
     check: Callable[[Any], None] | None
     result: asyncio.Future[list[Any]]
     arrived: float
+    answered: bool = False
 
 
 class Batcher(Generic[T, R]):
     """Use it from one event loop. A call is never split, and gets the results it would have got alone.
 
+    If `run` delivers results as they come, a call is answered as soon as it has its own.
     `causes` gives an id for each failure among some results, to tell which calls went down together.
     `lingers` is whether the first batch waits long for company.
     """
 
     def __init__(
         self,
-        run: Callable[[Sequence[T]], Awaitable[list[R]]],
+        run: Callable[[Sequence[T], Deliver[R]], Awaitable[list[R]]],
         causes: Callable[[list[R]], Iterable[Hashable]],
         max_batch: int,
         lingers: bool = True,
@@ -106,7 +113,7 @@ class Batcher(Generic[T, R]):
         samples = [sample for call in calls for sample in call.samples]
         started = time.monotonic()
         try:
-            scores = iter(await self._run_batch(samples))
+            scores = iter(await self._run_batch(samples, self._deliverer(calls)))
         except asyncio.CancelledError:
             for call in calls:
                 self._answer(call, RewardError("the reward was cancelled while scoring"))
@@ -125,9 +132,25 @@ class Batcher(Generic[T, R]):
                 else:
                     self._answer(call, result)
         # One bad sample can sink a whole batch, so each call that went down with others is tried alone.
-        await asyncio.gather(*(self._run([call]) for call in suspects))
+        await asyncio.gather(*(self._run([call]) for call in suspects if not call.answered))
+
+    def _deliverer(self, calls: Sequence[_Call]) -> Deliver[R]:
+        places = [(call, place) for call in calls for place in range(len(call.samples))]
+        delivered: defaultdict[_Call, dict[int, R]] = defaultdict(dict)
+
+        def deliver(position: int, result: R) -> None:
+            call, place = places[position]
+            results = delivered[call]
+            results[place] = result
+            if len(results) == len(call.samples):
+                self._answer(call, [results[place] for place in range(len(results))])
+
+        return deliver
 
     def _answer(self, call: _Call, result: list[R] | Exception) -> None:
+        if call.answered:
+            return
+        call.answered = True
         self.unfinished -= len(call.samples)
         if call.result.cancelled():
             return

@@ -18,6 +18,7 @@ from rl_rewards.runtime.process import PerProcess
 T = TypeVar("T")
 
 _UNWIND_SECONDS = 0.5  # what cancelled work gets to clean up after Ctrl-C
+_MOST_IDLE = 16  # threads that outlive a burst of work
 
 _lock = PerProcess(threading.Lock)
 _loops: PerProcess[list[asyncio.AbstractEventLoop]] = PerProcess(list)
@@ -63,14 +64,27 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
     idle = _idle_workers.value
     with _lock.value:
         worker = idle.pop() if idle else Worker()
+    once = threading.Lock()
+
+    def give_back() -> None:
+        if once.acquire(blocking=False):
+            if len(idle) < _MOST_IDLE:
+                idle.append(worker)
+            else:
+                worker.stop()
 
     def work() -> T:
         try:
             return function(*args)
         finally:
-            idle.append(worker)
+            give_back()
 
-    return await worker.run(work)
+    try:
+        return await worker.run(work)
+    except asyncio.CancelledError:
+        if once.acquire(blocking=False):  # it may be busy, or may never start the work
+            worker.stop()
+        raise
 
 
 async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:

@@ -5,13 +5,17 @@ from typing import Any
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError, excerpt, suggest
+from rl_rewards.server.json_size import outgrows
+from rl_rewards.server.options import Options
+from rl_rewards.server.refusal import Refusal
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 
 _SAMPLE_FIELDS = ("prompt", "completion", "reference", "group", "info", "prefill")
+_GROWTH, _LEAST_ROOM_MB = 2, 64  # what parsing may take: this many times --max-body-mb
 
 
-def read_openrlhf(body: bytes, reader: RolloutReader) -> list[Sample]:
-    data = _object_with("query", body)
+def read_openrlhf(body: bytearray, reader: RolloutReader, options: Options) -> list[Sample]:
+    data = _object_with("query", body, options)
     alone = isinstance(data["query"], str)
     queries = _texts("query", [data["query"]] if alone else data["query"])
     prompts = _texts("prompts", _column(data, "prompts", "", len(queries), alone))
@@ -25,8 +29,8 @@ def read_openrlhf(body: bytes, reader: RolloutReader) -> list[Sample]:
     return samples
 
 
-def read_native(body: bytes, reader: RolloutReader) -> list[Sample]:
-    items = _object_with("samples", body)["samples"]
+def read_native(body: bytearray, reader: RolloutReader, options: Options) -> list[Sample]:
+    items = _object_with("samples", body, options)["samples"]
     if not isinstance(items, list):
         raise _wrong("samples", "a list of objects", items)
     samples = []
@@ -38,7 +42,15 @@ def read_native(body: bytes, reader: RolloutReader) -> list[Sample]:
     return samples
 
 
-def _object_with(field: str, body: bytes) -> dict[str, Any]:
+def _object_with(field: str, body: bytearray, options: Options) -> dict[str, Any]:
+    """`field` has the samples, which are counted before any is read."""
+    room = max(_GROWTH * options.max_body_mb, _LEAST_ROOM_MB)
+    if outgrows(body, room << 20):
+        raise Refusal(
+            413,
+            f"the body has so many values that they would take over {room} MB. "
+            "Raise --max-body-mb, or send fewer samples a request.",
+        )
     try:
         data = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -47,6 +59,8 @@ def _object_with(field: str, body: bytes) -> dict[str, Any]:
         raise _wrong("the body", f"a JSON object with '{field}'", data)
     if field not in data:
         raise UsageError(f"'{field}' is missing; the body has {excerpt(list(data))}")
+    if isinstance(data[field], list) and (count := len(data[field])) > options.max_queue:
+        raise Refusal(413, f"{count} samples in one request are over --max-queue {options.max_queue}")
     return data
 
 

@@ -1,9 +1,12 @@
 """Giving a retry the work that was already done for it. A retry is a request with the same body."""
 
 import asyncio
+import pickle
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from rl_rewards.core.sample import Sample
@@ -12,13 +15,17 @@ from rl_rewards.errors import UsageError
 from rl_rewards.trainers.scorer import Scorer
 
 KEEP_SECONDS = 900  # OpenRLHF's five tries of 180 s
+KEEP_BYTES = 32 << 20
+
+_BYTES_AN_ENTRY = 500  # beside its scores
+_MOST_MARKS = 65_536
 
 Work = asyncio.Future[list[Score]]
 
 
 class Attempt(NamedTuple):
     key: bytes
-    size: int
+    samples: Sequence[Sample]
     work: Work
     failures: int = 0  # how often this request has been answered with one
 
@@ -29,63 +36,116 @@ class Attempt(NamedTuple):
         return not isinstance(error, UsageError) if error else bool(_unscored(self.work.result()))
 
 
-class Retries:
-    """Keeps the attempts that gave their client no reward, up to `capacity` samples. It is not a cache."""
+@dataclass
+class _Kept:
+    """Finished work is pickled: that has a size, and no error whose traceback holds a whole batch."""
 
-    def __init__(self, scorer: Scorer, capacity: int) -> None:
-        self._scorer, self._capacity = scorer, capacity
+    since: float
+    failures: int
+    running: Work | None
+    scores: bytes = b""  # empty if the work raised
+
+
+class Retries:
+    """Keeps the attempts that gave their client no reward, up to `KEEP_BYTES`. It is not a cache."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
         self._running: dict[bytes, Work] = {}
-        self._kept: OrderedDict[bytes, tuple[float, Attempt]] = OrderedDict()  # oldest first
-        self._kept_samples = 0
+        self._kept: OrderedDict[bytes, list[_Kept]] = OrderedDict()  # oldest first; siblings can be equal
+        self._kept_bytes = 0
+        # The samples of those attempts, which a client may also send again in smaller requests.
+        self._marks: OrderedDict[int, int] = OrderedDict()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._kept or key in self._running
 
     def start(self, key: bytes, samples: Sequence[Sample]) -> Attempt:
-        earlier = self._take(key)
-        if earlier and not earlier.work.done():
-            return earlier
-        work = self._running.get(key)
-        if work is None or work.done():
-            work = self._remaining_work(samples, earlier)
-            work.add_done_callback(lambda done: self._finished(key, done))
+        earlier, is_retry = self._take(key), self._unmark(samples)
+        work = (earlier and earlier.running) or self._running.get(key)
+        if earlier:
+            earlier.running = None
+        elif work and work.done():
+            work = None
+        if work is None:
+            work = self._remaining_work(samples, earlier, is_retry)
+            work.add_done_callback(partial(self._finished, key))
             # Equal requests that are both waiting may be two samples of a group, and a log must see both.
             if not self._scorer.tree.records:
                 self._running[key] = work
-        return Attempt(key, len(samples), work, earlier.failures if earlier else 0)
+        return Attempt(key, samples, work, earlier.failures if earlier else 0)
 
     def keep(self, attempt: Attempt) -> None:
-        self._take(attempt.key)
-        now = time.monotonic()
-        self._kept[attempt.key] = now, attempt
-        self._kept_samples += attempt.size
+        kept = _Kept(time.monotonic(), attempt.failures, attempt.work)
+        self._kept.setdefault(attempt.key, []).append(kept)
+        self._kept.move_to_end(attempt.key)
+        self._kept_bytes += _BYTES_AN_ENTRY
+        self._mark(attempt.samples)
+        if attempt.work.done():
+            self._settle(kept, attempt.work)
+        else:
+            attempt.work.add_done_callback(partial(self._settle, kept))
+
+    def _settle(self, kept: _Kept, work: Work) -> None:
+        if kept.running and not work.cancelled() and not work.exception():
+            kept.scores = pickle.dumps(work.result())
+            self._kept_bytes += len(kept.scores)
+        kept.running = None
         while self._kept:
-            key, (since, _) = next(iter(self._kept.items()))
-            if self._kept_samples <= self._capacity and now - since < KEEP_SECONDS:
+            key, (oldest, *_) = next(iter(self._kept.items()))
+            if self._kept_bytes <= KEEP_BYTES and time.monotonic() - oldest.since < KEEP_SECONDS:
                 break
-            self._take(key)
+            self._pop(key).running = None
 
-    def _take(self, key: bytes) -> Attempt | None:
-        if key not in self._kept:
-            return None
-        since, attempt = self._kept.pop(key)
-        self._kept_samples -= attempt.size
-        return attempt if time.monotonic() - since < KEEP_SECONDS else None
+    def _take(self, key: bytes) -> _Kept | None:
+        while key in self._kept:
+            if time.monotonic() - (kept := self._pop(key)).since < KEEP_SECONDS:
+                return kept
+            kept.running = None
+        return None
 
-    def _remaining_work(self, samples: Sequence[Sample], earlier: Attempt | None) -> Work:
-        if earlier is None or earlier.work.exception():
-            return self._scorer.submit(samples)
-        scores = earlier.work.result()
+    def _pop(self, key: bytes) -> _Kept:
+        kept = self._kept[key].pop(0)
+        if not self._kept[key]:
+            del self._kept[key]
+        self._kept_bytes -= _BYTES_AN_ENTRY + len(kept.scores)
+        return kept
+
+    def _mark(self, samples: Sequence[Sample]) -> None:
+        for mark in map(_mark_of, samples):
+            self._marks[mark] = self._marks.pop(mark, 0) + 1
+        while len(self._marks) > _MOST_MARKS:
+            self._marks.popitem(last=False)
+
+    def _unmark(self, samples: Sequence[Sample]) -> bool:
+        """Whether all of these were sent before, and got no reward."""
+        found = 0
+        for mark in map(_mark_of, samples if self._marks else ()):
+            count = self._marks.pop(mark, 0)
+            found += count > 0
+            if count > 1:
+                self._marks[mark] = count - 1
+        return found == len(samples)
+
+    def _remaining_work(self, samples: Sequence[Sample], earlier: _Kept | None, is_retry: bool) -> Work:
+        if earlier is None or not earlier.scores:
+            return self._scorer.submit(samples, is_retry)
+        scores = pickle.loads(earlier.scores)
         again = _unscored(scores)
         if again and self._scorer.tree.scope != "sample":
-            return self._scorer.submit(samples)
-        return asyncio.create_task(_mend(scores, again, self._scorer.submit([samples[i] for i in again])))
+            return self._scorer.submit(samples, is_retry)
+        work = self._scorer.submit([samples[position] for position in again], is_retry)
+        return asyncio.create_task(_mend(scores, again, work))
 
     def _finished(self, key: bytes, work: Work) -> None:
         if self._running.get(key) is work:
             del self._running[key]
         if not work.cancelled():
             work.exception()  # its client may have left, and asyncio warns of an error that nobody read
+
+
+def _mark_of(sample: Sample) -> int:
+    return hash((str(sample.prompt), str(sample.completion)))
 
 
 def _unscored(scores: Sequence[Score]) -> list[int]:

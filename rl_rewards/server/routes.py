@@ -14,22 +14,23 @@ from rl_rewards.errors import RewardError, UsageError, describe
 from rl_rewards.plain import json_line
 from rl_rewards.server.access import has_token
 from rl_rewards.server.options import Options
-from rl_rewards.server.service import Refusal, Service
+from rl_rewards.server.refusal import Refusal
+from rl_rewards.server.service import Service
+from rl_rewards.server.uploads import STOPPING, Uploads
 
 logger = logging.getLogger(__name__)
 
-_BODIES_HELD = 8  # all open requests together may hold this many bodies of the largest size
 _REPEAT_SECONDS = 10  # a thousand requests that fail alike are one line in the log
 _NO_TOKEN = "the token is missing or wrong. Add ?token=... to the URL, or send Authorization: Bearer ..."
 
-Answer = Callable[[bytes], Awaitable[dict[str, Any]]]
+Answer = Callable[[bytearray], Awaitable[dict[str, Any]]]
 
 
 class Routes:
     def __init__(self, service: Service, options: Options) -> None:
         self._service, self._options = service, options
-        self._max_body = options.max_body_mb << 20
-        self._open_requests = self._held_bytes = 0
+        self._uploads = Uploads(options.max_body_mb)
+        self._open_requests = 0
         self._stopping = False
         self._logged: dict[str, float] = {}
 
@@ -44,6 +45,7 @@ class Routes:
     async def drain(self) -> None:
         """Refuse new requests, and wait until the accepted ones are answered."""
         self._stopping = True
+        self._uploads.stop()
         self._service.stop()
         while self._open_requests:
             await asyncio.sleep(0.02)
@@ -80,29 +82,16 @@ class Routes:
         if not self._is_allowed(request):
             raise Refusal(401, _NO_TOKEN)
         if self._stopping:
-            raise Refusal(503, "the server is stopping")
-        self._refuse_beyond_size(request.content_length or 0)
-        body = bytearray()
+            raise Refusal(503, STOPPING)
         self._open_requests += 1
         try:
-            while chunk := await _next_chunk(request):
-                body += chunk
-                self._held_bytes += len(chunk)
-                self._refuse_beyond_size(len(body))
-            return await answer(bytes(body))
+            async with self._uploads.body(request) as body:
+                return await answer(body)
         finally:
             self._open_requests -= 1
-            self._held_bytes -= len(body)
 
     def _is_allowed(self, request: web.Request) -> bool:
         return not self._options.token or has_token(request, self._options.token)
-
-    def _refuse_beyond_size(self, size: int) -> None:
-        limit = f"--max-body-mb {self._options.max_body_mb}"
-        if size > self._max_body:
-            raise Refusal(413, f"the body is over {limit}. Raise it, or send fewer samples a request.")
-        if self._held_bytes > _BODIES_HELD * self._max_body:
-            raise Refusal(429, f"the queue is full: its requests hold {_BODIES_HELD} times {limit}")
 
     def _error(self, route: str, code: int, message: str, error: Exception | None = None) -> web.Response:
         """OpenRLHF does not show the reply, so the cause has to be in our log."""
@@ -118,13 +107,6 @@ class Routes:
         if code == 429:
             response.headers["Retry-After"] = "1"
         return response
-
-
-async def _next_chunk(request: web.Request) -> bytes:
-    try:
-        return await request.content.readany()
-    except web.RequestPayloadError:
-        raise Refusal(400, "the body is cut short, or does not match its Content-Encoding") from None
 
 
 def _json(code: int, data: dict[str, Any]) -> web.Response:

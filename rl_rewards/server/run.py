@@ -17,6 +17,8 @@ from rl_rewards.server.service import Service
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 180  # by then OpenRLHF has given up on a request
+_LAST_REPLIES_SECONDS = 2
+_IDLE_SECONDS = 30  # for a connection with no request, or half of its headers
 _BACKLOG = 16_384  # a whole rollout connects at once; the system may cap this
 
 # aiohttp quotes a malformed request line, and the URL in it can hold the token.
@@ -37,7 +39,12 @@ async def _serve(service: Service, options: Options) -> None:
     _catch_signals(signals)
     routes = Routes(service, options)
     runner = web.AppRunner(
-        routes.application(), access_log=None, logger=_SILENT, handler_cancellation=True, shutdown_timeout=5
+        routes.application(),
+        access_log=None,
+        logger=_SILENT,
+        handler_cancellation=True,
+        keepalive_timeout=_IDLE_SECONDS,
+        shutdown_timeout=_LAST_REPLIES_SECONDS,
     )
     await runner.setup()
     try:
@@ -51,10 +58,19 @@ async def _serve(service: Service, options: Options) -> None:
         await stop
         logger.info("Stopping once the accepted requests are answered.")
         await site.stop()
-        endings = [asyncio.create_task(routes.drain()), asyncio.create_task(signals.get())]
+        drained = asyncio.create_task(routes.drain())
+        endings = [drained, asyncio.create_task(signals.get())]
         await asyncio.wait(endings, timeout=DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not drained.done():
+            _hang_up(runner)
     finally:
         await runner.cleanup()
+
+
+def _hang_up(runner: web.AppRunner) -> None:
+    for connection in runner.server.connections if runner.server else ():
+        if connection.transport:
+            connection.transport.abort()
 
 
 async def _listen(runner: web.AppRunner, options: Options) -> web.TCPSite:

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from rl_rewards.runtime.loop import in_thread
 from rl_rewards.server.bodies import read_native, read_openrlhf
 from rl_rewards.server.metrics import Metrics
 from rl_rewards.server.options import Options
+from rl_rewards.server.refusal import Refusal
 from rl_rewards.server.retries import Retries
 from rl_rewards.server.seats import Seats, UnfilledGroup
 from rl_rewards.trainers.limits import (
@@ -30,16 +31,11 @@ from rl_rewards.trainers.scorer import Scorer
 # OpenRLHF's tries are 1 s apart. Holding back the later failures spreads them over half a minute.
 FAILURE_PAUSES = {2: 4.0, 3: 8.0, 4: 16.0}
 
-_LARGE_BODY = 1 << 20  # bytes; a larger one is read off the loop
+# A body with more bytes or quotes than these takes milliseconds to read, so that is done off the loop.
+_MANY_BYTES, _MANY_QUOTES = 1 << 17, 1000
+
 _OPENRLHF, _NATIVE = "openrlhf", "native"
-
-
-class Refusal(Exception):
-    """A request that is turned away with this status code."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+_READERS = {_OPENRLHF: read_openrlhf, _NATIVE: read_native}
 
 
 class Service:
@@ -48,7 +44,7 @@ class Service:
     def __init__(self, reward: Reward, options: Options) -> None:
         tree = Tree(reward)
         refuse_sleeping(tree, "OpenRLHF")
-        self.reward = reward
+        self.reward, self._options = reward, options
         self.ready = asyncio.Event()
         self.metrics = Metrics(lambda: self._scorer.unfinished + sum(s.held for s in self._seats.values()))
         self._numbers = Numbers(tree, options.skipped, options.scores_from)
@@ -56,8 +52,7 @@ class Service:
             reward, options.references, options.tokenizer, options.reference_column, options.encoding
         )
         self._scorer = Scorer(reward, None, options.max_batch, self.metrics.batch_size.observe)
-        self._retries = Retries(self._scorer, options.max_queue)
-        self._max_queue, self._group_size = options.max_queue, options.group_size
+        self._retries = Retries(self._scorer)
         self._awaited = 0  # samples whose client is waiting
         self._seats: dict[str, Seats] = {}
         if size := options.group_size:
@@ -69,8 +64,8 @@ class Service:
     async def start(self) -> None:
         await in_thread(self.reward.start)
         self._scorer.look_again()
-        if self._group_size:  # setting up may have added to the tree
-            refuse_group_size(self._scorer.tree, self._group_size)
+        if size := self._options.group_size:  # setting up may have added to the tree
+            refuse_group_size(self._scorer.tree, size)
         self.ready.set()
 
     def stop(self) -> None:
@@ -78,33 +73,41 @@ class Service:
         for seats in self._seats.values():
             seats.close()
 
-    async def get_reward(self, body: bytes) -> dict[str, Any]:
-        samples = await self._read(read_openrlhf, body)
+    async def get_reward(self, body: bytearray) -> dict[str, Any]:
+        key, samples = await self._read(_OPENRLHF, body)
         if self._scorer.tree.scope == "group" and not self._seats:
             samples = as_consecutive_groups(samples)
-        scores = await self._accept(_OPENRLHF, body, samples)
+        scores = await self._accept(_OPENRLHF, key, samples)
         for score in scores:
             if isinstance(score.error, UnfilledGroup):
                 raise score.error
         return self._numbers.for_openrlhf(samples, scores)
 
-    async def rewards(self, body: bytes) -> dict[str, Any]:
-        scores = await self._accept(_NATIVE, body, await self._read(read_native, body))
+    async def rewards(self, body: bytearray) -> dict[str, Any]:
+        scores = await self._accept(_NATIVE, *await self._read(_NATIVE, body))
         reply = {
             "scores": [score.to_dict() for score in scores],
             "whole_batch": self._scorer.tree.scope != "sample",
         }
-        return reply | {"whole_batch": True, "group_size": self._group_size} if self._seats else reply
+        return reply | {"whole_batch": True, "group_size": self._options.group_size} if self._seats else reply
 
-    async def _read(self, read: Callable[[bytes, RolloutReader], list[Sample]], body: bytes) -> list[Sample]:
-        if len(body) > _LARGE_BODY:
-            return await in_thread(read, body, self._reader)
-        return read(body, self._reader)
+    async def _read(self, protocol: str, body: bytearray) -> tuple[bytes, list[Sample]]:
+        """What a retry is known by, and the samples."""
 
-    async def _accept(self, protocol: str, body: bytes, samples: Sequence[Sample]) -> list[Score]:
+        def read() -> tuple[bytes, list[Sample]]:
+            try:
+                samples = _READERS[protocol](body, self._reader, self._options)
+            except Exception as error:
+                # It would hold all that was parsed until the garbage collector comes by.
+                raise error.with_traceback(None) from None
+            return protocol.encode() + hashlib.sha256(body).digest(), samples
+
+        is_large = len(body) > _MANY_BYTES or body.count(b'"') > _MANY_QUOTES
+        return await in_thread(read) if is_large else read()
+
+    async def _accept(self, protocol: str, key: bytes, samples: Sequence[Sample]) -> list[Score]:
         if self._scorer.tree.scope == "group" and not self._seats:
             refuse_broken_groups(self._scorer.tree, samples)
-        key = protocol.encode() + hashlib.sha256(body).digest()
         self._refuse_beyond_queue(len(samples), key in self._retries)
         self._awaited += len(samples)
         try:
@@ -143,8 +146,6 @@ class Service:
         return scores
 
     def _refuse_beyond_queue(self, count: int, is_retry: bool) -> None:
-        if count > self._max_queue:
-            raise Refusal(413, f"{count} samples in one request are over --max-queue {self._max_queue}")
         queued = self._awaited if is_retry else max(self._awaited, self._scorer.unfinished)
-        if queued + count > self._max_queue:
-            raise Refusal(429, f"the queue is full, at --max-queue {self._max_queue} samples")
+        if queued + count > self._options.max_queue:
+            raise Refusal(429, f"the queue is full, at --max-queue {self._options.max_queue} samples")

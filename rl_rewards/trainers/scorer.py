@@ -12,7 +12,7 @@ from rl_rewards.core.running import Caller, Merger, failure_causes, run_alone
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Tree
-from rl_rewards.runtime.batcher import MAX_BATCH, Batcher
+from rl_rewards.runtime.batcher import MAX_BATCH, Batcher, Deliver
 from rl_rewards.runtime.loop import run_async
 from rl_rewards.runtime.process import PerProcess
 
@@ -32,27 +32,29 @@ class Scorer:
         self._reward, self._on_batch = reward, on_batch
         self._merged = Batcher(partial(self._run, Caller(None, no_groups)), failure_causes, max_batch)
         # A call that goes in alone is merged further down, at the rewards that allow it.
-        self._alone = Batcher(
-            partial(self._run, Caller(Merger(no_groups, max_batch), no_groups)), failure_causes, 1
-        )
+        alone = Caller(Merger(no_groups, max_batch, on_batch=on_batch), no_groups)
+        self._alone = Batcher(partial(self._run, alone), failure_causes, 1)
+        self._again = Batcher(partial(self._run, alone._replace(is_retry=True)), failure_causes, 1)
         self.look_again()
 
     @property
     def unfinished(self) -> int:
-        return self._merged.unfinished + self._alone.unfinished
+        return self._merged.unfinished + self._alone.unfinished + self._again.unfinished
 
     def look_again(self) -> None:
         """Setting a reward up, or a server's first answer, can show that more may be merged."""
         self.tree, self._looked = Tree(self._reward), time.monotonic()
+        self._merges_below = any(node.merges for node in self.tree)
 
-    def submit(self, samples: Sequence[Sample]) -> asyncio.Future[list[Score]]:
+    def submit(self, samples: Sequence[Sample], is_retry: bool = False) -> asyncio.Future[list[Score]]:
         if time.monotonic() - self._looked > _LOOK_AGAIN_SECONDS:
             self.look_again()
-        batcher = self._merged if self.tree.can_merge else self._alone
+        batcher = self._merged if self.tree.merges else self._again if is_retry else self._alone
         return batcher.submit(samples, partial(refuse_skipping_some, self.tree, samples))
 
-    async def _run(self, caller: Caller, samples: Sequence[Sample]) -> list[Score]:
-        self._on_batch(len(samples))
+    async def _run(self, caller: Caller, samples: Sequence[Sample], _: Deliver[Score]) -> list[Score]:
+        if not (caller.merger and self._merges_below):
+            self._on_batch(len(samples))
         return await run_async(run_alone(self.tree, samples, caller))
 
 

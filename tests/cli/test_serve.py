@@ -14,7 +14,7 @@ from itertools import pairwise
 import pytest
 
 from tests.support.docs import ROOT, examples
-from tests.support.server import chatml, rollouts, serve_command
+from tests.support.server import chatml, rollouts, serve_command, unfinished_request
 
 GATED = """
 import time
@@ -67,6 +67,32 @@ def test_health_waits_for_the_load_and_sigterm_for_the_accepted_requests(folder)
         server.wait_for("Stopping")
         (folder / "scored").touch()
         assert accepted.result()[1]["rewards"] == [2.5]
+        assert server.process.wait(30) == 0
+    assert (folder / "closed").exists()
+    assert "Traceback" not in server.log
+
+
+def test_sigterm_does_not_wait_for_a_half_sent_body(tmp_path):
+    with serve_command(tmp_path, "verifier") as server:
+        port = int(server.url.rpartition(":")[2])
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            connection.sendall(unfinished_request(1000, 10))
+            server.request("/health")
+            server.process.terminate()
+            assert b" 503 " in connection.recv(100)  # and not the 408 of a longer wait
+            assert server.process.wait(30) == 0
+
+
+def test_a_second_sigterm_hangs_up_on_requests_that_are_being_scored(folder):
+    (folder / "loaded").touch()
+    with serve_command(folder, "gated.yaml") as server, ThreadPoolExecutor() as threads:
+        accepted = threads.submit(server.request, "/get_reward", rollouts(("q", "a")))
+        while not (folder / "scoring").exists() and not accepted.done():
+            time.sleep(0.01)
+        server.process.terminate()
+        server.wait_for("Stopping")
+        server.process.terminate()
+        assert isinstance(accepted.exception(), ConnectionError)
         assert server.process.wait(30) == 0
     assert (folder / "closed").exists()
     assert "Traceback" not in server.log

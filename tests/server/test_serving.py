@@ -204,14 +204,6 @@ async def test_a_wrong_route_is_told_the_right_ones_and_logged(caplog):
 
 
 @asynchronous
-async def test_what_is_kept_for_retries_is_bounded():
-    async with serving(Echo(), max_queue=3) as client:
-        for number in range(10):
-            assert (await client.post(rollouts((number, "nan"))))[0] == 503
-        assert len(client.service._retries._kept) == 3
-
-
-@asynchronous
 async def test_a_full_queue_refuses_at_once_and_recovers():
     echo = Echo()
     echo.gate.clear()

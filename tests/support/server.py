@@ -106,6 +106,18 @@ async def serving(reward, start=True, **settings):
         reward.close()
 
 
+def unfinished_request(length, sent):
+    return b"POST /get_reward HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % length + b" " * sent
+
+
+async def half_sent(url, length, sent):
+    """The reader and writer of a connection that has promised `length` bytes and sent fewer."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
+    writer.write(unfinished_request(length, sent))
+    await writer.drain()
+    return reader, writer
+
+
 async def until(condition):
     for _ in range(10_000):
         if condition():
