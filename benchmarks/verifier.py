@@ -3,6 +3,7 @@
     python benchmarks/verifier.py DATA.jsonl [--disagreements]
 
 A row has `prompt`, `reference`, and `completion` or `completions`. With `correct`, accuracy is reported.
+Of a reasoning trace, math-verify is given only the text after </think>.
 """
 
 import argparse
@@ -35,14 +36,14 @@ def math_verify_at_its_best() -> Check:
     letters = StringExtractionConfig(strings=(*"ABCDEFGHIJ", *(f"({letter})" for letter in "ABCDEFGHIJ")))
 
     def check_one(row: Row) -> bool:
-        reference = str(row["reference"])
+        reference, reply = str(row["reference"]), row["completion"].rpartition("</think>")[2]
         if re.fullmatch("[A-J]", reference):
             forms = (reference, f"({reference})")
             gold = [*parse(rf"\boxed{{{reference}}}", [latex]), *(form.lower() for form in forms)]
-            return bool(verify(gold, parse(row["completion"], [letters, latex])))
+            return bool(verify(gold, parse(reply, [letters, latex])))
         configs = [latex, ExprExtractionConfig()]
         gold = parse(rf"\boxed{{{reference}}}", configs)
-        return bool(verify(gold, parse(row["completion"], configs)))
+        return bool(verify(gold, parse(reply, configs)))
 
     return lambda rows: [check_one(row) for row in rows]
 
@@ -87,6 +88,8 @@ def main() -> None:
             verdicts[name], rates[name] = process.apply(timed, (load, rows))
         print(f"{name:12} {rates[name]:7,.0f} a second, {accuracy(rows, verdicts[name])}")
     print(f"Verifier is {rates['Verifier'] / rates['math-verify']:.1f}x as fast")
+    pairs = list(zip(*verdicts.values(), strict=True))
+    print(f"Only it accepts {pairs.count((True, False))}, only math-verify {pairs.count((False, True))}")
     if arguments.disagreements:
         for row, our, their in zip(rows, *verdicts.values(), strict=True):
             if our != their:

@@ -1,5 +1,7 @@
 """References, as data sets store them."""
 
+import ast
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,16 +9,20 @@ from decimal import Decimal
 from typing import Any
 
 from rl_rewards.errors import UsageError, excerpt
-from rl_rewards.rules.verifier.extract.final import final_answers
-from rl_rewards.rules.verifier.extract.markers import marked
-from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer
-from rl_rewards.rules.verifier.limits import MAX_REPLY, cached
+from rl_rewards.rules.verifier.extract.choice import NoAnswer, final_answer
+from rl_rewards.rules.verifier.extract.extractors import is_marked
+from rl_rewards.rules.verifier.extract.prose import Kind, Reply
+from rl_rewards.rules.verifier.extract.turn import own_words
+from rl_rewards.rules.verifier.limits import cached
 from rl_rewards.rules.verifier.parse.grammar import read
 from rl_rewards.rules.verifier.parse.notation import as_text, normalize
 
 _ANY_KIND: tuple[Kind, ...] = ("choice", "math", "text")
 _QUOTED = r"""(?:"[^"]*"|'[^']*')"""
 _PRINTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*\s*\]")
+_PRINTED_TARGET = re.compile(
+    r"""(?s)\{\s*["']target["']:\s*(?:array\()?(.*?)(?:,\s*dtype=[^()]*\)|\))?\s*\}"""
+)
 _LETTERS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}|[\u4e00-\u9fff]")
 
 
@@ -28,6 +34,8 @@ def reference_answers(reference: Any) -> list[str]:
         return reference_answers(reference.tolist())
     if isinstance(reference, list | tuple | set | frozenset):
         return [answer for item in reference for answer in reference_answers(item)]
+    if isinstance(reference, Mapping) and "target" in reference:  # verl's search data sets
+        return reference_answers(reference["target"])
     if isinstance(reference, Mapping | bytes):
         raise UsageError(
             f"Verifier cannot read the reference {excerpt(reference, 80)}. "
@@ -60,12 +68,16 @@ def kind_of(answer: str) -> Kind:
 @cached
 def _in_text(reference: str) -> tuple[str, ...]:
     reference = reference.strip(" \r\n")
+    if target := _PRINTED_TARGET.fullmatch(reference):  # as a table's cell holds it
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            parse = json.loads if '"target"' in reference[:20] else ast.literal_eval
+            return tuple(reference_answers(parse(target[1])))
     if _PRINTED_LIST.fullmatch(reference):
         items = (item[1:-1].replace("\\\\", "\\") for item in re.findall(_QUOTED, reference))
         return tuple(answer for item in items for answer in _in_text(item))
     if "\n#### " in f"\n{reference}" and "\n" not in (last := reference.rpartition("#### ")[2]):
         return (last.strip(),)
-    if marked(reference[-MAX_REPLY:], _ANY_KIND):
+    if len(reference) > 4 and is_marked(solution := Reply(own_words(reference, ""), _ANY_KIND, "")):
         with suppress(NoAnswer):
-            return (", ".join(final_answers(reference, _ANY_KIND, "", strict=True)),)
+            return (", ".join(final_answer(solution, strict=True).values),)
     return (reference,) if reference.strip() else ()

@@ -1,10 +1,11 @@
 """The reward that checks a final answer against a reference."""
 
+import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from itertools import takewhile
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -13,7 +14,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.errors import excerpt
+from rl_rewards.errors import FatalError, excerpt
 from rl_rewards.rules.verifier.compare.answers import Verdict, compare
 from rl_rewards.rules.verifier.compare.choices import (
     compare_choices,
@@ -22,12 +23,15 @@ from rl_rewards.rules.verifier.compare.choices import (
     option_with_value,
     options_in,
 )
-from rl_rewards.rules.verifier.compare.question import restates
-from rl_rewards.rules.verifier.extract.final import ends_on, final_answers
-from rl_rewards.rules.verifier.extract.prose import Kind, NoAnswer
-from rl_rewards.rules.verifier.extract.turn import own_answer
+from rl_rewards.rules.verifier.compare.question import as_asked, misses_the_question
+from rl_rewards.rules.verifier.compare.values import Leeway
+from rl_rewards.rules.verifier.extract.choice import Answer, NoAnswer, final_answer
+from rl_rewards.rules.verifier.extract.prose import Kind, Reply
+from rl_rewards.rules.verifier.extract.turn import ends_on, own_words
 from rl_rewards.rules.verifier.reference import kind_of, reference_answers
 from rl_rewards.runtime.loop import in_thread
+
+_PROSE = re.compile(r"^\D*[a-z]{4} [a-z]{2}\D*$")  # an option that need not be parsed to know
 
 
 @settings
@@ -35,7 +39,8 @@ class Verifier(Reward):
     """1.0 if the final answer matches the reference, else 0.0. Skips a sample that has no reference.
 
     `strict` demands that the answer be marked, as with \\boxed{} or "Answer:". `tolerance` is the
-    relative error allowed where either side is written with decimals.
+    relative error allowed where either side is written with decimals. With `rounded_references`, 5/12
+    matches 0.42. `extract` replaces the search for the answer: it takes a sample, and gives text or None.
     """
 
     scope = "sample"
@@ -44,6 +49,8 @@ class Verifier(Reward):
     _: KW_ONLY
     strict: bool = False
     tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    rounded_references: bool = False
+    extract: Callable[[Sample], Any] | None = None
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         cancelled = threading.Event()
@@ -57,52 +64,77 @@ class Verifier(Reward):
         references = reference_answers(sample.reference)
         if not references:
             return Score(None, "skipped", "no reference")
-        reply, asked = sample.final_text, sample.question.strip()
-        if len(asked) > 12:
-            reply = reply.replace(asked, "\n")  # to repeat the question is not to answer it
-        reply, options = own_answer(reply), options_in(asked)
+        try:
+            extracted = self.extract and _own_answer(self.extract(sample))
+        except FatalError:
+            raise
+        except Exception as error:
+            return Score.failed(error)
+        asked = sample.question.strip()
+        reply, options = "" if self.extract else own_words(sample.final_text, asked), options_in(asked)
         scores = []
         for reference in references:
-            scores.append(self._against(reference, reply, asked, options))
+            letters = expected_letters(reference, options)
+            try:
+                answer = extracted or self._find(
+                    Reply(reply, _kinds(reference, letters, options), asked), reference
+                )
+            except NoAnswer as reason:
+                scores.append(Score(0.0, reason=str(reason)))
+                continue
+            scores.append(self._against(answer, reference, letters, asked, options))
             if scores[-1].value:
                 return scores[-1]
         return scores[0]
 
-    def _against(self, reference: str, reply: str, asked: str, options: Mapping[str, str]) -> Score:
-        letters = expected_letters(reference, options)
-        kinds = _kinds(reference, letters, options)
-        try:
-            verbatim = ends_on(reply, reference, self.strict)
-            answers = [reference] if verbatim else final_answers(reply, kinds, asked, self.strict)
-        except NoAnswer as reason:
-            return Score(0.0, reason=str(reason))
-        if letters := letters or option_with_value(answers, reference, options, self.tolerance):
-            matches, why = compare_choices(answers, letters, options, self.tolerance)
-        else:
-            matches, why = self._compare_values(answers, reference, asked, options)
-        given, verb = excerpt(", ".join(answers), 120), "matches" if matches else "does not match"
-        return Score(float(matches), reason=f"{given} {verb} {excerpt(reference, 120)}: {why}")
+    def _find(self, reply: Reply, reference: str) -> Answer:
+        if ends_on(reply.text, reference, self.strict):
+            return Answer([reference], "word for word")
+        return final_answer(reply, self.strict)
 
-    def _compare_values(
-        self, answers: list[str], reference: str, asked: str, options: Mapping[str, str]
-    ) -> Verdict:
-        answer = ", ".join(answers)
-        verdict = compare(answer, reference, self.tolerance)
-        if not options:
-            if not verdict.matches and (value := labelled_value(answer)):
-                verdict = compare(value, reference, self.tolerance)
-            if verdict.matches and restates(answer, reference, asked):
-                return Verdict(False, "it restates the question")
-        if verdict.matches or len(answers) == 1:
-            return verdict
-        return Verdict(False, f"it gives several answers, and {verdict.why}")
+    def _against(
+        self, answer: Answer, reference: str, letters: str, asked: str, options: Mapping[str, str]
+    ) -> Score:
+        values, leeway = answer.values, Leeway(self.tolerance, self.rounded_references)
+        if letters := letters or option_with_value(values, reference, options, leeway):
+            matches, why = compare_choices(values, letters, options, leeway)
+        else:
+            matches, why = _compare_values(values, reference, asked, leeway, bool(options))
+        given, verb = excerpt(", ".join(values), 120), "matches" if matches else "does not match"
+        return Score(
+            float(matches), reason=f"{given} {verb} {excerpt(reference, 120)}: {why} ({answer.source})"
+        )
+
+
+def _own_answer(found: object) -> Answer | None:
+    """What a user's `extract` returned."""
+    if not isinstance(found, str | int | float | None):
+        raise TypeError(f"extract must return the answer's text or None, not {excerpt(found, 80)}")
+    text = "" if found is None else str(found).strip()
+    return Answer([text], "extract") if text else None
+
+
+def _compare_values(
+    values: list[str], reference: str, asked: str, leeway: Leeway, has_options: bool
+) -> Verdict:
+    answer = ", ".join(values)
+    verdict = compare(answer, as_asked(answer, reference, asked), leeway)
+    if not has_options:
+        if not verdict.matches and (value := labelled_value(answer)):
+            verdict = compare(value, reference, leeway)
+        if verdict.matches and (why := misses_the_question(answer, reference, asked)):
+            return Verdict(False, why)
+    if verdict.matches or len(values) == 1:
+        return verdict
+    return Verdict(False, f"it gives several answers, and {verdict.why}")
 
 
 def _kinds(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Kind, ...]:
     """The sorts of answer to look for, the likeliest first."""
     if letters:
-        value = options.get(letters)
-        return ("choice", "text") if value and kind_of(value) == "text" else ("choice", "math", "text")
+        value = options.get(letters, "")
+        is_prose = _PROSE.search(value) or (value and kind_of(value) == "text")
+        return ("choice", "text") if is_prose else ("choice", "math", "text")
     kind = kind_of(reference)
     if kind == "text":
         return ("choice", "text") if options else ("text",)

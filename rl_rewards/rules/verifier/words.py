@@ -8,7 +8,7 @@ FUNCTION = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|l
 # Words that hold a sentence together. They are never a unit, nor a product of variables.
 GRAMMAR = (
     "is|are|was|were|be|been|has|have|had|do|does|did|will|would|can|cannot|could|may|might|must|should|"
-    "equals?|gives?|makes?|an|the|this|that|these|those|which|who|it|its|we|he|she|they|you|my|our|there|"
+    "equals?|gives?|makes?|an|the|this|that|these|those|which|who|it|its|we|he|she|they|you|me|my|our|go|there|"
     "and|or|nor|but|so|if|unless|as|because|since|then|thus|hence|therefore|when|where|while|though|although|"
     "of|in|on|at|to|by|for|from|with|after|before|than|except|up|ok|oh|no|not|never|maybe|perhaps|possibly|"
     "probably|alternatively|wrong|incorrect|wait|actually|mod|modulo"
@@ -27,7 +27,7 @@ SPOKEN = {
     r"negative(?= [\d$\\]| infinity| one| t[whe]| f[oi]| s[ie]| e[il]| nine)|minus": "-",
     r"plus": "+",
     r"(?:times|multiplied by)(?=\s+[\d$\\(])": "*",
-    r"(?:divided by|over|out of)(?=\s+[\d$\\(])": "/",
+    r"(?:divided by|(?:over|out of)(?! [\d,.]+ [a-z]{3}))(?=\s+[\d$\\(])": "/",  # not $9 over 2 weeks
     r"to the power(?: of)?": "^",
     r"squared": "^2",
     r"cubed": "^3",

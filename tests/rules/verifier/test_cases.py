@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from rl_rewards import Sample, Verifier
+from rl_rewards.rules.verifier.extract.vetoes import VETOES
 
 HERE = Path(__file__).parent
 
@@ -39,7 +40,7 @@ def test_boxed_values(question, reference, answers):
     assert not misjudged(question, reference, boxed)
 
 
-@pytest.mark.parametrize(("question", "reference", "replies"), table("replies.txt"))
+@pytest.mark.parametrize(("question", "reference", "replies"), table("replies.txt") + table("kinds.txt"))
 def test_whole_replies(question, reference, replies):
     assert not misjudged(question, reference, replies)
 
@@ -54,3 +55,10 @@ def test_a_reference_is_a_right_answer(question, reference, _):
 def test_examples_of_each_kind(line):
     case = json.loads(line)
     assert not misjudged("", case["reference"], [(case["completion"], case["correct"])])
+
+
+@pytest.mark.parametrize("veto", VETOES, ids=lambda veto: veto.name)
+def test_a_veto_refuses_one_example_and_spares_the_other(veto):
+    refused, spared = Verifier().score([Sample("", reply, 7) for reply in (veto.refuses, veto.spares)])
+    assert (refused.value, refused.reason) == (0, f"the answer is {veto.name}")
+    assert spared.value == 1

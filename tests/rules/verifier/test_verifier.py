@@ -45,6 +45,11 @@ def score(completion, reference, prompt="", **settings):
         (["Paris", None, 7], ["Paris", "7"]),
         ("""['1/2', "\\\\frac12"]""", ["1/2", r"\frac12"]),
         ("[1, 2]", ["[1, 2]"]),
+        ({"target": ["Paris", "Paris, France"]}, ["Paris", "Paris, France"]),
+        ({"target": numpy.array(["Paris"], dtype=object)}, ["Paris"]),
+        ({"target": 7, "style": "rule"}, ["7"]),
+        ('{"target": ["Paris", "S\\u00e3o Paulo"]}', ["Paris", "São Paulo"]),
+        ("{'target': array(['Paris', 'Lyon'], dtype=object)}", ["Paris", "Lyon"]),
     ],
 )
 def test_references_as_data_sets_store_them(stored, answers):
@@ -66,7 +71,9 @@ def test_numeric_references_match_other_forms():
     assert score("Yes.", False).value == 0
 
 
-@pytest.mark.parametrize("missing", [None, float("nan"), numpy.nan, "", " \n", [], [None, ""]])
+@pytest.mark.parametrize(
+    "missing", [None, float("nan"), numpy.nan, "", " \n", [], [None, ""], {"target": []}]
+)
 def test_a_missing_reference_is_skipped(missing):
     assert score(r"\boxed{}", missing).status == "skipped"
 
@@ -79,17 +86,90 @@ def test_a_mapping_is_no_reference():
 @pytest.mark.parametrize(
     ("completion", "reference", "reason"),
     [
-        (r"\boxed{0.5}", "1/2", "'0.5' matches '1/2': the same value"),
-        ("It is 8 kg.", "8 g", "'8 kg' does not match '8 g': the units differ"),
-        (r"\boxed{1, 2}", "2", "'1, 2' does not match '2': the number of values is 2, not 1"),
-        (r"\boxed{9^{9^{9^9}}}", "2", "'9^{9^{9^9}}' does not match '2': the values differ"),
+        (r"\boxed{0.5}", "1/2", "'0.5' matches '1/2': the same value (box)"),
+        ("It is 8 kg.", "8 g", "'8 kg' does not match '8 g': the units differ (closing statement)"),
+        (r"\boxed{1, 2}", "2", "'1, 2' does not match '2': the number of values is 2, not 1 (box)"),
+        (r"\boxed{9^{9^{9^9}}}", "2", "'9^{9^{9^9}}' does not match '2': the values differ (box)"),
         (r"\boxed{7", "7", "the answer is cut off, or too long"),
-        ("It is not 7.", "7", "the answer is negated, or only supposed"),
+        ("It is not 7.", "7", "the answer is denied"),
         ("<think>7", "7", "no final answer"),
     ],
 )
 def test_reasons(completion, reference, reason):
     assert score(completion, reference).reason == reason
+
+
+@pytest.mark.parametrize(
+    ("completion", "extractor"),
+    [
+        (r"\boxed{8} <answer>7.0</answer>", "answer tag"),
+        ("<final_answer>7.0</final_answer>", "final answer tag"),
+        ("<SOLUTION>7.0</SOLUTION>", "solution tag"),
+        ("<|begin_of_box|>7.0<|end_of_box|>", "box tokens"),
+        ("Answer: the sum is\n\\boxed{7.0}\nSo the answer is 7.", "box"),
+        ("#### 7.0", "#### line"),
+        ("Add.\nA: 7.0", "A: line"),
+        ("The answer is 7.0.", "answer phrase"),
+        ("Answer: there are 7.0.", "answer sentence"),
+        ("7.0\nExplanation: 2 steps.", "first line"),
+        ("It is **7.0** after 2 steps.", "bold"),
+        ("It is 7.0.", "closing statement"),
+        ("7", "word for word"),
+    ],
+)
+def test_the_reason_names_the_extractor(completion, extractor):
+    result = score(completion, 7)
+    assert result.value == 1
+    assert result.reason.endswith(f"({extractor})")
+
+
+def after_arrow(sample):
+    return sample.final_text.partition("=>")[2] or None
+
+
+def test_extract_replaces_the_search_but_not_the_comparison():
+    replies = (r"\boxed{8} => 1/2", r"\boxed{0.5} => 8", r"\boxed{0.5}", "<think>=> 0.5")
+    verifier = pickle.loads(pickle.dumps(Verifier(extract=after_arrow, strict=True)))
+    scores = verifier.score([Sample("", reply, 0.5) for reply in replies])
+    assert [result.value for result in scores] == [1, 0, 0, 0]
+    assert scores[0].reason == "'1/2' matches '0.5': the same value (extract)"
+    assert score("=> 6", "B", prompt="Which?\n(A) 4\n(B) 6", extract=after_arrow).value == 1
+    assert score("", 0, extract=lambda sample: 0).value == 1
+
+
+def test_a_broken_extract_fails_only_its_own_sample():
+    verifier = Verifier(extract=lambda sample: {"a": "7", "b": ["7"]}[sample.text])
+    right, listed, broken = verifier.score([Sample("", text, 7) for text in "abc"])
+    assert (right.value, listed.status, broken.status) == (1, "failed", "failed")
+    assert "the answer's text or None" in listed.reason
+    assert "KeyError" in broken.reason
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "rounds_to_it"),
+    [
+        ("5/12", "0.42", True),
+        ("-5/12", "-0.42", True),
+        ("0.4167", "0.42", True),
+        ("0.4", "0.42", False),
+        ("5/12", "0.41", False),
+        ("5/12", "0.420", False),
+        ("5/12", "0.4", False),
+        ("0.42", "5/12", False),
+        ("400/11", "36", False),
+        ("1/8", "0.13", True),
+        (r"\sqrt2 - 1", r"41.4\%", True),
+        (r"\frac{84}{13}\text{ days}", "6.46", True),
+        (r"2^{79}", r"6.04 \times 10^{23}", True),
+        (r"2^{79}", "6.05e23", False),
+        (r"(1/3, \pi)", "(0.33, 3.14)", True),
+        ("5/12 kg", "0.42 g", False),
+        ("5/12 + i", "0.42", False),
+    ],
+)
+def test_an_exact_answer_matches_a_rounded_reference(answer, reference, rounds_to_it):
+    assert score(rf"\boxed{{{answer}}}", reference, rounded_references=True).value == rounds_to_it
+    assert score(rf"\boxed{{{answer}}}", reference).value == 0
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any
 
 import mpmath
 
-from rl_rewards.rules.verifier.limits import MAX_EXACT_BITS, MAX_STEPS
+from rl_rewards.rules.verifier.limits import MAX_EXACT_BITS, MAX_STEPS, cached
 from rl_rewards.rules.verifier.parse.tree import Node
 from rl_rewards.runtime.process import PerProcess
 
@@ -21,6 +21,7 @@ _PRECISION = 384  # bits
 _NOISE = 300  # what lies this many bits below a value is rounding error
 _MAX_ARGUMENT_BITS = 48  # of an exponent, or of what a sine is taken of
 _mp = mpmath.MPContext()  # our own, so that no other library's precision reaches it
+_EPSILON = _mp.ldexp(1, -_NOISE)
 _lock = PerProcess(threading.Lock)  # mpmath changes a context's precision while it works
 
 # Where variables are tried: each point draws them all from one range. The last three are whole numbers.
@@ -90,18 +91,19 @@ class Calculator:
 
     def value(self, tree: Node) -> Value:
         self.spend(2)
-        match tree:
-            case Node("number" | "decimal", (value, *_)):
-                return value
-            case Node("symbol" | "apply"):
+        kind, args = tree
+        match kind:
+            case "number" | "decimal":
+                return args[0]
+            case "symbol" | "apply":
                 return self._variable(tree)
-            case Node("pi" | "e" | "i" as name):
-                return +getattr(_mp, "j" if name == "i" else name)
-            case Node("quantity", (amount, unit)) if unit.factor:
-                tree = Node("*", (amount, unit.factor))
-        if not tree.args or not all(isinstance(argument, Node) for argument in tree.args):
+            case "pi" | "e" | "i":
+                return +getattr(_mp, "j" if kind == "i" else kind)
+            case "quantity" if args[1].factor:
+                kind, args = "*", (args[0], args[1].factor)
+        if not args or not isinstance(args[0], Node) or kind == "quantity":
             raise Undefined
-        return self._operate(tree.kind, [self.value(argument) for argument in tree.args])
+        return self._operate(kind, [self.value(argument) for argument in args])
 
     def _operate(self, kind: str, values: list[Value]) -> Value:
         first = values[0]
@@ -139,10 +141,7 @@ class Calculator:
 
     def _variable(self, variable: Node) -> Fraction:
         self.spend(8)
-        name = variable.args[0]
-        seed = hashlib.sha256(f"{self._point} {name}".encode(errors="replace")).digest()
-        low, high = _ALL_RANGES[min(self._point, len(_ALL_RANGES) - 1)]
-        value = low + (high - low) * Fraction(1 + int.from_bytes(seed[:4], "big") % 10_006, 10_007)
+        value = _drawn(name := variable.args[0], self._point)
         if variable.kind == "apply":  # an unknown function stands in as one that no answer spells out
             return self._apply(operator.truediv, value, self._add(self.value(variable.args[1]), value**3))
         if name in _COUNTERS or self._point >= len(_RANGES):
@@ -160,14 +159,14 @@ class Calculator:
         total = self._apply(operator.add, left, right)
         if isinstance(total, Fraction) or not left or not right:
             return total
-        small, large = sorted(_mp.mag(inexact(value)) for value in (left, right))
+        small, large = sorted((_size(left), _size(right)))
         if small < large - _NOISE + 8:
             raise Undefined  # the smaller would vanish, and 2^100000 + 1 is not 2^100000
         return _denoised(total, large)
 
     def _power(self, base: Value, exponent: Value) -> Value:
         exponent = _settled(exponent)
-        if _mp.mag(inexact(exponent)) > _MAX_ARGUMENT_BITS or abs(_mp.mag(inexact(base or 1))) > 2**32:
+        if _size(exponent) > _MAX_ARGUMENT_BITS or abs(_size(base or 1)) > 2**32:
             raise Undefined
         if isinstance(exponent, Fraction):
             if isinstance(base, Fraction) and exponent.denominator == 1:
@@ -214,12 +213,19 @@ class Calculator:
         return _denoised(result, _mp.mag(result)) if result else Fraction(0)
 
 
+@cached
+def _drawn(name: str, point: int) -> Fraction:
+    seed = hashlib.sha256(f"{point} {name}".encode(errors="replace")).digest()
+    low, high = _ALL_RANGES[min(point, len(_ALL_RANGES) - 1)]
+    return Fraction(low * 10_007 + (high - low) * (1 + int.from_bytes(seed[:4], "big") % 10_006), 10_007)
+
+
 def close(left: Value, right: Value, tolerance: Value = 0) -> bool:
     """Equal but for rounding error, or within a relative tolerance of `right`."""
     if isinstance(left, Fraction) and isinstance(right, Fraction) and not tolerance:
         return left == right
     left, right = inexact(left), inexact(right)
-    return abs(left - right) <= abs(right) * (inexact(tolerance) + _mp.ldexp(1, -_NOISE))
+    return abs(left - right) <= abs(right) * (inexact(tolerance) + _EPSILON if tolerance else _EPSILON)
 
 
 def is_whole(value: Value) -> bool:
@@ -228,8 +234,16 @@ def is_whole(value: Value) -> bool:
 
 def inexact(value: Value) -> Value:
     if isinstance(value, Fraction):
-        return _leading_bits(value.numerator) / _leading_bits(value.denominator)
+        above = _leading_bits(value.numerator)
+        return above if value.denominator == 1 else above / _leading_bits(value.denominator)
     return _mp.convert(value)
+
+
+def _size(value: Value) -> int:
+    """About its logarithm to base 2."""
+    if isinstance(value, Fraction):
+        return value.numerator.bit_length() - value.denominator.bit_length() + 1
+    return _mp.mag(value)
 
 
 def _leading_bits(whole: int) -> Value:
@@ -239,6 +253,8 @@ def _leading_bits(whole: int) -> Value:
 
 def _denoised(value: Value, size: int) -> Value:
     """Without the parts that are only rounding error of something that size: sin(pi) is 0."""
+    if isinstance(value, _mp.mpf):
+        return value if value and _mp.mag(value) >= size - _NOISE else Fraction(0)
     real, imaginary = (0 if _mp.mag(part) < size - _NOISE else part for part in (value.real, value.imag))
     return _mp.mpc(real, imaginary) if imaginary else real or Fraction(0)
 

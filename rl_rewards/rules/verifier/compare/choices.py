@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rl_rewards.rules.verifier.compare.answers import Verdict, compare, matches_any
+from rl_rewards.rules.verifier.compare.values import Leeway
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_REPLY, cached
 from rl_rewards.rules.verifier.parse.notation import normalize
 from rl_rewards.rules.verifier.words import MAYBE, ROMAN_OPTION
 
 _LABEL = r"(?:\\(?:text|math)[a-z]*\s*\{\s*)?(?:[(（]([A-Ja-j])[)）]|([A-Ja-j])[).:．、：])(?:\s*\})?"
 _LAYOUTS = (  # one a line, or run together
-    re.compile(rf"(?m)^[ \t$*-]*{_LABEL}"),
+    re.compile(rf"\n[ \t$*-]*{_LABEL}"),
     re.compile(rf"(?:(?<=[\s$])|(?<=quad)){_LABEL}"),
 )
 _SECOND_LABEL = re.compile(r"[Bb][).:．、：）]")
@@ -36,7 +37,7 @@ class Pick(NamedTuple):
 
 def options_in(question: str) -> dict[str, str]:
     """The last list of options A, B, C ... in a question, by letter."""
-    question = question[-MAX_REPLY:]
+    question = "\n" + question[-MAX_REPLY:]
     for layout in _LAYOUTS if _SECOND_LABEL.search(question) else ():
         listed: list[re.Match[str]] = []
         run: list[re.Match[str]] = []
@@ -47,8 +48,10 @@ def options_in(question: str) -> dict[str, str]:
                 listed = run if position else listed
         if listed:
             ends = [label.start() for label in listed[1:]] + [len(question)]
-            values = (question[label.end() : end].strip() for label, end in zip(listed, ends, strict=True))
-            return {chr(ord("A") + n): value.partition("\n")[0] for n, value in enumerate(values)}
+            return {
+                letter: question[label.end() : end].strip().partition("\n")[0]
+                for letter, label, end in zip("ABCDEFGHIJ", listed, ends, strict=False)
+            }
     return {}
 
 
@@ -93,21 +96,19 @@ def expected_letters(reference: str, options: Mapping[str, str]) -> str:
     return pick.letters if labelled and pick.letters[0] in reference else ""
 
 
-def option_with_value(
-    answers: Sequence[str], value: str, options: Mapping[str, str], tolerance: float
-) -> str:
+def option_with_value(answers: Sequence[str], value: str, options: Mapping[str, str], leeway: Leeway) -> str:
     """The letter that the answers pick, if that option has this value; else ""."""
     pick = next(filter(None, map(read_pick, answers)), None) if options else None
-    return pick.letters if pick and compare(options.get(pick.letters, ""), value, tolerance).matches else ""
+    return pick.letters if pick and compare(options.get(pick.letters, ""), value, leeway).matches else ""
 
 
 def compare_choices(
-    answers: Sequence[str], letters: str, options: Mapping[str, str], tolerance: float
+    answers: Sequence[str], letters: str, options: Mapping[str, str], leeway: Leeway
 ) -> Verdict:
     """`answers` are all that the reply ends on, such as a boxed value and a boxed letter."""
 
     def is_option(value: str, letter: str) -> bool:
-        return bool(options.get(letter)) and compare(value, options[letter], tolerance).matches
+        return bool(options.get(letter)) and compare(value, options[letter], leeway).matches
 
     picks = [pick for answer in answers if (pick := read_pick(answer))]
     values = [answer for answer in answers if not read_pick(answer)]
@@ -125,6 +126,6 @@ def compare_choices(
     value = values[-1] if values else picks[-1].value
     if value and len(letters) == 1 and not is_option(value, letters):
         others = [text for letter, text in options.items() if letter != letters and text]
-        if matches_any(value, others, tolerance):
+        if matches_any(value, others, leeway):
             return Verdict(False, f"it names option {letters} but gives another's value")
     return Verdict(True, "the same option")

@@ -1,11 +1,15 @@
 """Equations: the value that one states, and whether two have the same solutions."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator, Undefined, Value, close
 from rl_rewards.rules.verifier.compare.values import amount, rounds_to
 from rl_rewards.rules.verifier.parse.tree import Node, difference, node, number
 
 NAMES = ("symbol", "apply", "text")  # x = 1, f(2) = 1, maximum = 1
 _ZERO = number(0)
+_COORDINATES = {node("symbol", "x"), node("symbol", "y")}
 
 
 def gives_a_name(tree: Node) -> bool:
@@ -47,6 +51,37 @@ def assignments(tree: Node) -> list[Node]:
     return []
 
 
+def solutions(tree: Node) -> Node:
+    """A list of equations in its groups: "x = 1, y = 4, x = 6, y = 9" is two solutions of two each."""
+    if tree.kind != "list" or not gives_a_name(tree.args[0]):
+        return tree
+    stems = [_stem(item.args[1]) if gives_a_name(item) else None for item in tree.args]
+    size = len(set(stems))
+    if None in stems:  # in "x = 1, 2, y = 3" the 2 is an x
+        named = accumulate(tree.args, _named_like)
+        return node("list", *named) if size > 2 else tree
+    groups = [node("list", *tree.args[n : n + size]) for n in range(0, len(stems), size)]
+    is_grouped = 1 < size < len(stems) and all(len(assignments(group)) == size for group in groups)
+    return node("list", *groups) if is_grouped else tree
+
+
+def _named_like(equation: Node, item: Node) -> Node:
+    return item if item.kind == "relation" else node("relation", ("=",), equation.args[1], item)
+
+
+def are_roots(items: Sequence[Node]) -> bool:
+    """True of "x = -2, 6": values of one unknown, and so no coordinates."""
+    names = [item.args[1] for item in items if item.kind == "relation"]
+    return bool(names) and len(set(names)) == 1 and (len(names) > 1 or items[0].kind == "relation")
+
+
+def names_a_quantity(equation: Node) -> bool:
+    """True of |MN| = 15, m + n = 22 and tan x = 2, but not of a curve in x and y."""
+    left = equation.args[1]
+    is_curve = left.variables() & _COORDINATES and left.kind not in ("sin", "cos", "tan")
+    return states_a_value(equation, loosely=not is_curve)
+
+
 def in_terms_of(equation: Node, other: Node) -> Node:
     """f(t) = t as f(x) = x, if the other defines a function of x."""
     match equation.args[1], other.args[1]:
@@ -77,9 +112,10 @@ def same_solutions(answer: Node, reference: Node, calculator: Calculator) -> boo
 def solves(unknown: Node, value: Node, equation: Node, calculator: Calculator) -> bool:
     """Whether the value is the only solution, as 6/x is for y in xy = 6."""
     balance, equal = _balance(equation), calculator.equal
+    if unknown in value.variables() or not equal(balance.replace(unknown, value), _ZERO):
+        return False
     at_0, at_1, at_2 = (balance.replace(unknown, number(n)) for n in range(3))
-    linear = equal(difference(at_2, at_1), difference(at_1, at_0)) and not equal(at_0, at_1)
-    return linear and unknown not in value.variables() and equal(balance.replace(unknown, value), _ZERO)
+    return equal(difference(at_2, at_1), difference(at_1, at_0)) and not equal(at_0, at_1)  # so it is linear
 
 
 def proportional(left: Node, right: Node, calculator: Calculator, positively: bool = False) -> bool:

@@ -7,7 +7,7 @@ Two regions are the same when they cover the same cells.
 from itertools import pairwise
 
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator, Undefined, close, inexact
-from rl_rewards.rules.verifier.parse.tree import Node, node
+from rl_rewards.rules.verifier.parse.tree import Node, difference, negated, node, number
 
 _ABOVE, _BELOW = node("infty"), node("neg", node("infty"))
 _LINE = node("()", _BELOW, _ABOVE)
@@ -35,7 +35,7 @@ def ascending(relation: Node) -> tuple[tuple[str, ...], tuple[Node, ...]]:
 def same_region(left: Node, right: Node, calculator: Calculator) -> bool:
     variables: set[Node] = set()
     try:
-        shapes = [_shape(tree, variables) for tree in (left, right)]
+        shapes = [_shape(tree, variables, calculator) for tree in (left, right)]
     except Undefined:
         return False
     ends = {end for shape in shapes for part in shape.walk() if part.kind in _INTERVALS for end in part.args}
@@ -49,7 +49,7 @@ def same_region(left: Node, right: Node, calculator: Calculator) -> bool:
     return calculator.holds(cover_the_same, ends)
 
 
-def _shape(tree: Node, variables: set[Node]) -> Node:
+def _shape(tree: Node, variables: set[Node], calculator: Calculator) -> Node:
     """The region as intervals and operations on them. The variable it speaks of goes in `variables`."""
     match tree:
         case Node("reals") | Node("symbol", ("R",)):
@@ -57,15 +57,17 @@ def _shape(tree: Node, variables: set[Node]) -> Node:
         case Node("()" | "[]" | "(]" | "[)", (_, _)):
             return tree
         case Node("+", (whole, Node("neg", (Node("set") as excepted,)))):
-            return node("setminus", _shape(whole, variables), _shape(excepted, variables))
+            return node(
+                "setminus", _shape(whole, variables, calculator), _shape(excepted, variables, calculator)
+            )
         case Node("cup" | "cap" | "setminus" | "or" | "list" | "set" as kind, parts):
             if kind == "set" and any(part.kind in _INTERVALS for part in parts):
                 raise Undefined  # a set of pairs
             if kind in ("cup", "cap", "setminus") and not all(map(_may_be_region, parts)):
                 raise Undefined
-            return node(kind, *(_shape(part, variables) for part in parts))
+            return node(kind, *(_shape(part, variables, calculator) for part in parts))
         case Node("relation"):
-            return _solutions(*ascending(tree), variables)
+            return _solutions(*ascending(tree), variables, calculator)
     if tree in (_BELOW, _ABOVE):
         raise Undefined
     return node("[]", tree, tree)
@@ -75,7 +77,13 @@ def _may_be_region(tree: Node) -> bool:
     return is_region(tree) or tree.kind in (*_INTERVALS, "set") or tree == node("symbol", "R")
 
 
-def _solutions(signs: tuple[str, ...], terms: tuple[Node, ...], variables: set[Node]) -> Node:
+def _solutions(
+    signs: tuple[str, ...], terms: tuple[Node, ...], variables: set[Node], calculator: Calculator
+) -> Node:
+    if distance := next((term for term in terms if term.kind == "abs" and term.variables()), None):
+        name = node("symbol", "distance")
+        allowed = _solutions(signs, tuple(term.replace(distance, name) for term in terms), set(), calculator)
+        return _at_distances(allowed, distance.args[0], variables, calculator)
     names = [term for term in terms if term.kind in ("symbol", "apply")]
     if not names or len(terms) > 3:
         raise Undefined
@@ -89,10 +97,32 @@ def _solutions(signs: tuple[str, ...], terms: tuple[Node, ...], variables: set[N
             return node(f"({closing}", _BELOW, terms[1])
         return node(f"{opening})", terms[0], _ABOVE)
     if variable == terms[0] and signs in (("=",), (r"\in",)):
-        return _shape(terms[1], variables)
+        return _shape(terms[1], variables, calculator)
     if variable == terms[0] and signs in ((r"\ne",), (r"\notin",)):
-        return node("setminus", _LINE, _shape(terms[1], variables))
+        return node("setminus", _LINE, _shape(terms[1], variables, calculator))
     raise Undefined
+
+
+def _at_distances(allowed: Node, inside: Node, variables: set[Node], calculator: Calculator) -> Node:
+    """Where |inside| lies in an interval, if `inside` is linear: (1, 5) for |x - 3| < 2."""
+    unknowns = inside.variables()
+    variable = node("symbol", "x") if node("symbol", "x") in unknowns else min(unknowns)
+    at_0, at_1 = (inside.replace(variable, number(n)) for n in range(2))
+    slope = difference(at_1, at_0)
+    is_linear = calculator.equal(inside, node("+", at_0, node("*", slope, variable)))
+    if not is_linear or allowed.kind not in _INTERVALS:
+        raise Undefined
+    variables.add(variable)
+    centre, (near, far) = negated(node("/", at_0, slope)), allowed.args
+    opening, closing = allowed.kind[0], allowed.kind[1]
+    if near == _BELOW:
+        near, opening = number(0), "["
+    steps = [node("/", end, node("abs", slope)) for end in (near, far)]
+    right, left = [node("+", centre, step) for step in steps], [difference(centre, step) for step in steps]
+    if far == _ABOVE:
+        right[1], left[1] = _ABOVE, _BELOW
+    mirrored = (closing + opening).translate(str.maketrans("()[]", ")(]["))
+    return node("cup", node(mirrored, *left[::-1]), node(opening + closing, *right))
 
 
 def _cells(ends: set[Node], calculator: Calculator) -> dict[Node, int]:

@@ -6,7 +6,13 @@ from itertools import pairwise, product
 from rl_rewards.rules.verifier.compare import equations
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator
 from rl_rewards.rules.verifier.compare.regions import ascending, is_region, same_region
-from rl_rewards.rules.verifier.compare.values import is_rounding, same_value, without_units
+from rl_rewards.rules.verifier.compare.values import (
+    Leeway,
+    is_conversion,
+    is_rounding,
+    same_value,
+    without_units,
+)
 from rl_rewards.rules.verifier.parse.tree import Node, difference, negated, node
 
 _COLLECTIONS = ("list", "or", "set")
@@ -16,8 +22,8 @@ _SEQUENCES = ("()", "[]", "(]", "[)", "row", "column", "named")  # named: x = 1,
 class Comparison:
     """Each method takes the answer first and the reference second. `why` explains the last mismatch."""
 
-    def __init__(self, calculator: Calculator, tolerance: float) -> None:
-        self.calculator, self.tolerance = calculator, tolerance
+    def __init__(self, calculator: Calculator, leeway: Leeway) -> None:
+        self.calculator, self.leeway = calculator, leeway
         self.why = "the values differ"
 
     def same(self, answer: Node, reference: Node) -> bool:
@@ -30,6 +36,13 @@ class Comparison:
                 or same_region(answer, reference, self.calculator)
                 or self._differ("they cover different ranges")
             )
+        if _is_grouped(answer) or _is_grouped(reference):  # 1, 4; 6, 9
+            if {answer.kind, reference.kind} <= {*_COLLECTIONS} and self._in_any_order(
+                answer.args, reference.args
+            ):
+                return True
+            if _is_grouped(answer) and _is_grouped(reference):
+                return False
         given, expected = self._members(answer), self._members(reference)
         if given != [answer] or expected != [reference]:
             return self._same_members(given, expected, answer.kind, reference.kind)
@@ -47,7 +60,7 @@ class Comparison:
             return any(self.same(*pair) for pair in amounts)
         if answer.kind == reference.kind == "ratio":
             return self._in_order(_quotients(answer), _quotients(reference))
-        return same_value(answer, reference, self.calculator, self.tolerance)
+        return same_value(answer, reference, self.calculator, self.leeway)
 
     def _differ(self, why: str) -> bool:
         self.why = why
@@ -69,6 +82,7 @@ class Comparison:
 
     def _members(self, tree: Node) -> list[Node]:
         """The separate answers in a tree: 1 and 2 in "1, 2"; both signs of ±3; "x = 1, y = 2" as one."""
+        tree = equations.solutions(tree)
         if assignments := equations.assignments(tree):
             tree = node("named", *assignments)
         elif equations.gives_a_name(tree) and tree.args[-1].kind == "set":
@@ -86,18 +100,33 @@ class Comparison:
     def _same_members(self, given: list[Node], expected: list[Node], kind: str, expected_kind: str) -> bool:
         if len(given) > 1 == len(expected):
             only = expected[0]
-            if kind == "list" and only.kind in ("()", "named") and self._in_order(given, only.args):
+            is_tuple = kind == "list" and not equations.are_roots(given)
+            if is_tuple and only.kind in ("()", "named") and self._in_order(given, only.args):
                 return True  # 1, 2 for (1, 2)
             if kind != "set" and all(self.same(item, only) for item in given):
                 return True  # 1/2 or 0.5
             if kind == "or" and len(given) == 2 and is_rounding(given[1], given[0], self.calculator):
                 return self.same(given[0], only)  # 1/3, or about 0.33
-        elif len(given) == 1 < len(expected) and expected_kind == "list":
+            if kind != "set" and len(given) == 2 and is_conversion(given[0], given[1], self.calculator):
+                return any(self.same(item, only) for item in given)  # 2 hours, or 120 minutes
+        elif expected_kind == "or" and len(given) == 1 and self._are_one_value(expected):
+            return any(self.same(given[0], form) for form in expected)
+        elif (
+            len(given) == 1 < len(expected) and expected_kind == "list" and not equations.are_roots(expected)
+        ):
             if given[0].kind == "named":
                 return self._in_any_order(given[0].args, expected)
             if given[0].kind == "()" and self._in_order(given[0].args, expected):
                 return True
         return self._in_any_order(given, expected)
+
+    def _are_one_value(self, forms: list[Node]) -> bool:
+        """True of a reference such as "3/4 or 0.75"."""
+        first, tests = forms[0], (is_rounding, is_conversion)
+        return all(
+            self.same(form, first) or any(test(form, first, self.calculator) for test in tests)
+            for form in forms[1:]
+        )
 
     def _same_equations(self, answer: Node, reference: Node) -> bool:
         calculator = self.calculator
@@ -114,8 +143,11 @@ class Comparison:
             return stated and any(
                 self.same(v, reference) for v in equations.stated_values(answer, calculator)
             )
-        if equations.states_a_value(reference, loosely=False):
-            return any(self.same(answer, v) for v in equations.stated_values(reference, calculator))
+        if equations.names_a_quantity(reference):
+            if any(self.same(answer, v) for v in equations.stated_values(reference, calculator)):
+                return True
+            if equations.states_a_value(reference, loosely=False):
+                return False
         unknowns = reference.variables() - answer.variables()
         if len(unknowns) != 1 or not answer.variables():
             return self._differ("the reference is an equation")
@@ -149,6 +181,12 @@ def _signed(tree: Node, upper: bool, everywhere: bool) -> Node:
         return Node(part.kind, tuple(settle(a) if isinstance(a, Node) else a for a in part.args))
 
     return settle(tree)
+
+
+def _is_grouped(tree: Node) -> bool:
+    """Whether semicolons part it into lists of the same length."""
+    lengths = {len(item.args) * (item.kind == "list") for item in tree.args} if tree.kind == "list" else {0}
+    return len(lengths) == 1 and 0 not in lengths
 
 
 def _same_brackets(left: Node, right: Node) -> bool:

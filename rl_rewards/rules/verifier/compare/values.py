@@ -2,14 +2,21 @@
 
 from collections import Counter
 from fractions import Fraction
+from typing import NamedTuple
 
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator, Value, close, inexact, is_whole
-from rl_rewards.rules.verifier.parse.tree import Node, difference
+from rl_rewards.rules.verifier.compare.surds import same_surd
+from rl_rewards.rules.verifier.parse.tree import Node, difference, number
 
 _FULL_PRECISION = 10  # significant digits from which a decimal stands for a value that has no end
 
 
-def same_value(answer: Node, reference: Node, calculator: Calculator, tolerance: float) -> bool:
+class Leeway(NamedTuple):
+    tolerance: float = 0.0
+    rounded_references: bool = False
+
+
+def same_value(answer: Node, reference: Node, calculator: Calculator, leeway: Leeway) -> bool:
     if answer.kind == reference.kind == "time":
         return _same_time(answer, reference)
     if answer.kind == reference.kind == "+" and Counter(answer.args) == Counter(reference.args):
@@ -17,8 +24,13 @@ def same_value(answer: Node, reference: Node, calculator: Calculator, tolerance:
     if calculator.equal(answer, reference):
         return True
     value, both = calculator.value, (answer, reference)
-    if tolerance and any(part.kind == "decimal" for tree in both for part in tree.walk()):
-        margin = Fraction(str(tolerance))
+    kinds = {part.kind for tree in both for part in tree.walk()}
+    if {"^", "root"} <= kinds and same_surd(answer, reference, calculator):
+        return True
+    if leeway.rounded_references and _rounds_to_reference(answer, reference, calculator):
+        return True
+    if leeway.tolerance and "decimal" in kinds:
+        margin = Fraction(str(leeway.tolerance))
         if calculator.holds(lambda: close(value(answer), value(reference), margin), both):
             return True
     shown, exact = both if answer.kind == "decimal" else both[::-1]
@@ -27,6 +39,31 @@ def same_value(answer: Node, reference: Node, calculator: Calculator, tolerance:
         and rounds_to(exact, shown, calculator)
         and calculator.holds(lambda: not _terminates(value(exact)), [exact])
     )
+
+
+def _rounds_to_reference(answer: Node, reference: Node, calculator: Calculator) -> bool:
+    """Whether it is within half a unit of the reference's last digit, as in 0.42, 41.4% or 6.02e23."""
+    decimals = [part for part in reference.walk() if part.kind == "decimal"]
+    if len(decimals) != 1 or reference.variables() or not _has_two_digits(shown := decimals[0]):
+        return False
+    half = Fraction(1, 2 * 10 ** len(shown.args[1].partition(".")[2]))
+    errors = [difference(answer, reference.replace(shown, number(shown.args[0] + h))) for h in (-half, half)]
+
+    def is_between() -> bool:
+        below, above = (inexact(calculator.value(error)) for error in errors)
+        return not (below.imag or above.imag) and below.real * above.real <= 0
+
+    return calculator.holds(is_between, errors)
+
+
+def _has_two_digits(decimal: Node) -> bool:
+    return len(decimal.args[1].replace(".", "").lstrip("0")) > 1
+
+
+def is_conversion(left: Node, right: Node, calculator: Calculator) -> bool:
+    """True of 2 hours and 120 minutes."""
+    factor = left.kind == right.kind == "quantity" and left.args[1].size_in(right.args[1])
+    return bool(factor) and calculator.equal(Node("*", (amount(left), number(factor or 1))), amount(right))
 
 
 def rounds_to(exact: Node, decimal: Node, calculator: Calculator) -> bool:
@@ -43,8 +80,7 @@ def is_rounding(shown: Node, exact: Node, calculator: Calculator) -> bool:
         return False
     if shown.kind == "quantity" != exact.kind and shown.args[1].factor:
         exact = Node("/", (exact, shown.args[1].factor))
-    digits = decimal.args[1].replace(".", "").lstrip("0")
-    return len(digits) > 1 and rounds_to(amount(exact), decimal, calculator)
+    return _has_two_digits(decimal) and rounds_to(amount(exact), decimal, calculator)
 
 
 def without_units(answer: Node, reference: Node) -> list[tuple[Node, Node]]:

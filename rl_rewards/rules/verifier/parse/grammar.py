@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_DEPTH, cached
+from rl_rewards.rules.verifier.parse.descriptions import description_length
 from rl_rewards.rules.verifier.parse.notation import as_text, normalize
-from rl_rewards.rules.verifier.parse.tokens import Token, is_ambiguous, tokenize
+from rl_rewards.rules.verifier.parse.tokens import RELATIONS, Token, is_ambiguous, tokenize
 from rl_rewards.rules.verifier.parse.tree import Node, Unreadable, negated, node, number
 from rl_rewards.rules.verifier.parse.units import DEGREE, PERCENT, Unit
 
 _DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
-_RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne", r"\approx", r"\in", r"\notin")
+_SENTENCE = re.compile(r"[^\d\\]*[a-zA-Z]{5} [a-zA-Z]{2}[^\d\\]*")  # has only one reading
+_ENDS_ITEM = {"end", "}", ")", ","}
+_ENDS_TERM = {*_ENDS_ITEM, "+", "-", "*", "/", "=", "unit"}
 _SIGNS = ("+", "-", r"\pm", r"\mp")
 _ENCLOSING = {"|": ("|", "abs"), r"\lfloor": (r"\rfloor", "floor"), r"\lceil": (r"\rceil", "ceil")}
 _STARTS_FACTOR = {"value", "symbol", "function", "(", "[", "{", r"\frac", r"\binom", r"\begin", *_ENCLOSING}
@@ -27,14 +29,17 @@ def parse(text: str, literally: bool) -> Node | None:
     """The usual reading, or the literal one: see `tokens`."""
     if len(text) > MAX_ANSWER or len(plain := normalize(text)) > MAX_ANSWER:
         return None
+    if plain.isascii() and plain.isdigit() and len(plain) < 100:
+        return number(int(plain))
     if _DATE.fullmatch(plain):
         return None  # and no subtraction or division
-    if literally and not is_ambiguous(plain):
+    if literally and (not is_ambiguous(plain) or _SENTENCE.fullmatch(plain)):
         return parse(text, False)
-    with suppress(Unreadable):
+    try:
         parser = _Parser(tokenize(plain, literally), literally)
         return parser.until("end", parser.alternatives)
-    return None
+    except Unreadable:
+        return None
 
 
 class _Parser:
@@ -59,9 +64,10 @@ class _Parser:
         self.expect(closing)
         return result
 
-    def separated(self, rule: Callable[[], Node], separator: str) -> list[Node]:
+    def separated(self, rule: Callable[[], Node], *separators: str) -> list[Node]:
         items = [rule()]
-        while self.take(separator):
+        while self.peek() in separators:
+            self.tokens.pop()
             self.take(",")  # 1, 2, and 3
             if self.peek() != "or":
                 items.append(rule())
@@ -73,13 +79,20 @@ class _Parser:
             raise Unreadable
 
     def alternatives(self) -> Node:
+        return _joined("or", self.separated(self.groups, "or"))
+
+    def groups(self) -> Node:
         return _joined(
-            "or", self.separated(lambda: _joined("list", self.separated(self.relation, ",")), "or")
+            "list", self.separated(lambda: _joined("list", self.separated(self.relation, ",")), ";")
         )
 
     def relation(self) -> Node:
+        if self.peek() == "value" and self.peek(1) in _ENDS_ITEM:  # as most are
+            return self.tokens.pop().value
+        if "word" in (self.peek(), self.peek(1)):
+            del self.tokens[len(self.tokens) - description_length(self.tokens[: -MAX_DEPTH - 1 : -1]) :]
         terms, signs = [self.union()], []
-        while sign := self.take(*_RELATIONS):
+        while sign := self.take(*RELATIONS):
             signs.append(sign.kind)
             terms.append(self.union())
         return node("relation", tuple(signs), *terms) if signs else terms[0]
@@ -140,6 +153,8 @@ class _Parser:
         return _joined("*", factors)
 
     def side_by_side(self, stop: str = "") -> Node:
+        if self.peek() == "value" and self.peek(1) in _ENDS_TERM:
+            return self.tokens.pop().value
         factors = [self.power()]
         while self.peek() != stop and self.starts_factor(factors[-1]):
             factors.append(self.power())
@@ -150,7 +165,7 @@ class _Parser:
     def starts_factor(self, previous: Node) -> bool:
         kind = self.peek()
         if kind == "value" and self.tokens[-1].value.args:  # digits: "5 6" is no product, nor is "x2"
-            return previous.kind in ("^", "root", "!")
+            return previous.kind in ("^", "root", "!") or (previous.kind == "symbol" and self.peek(1) == "^")
         return kind in _STARTS_FACTOR and not (kind == "|" and self.between_bars)
 
     def power(self) -> Node:
@@ -216,13 +231,13 @@ class _Parser:
         closing = opening.replace("{", "}")
         if self.take(closing):
             return node("set")
-        inside = self.until(closing, self.alternatives)
+        inside = self.until(closing, self.relation if self.peek(1) == closing else self.alternatives)
         if inside.kind == "list":
             return node("set", *dict.fromkeys(inside.args))
         return inside if opening == "{" else node("set", inside)
 
     def brackets(self, opening: str) -> Node:
-        items = self.separated(self.relation, ",")
+        items = self.separated(self.relation, ",", ";")
         kind = opening + self.expect(")", "]").kind
         if len(items) != 2 and kind not in ("()", "[]"):
             raise Unreadable

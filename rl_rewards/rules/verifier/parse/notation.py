@@ -13,11 +13,13 @@ GREEK = (
     "sigma|tau|upsilon|phi|chi|psi|omega"
 )
 
-Rewrite = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
+Replacement = str | Callable[[re.Match[str]], str]
+Rewrite = tuple[str, re.Pattern[str], Replacement]
 
 
-def _compiled(*rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> list[Rewrite]:
-    return [(re.compile(pattern), replacement) for pattern, replacement in rules]
+def _compiled(*rules: tuple[str, str, Replacement]) -> list[Rewrite]:
+    """A rule starts with a cue: text without which its pattern is not even tried."""
+    return [(cue, re.compile(pattern), replacement) for cue, pattern, replacement in rules]
 
 
 def _equations(environment: re.Match[str]) -> str:
@@ -28,13 +30,13 @@ def _equations(environment: re.Match[str]) -> str:
 
 # Before NFKC, which would make 2³ into 23 and 1½ into 11/2.
 _RAISED_AND_JOINED = _compiled(
-    ("[⁰¹²³⁴-⁹]{1,9}⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),
-    ("[⁰¹²³⁴-⁹⁺⁻ⁿˣ]+(?![⁰¹²³⁴-⁹]{0,9}⁄)", r"^{\g<0>}"),
-    ("(?<![⁄₀-₉])[₀-₉ₙ]+", r"_{\g<0>}"),
-    ("(?<=[①-⑳])(?=[①-⑳])", ","),
-    ("(?:\\d[\u0304\u0305])+", lambda digits: rf"\overline{{{digits[0][::2]}}}"),
-    ("[º˚]", "°"),
-    ("ℝ", r"\\reals "),
+    ("", "[⁰¹²³⁴-⁹]{1,9}⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),
+    ("", "[⁰¹²³⁴-⁹⁺⁻ⁿˣ]+(?![⁰¹²³⁴-⁹]{0,9}⁄)", r"^{\g<0>}"),
+    ("", "(?<![⁄₀-₉])[₀-₉ₙ]+", r"_{\g<0>}"),
+    ("", "(?<=[①-⑳])(?=[①-⑳])", ","),
+    ("", "(?:\\d[\u0304\u0305])+", lambda digits: rf"\overline{{{digits[0][::2]}}}"),
+    ("", "[º˚]", "°"),
+    ("ℝ", "ℝ", r"\\reals "),
 )
 _COMMANDS = {"≤⩽≦": "le", "≥⩾≧": "ge", "≠": "ne", "≈": "approx", "±": "pm", "∓": "mp", "∞": "infty"}
 _COMMANDS |= {"√": "sqrt", "∪": "cup", "∩": "cap", "∈": "in", "∅": "emptyset", "∖": "setminus"}
@@ -46,15 +48,19 @@ _SIGNS |= {"‘’′": "'", "“”": '"', "∛": r"\sqrt[3]", "\u200b\u200c\u2
 _SIGNS |= {signs: rf"\{command} " for signs, command in _COMMANDS.items()}
 _TO_ASCII = {ord(sign): written for signs, written in _SIGNS.items() for sign in signs}
 _AFTER_NFKC = _compiled(
-    (r"(\d{1,9})⁄(\d+)", r"\\frac{\1}{\2}"),
-    (rf"(?:^|(?<=^负)|(?<=分之)){HAN_NUMBER}(?=$|分之|[万亿个])", lambda spelled: han_in_digits(spelled[0])),
-    (r"(\d{1,9})分之(\d+)", r"\\frac{\2}{\1}"),
-    ("根号", r"\\sqrt "),
-    ("^(?:无(?:实数)?解|空集)", r"\\emptyset "),
-    (r"^负(?=[\d\\])", "-"),
-    (r"(?<=\d)\s*度", "°"),
-    ("或者?", " or "),
-    ("[和且]", " and "),
+    ("⁄", r"(\d{1,9})⁄(\d+)", r"\\frac{\1}{\2}"),
+    (
+        "",
+        rf"(?:^|(?<=^负)|(?<=分之)){HAN_NUMBER}(?=$|分之|[万亿个])",
+        lambda spelled: han_in_digits(spelled[0]),
+    ),
+    ("分之", r"(\d{1,9})分之(\d+)", r"\\frac{\2}{\1}"),
+    ("根号", "根号", r"\\sqrt "),
+    ("", "^(?:无(?:实数)?解|空集)", r"\\emptyset "),
+    ("负", r"^负(?=[\d\\])", "-"),
+    ("度", r"(?<=\d)\s*度", "°"),
+    ("或", "或者?", " or "),
+    ("", "[和且]", " and "),
 )
 
 # What is left of \frac or \times in a file that was written without doubling its backslashes.
@@ -108,67 +114,78 @@ _SPOKEN = re.compile(rf"(?<![a-z\\])(?:{'|'.join(f'({words})' for words in SPOKE
 _WRITTEN = ["", *SPOKEN.values()]
 _REWRITES = _compiled(
     # Typography
-    (r"\\\\(?=(?:d?frac|sqrt|pi|left|right|bigg?|infty|cdot|times)\b)(?!.*\\end)", r"\\"),  # escaped twice
-    (r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # a lone dollar sign is money
-    (r"^\s*US(?:D|\\\$)\s*", r"\\$"),
-    (r"\\(?:(?:left|right)\.|(?:text)?color\{\w+\})", ""),
-    (r",\\! (?=\d{3}(?!\d))", ","),
-    (r"\\\\\[[\d.]+(?:pt|mm|e[xm])\]", r"\\\\"),
-    (r"\\begin\{(cases|align(?:ed|\*?))\}((?:[^&,]|&(?=\s?=)){1,600}?)\\end\{\1\}", _equations),
-    (r"(?<=[\d}])\s*(?:\\q?quad|\\\\)(?=\s*[a-z](?:_\S{1,4})? ?=)", ","),  # x = 1 \quad y = 2
-    (r"\\[a-zA-Z]+|\\.|[$~`]|[<>]=|\+/-| != ", lambda found: _RESPELLED.get(found[0], found[0])),
-    (r"\*\*(?:(?<=[\w)]..)(?=[\w(-])|(?<=[\w)] ..) (?=[\w(-]))", "^"),
-    (r"\*\*", ""),
-    (r"<su([pb])>(.{1,20}?)</su.>", lambda tag: f"{'^' if tag[1] == 'p' else '_'}{{{tag[2]}}}"),
+    (
+        "\\\\",
+        r"\\\\(?=(?:d?frac|sqrt|pi|left|right|bigg?|infty|cdot|times)\b)(?!.*\\end)",
+        r"\\",
+    ),  # escaped twice
+    ("$", r"^([^$]*)(?<!\\)\$(?=[\d.][^$]*$)", r"\1\\$"),  # a lone dollar sign is money
+    ("US", r"^\s*US(?:D|\\\$)\s*", r"\\$"),
+    ("\\", r"\\(?:(?:left|right)\.|(?:text)?color\{\w+\})", ""),
+    (r"\!", r"(?<=\d), ?\\! ?(?=\d{3}(?!\d))", ""),
+    (r"\\[", r"\\\\\[[\d.]+(?:pt|mm|e[xm])\]", r"\\\\"),
+    (r"\begin", r"\\begin\{(cases|align(?:ed|\*?))\}((?:[^&,]|&(?=\s?=)){1,600}?)\\end\{\1\}", _equations),
+    ("\\", r"(?<=[\d}])\s*(?:\\q?quad|\\\\)(?=\s*[a-z](?:_\S{1,4})? ?=)", ","),  # x = 1 \quad y = 2
+    ("", r"\\[a-zA-Z]+|\\.|[$~`]|[<>]=|\+/-| != ", lambda found: _RESPELLED.get(found[0], found[0])),
+    ("**", r"\*\*(?:(?<=[\w)]..)(?=[\w(-])|(?<=[\w)] ..) (?=[\w(-]))", "^"),
+    ("", r"\*\*|^ +|!(?<=[a-zA-Z][a-z]{2}!)\s*$", ""),
+    ("[", r"^\[\s*([\"'].*[\"'])\s*\]$", lambda printed: re.sub("[\"']", "", printed[1])),  # ["A", "D"]
+    ("", r"(?<=\d)(\s+)[A-Za-z](?:-(?=[a-z]{4})|\\?&(?=[A-Z]s))", r"\1x"),  # T-shirts and M&Ms are nouns
+    ("<su", r"<su([pb])>(.{1,20}?)</su.>", lambda tag: f"{'^' if tag[1] == 'p' else '_'}{{{tag[2]}}}"),
     # Numbers and units
-    (r"\{,\}(?=\d{3}(?!\d))", ","),
-    (r"\{,\}", "."),
-    (r"\{:\}", ":"),
-    (r"\((\d+)\)(?=_)", r"\1"),
-    (r"(?<=\d)\s{1,3}\(?(?:in )?base (\d+)\s*\)?$", r"_{\1}"),
-    (r"\((?:approximately|about|\\approx)([^()]{1,40})\)\s*$", r"\\approx \1"),
-    (r"(\d)(?: ?[xX] ?(?=10\s*\^)| x (?=\d))", r"\1*"),
-    (r"(?:\{\})?\^\s*(?:\{\s*(?:\\circ|°)\s*\}|\\circ|°)|\\circ\b", "°"),
-    (r"°(?<=\d°) ?([0-5]?\d)'$", r" \1/60°"),
-    (rf"\((?:(?<={TEXT}\()([a-z/]+)|([ckm]m|kg|[{HAN}]+))\)\s*$", rf"{TEXT}\1\2"),  # 12 (cm)
-    (rf"\\frac\{{({TEXT}[a-zA-Z]+ )\}}\{{({TEXT}[a-zA-Z]+ (?:\^\d)?)\}}$", r"\1/\2"),
-    (rf"{TEXT}\\frac\{{([a-zA-Z]+)\}}\{{([a-zA-Z]+(?:\^\d)?)\}}\s*$", rf"{TEXT}\1/\2"),
-    (r"\\mu\s+(?=(?:[mgsACFLT]|mol)\b)", f"{TEXT}u"),
-    (rf"(?:{TEXT}([kM]) ?|(?<=[\d\s]))\\Omega\s*$", r" \1ohm"),
+    ("{,}", r"\{,\}(?=\d{3}(?!\d))", ","),
+    ("{,}", r"\{,\}", "."),
+    ("{:}", r"\{:\}", ":"),
+    (")_", r"\((\d+)\)(?=_)", r"\1"),
+    ("or", r"\(\s*or\b([^()]{1,80})\)\s*$", r" or \1"),
+    ("(", r"\((?:approximately|about|\\approx)([^()]{1,40})\)\s*$", r"\\approx \1"),
+    ("", r"(\d)(?: ?[xX] ?(?=10\s*\^)| x (?=\d))", r"\1*"),
+    ("", r"(?:\{\})?\^\s*(?:\{\s*(?:\\circ|°)\s*\}|\\circ|°)|\\circ\b", "°"),
+    ("°", r"°(?<=\d°) ?([0-5]?\d)'$", r" \1/60°"),
+    ("(", rf"\((?:(?<={TEXT}\()([a-z/]+)|([ckm]m|kg|[{HAN}]+))\)\s*$", rf"{TEXT}\1\2"),  # 12 (cm)
+    (r"\frac", rf"\\frac\{{({TEXT}[a-zA-Z]+ )\}}\{{({TEXT}[a-zA-Z]+ (?:\^\d)?)\}}$", r"\1/\2"),
+    (r"\frac", rf"{TEXT}\\frac\{{([a-zA-Z]+)\}}\{{([a-zA-Z]+(?:\^\d)?)\}}\s*$", rf"{TEXT}\1/\2"),
+    (r"\mu", r"\\mu\s+(?=(?:[mgsACFLT]|mol)\b)", f"{TEXT}u"),
+    (r"\Omega", rf"(?:{TEXT}([kM]) ?|(?<=[\d\s]))\\Omega\s*$", r" \1ohm"),
     # Functions, points and matrices
-    (r"(?:\{|^)([^{}=]{1,80})\\over(?![a-z])([^{}]{1,80})(?:\}|$)", r"\\frac{\1}{\2}"),
-    (r"\{([^{}]{1,80})\\choose\b([^{}]{1,80})\}", r"\\binom{\1}{\2}"),
-    (r"C_\{?(\d+|\d?n(?:[-+]\d)?)\}?\^(?:\{(\d+|[kn])\}|([\dkn]))", r"\\binom{\1}{\2\3}"),
-    (r"\\frac\{\s*d\s*([a-z])\}\{\s*d\s*[xt]\}(?= ?=)", r"\1'"),
-    (r"^(?:f\^\{-1\}|\(f ?° ?g\))(?=\([a-z]\) ?=)", "f_0"),  # only a name
-    (r"\\vec ?(?:\{ ?([a-z]) ?\}|([a-z]))", r" \1\2"),  # as if it were bold
-    (r"\\vec ?(\{[A-Z ]+\})", r" v_\1"),
-    (r"^(\([^()]*,[^()]*\))\^\{?\s*(?:T|\\top)\s*\}?$", r"\1"),
-    (r"\\(frac|binom)\s*(\d)", r"\\\1{\2}"),
-    (r"log(?<!\\log)(2|10)\(", r"log_{\1}("),
-    (r"^[A-Z] ?(?=\([^,]*,[^=]*$)", ""),  # the point P(1, 2)
-    (r"\\begin\s*\{(?:[pbB]?matrix|smallmatrix|array\}\s*\{[lcr| ]*)\}", r"\\begin "),
-    (r"\\(?:\\\s*\\)?end\s*\{(?:[pbB]?matrix|smallmatrix|array)\}", r"\\end "),
+    (r"\over", r"(?:\{|^)([^{}=]{1,80})\\over(?![a-z])([^{}]{1,80})(?:\}|$)", r"\\frac{\1}{\2}"),
+    (r"\choose", r"\{([^{}]{1,80})\\choose\b([^{}]{1,80})\}", r"\\binom{\1}{\2}"),
+    ("C_", r"C_\{?(\d+|\d?n(?:[-+]\d)?)\}?\^(?:\{(\d+|[kn])\}|([\dkn]))", r"\\binom{\1}{\2\3}"),
+    (r"\frac", r"\\frac\{\s*d\s*([a-z])\}\{\s*d\s*[xt]\}(?= ?=)", r"\1'"),
+    ("|", r"^\|\s*([A-Z]{2})\s*\|(?=\s*=)", r"\1"),  # a length
+    ("=", r"^(?:[fgh]\^\{-1\}|\(f ?° ?g\))(?=\([a-z]\) ?=)", "f_0"),  # only a name
+    (r"\vec", r"\\vec ?(?:\{ ?([a-z]) ?\}|([a-z]))", r" \1\2"),  # as if it were bold
+    (")^", r"^(\([^()]*,[^()]*\))\^\{?\s*(?:T|\\top)\s*\}?$", r"\1"),
+    ("\\", r"\\(frac|binom)\s*(\d)", r"\\\1{\2}"),
+    ("log", r"log(?<!\\log)(2|10)\(", r"log_{\1}("),
+    ("(", r"^[A-Z] ?(?=\([^,]*,[^=]*$)", ""),  # the point P(1, 2)
+    (r"\begin", r"\\begin\s*\{(?:[pbB]?matrix|smallmatrix|array\}\s*\{[lcr| ]*)\}", r"\\begin "),
+    ("end", r"\\(?:\\\s*\\)?end\s*\{(?:[pbB]?matrix|smallmatrix|array)\}", r"\\end "),
     # Sets
-    (r"([)\]]) ?U ?(?=[(\[])", r"\1\\cup "),
-    (r"\\mathbb\s*\{?\s*([A-Z])(?:\s*\})?", lambda name: r"\reals " if name[1] == "R" else name[1]),
-    (r"\\\{\s*[a-z]\s*(?:\\in\s*(?:\\reals|R)\s*)?[|:]", r"\\{"),  # {x | x > 1} is its condition
+    ("U", r"([)\]]) ?U ?(?=[(\[])", r"\1\\cup "),
+    (
+        r"\mathbb",
+        r"\\mathbb\s*\{?\s*([A-Z])(?:\s*\})?",
+        lambda name: r"\reals " if name[1] == "R" else name[1],
+    ),
+    (r"\{", r"\\\{\s*[a-z]\s*(?:\\in\s*(?:\\reals|R)\s*)?[|:]", r"\\{"),  # {x | x > 1} is its condition
     # What goes without saying
-    (r"^(?:\([a-z, ]+\) ?\\in ?(?=\\\{)|[A-Z] ?\\c[au]p ?[A-Z] ?=)", ""),
-    (r"[,(]\s*(?:where\s+)?(?:[kn]\s*\\in\s*Z|n\s*\\in\s*N\s*(?:[_^]\{?[*+]\}?)?)\s*\)?$", ""),
-    (r"^([^,n]*\bn\b[^,]*?)(?:[,(]|\bfor)\s*n ?\\ge ?1\)?$", r"\1"),
-    (r"for (?:all|every|any|each) [a-z\s,]{1,40}?(?:\\in\s*[^\s,]+\s*)?(?=\.?$|,\s*and\b)", ""),
-    (r"(?i)^[\s\"]*(?:(?:answer:|about|approximately|exactly|\\approx|\\sim\b|=|约)\s*)?", ""),
-    (r"^([-\d\\][^()]*?[\d}°%])\s+(\([A-E]\))\s*$", r"\2 \1"),  # an option's value, then its letter
-    (r"\\# ?\\#", "="),  # between two forms of one answer, in GAOKAO-Bench
+    ("\\", r"^(?:\([a-z, ]+\) ?\\in ?(?=\\\{)|[A-Z] ?\\c[au]p ?[A-Z] ?=)", ""),
+    (r"\in", r"[,(]\s*(?:where\s+)?(?:[kn]\s*\\in\s*Z|n\s*\\in\s*N\s*(?:[_^]\{?[*+]\}?)?)\s*\)?$", ""),
+    (r"\ge", r"^([^,n]*\bn\b[^,]*?)(?:[,(]|\bfor)\s*n ?\\ge ?1\)?$", r"\1"),
+    ("for", r"for (?:all|every|any|each) [a-z\s,]{1,40}?(?:\\in\s*[^\s,]+\s*)?(?=\.?$|,\s*and\b)", ""),
+    ("", r"(?i)^[\s\"]*(?:(?:answer:|about|approximately|exactly|\\approx|\\sim\b|=|约)\s*)?", ""),
+    ("(", r"^([-\d\\][^()]*?[\d}°%])\s+(\([A-E]\))\s*$", r"\2 \1"),  # an option's value, then its letter
+    (r"\#", r"\\# ?\\#", "="),  # between two forms of one answer, in GAOKAO-Bench
 )
 _SPELLED = re.compile(rf"(?ia)(?<![a-z\\]){SPELLED_NUMBER}")
+_PLAIN_ALREADY = re.compile(r"-?[0-9]+(?:[./][0-9]+)?|[A-J]|\([A-J]\)|\\frac\{[0-9]+\}\{[0-9]+\}")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2,}")
 
 
 @cached
 def normalize(text: str) -> str:
-    if text.isascii() and text.isdigit():
+    if _PLAIN_ALREADY.fullmatch(text):
         return text
     if not text.isprintable():
         text = _MISREAD_ESCAPE.sub(lambda escape: f"\\{_ESCAPES[escape[0]]}", text)
@@ -209,7 +226,7 @@ def as_text(text: str) -> str:
 
 
 def _rewrite(text: str, rules: list[Rewrite]) -> str:
-    for pattern, replacement in rules:
-        if pattern.search(text):  # far cheaper than a sub that finds nothing
+    for cue, pattern, replacement in rules:
+        if cue in text and pattern.search(text):  # far cheaper than a sub that finds nothing
             text = pattern.sub(replacement, text)
     return text

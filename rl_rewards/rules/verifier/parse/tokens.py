@@ -10,7 +10,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from rl_rewards.rules.verifier.limits import MAX_TOKENS
+from rl_rewards.rules.verifier.limits import MAX_TOKENS, cached_small
 from rl_rewards.rules.verifier.parse.notation import GREEK, TEXT
 from rl_rewards.rules.verifier.parse.tree import Node, Unreadable, node, number
 from rl_rewards.rules.verifier.parse.units import Unit, read_unit
@@ -24,8 +24,12 @@ class Token(NamedTuple):
     value: Any = None
 
 
+RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne", r"\approx", r"\in", r"\notin")
+
 _AMBIGUOUS = re.compile(r"\d[,:]\d|(?<![\\a-zA-Z])[a-zA-Z]{2}|[\d)}]\s*[a-zA-Z]|\\log")
-_SPACE = re.compile(r"\s*")
+_SIMPLE = re.compile(  # a token that means the same in any context, as most do; or else nothing
+    r"\s*([-+*/}=<>|&]|\\[a-zA-Z]{1,20}|[{^](?![{\sa-z]*[a-z]{2})|\d{1,9}(?= ?[-+*/}=)^]|$)|)"
+)
 _TIME = re.compile(
     r"([01]?\d|2[0-4])(?::([0-5]\d)(?::([0-5]\d))?)?(?![\d:])(?:\s*(?:([ap])\.?\s?m\b\.?|o'clock))?",
     re.I,
@@ -55,10 +59,10 @@ _UNIT = re.compile(  # a few words that end an item
 )
 _SCALE = re.compile(rf"(?i)({'|'.join(SCALES)})s?(?![a-z])", re.A)
 _LETTERS = re.compile(r"[^\W\d_]+")
-_SIGN = re.compile(r"\\[a-zA-Z]+|\\.|!!|.")
+_SIGN = re.compile(r"\\[a-zA-Z]{1,20}|\\.|!!|.")
 _NAMED = re.compile(rf"({FUNCTION}|pi)([a-zA-Z]?)")
 _GRAMMAR = re.compile(GRAMMAR)
-_KEYWORDS = {"or": "or", "and": ",", ";": ",", "is": "=", "are": "=", "equals": "=", r"\cupdot": r"\cup"}
+_KEYWORDS = {"or": "or", "and": ",", "is": "=", "are": "=", "equals": "=", r"\cupdot": r"\cup"}
 _CONSTANTS = {"pi": "pi", r"\pi": "pi", "e": "e", "i": "i", r"\infty": "infty", r"\reals": "reals"}
 _CONSTANTS |= {r"\emptyset": "set"}
 _COMMAND_SYMBOLS = {rf"\{name}" for name in f"{GREEK}|{GREEK.title()}|ell|hbar|angle|min|max".split("|")}
@@ -72,8 +76,12 @@ def is_ambiguous(text: str) -> bool:
 
 def tokenize(text: str, literally: bool) -> list[Token]:
     scanner, tokens = _Scanner(text, literally), [Token("start")]
-    while scanner.take(_SPACE) and scanner.at < len(text):
-        tokens += scanner.next(tokens[-1].kind)
+    while (simple := _SIMPLE.match(text, scanner.at)) and simple.start(1) < len(text):
+        scanner.at = simple.end()
+        if not simple[1]:
+            tokens += scanner.next(tokens[-1].kind)
+        else:
+            tokens.append(_token(simple[1]))
         if len(tokens) > MAX_TOKENS:
             raise Unreadable
     return [*tokens[1:], Token("end")]
@@ -171,6 +179,8 @@ class _Scanner:
         elif named := _NAMED.fullmatch(run):
             yield _token(f"\\{named[1]}")
             yield from map(_token, named[2])
+        elif self.literally and f"\\{run}" in _COMMAND_SYMBOLS:  # alpha
+            yield _token(f"\\{run}")
         elif self.is_word(run, in_text):
             yield Token("word", run)
         else:
@@ -185,7 +195,10 @@ class _Scanner:
         return len(run) > 1 and (in_text or usually or bool(_GRAMMAR.fullmatch(run.lower())))
 
 
+@cached_small
 def _token(sign: str) -> Token:
+    if sign.isdecimal():
+        return Token("value", number(int(sign)))
     if sign in _CONSTANTS:
         return Token("value", node(_CONSTANTS[sign]))
     if sign in _COMMAND_SYMBOLS or sign.isalpha():
@@ -198,4 +211,5 @@ def _token(sign: str) -> Token:
 
 
 def _exactly(digits: str) -> Fraction:
-    return Fraction(Decimal(digits))  # int() has a limit on digits, which a process can lower
+    # int() has a limit on digits, which a process can lower.
+    return Fraction(int(digits) if len(digits) < 100 and digits.isdecimal() else Decimal(digits))

@@ -27,7 +27,8 @@ class Node(NamedTuple):
         pending = [self]
         while pending:
             yield (current := pending.pop())
-            pending.extend(argument for argument in current.args if isinstance(argument, Node))
+            if current.kind not in ("number", "symbol"):
+                pending += [argument for argument in current.args if isinstance(argument, Node)]
 
     def replace(self, old: "Node", new: "Node") -> "Node":
         if self == old:
