@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 MAX_DEPTH = 64
@@ -17,6 +18,22 @@ MARKERS = ("[ARGS]", "[CALL_ID]", _GEMMA_QUOTE, "<｜tool▁sep｜>")
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
+
+
+class Untyped(str):
+    """An argument from a format with no types: "5" may be the number or the text."""
+
+    __slots__ = ()
+
+    def as_value(self) -> Any:
+        """What it spells in JSON or in Python, or else the text."""
+        with suppress(*MALFORMED):
+            return _call("_", {"": _JSON.decode(self)}).arguments[""]
+        text = self.strip()
+        with suppress(*MALFORMED):
+            if text in _CONSTANTS or text.startswith(("[", "{", "(")):  # Python would warn of some prose
+                return _call("_", {"": _literal(_parse(text, "eval").body)}).arguments[""]
+        return str(self)
 
 
 Parsed = tuple[list[ToolCall], str]  # the calls, and the text that follows them
@@ -72,7 +89,7 @@ def json_or_xml(text: str) -> Parsed:
     name, body = _fields(whole, text)
     arguments, end = {}, 0
     while match := argument.match(body, end):
-        arguments[match[1]], end = match[2], match.end()
+        arguments[match[1]], end = Untyped(match[2]), match.end()
     return [_call(name, arguments)], body[end:]
 
 
@@ -106,11 +123,8 @@ def gemma(text: str) -> Parsed:
 
 def python(text: str) -> Parsed:
     """Calls with literal keyword arguments, one a line or in a list. Nothing is run."""
-    if sum(map(text.count, "+-*/%@&|^<>.([")) > MAX_OPERATORS:
-        _malformed()
-    source = _ESCAPE.sub(lambda match: match[1] or r"\\", text)  # Python would warn of "\d"
     calls: list[ToolCall] = []
-    for statement in ast.parse(source.rstrip()).body:
+    for statement in _parse(text.rstrip(), "exec").body:
         if not isinstance(statement, ast.Expr):
             _malformed()
         value = statement.value
@@ -122,10 +136,19 @@ def _python_call(node: ast.expr) -> ToolCall:
     if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
         _malformed()
     (name,) = _fields(_PYTHON_NAME, ast.unparse(node.func))
-    arguments = {
-        keyword.arg: ast.literal_eval(_Constants().visit(keyword.value)) for keyword in node.keywords
-    }
-    return _call(name, _JSON.decode(json.dumps(arguments)))  # tuples become lists; sets are refused
+    return _call(name, {keyword.arg: _literal(keyword.value) for keyword in node.keywords})
+
+
+def _parse(text: str, mode: str) -> Any:
+    if sum(map(text.count, "+-*/%@&|^<>.([{,;'\"\n")) > MAX_OPERATORS:
+        _malformed()
+    source = _ESCAPE.sub(lambda match: match[1] or r"\\", text)  # Python would warn of "\d"
+    return ast.parse(source, mode=mode)
+
+
+def _literal(node: ast.expr) -> Any:
+    """Tuples become lists, and sets are refused."""
+    return _JSON.decode(json.dumps(ast.literal_eval(_Constants().visit(node))))
 
 
 class _Constants(ast.NodeTransformer):
