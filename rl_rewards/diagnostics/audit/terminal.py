@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from rl_rewards.diagnostics.audit.cheats import CHEATS
 from rl_rewards.diagnostics.audit.compare import CheatResult
 from rl_rewards.diagnostics.audit.result import Result, RouteResult
 from rl_rewards.diagnostics.audit.stats import Rate
@@ -33,7 +34,9 @@ def lines(result: Result) -> Iterator[tuple[str, str | None]]:
 
 
 def _table(route: RouteResult, alone: bool) -> Iterator[tuple[str, str | None]]:
-    cheats = [c for c in route.cheats if c.as_good_as_right or c.beats_wrong or (alone and not route.route)]
+    # Among routes, or beside a reward's own cheats, those that were not measured are only clutter.
+    in_full = alone and not route.route and len(route.cheats) == len(CHEATS)
+    cheats = [cheat for cheat in route.cheats if in_full or cheat.as_good_as_right or cheat.beats_wrong]
     if not cheats:
         return
     if route.route:
