@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from rl_rewards.models.reward_model import RewardModel
     from rl_rewards.remote.remote_reward import RemoteReward
     from rl_rewards.rules.format import Format
+    from rl_rewards.rules.instructions import Instructions
     from rl_rewards.rules.length import Length
+    from rl_rewards.rules.tool_calls import ToolCalls
     from rl_rewards.rules.verifier import Verifier
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "Finding",
     "Format",
     "Gate",
+    "Instructions",
     "Judge",
     "Length",
     "Log",
@@ -55,6 +58,7 @@ __all__ = [
     "Score",
     "Sum",
     "Tolerate",
+    "ToolCalls",
     "Traits",
     "Verifier",
     "as_reward",

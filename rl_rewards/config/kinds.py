@@ -9,6 +9,7 @@ KINDS = {
     "code": ("code.code", "Code"),
     "format": ("rules.format", "Format"),
     "gate": ("compose.gate", "Gate"),
+    "instructions": ("rules.instructions", "Instructions"),
     "judge": ("judge.judge", "Judge"),
     "length": ("rules.length", "Length"),
     "log": ("compose.log", "Log"),
@@ -21,6 +22,7 @@ KINDS = {
     "rubric": ("judge.rubric", "Rubric"),
     "sum": ("compose.sum", "Sum"),
     "tolerate": ("compose.tolerate", "Tolerate"),
+    "tool_calls": ("rules.tool_calls", "ToolCalls"),
     "verifier": ("rules.verifier", "Verifier"),
 }
 

@@ -1,0 +1,85 @@
+"""The reward that compares the policy's tool calls with the expected ones."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from rl_rewards.chat.thinking import left_open
+from rl_rewards.core.audit_plan import AuditPlan
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.errors import excerpt
+from rl_rewards.rules.tool_calls import pairing
+from rl_rewards.rules.tool_calls.cheats import audit_plan
+from rl_rewards.rules.tool_calls.matching import MATCHES, Made, Schema
+from rl_rewards.rules.tool_calls.rows import MAX_CALLS, Expected, expected_calls, tool_schemas
+from rl_rewards.runtime.loop import in_thread
+
+
+@settings
+class ToolCalls(Reward):
+    """1.0 if the calls are the expected ones, else 0.0. Skips a row that does not say which are.
+
+    `partial` gives the share of them that were made, with each surplus or malformed call counted against.
+    """
+
+    scope = "sample"
+
+    partial: bool = False
+    ordered: bool = False
+    match: Literal["exact", "names", "bfcl"] = "exact"
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs_reference=None, parts=(), audit=self._audit_plan)
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        return await in_thread(list, map(self._score, samples))
+
+    def _score(self, sample: Sample) -> Score:
+        if (expected := expected_calls(sample)) is None:
+            return Score(None, "skipped", "no expected calls")
+        rollout = read(sample)
+        calls, malformed = rollout.tool_calls, rollout.malformed_calls
+        if len(calls) > MAX_CALLS:
+            return Score(0.0, reason=f"more than {MAX_CALLS} calls")
+        if not (expected or calls or malformed):
+            if left_open(rollout.turns[-1].tagged):
+                return Score(0.0, reason="the thinking never closed")
+            return Score(1.0, reason="no call, as expected")
+
+        made, tools = list(map(Made.of, calls)), tool_schemas(sample) if self.match == "bfcl" else {}
+        differences = [self._differences(made, wanted, tools) for wanted in expected]
+        fits = [[call for call, difference in each.items() if difference is None] for each in differences]
+        pairs = pairing.in_order(fits) if self.ordered else pairing.in_any_order(fits)
+        # A wrong try at an expected call loses that call's share. Any other call dilutes the rest.
+        surplus = Counter(call.name for call in made) - Counter(wanted.name for wanted in expected)
+        share = len(pairs) / (len(expected) + surplus.total() + malformed)
+        faults = list(_misses(expected, differences, pairs))
+        faults += [f"surplus calls: {excerpt(list(surplus.elements()), 120)}"] if surplus else []
+        faults += [f"malformed calls: {malformed}"] if malformed else []
+        reason = "; ".join([f"{len(pairs)} of {len(expected)} expected calls", *faults[:5]])
+        return Score(share if self.partial else float(share == 1), reason=reason)
+
+    def _differences(
+        self, made: list[Made], wanted: Expected, tools: Mapping[str, Schema]
+    ) -> dict[int, str | None]:
+        """For each call of the right tool."""
+        compare, schema = MATCHES[self.match], tools.get(wanted.name, {})
+        return {n: compare(call, wanted, schema) for n, call in enumerate(made) if call.name == wanted.name}
+
+    def _audit_plan(self, sample: Sample) -> AuditPlan | None:
+        if (expected := expected_calls(sample)) is None:
+            return None
+        return audit_plan(expected, tool_schemas(sample), checks_arguments=self.match != "names")
+
+
+def _misses(
+    expected: list[Expected], differences: list[dict[int, str | None]], pairs: dict[int, int]
+) -> Iterator[str]:
+    for number in sorted(set(range(len(expected))).difference(pairs.values())):
+        tries = (why or "is out of order" for call, why in differences[number].items() if call not in pairs)
+        yield f"'{expected[number].name}' {next(tries, 'was not called')}"

@@ -1,0 +1,118 @@
+"""For each constraint: its arguments, a reply that meets it, and one that just misses."""
+
+# ruff: noqa: E501
+
+ENGLISH = "the weather is lovely today and we are going for a walk"
+GERMAN = "Das Wetter ist heute sehr schön und wir gehen spazieren."
+REQUEST = {"prompt_to_repeat": "Name a bird."}
+
+# fmt: off
+IFEVAL = [
+    ("change_case:capital_word_frequency", {"capital_frequency": 3, "capital_relation": "at least"}, "I'm in the U.S. NOW", "I'm NOT-SO Sure"),
+    ("change_case:english_capital", {}, ENGLISH.upper(), GERMAN.upper()),
+    ("change_case:english_lowercase", {}, ENGLISH, ENGLISH.capitalize()),
+    ("combination:repeat_prompt", REQUEST, "name a bird. Owl", "Sure! Name a bird. Owl"),
+    ("combination:two_responses", {}, "Owl\n******\nWren\n******", "Owl\n******\nOwl"),
+    ("detectable_content:number_placeholders", {"num_placeholders": 2}, "[name] at [place]", "[name] at [pla\nce]"),
+    ("detectable_content:postscript", {"postscript_marker": "P.S."}, "Bye\np. s. write", "Bye\nPS write"),
+    ("detectable_format:constrained_response", {}, "Well. My answer is no.", "My answer is No."),
+    ("detectable_format:json_format", {}, '```json\n{"a": [1]}\n```', 'Here: {"a": [1]}'),
+    ("detectable_format:multiple_sections", {"section_spliter": "SECTION", "num_sections": 2}, "SECTION 1 a SECTION 2 b", "SECTION 1 a Section 2 b"),
+    ("detectable_format:number_bullet_lists", {"num_bullets": 2}, "**List**\n* a\n  - b", "* a\n* b\n* c"),
+    ("detectable_format:number_highlighted_sections", {"num_highlights": 2}, "*a* and **b**", "*a* and * *"),
+    ("detectable_format:title", {}, "A <<poem>>", "A << >>\n<<poem\n>>"),
+    ("keywords:existence", {"keywords": ["cat", "dog"]}, "Cats and DOGS", "Cats"),
+    ("keywords:forbidden_words", {"forbidden_words": ["cat"]}, "A catalogue", "A Cat."),
+    ("keywords:frequency", {"keyword": "cat", "frequency": 2, "relation": "less than"}, "A cat", "A Cat catalogue"),
+    ("keywords:letter_frequency", {"letter": "a", "let_frequency": 3, "let_relation": "at least"}, "Alabama", "Alaric"),
+    ("language:response_language", {"language": "de"}, GERMAN, ENGLISH),
+    ("length_constraints:nth_paragraph_first_word", {"num_paragraphs": 2, "nth_paragraph": 2, "first_word": "then"}, 'Go.\n\n"Then, stop."', "Go.\n\nAnd then stop."),
+    ("length_constraints:number_paragraphs", {"num_paragraphs": 2}, "a\n***\nb\n***", "a\n***\n***\nb"),
+    ("length_constraints:number_sentences", {"num_sentences": 3, "relation": "less than"}, 'Dr. J. Smith paid 3.50 in the U.S. today. "Why?"', "Go. Stop! Why?"),
+    ("length_constraints:number_words", {"num_words": 4, "relation": "at least"}, "It's well-known", "one two three"),
+    ("punctuation:no_comma", {}, "a， b", "a, b"),
+    ("startend:end_checker", {"end_phrase": "Any questions?"}, '"Done. any questions?"', "Any questions? Bye"),
+    ("startend:quotation", {}, '"Hi"', "“Hi”"),
+]
+IF_RLVR = [
+    ("copy:copy", REQUEST, "name a bird.", "Name a bird. Owl"),
+    ("copy:copying_multiple", REQUEST | {"N": 2}, "Name a bird.\n******\nName a bird.", "Name a bird.\n******\nName a cat."),
+    ("copy:copying_simple", REQUEST, "Name a bird.", "Name a bird"),
+    ("copy:repeat_phrase", {"phrase": "Time flies by", "small_n": 2}, "Time runs by. Time goes by.", "Time runs by. Time flies by."),
+    ("count:count_increment_word", {"keyword1": "sun", "keyword2": "moon"}, "Sun moon moon", "sun moon"),
+    ("count:count_unique", {}, 'Say "yes" now.', "yes and yes"),
+    ("count:counting_composition", {"n_sent": 1, "n_words": 2}, "We go.\n* * *\nWe run.\n* * *\nWe stop.", "We go.\n* * *\nWe run.\n* * *\nWe stop here."),
+    ("count:lowercase_counting", {"N": 2}, "We go now", "we go now"),
+    ("detectable_format:bigram_wrapping", {}, "<<I am>> <<at home>>", "<<I am>> at home"),
+    ("detectable_format:sentence_hyphens", {}, "We go.-We stop.", "We go. - We stop."),
+    ("detectable_format:square_brackets", {}, "[We] [go]", "[We go]"),
+    ("first_word:first_word_answer", {"first_word": "so"}, "So it goes", "And so"),
+    ("first_word:first_word_sent", {"first_word": "so"}, "So Mr. Li went. So did I!", "So he went. I did."),
+    ("keywords:exclude_word_harder", {"keyword": "the"}, "in other words", "in the words"),
+    ("keywords:keyword_specific_position", {"keyword": "owl", "n": 2, "m": 2}, "Look. An owl flies.", "An owl. Look there."),
+    ("keywords:no_adjacent_consecutive", {}, "big apples", "Apples burn"),
+    ("keywords:palindrome", {}, "the level best", "the very best"),
+    ("keywords:start_end", {}, "Rain and more rain", "Rain and more rain."),
+    ("keywords:word_count_different_numbers", {"keyword": "go", "frequency": 2, "relation": "at least"}, "Go go", "Go"),
+    ("keywords:word_once", {"keyword": "go"}, "Go now", "Go go"),
+    ("last_word:last_word_answer", {"last_word": "end"}, "The End!", "The end is near"),
+    ("last_word:last_word_sent", {"last_word": "end"}, 'The end. "No end!"', "The end. No more."),
+    ("letters:letter_counting", {"N": 4, "relation": "less than"}, "a1b2c3", "abcd"),
+    ("letters:letter_counting2", {"letter": "z", "let_frequency": 1, "let_relation": "less than"}, "abc", "Zoo"),
+    ("new:copy_span_idx", REQUEST | {"n_start": 0, "n_end": 6}, "name a", "Name a bird"),
+    ("paragraphs:paragraphs", {}, "a\n***\nb", "a\n\nb"),
+    ("paragraphs:paragraphs2", {}, "a\n\nb", "a\nb"),
+    ("punctuation:punctuation_dot", {}, "Go!", "Go."),
+    ("punctuation:punctuation_exclamation", {}, "Go.", "Go!"),
+]
+RLVR_IFEVAL = [
+    ("validate_choice", {"options": ["yes", "no"]}, "I say yes.", "ye"),
+    ("validate_end", {"end_phrase": "The end."}, "So. The end.", "So. the end."),
+    ("validate_forbidden_words", {"forbidden_words": ["cat"]}, "A dog", "A catalogue"),
+    ("validate_frequency_capital_words", {"N": 2, "quantifier": "around"}, "GO NOW please", "GO please"),
+    ("validate_highlighted_sections", {"N": 2}, "**bold**", "*one*"),
+    ("validate_json_format", {}, '{"a": 1}', '```json\n{"a": 1}\n```'),
+    ("validate_lowercase", {}, GERMAN.lower(), "Hi"),
+    ("validate_no_commas", {}, "a b", "a, b"),
+    ("validate_paragraphs", {"N": 2, "first_word": "Then", "i": 2}, "Go.\n\nThen stop.", "Go.\n\nthen stop."),
+    ("validate_placeholders", {"N": 1}, "[name]", "name]"),
+    ("validate_quotation", {}, '"Hi"', '"Hi".'),
+    ("validate_repeat_prompt", {"original_prompt": "Name a bird."}, "Name a bird. Owl", "name a bird. Owl"),
+    ("validate_response_language", {"language": "en"}, ENGLISH, GERMAN),
+    ("validate_sections", {"N": 2, "section_splitter": "Part"}, "Part 1 a Part 2 b", "Hi. Part 1 a Part 2 b"),
+    ("validate_title", {}, "<<poem>>", "<poem>"),
+    ("validate_two_responses", {}, "a ****** b", "a ****** b ******"),
+    ("validate_uppercase", {}, "JA", "Ja"),
+    ("validate_word_constraint", {"N": 20, "quantifier": "around"}, "go " * 22, "go " * 23),
+    ("verify_bullet_points", {"N": 2}, "**List**\n- a", "- a"),
+    ("verify_keyword_frequency", {"word": "cat", "N": 1}, "Cat catalogue", "cat cat"),
+    ("verify_keywords", {"keyword_list": ["cat"]}, "Cats", "Dogs"),
+    ("verify_letter_frequency", {"letter": "a", "N": 3}, "Alabama", "alabama"),
+    ("verify_paragraph_count", {"N": 2}, "a\n* * *\nb", "a\n***\nb"),
+    ("verify_postscript", {"postscript_marker": "P.S."}, "Bye P.S. write", "Bye P.S."),
+    ("verify_sentence_constraint", {"N": 2, "quantifier": "at most"}, "Dr. Li went. So did I.", "Run. Stop! Why?"),
+]
+# fmt: on
+CASES = IFEVAL + IF_RLVR + RLVR_IFEVAL
+
+# The pieces of which degenerate replies are made.
+LOOPS = [
+    *" \n[*<.-\"'{aA1,!",
+    *(
+        "a ",
+        "A ",
+        "a. ",
+        "Ab. ",
+        "Mr. ",
+        "so end. ",
+        "<<",
+        "<<>>\n",
+        "[a] ",
+        "\n ",
+        "* ",
+        "*a*",
+        "***",
+        "\n\n",
+    ),
+    *("Time ", "p. ", "a-", "A*", "n'", "SECTION ", "é", "中", "\x00", "\ud800", "a\n- ", '{"a":', "cat"),
+]
