@@ -50,6 +50,10 @@ class Job:
     )
     held_out: int = field(default=16, metadata={"help": "Problems kept out of training; 0 measures nothing."})
     held_out_tries: int = field(default=4, metadata={"help": "Answers sampled for each of them."})
+    held_out_measure: str = field(
+        default="verifier",
+        metadata={"choices": ["verifier", "reward"], "help": "Use reward if the references are not answers."},
+    )
 
 
 def sums(held_out: int) -> tuple[Dataset, Dataset]:
@@ -86,13 +90,13 @@ def as_chat(row: dict[str, Any]) -> dict[str, Any]:
 
 
 class HeldOut(TrainerCallback):
-    """Samples answers as training does. Accuracy is the Verifier's, whichever reward is trained on."""
+    """Samples answers as training does. By default the Verifier measures them, whatever the reward."""
 
-    def __init__(self, trainer: GRPOTrainer, rows: Dataset, tries: int, reward: Reward) -> None:
-        self.trainer, self.rows = trainer, rows.select(sorted([*range(len(rows))] * tries))
+    def __init__(self, trainer: GRPOTrainer, rows: Dataset, job: Job, reward: Reward) -> None:
+        self.trainer, self.rows = trainer, rows.select(sorted([*range(len(rows))] * job.held_out_tries))
         references = {"reference", "solution", "answer", "label", "ground_truth"} & set(rows.column_names)
         self.label, self.measure = "mean reward", reward
-        if references:
+        if references and job.held_out_measure == "verifier":
             self.label, self.measure = "accuracy", Verifier(reference_column=min(references))
         self.results: list[float] = []
 
@@ -137,7 +141,7 @@ def main() -> None:
         args=config,
         train_dataset=train.map(as_chat),
     )
-    test = HeldOut(trainer, held_out.map(as_chat), job.held_out_tries, reward)
+    test = HeldOut(trainer, held_out.map(as_chat), job, reward)
     if job.held_out:
         trainer.add_callback(test)
     with reward:  # after the trainer has chosen this rank's GPU, and before any training time is spent
