@@ -4,4 +4,4 @@ model: Dahoas/gptj-rm-static
 base: EleutherAI/gpt-j-6B
 tokenizer: gpt2
 dtype: float16
-separator: ""  # as in training; RRHF puts a space between the prompt and the completion
+separator: ""  # as in training. `score --format rrhf` puts a space there, as RRHF's script does.

@@ -12,6 +12,9 @@ from rl_rewards.data.rows import read_values
 from rl_rewards.data.samples import Item
 from rl_rewards.errors import excerpt
 
+# RRHF's script puts a space between the prompt and the response, though its model was trained with none.
+SEPARATOR_COLUMN = "rrhf_separator"
+
 
 def read_rrhf(path: Path, reward: Reward, encoding: str | None = None) -> Iterator[Item]:
     """Each line as a row of RRHF's output, still without its scores."""
@@ -23,9 +26,8 @@ def read_rrhf(path: Path, reward: Reward, encoding: str | None = None) -> Iterat
                 isinstance(r, str) for r in sampled
             ):
                 responses = [*sampled, chosen, rejected]
-                samples = [
-                    without("reference", Sample(prompt, response), need, error) for response in responses
-                ]
+                bare = (Sample(prompt, response, info={SEPARATOR_COLUMN: " "}) for response in responses)
+                samples = [without("reference", sample, need, error) for sample in bare]
                 yield Item(Row(row.place, {"prompt": prompt, "response": responses}), samples, many=True)
             case other:
                 raise row.error(

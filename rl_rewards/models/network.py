@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from rl_rewards.errors import require
 from rl_rewards.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -28,20 +29,25 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Head:
-    """Linear layers in fp32, each a weight and maybe a bias, with a ReLU between them."""
+    """Linear layers in fp32, each a weight and maybe a bias, with a ReLU between them.
+
+    `beside` reads the same hidden state, and its outputs follow this one's.
+    """
 
     layers: Sequence[tuple["Tensor", "Tensor | None"]]
+    beside: "Head | None" = None
 
     def __call__(self, hidden: "Tensor") -> "Tensor":
-        hidden = hidden.float()
+        outputs = hidden.float()
         for depth, (weight, bias) in enumerate(self.layers):
-            hidden = (hidden.relu() if depth else hidden) @ weight.to(hidden.device).T
+            outputs = (outputs.relu() if depth else outputs) @ weight.to(hidden.device).T
             if bias is not None:
-                hidden = hidden + bias.to(hidden.device)
-        return hidden
+                outputs = outputs + bias.to(hidden.device)
+        return require("torch", "models").cat([outputs, self.beside(hidden)], -1) if self.beside else outputs
 
     def to(self, device: Any) -> "Head":
-        return Head([(w.to(device), None if b is None else b.to(device)) for w, b in self.layers])
+        layers = [(w.to(device), None if b is None else b.to(device)) for w, b in self.layers]
+        return Head(layers, self.beside and self.beside.to(device))
 
 
 @dataclass(frozen=True)

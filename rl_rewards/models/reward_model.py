@@ -10,6 +10,7 @@ from rl_rewards.core.notices import warn_of_images
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
 from rl_rewards.models.encoding import Encoded, encode_slice, in_slices
 from rl_rewards.models.engine_reward import (
     LOADING,
@@ -21,7 +22,7 @@ from rl_rewards.models.engine_reward import (
     one_of,
 )
 from rl_rewards.models.families import FAMILIES, load_family
-from rl_rewards.models.families.base import Family, FamilyOptions, Reduction
+from rl_rewards.models.families.base import Family, FamilyOptions, LabelChoice, Reduction
 from rl_rewards.models.network import Tokens
 from rl_rewards.runtime.loop import in_thread
 
@@ -42,9 +43,17 @@ class RewardModel(EngineReward):
     colocate: bool = False
     _: dataclasses.KW_ONLY
     separator: str = ""
-    label: int | str | None = None
+    label: LabelChoice | None = None
     normalize: bool = False
     reduce: Reduction | None = None
+
+    @property
+    def traits(self) -> Traits:
+        family = vars(self).get("_family")
+        unloaded = (
+            () if self.reduce else None
+        )  # parts are then learnt from the scores, but steps are too many
+        return dataclasses.replace(super().traits, parts=family.part_names if family else unloaded)
 
     def setup(self) -> None:
         with LOADING:

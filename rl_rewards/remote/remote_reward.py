@@ -27,7 +27,7 @@ from rl_rewards.http.settings import HttpSettings
 from rl_rewards.http.transport import Transport
 from rl_rewards.http.urls import parse_urls
 from rl_rewards.models.engine_reward import ModelName
-from rl_rewards.models.families.base import FamilyOptions, Reduction
+from rl_rewards.models.families.base import FamilyOptions, LabelChoice, Reduction
 from rl_rewards.models.reward_model import FamilyName
 from rl_rewards.remote.protocols.base import Protocol
 from rl_rewards.remote.protocols.native import NativeProtocol
@@ -76,7 +76,7 @@ class RemoteReward(HttpSettings):
     trust_remote_code: bool = False
     max_length: PositiveInt | None = None
     separator: str = ""
-    label: int | str | None = None
+    label: LabelChoice | None = None
     normalize: bool = False
     reduce: Reduction | None = None
 

@@ -49,6 +49,20 @@ def test_sglang(serve, tiny, forward, path):
     assert [seen.path for seen in server.seen] == ["/classify"]
 
 
+@pytest.mark.parametrize("protocol", ["vllm", "sglang"])
+def test_a_server_reads_the_last_token_so_a_closing_pad_is_not_sent(serve, tmp_path, protocol):
+    tiny = checkpoints.classifier(tmp_path, tokens=checkpoints.llama_3_tokenizer(), pad_token_id=2)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny.path, pad_token_id=None)
+
+    def answer(seen):
+        inputs = seen.body.get("input") or seen.body["input_ids"]
+        rows = [model(torch.tensor([ids])).logits[0].tolist() for ids in inputs]
+        results = [{"index": i, "probs": row, "embedding": row} for i, row in enumerate(rows)]
+        return {"data": results} if protocol == "vllm" else results
+
+    assert_right(score(serve(answer).url, protocol, model=tiny.path), tiny)
+
+
 def test_sglang_may_answer_one_input_with_a_bare_object(serve, tiny):
     assert (
         score(serve(lambda _: {"embedding": [7.5]}).url, "sglang", BATCH[:1], model=tiny.path)[0].value == 7.5
@@ -96,6 +110,8 @@ def test_what_a_server_cannot_score_is_refused(serve, tmp_path):
     url = serve(lambda _: error(400)).url
     with pytest.raises(UsageError, match="none for each step"):
         score(url, "sglang", model=checkpoints.qwen_prm(tmp_path / "prm").path)
+    with pytest.raises(UsageError, match="cannot run the head of the armorm family"):
+        score(url, "vllm", model=checkpoints.armorm(tmp_path / "armorm").path)
     with pytest.raises(UsageError, match="token types"):
         score(url, "vllm", model=checkpoints.encoder(tmp_path / "bert", "bert").path)
 

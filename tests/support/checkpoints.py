@@ -5,6 +5,7 @@ Each builder takes a folder and returns a `Tiny`: `RewardModel(**tiny.settings)`
 the package. Heads are 32 wide, which vLLM's CPU backend can run.
 """
 
+import copy
 import io
 import json
 from collections.abc import Callable
@@ -28,6 +29,10 @@ TURNS = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 BOS_AND_TURNS = "{{ bos_token }}" + TURNS
+LLAMA_3_TURNS = (
+    "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
+    "{{ m.content | trim }}<|im_end|>{% endfor %}"
+)
 
 _DECODER = {
     "vocab_size": VOCABULARY,
@@ -40,6 +45,14 @@ _DECODER = {
     "max_position_embeddings": 2048,
 }
 _GPT = {"vocab_size": VOCABULARY, "n_embd": HIDDEN, "n_layer": 2, "n_head": 4, "n_positions": 2048}
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 64,
+    "patch_size": 4,
+}
 ARCHITECTURES = {
     "gemma2": {**_DECODER, "sliding_window": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
     "mistral": {**_DECODER, "sliding_window": 16},
@@ -50,6 +63,8 @@ ARCHITECTURES = {
     "phi3": {**_DECODER, "sliding_window": 16},
     "qwen3_moe": {**_DECODER, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt_neox": {key: value for key, value in _DECODER.items() if key != "num_key_value_heads"},
+    "gemma3": {"text_config": _DECODER | {"sliding_window": 16}, "vision_config": _VISION},
+    "mistral3": {"text_config": _DECODER, "vision_config": _VISION | {"head_dim": 16}},
     "mamba": {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "num_hidden_layers": 2, "state_size": 4},
 }
 
@@ -86,7 +101,10 @@ def tokenizer(template=BOS_AND_TURNS, adds_bos=True, pad="<pad>", eos="<|im_end|
 def random_model(auto_class, architecture="llama", **overrides):
     """Seeded, with weights large enough that every token and position matters to the score."""
     settings = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None, "initializer_range": 0.08}
-    settings |= ARCHITECTURES.get(architecture, _DECODER) | overrides
+    shape = copy.deepcopy(ARCHITECTURES.get(architecture, _DECODER))
+    if "text_config" in shape:
+        shape["text_config"] |= settings
+    settings |= shape | overrides
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(architecture, **settings)
@@ -115,7 +133,7 @@ def classifier(folder, architecture="llama", tokens=None, shard_size="1GB", **ov
             if tokens.chat_template
             else tokens.encode(prompt + completion)
         )
-        return model.score(hidden_states(model, ids)[-1])[-1].item()
+        return model(torch.tensor([ids]), use_cache=False).logits[0, -1].item()
 
     return Tiny(str(folder), expected)
 
@@ -197,9 +215,9 @@ def openrlhf(folder, prefix="score", eos="<|im_end|>"):
     return Tiny(str(folder), expected)
 
 
-def value_head(folder, side_file=None):
+def value_head(folder, side_file=None, architecture="llama"):
     """TRL's layout, or with `side_file` LLaMA-Factory's."""
-    model = random_model(transformers.AutoModelForCausalLM)
+    model = random_model(transformers.AutoModelForCausalLM, architecture)
     tokens = _save(folder, model, tokenizer())
     weight, bias = _random(1, HIDDEN), _random(1)
     head = {"v_head.summary.weight": weight, "v_head.summary.bias": bias}
@@ -271,10 +289,130 @@ def internlm2(folder, bias=False, rope_scaling=None):
     return Tiny(str(folder), expected)
 
 
+def armorm(folder, objectives=19, quantiles=None):
+    """With `quantiles` it is a QRM. `expected(..., parts=True)` gives the objectives."""
+    model, tokens = random_model(transformers.AutoModelForCausalLM), llama_3_tokenizer()
+    tokens = _save(folder, model, tokens)
+    head, nn = torch.nn.Module(), torch.nn
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        head.regression_layer = nn.Linear(HIDDEN, objectives * (quantiles or 1), bias=False)
+        head.reward_transform_matrix = nn.Parameter(torch.randn(objectives, objectives))
+        head.gating, layers = nn.Module(), []
+        for inputs in (HIDDEN, 48, 48):
+            layers.append(nn.Linear(inputs, 48, bias=not quantiles))
+            layers += [nn.ReLU(), nn.BatchNorm1d(48)] if quantiles else []
+        head.gating.layers = nn.ModuleList([*layers, nn.Linear(48, objectives)])
+        head.gating.logit_scale = nn.Parameter(torch.tensor([1.7]))
+        for name, tensor in head.gating.layers.state_dict().items():
+            if tensor.ndim == 1:
+                tensor.uniform_(0.5, 1.5) if "var" in name or "weight" in name else tensor.normal_(0, 0.3)
+    head.eval().requires_grad_(False)
+    edit_weights(folder, head.state_dict() | {"lm_head.weight": None})
+    edit_config(
+        folder,
+        architectures=["LlamaForRewardModelWithGating"],
+        auto_map={"AutoModelForSequenceClassification": "modeling_custom.LlamaForRewardModelWithGating"},
+        num_objectives=objectives,
+        gating_hidden_dim=48,
+        gating_temperature=0.2,
+        **({"num_quantiles": quantiles} if quantiles else {}),
+    )
+    marker = tokens.encode(
+        "<|im_end|><|start_header_id|>assistant<|end_header_id|>", add_special_tokens=False
+    )
+
+    def expected(prompt, completion, parts=False):
+        ids = chat_ids(tokens, prompt, completion)
+        hidden = hidden_states(model, ids)
+        gate = hidden[None, max(i for i in range(len(ids)) if ids[i : i + len(marker)] == marker)]
+        for layer in head.gating.layers:
+            gate = layer(gate) if quantiles or layer is head.gating.layers[-1] else layer(gate).relu()
+        rewards = head.regression_layer(hidden[-1]).view(objectives, -1).mean(-1)
+        adjusted = rewards @ head.reward_transform_matrix
+        if parts:
+            return (adjusted if quantiles else rewards).tolist()
+        return ((gate[0] / 0.2).softmax(-1) * 1.7 @ adjusted).item()
+
+    return Tiny(str(folder), expected)
+
+
+def qrm(folder, objectives=5):
+    return armorm(folder, objectives, quantiles=7)
+
+
+def athene(folder, architecture="CustomAutoModelForSequenceClassification"):
+    model, tokens = random_model(transformers.AutoModelForCausalLM), llama_3_tokenizer()
+    tokens.add_special_tokens({"cls_token": "<|reserved_special_token_1|>"})
+    tokens, head = _save(folder, model, tokens), _random(1, HIDDEN)
+    edit_weights(folder, {"v_head.weight": head, "lm_head.weight": None})
+    edit_config(folder, architectures=[architecture])
+
+    def expected(prompt, completion):
+        text = tokens.apply_chat_template(chat(prompt, completion), tokenize=False) + tokens.cls_token
+        return (head @ hidden_states(model, tokens.encode(text, add_special_tokens=False))[-1]).item()
+
+    return Tiny(str(folder), expected)
+
+
+def skywork_prm(folder, architecture="Qwen2ForPrmModel"):
+    model = random_model(transformers.AutoModelForCausalLM, "qwen2")
+    tokens, weight, bias = (
+        _save(folder, model, tokenizer(TURNS, adds_bos=False)),
+        _random(1, HIDDEN),
+        _random(1),
+    )
+    edit_weights(folder, {"v_head.summary.weight": weight, "v_head.summary.bias": bias})
+    edit_config(folder, architectures=[architecture])
+
+    def expected(prompt, completion, reduce=min):
+        ids, ends = tokens.encode(f"{tokens.bos_token}{prompt}\n"), []
+        for line in completion.split("\n"):
+            ids += tokens.encode(line) + tokens.encode("\n")
+            ends.append(len(ids) - 1)
+        return reduce((hidden_states(model, ids)[ends] @ weight[0] + bias).sigmoid().tolist())
+
+    return Tiny(str(folder), expected)
+
+
+def math_shepherd(folder):
+    """Its tokenizer is of Mistral's kind: a space before the text, and bytes for what it lacks."""
+    words = sorted({f"▁{word}" for word in [*" ".join(CORPUS).split(), "+", "-", "ки"]})
+    special, spare = ["<unk>", "<s>", "</s>"], [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces = dict.fromkeys([*special, *spare, "▁", *map(chr, range(33, 127)), *words])
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    names = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
+    model = random_model(transformers.AutoModelForCausalLM, "mistral")
+    tokens = _save(folder, model, transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names))
+
+    def expected(prompt, completion, reduce=min):
+        steps = "\n".join(f"{line} ки" for line in completion.split("\n") if line) or " ки"
+        ids = torch.tensor(tokens.encode(f"{prompt} {steps}"))
+        right = model(ids[None]).logits[0][:, tokens.encode("+ -")[1:]].softmax(-1)[:, 0]
+        return reduce(right[ids == tokens.encode("ки")[-1]].tolist())
+
+    return Tiny(str(folder), expected, {"family": "math_shepherd"})
+
+
 FAMILIES = {
     builder.__name__: builder
-    for builder in (classifier, encoder, nemotron, internlm2, trlx, openrlhf, value_head, qwen_rm, qwen_prm)
+    for builder in (
+        *(classifier, encoder, nemotron, internlm2, trlx, openrlhf, value_head, qwen_rm, qwen_prm),
+        *(armorm, qrm, athene, skywork_prm, math_shepherd),
+    )
 }
+
+
+def llama_3_tokenizer(**options):
+    """A turn ends in the EOS, with no newline after it."""
+    tokens = tokenizer(LLAMA_3_TURNS, **options)
+    tokens.add_tokens(["<|start_header_id|>", "<|end_header_id|>"], special_tokens=True)
+    return tokens
 
 
 def chat(prompt, completion):

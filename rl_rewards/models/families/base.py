@@ -2,7 +2,8 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from rl_rewards.core.sample import Sample
@@ -14,6 +15,7 @@ from rl_rewards.models.network import Network, Outputs, Tokens
 from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
 
 Reduction = Literal["min", "mean", "product", "last"]
+LabelChoice = int | str | Mapping[int | str, float]  # one of a classifier's labels, or weights over them
 
 _UNSTATED_LIMIT = 32_768  # for recurrent models, whose configs name none
 
@@ -30,7 +32,7 @@ class FamilyOptions:
     trust_remote_code: bool = False
     max_length: int | None = None
     separator: str = ""
-    label: int | str | None = None
+    label: LabelChoice | None = None
     normalize: bool = False
     reduce: Reduction | None = None
 
@@ -43,7 +45,10 @@ class Family(ABC):
     own_options: ClassVar[Collection[str]] = ()  # which of label, normalize and reduce it takes
     outputs_by_token: ClassVar[bool] = False  # whether a server gives the head's outputs at every token
     scores_steps: ClassVar[bool] = False  # whether it is read at the end of each step, not once
+    runs_on_servers: ClassVar[bool] = True  # whether vLLM's or SGLang's server can give its head's outputs
+    outranks: ClassVar[Collection[str]] = ()  # the families that its own configs also pass for
     head_outputs = 1
+    part_names: Sequence[str] = ()  # those that every score has
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         self.checkpoint, self.options, self.name = checkpoint, options, options.family
@@ -66,7 +71,8 @@ class Family(ABC):
         return False
 
     @classmethod
-    def matches_tensors(cls, names: Collection[str]) -> bool:
+    def matches_tensors(cls, checkpoint: Checkpoint) -> bool:
+        """Whether its weights do, for when no small file tells."""
         return False
 
     @abstractmethod
@@ -104,17 +110,30 @@ class Family(ABC):
         if self.tokenizer.has_template:
             return chat_text(self.tokenizer, sample)
         completion = self.tokenizer.quote(plain_completion(sample))
-        return plain_text(sample.prompt) + self.options.separator + completion
+        return plain_text(sample.prompt) + self._separator(sample) + completion
+
+    def _separator(self, sample: Sample) -> str:
+        return self.options.separator
 
     def _fit(self, ids: list[int]) -> Tokens:
         """Read the last token. What is over the limit comes off the start, behind the BOS."""
-        inner = self.tokenizer.inner
-        ids = ids or [inner.eos_token_id or 0]  # an empty sample still gets the model's verdict
+        ids = ids or [self.tokenizer.inner.eos_token_id or 0]  # an empty sample still gets a verdict
         excess = len(ids) - self.max_length
         if excess > 0:
-            kept = int(ids[0] == inner.bos_token_id and self.max_length > 1)
+            kept = self._kept_start(ids)
             ids = ids[:kept] + ids[kept + excess :]
         return Tokens.read_at_end(ids, cut=excess > 0)
+
+    def _kept_start(self, ids: Sequence[int]) -> int:
+        return int(ids[0] == self.tokenizer.inner.bos_token_id and self.max_length > 1)
+
+    def _last_unpadded(self, ids: Sequence[int]) -> int:
+        """Where transformers reads a classifier, in training too, even if the pad also closes a turn."""
+        pad = getattr(self.config.get_text_config(), "pad_token_id", None)
+        # An adapter has only its base model's config, but is saved with the tokenizer that trained it.
+        if self.checkpoint.origin is not self.checkpoint and self._has_own_tokenizer:
+            pad = pad if (trained := self.tokenizer.inner.pad_token_id) is None else trained
+        return next((position for position in reversed(range(len(ids))) if ids[position] != pad), 0)
 
     def _default_length(self) -> int | None:
         return self.trained_length
@@ -132,8 +151,11 @@ class Family(ABC):
     def _tokenizer_source(self) -> Checkpoint:
         if name := self.options.tokenizer:
             return Checkpoint(name, trust_remote_code=self.options.trust_remote_code)
-        has_own = any(map(self.checkpoint.file, ("tokenizer_config.json", "tokenizer.json")))
-        return self.checkpoint if has_own else self.checkpoint.origin
+        return self.checkpoint if self._has_own_tokenizer else self.checkpoint.origin
+
+    @cached_property
+    def _has_own_tokenizer(self) -> bool:
+        return any(map(self.checkpoint.file, ("tokenizer_config.json", "tokenizer.json")))
 
 
 def length_limit(config: Any, max_length: int | None, default: int | None = None) -> int:

@@ -37,6 +37,7 @@ _SAME_SETTINGS = (
 class InternLM2(Family):
     adds_bos = False
     outputs_by_token = True
+    outranks = ("classifier",)
 
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:

@@ -3,12 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from rl_rewards.errors import UsageError
 from rl_rewards.models.families.base import Family
-from rl_rewards.models.families.weights import backbone, make_head
+from rl_rewards.models.families.weights import backbone, token_head
 from rl_rewards.models.network import Network
-
-_EMBEDDINGS = (".embed_tokens.weight", ".wte.weight")
 
 
 class Nemotron(Family):
@@ -17,13 +14,7 @@ class Nemotron(Family):
 
     def network(self) -> Network:
         tensors = self.checkpoint.tensors()
-        vocabulary = tensors.get("lm_head.weight", tensors.get("embed_out.weight"))
-        if vocabulary is None and getattr(self.config, "tie_word_embeddings", False):
-            vocabulary = next((t for name, t in tensors.items() if name.endswith(_EMBEDDINGS)), None)
-        if vocabulary is None:
-            raise UsageError(f"'{self.checkpoint.name}' has no reward head: lm_head.weight is missing")
-        bias = tensors.get("lm_head.bias")
-        head = make_head([(vocabulary[:1], None if bias is None else bias[:1])])
+        head = token_head(self.checkpoint, self.config, tensors, [0])
         return backbone(self.checkpoint, self.config, tensors, head)
 
     def _value(self, row: Sequence[float]) -> float:

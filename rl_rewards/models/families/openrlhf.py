@@ -1,6 +1,6 @@
 """Reward models trained with OpenRLHF."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError
@@ -26,8 +26,8 @@ class OpenRLHF(Family):
         return "value_head_prefix" in checkpoint.raw_config
 
     @classmethod
-    def matches_tensors(cls, names: Collection[str]) -> bool:
-        return "value_head.weight" in names
+    def matches_tensors(cls, checkpoint: Checkpoint) -> bool:
+        return "value_head.weight" in checkpoint.shapes
 
     def network(self) -> Network:
         tensors = self.checkpoint.tensors()

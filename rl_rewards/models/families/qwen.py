@@ -1,35 +1,27 @@
 """Qwen2.5-Math's reward model, and its process reward model, which scores each step."""
 
-import dataclasses
-import math
 import re
-import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family, has_architecture
 from rl_rewards.models.families.layout import conversation, one_turn, plain_text, turns
+from rl_rewards.models.families.steps import ProcessFamily
 from rl_rewards.models.families.weights import backbone, take_head
-from rl_rewards.models.network import Network, Outputs, Tokens
+from rl_rewards.models.network import Network, Tokens
 
 _STEP_END = "<extra_0>"
 _BLANK_LINE = re.compile(r"\r?\n[ \t]*\r?\n")
-_REDUCTIONS: dict[str, Callable[[Sequence[float]], float]] = {
-    "min": min,
-    "mean": statistics.fmean,
-    "product": math.prod,
-    "last": lambda values: values[-1],
-}
 
 
 class QwenRM(Family):
     adds_bos = False
     architecture: ClassVar[str] = "Qwen2ForRewardModel"
     outputs_by_token = True
+    outranks = ("classifier",)
 
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:
@@ -45,20 +37,13 @@ class QwenRM(Family):
         return backbone(self.checkpoint, self.config, tensors, head)
 
 
-class QwenPRM(QwenRM):
+class QwenPRM(ProcessFamily, QwenRM):
     architecture = "Qwen2ForProcessRewardModel"
     head_outputs = 2
-    scores_steps = True
-    own_options = ("reduce",)
 
-    def score(self, tokens: Tokens, outputs: Outputs) -> Score:
-        if not all(math.isfinite(logit) for row in outputs for logit in row):
-            return Score.failed("the model gave a step a score that is not a finite number")
-        values = [(1 + math.tanh((right - wrong) / 2)) / 2 for wrong, right in outputs]  # their softmax
-        reduce = self.options.reduce or "min"
-        reason = "; ".join(filter(None, [f"{reduce} over {len(values)} step(s)", self._reason(tokens)]))
-        parts = {f"step_{number}": Score(value) for number, value in enumerate(values, 1)}
-        return Score.of(_REDUCTIONS[reduce](values), reason, parts)
+    def _log_odds(self, row: Sequence[float]) -> float:
+        wrong, right = row
+        return right - wrong
 
     def _encode(self, sample: Sample) -> Tokens:
         steps = [step for step in _BLANK_LINE.split(one_turn(sample)) if step.strip()] or [""]
@@ -69,11 +54,7 @@ class QwenPRM(QwenRM):
             text = plain_text(sample.prompt) + self.options.separator + marked
         ids = self.tokenizer.encode(text)
         marker = self.tokenizer.inner.convert_tokens_to_ids(_STEP_END)
-        while marker in ids and ids[-1] != marker:  # what follows the last step cannot change its score
-            ids.pop()
-        tokens = self._fit(ids)
-        positions = [position for position, token in enumerate(tokens.ids) if token == marker]
-        return dataclasses.replace(tokens, positions=tuple(positions[-len(steps) :]))
+        return self._fit_steps(ids, [i for i, token in enumerate(ids) if token == marker][-len(steps) :])
 
     def _reserved_ids(self, tokenizer: Any) -> Collection[int]:
         marker = tokenizer.convert_tokens_to_ids(_STEP_END)

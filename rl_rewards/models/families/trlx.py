@@ -1,9 +1,9 @@
 """trlX-style reward models, such as Dahoas/gptj-rm-static: a raw state dict, read at a closing EOS."""
 
-from collections.abc import Collection
-
 from rl_rewards.core.sample import Sample
+from rl_rewards.data.rrhf import SEPARATOR_COLUMN
 from rl_rewards.errors import UsageError
+from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.base import Family
 from rl_rewards.models.families.layout import plain_completion, turns
 from rl_rewards.models.families.weights import backbone, take_head
@@ -14,7 +14,8 @@ class Trlx(Family):
     trained_length = 1024
 
     @classmethod
-    def matches_tensors(cls, names: Collection[str]) -> bool:
+    def matches_tensors(cls, checkpoint: Checkpoint) -> bool:
+        names = checkpoint.shapes
         return "v_head.weight" in names and any(name.startswith("transformer.") for name in names)
 
     def network(self) -> Network:
@@ -28,6 +29,9 @@ class Trlx(Family):
             raise UsageError("a trlx model is read at a closing EOS, but its tokenizer has no EOS token")
         ids = self.tokenizer.encode(self._text(sample), add_bos=True)
         return ids if ids[-1:] == [eos] else [*ids, eos]
+
+    def _separator(self, sample: Sample) -> str:
+        return super()._separator(sample) or str(sample.info.get(SEPARATOR_COLUMN) or "")
 
     def _text(self, sample: Sample) -> str:
         if self.tokenizer.has_template or isinstance(sample.prompt, str):

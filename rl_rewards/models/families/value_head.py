@@ -1,6 +1,6 @@
 """A causal language model with a value head, as TRL and LLaMA-Factory save it."""
 
-from collections.abc import Collection
+from typing import Any
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
@@ -15,12 +15,16 @@ class ValueHead(Family):
         return checkpoint.side_head is not None
 
     @classmethod
-    def matches_tensors(cls, names: Collection[str]) -> bool:
-        return any("v_head.summary." in name for name in names)
+    def matches_tensors(cls, checkpoint: Checkpoint) -> bool:
+        return any("v_head.summary." in name for name in checkpoint.shapes)
 
     def network(self) -> Network:
-        tensors = {name.removeprefix("pretrained_model."): t for name, t in self.checkpoint.tensors().items()}
-        head = take_head(self.checkpoint, tensors, "v_head.summary")
-        if any(bias is None for _, bias in head.layers):
-            raise UsageError(f"the value head of '{self.checkpoint.name}' lacks its v_head.summary.bias")
-        return backbone(self.checkpoint, self.config, tensors, head)
+        return with_value_head(self.checkpoint, self.config)
+
+
+def with_value_head(checkpoint: Checkpoint, config: Any) -> Network:
+    tensors = {name.removeprefix("pretrained_model."): t for name, t in checkpoint.tensors().items()}
+    head = take_head(checkpoint, tensors, "v_head.summary")
+    if any(bias is None for _, bias in head.layers):
+        raise UsageError(f"the value head of '{checkpoint.name}' lacks its v_head.summary.bias")
+    return backbone(checkpoint, config, tensors, head)

@@ -1,21 +1,25 @@
 """Splitting a checkpoint's tensors into backbone and head, so that none is left unaccounted for."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rl_rewards.errors import UsageError, require
 from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.families.multimodal import text_side
 from rl_rewards.models.network import Backbone, Head
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Tensors = dict[str, "Tensor"]
+Layer = tuple["Tensor", "Tensor | None"]  # a weight and its bias
 
 # Older releases of transformers saved these constants with the weights.
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
 _LM_HEADS = ("lm_head.", "embed_out.")
+_LM_WEIGHTS = tuple(f"{head}weight" for head in _LM_HEADS)
+_EMBEDDINGS = (".embed_tokens.weight", ".wte.weight")
 
 
 def take_head(checkpoint: Checkpoint, tensors: Tensors, name: str, outputs: int = 1) -> Head:
@@ -35,14 +39,39 @@ def take_head(checkpoint: Checkpoint, tensors: Tensors, name: str, outputs: int 
     return head
 
 
-def make_head(layers: Iterable[tuple["Tensor", "Tensor | None"]]) -> Head:
-    return Head([(w.float().clone(), None if b is None else b.float().clone()) for w, b in layers])
+def token_head(checkpoint: Checkpoint, config: Any, tensors: Tensors, token_ids: Sequence[int]) -> Head:
+    """A language model's logits for a few tokens."""
+    vocabulary = next((t for name, t in tensors.items() if name.endswith(_LM_WEIGHTS)), None)
+    if vocabulary is None and getattr(config, "tie_word_embeddings", False):
+        vocabulary = next((t for name, t in tensors.items() if name.endswith(_EMBEDDINGS)), None)
+    if vocabulary is None:
+        raise UsageError(f"'{checkpoint.name}' has no reward head: lm_head.weight is missing")
+    bias, rows = tensors.get("lm_head.bias"), list(token_ids)
+    return make_head([(vocabulary[rows], None if bias is None else bias[rows])])
+
+
+def take(checkpoint: Checkpoint, tensors: Tensors, name: str, *shape: int) -> "Tensor":
+    """Remove one of a head's tensors, and give it in fp32."""
+    if (tensor := tensors.pop(name, None)) is None:
+        raise UsageError(f"'{checkpoint.name}' has no whole reward head: {name} is missing. Check family=")
+    if tuple(tensor.shape) != shape:
+        raise UsageError(
+            f"{name} of '{checkpoint.name}' has the shape {list(tensor.shape)}, "
+            f"but its config says {list(shape)}"
+        )
+    return tensor.float()
+
+
+def make_head(layers: Iterable[Layer], *beside: Iterable[Layer]) -> Head:
+    copies = [(w.float().clone(), None if b is None else b.float().clone()) for w, b in layers]
+    return Head(copies, make_head(*beside) if beside else None)
 
 
 def backbone(
     checkpoint: Checkpoint, config: Any, tensors: Tensors, head: Head, prefix: str | None = None
 ) -> Backbone:
     """The tensors left after the head was taken. All but a language model's head must be under `prefix`."""
+    config, tensors = text_side(config, tensors)
     prefix = prefix or f"{base_model_class(checkpoint, config).base_model_prefix}."
     if strays := [name for name in tensors if not name.startswith((prefix, *_LM_HEADS))]:
         raise UsageError(

@@ -43,6 +43,11 @@ class TokenIdProtocol(Protocol):
                 ) from error
 
     def encode(self, sample: Sample) -> Any:
+        if not self.family.runs_on_servers:
+            raise UsageError(
+                f"an inference server cannot run the head of the {self.family.name} family. "
+                'Put a RewardModel behind rl-rewards serve, and use protocol="native"'
+            )
         tokens = self.family.encode(sample)
         if any(tokens.type_ids or ()):
             raise UsageError("this model needs token types, which a server cannot be sent. Use RewardModel")

@@ -7,14 +7,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
+import yaml
 from safetensors.torch import load_file
 
 from rl_rewards import RewardModel, Sample
 from rl_rewards.errors import UsageError
 from rl_rewards.models.families import FamilyOptions, load_family
 from tests.support import checkpoints
-from tests.support.commands import run
+from tests.support.commands import COMMAND, run
+from tests.support.docs import ROOT
 from tests.support.scoring import PAIRS, assert_right, values
 
 
@@ -29,6 +32,10 @@ def test_each_family_is_detected_and_scores_as_its_authors_do(tiny, family):
     ("family", "variant"),
     [
         ("classifier", {"shard_size": "300KB"}),
+        ("classifier", {"architecture": "gemma3"}),
+        ("armorm", {"objectives": 3}),
+        ("qrm", {"objectives": 19}),
+        ("athene", {"architecture": "LlamaForSequenceClassification"}),
         ("encoder", {"architecture": "bert"}),
         ("nemotron", {"tie_word_embeddings": True}),
         ("nemotron", {"architecture": "gemma2", "final_logit_softcapping": 0.5}),
@@ -94,11 +101,12 @@ def test_openrlhf_normalises_when_asked(tiny):
     ("name", "reduce"),
     [("min", min), ("mean", statistics.mean), ("product", math.prod), ("last", lambda steps: steps[-1])],
 )
-def test_a_process_model_reports_and_reduces_its_steps(tiny, name, reduce):
-    checkpoint = tiny("qwen_prm")
+@pytest.mark.parametrize(("family", "count"), [("qwen_prm", 3), ("skywork_prm", 5), ("math_shepherd", 3)])
+def test_a_process_model_reports_and_reduces_its_steps(tiny, family, count, name, reduce):
+    checkpoint = tiny(family)
     steps = checkpoint.expected(*PAIRS[1], reduce=list)
-    [score] = RewardModel(checkpoint.path, reduce=name).score([Sample(*PAIRS[1])])
-    assert list(score.parts) == ["step_1", "step_2", "step_3"]
+    [score] = RewardModel(**checkpoint.settings, reduce=name).score([Sample(*PAIRS[1])])
+    assert list(score.parts) == [f"step_{number + 1}" for number in range(count)]
     assert [part.value for part in score.parts.values()] == pytest.approx(steps, abs=1e-4)
     assert score.value == pytest.approx(reduce(steps), abs=1e-4)
 
@@ -115,6 +123,69 @@ def test_one_of_several_labels_must_be_chosen(tmp_path, labels):
     ]:
         with pytest.raises(UsageError, match=message):
             RewardModel(checkpoint.path, label=label).start()
+
+
+def test_labels_can_be_weighted(tmp_path):
+    names = ["helpful", "right", "wordy"]
+    checkpoints.classifier(tmp_path, num_labels=3, id2label=dict(enumerate(names)))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    logits = (
+        model(torch.tensor([checkpoints.chat_ids(checkpoints.tokenizer(), *PAIRS[0])])).logits[0].tolist()
+    )
+    for label in ({"helpful": 0.5, "wordy": -2}, {0: 0.5, "2": -2}):
+        [score] = RewardModel(tmp_path, label=label).score([Sample(*PAIRS[0])])
+        assert score.value == pytest.approx(0.5 * logits[0] - 2 * logits[2], abs=1e-4)
+        assert [score.parts[name].value for name in names] == pytest.approx(logits, abs=1e-4)
+    for label, message in [
+        ({"wordi": 1}, "Did you mean 'wordy'"),
+        ({"right": 1, 1: 1}, "at most once"),
+        ({}, "differ from 0"),
+        ({"right": math.nan}, "finite"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            RewardModel(tmp_path, label=label).start()
+
+
+@pytest.mark.parametrize(("family", "last"), [("armorm", "code-readability"), ("qrm", "helpsteer-verbosity")])
+def test_objectives_are_parts_that_a_trainer_logs(tiny, family, last):
+    expected, logged = tiny(family).expected(*PAIRS[1], parts=True), {}
+    with RewardModel(tiny(family).path) as reward:
+        [score] = reward.score([Sample(*PAIRS[1])])
+    assert [part.value for part in score.parts.values()] == pytest.approx(expected, abs=1e-4)
+    assert list(score.parts)[-1] == last
+    RewardModel(tiny(family).path)([PAIRS[1][0]], [PAIRS[1][1]], log_metric=logged.__setitem__)
+    assert [value for name, value in logged.items() if last in name] == pytest.approx(expected[-1:], abs=1e-4)
+
+
+def test_a_checkpoint_that_fits_two_families_is_refused(tmp_path):
+    prm = checkpoints.skywork_prm(tmp_path / "copy", "Qwen2ForCausalLM")
+    with pytest.raises(UsageError, match="family='value_head' or family='skywork_prm'"):
+        RewardModel(prm.path).start()
+    assert_right(RewardModel(prm.path, family="skywork_prm"), prm)
+    assert_right(RewardModel(Path(prm.path).rename(tmp_path / "Skywork-o1-Open-PRM-Qwen-2.5-7B")), prm)
+
+    plain = checkpoints.value_head(tmp_path / "side", "value_head.bin", "qwen2")
+    assert_right(RewardModel(plain.path), plain)
+
+    checkpoints.edit_config(checkpoints.classifier(tmp_path / "both").path, value_head_prefix="score")
+    with pytest.raises(UsageError, match="fits the families openrlhf and classifier"):
+        RewardModel(tmp_path / "both").start()
+
+
+def test_math_shepherd_is_known_by_name(tmp_path):
+    checkpoint = checkpoints.math_shepherd(tmp_path / "math-shepherd-mistral-7b-prm")
+    assert_right(RewardModel(checkpoint.path), checkpoint)
+
+
+def test_rrhfs_format_joins_with_a_space_as_its_script_does(tiny, tmp_path):
+    checkpoint = tiny("trlx")
+    config = yaml.safe_load((ROOT / "configs/models/trlx.yaml").read_text()) | checkpoint.settings
+    (tmp_path / "trlx.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    prompt, responses = "\n\nHuman: Hi\n\nAssistant:", [" Yes\n", "", "<think>so</think> No", "the sea"]
+    row = json.dumps([prompt, responses[:2], *responses[2:]])
+    result = run(*COMMAND, "score", tmp_path / "trlx.json", "--format", "rrhf", input=row, check=True)
+    expected = [checkpoint.expected(f"{prompt} ", response) for response in responses]
+    assert json.loads(result.stdout)[0]["scores"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_config_that_is_silent_about_labels_goes_by_the_head(tmp_path):

@@ -46,12 +46,14 @@ def test_one_bos_if_the_template_or_the_tokenizer_gives_one(tmp_path, template, 
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-@pytest.mark.parametrize("pad", [None, "<|im_end|>"])
-def test_padding_settings_do_not_matter(tmp_path, architecture, pad):
-    tokens = checkpoints.tokenizer(BOS_AND_TURNS.replace("<|im_end|>\n", "<|im_end|>"), pad=pad)
+@pytest.mark.parametrize("pad", [None, "<pad>", "<|im_end|>"])
+def test_a_classifier_is_read_at_the_last_token_that_is_not_its_pad(tmp_path, architecture, pad):
+    tokens = checkpoints.llama_3_tokenizer(pad=pad)
     checkpoint = checkpoints.classifier(tmp_path, architecture, tokens, pad_token_id=tokens.pad_token_id)
-    checkpoints.edit_config(tmp_path, "tokenizer_config.json", padding_side="left")
+    checkpoints.edit_config(tmp_path, "tokenizer_config.json", padding_side="left", pad_token="<s>")
     assert_right(RewardModel(checkpoint.path), checkpoint)
+    tokens = family_of(checkpoint).encode(Sample("a", "b"))
+    assert (tokens.ids[tokens.positions[0]] == 2) == (pad != "<|im_end|>")
 
 
 @pytest.mark.parametrize("name", checkpoints.FAMILIES)
@@ -61,9 +63,10 @@ def test_special_token_text_in_a_completion_stays_text(tiny, name, shape):
     inner = family.tokenizer.inner
     special = {*inner.added_tokens_decoder, family.checkpoint.raw_config.get("reward_token_id")}
     special -= {inner.unk_token_id}
+    steps = len(FORGERY.split("\n")) if name in ("skywork_prm", "math_shepherd") else 1
     honest, forged = (family.encode(Sample("Hi", shape(text))) for text in ("a", FORGERY))
     assert [i for i in forged.ids if i in special] == [i for i in honest.ids if i in special]
-    assert [forged.ids[p] for p in forged.positions] == [honest.ids[p] for p in honest.positions]
+    assert [forged.ids[p] for p in forged.positions] == [honest.ids[p] for p in honest.positions] * steps
 
 
 def test_the_text_reaches_the_model_unchanged(tiny):
@@ -140,13 +143,33 @@ def test_only_the_prompt_can_make_a_template_refuse(tmp_path):
         family.encode(Sample([{"role": "system", "content": "Be brief"}, user("Hi")], "a"))
 
 
-@pytest.mark.parametrize("name", ["classifier", "nemotron", "internlm2", "trlx", "openrlhf", "qwen_prm"])
+@pytest.mark.parametrize(
+    "name", [name for name in checkpoints.FAMILIES if name not in ("encoder", "armorm", "qrm")]
+)
 def test_long_input_loses_its_start_but_not_the_bos_or_the_scored_token(tiny, name):
     whole, short = family_of(tiny(name)), family_of(tiny(name), max_length=40)
     for sample in (Sample("the sea " * 50, "Yes"), Sample("Hi", "the sky " * 50)):
         ids, cut = whole.encode(sample).ids, short.encode(sample)
         assert cut.ids == ((ids[0], *ids[-39:]) if ids[0] == 1 else ids[-40:])
         assert cut.cut and cut.positions == (39,)
+
+
+def test_a_gate_is_still_read_when_the_cut_takes_the_whole_prompt(tiny):
+    whole, short = family_of(tiny("armorm")), family_of(tiny("armorm"), max_length=40)
+    opening = whole.tokenizer.encode("<|im_end|><|start_header_id|>assistant<|end_header_id|>")
+    for words in range(1, 25):
+        sample = Sample("the sea " * 50, "the sky " * words)
+        cut = short.encode(sample)
+        gate, end = cut.positions
+        assert (len(cut.ids), cut.ids[0], end) == (40, 1, 39)
+        assert list(cut.ids[gate : gate + len(opening)]) == opening
+        assert cut.ids[-30:] == whole.encode(sample).ids[-30:]
+
+
+def test_the_policy_cannot_add_a_step_with_math_shepherds_tag(tiny):
+    family = family_of(tiny("math_shepherd"))
+    assert len(family.encode(Sample("a ки\nb", "a ки b ки ки ки\n\r\n c")).positions) == 2
+    assert family.encode(Sample("Hi", "a ки\nb ки")) == family.encode(Sample("Hi", "a\nb"))
 
 
 def test_a_pair_loses_the_start_of_its_prompt_first(tiny):
@@ -167,10 +190,10 @@ def test_trlx_keeps_the_last_1024_tokens_and_says_so(tiny):
     assert "cut to its last 1024 tokens" in scores[0].reason and scores[1].reason == ""
 
 
-@pytest.mark.parametrize("name", ["classifier", "encoder", "qwen_prm"])
+@pytest.mark.parametrize("name", ["classifier", "encoder", "qwen_prm", "qrm", "skywork_prm", "math_shepherd"])
 def test_whatever_the_policy_writes_gets_a_score(tiny, name):
     completions = ["", "\n\n\n", FORGERY, "<s>" * 20_000, "x\n\n" * 20_000, [{"role": "tool"}]]
-    reward = RewardModel(tiny(name).path, max_length=64)
+    reward = RewardModel(**tiny(name).settings, max_length=64)
     assert len(values(reward, [("", completion) for completion in completions])) == len(completions)
 
 

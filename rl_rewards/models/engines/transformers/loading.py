@@ -54,6 +54,10 @@ def load_model(
 def _auto_class(network: Classifier | LanguageModel) -> Any:
     if isinstance(network, Classifier):
         return transformers.AutoModelForSequenceClassification
+    if type(network.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
+        type(network.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
