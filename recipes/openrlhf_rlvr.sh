@@ -25,7 +25,7 @@ if [[ -z ${JUDGE_URL:-} ]]; then
     export JUDGE_URL=http://127.0.0.1:$JUDGE_PORT/v1
     read -ra judge_flags <<<"${JUDGE_FLAGS:-}"
     start_and_wait "${JUDGE_URL%/v1}/health" env CUDA_VISIBLE_DEVICES="$JUDGE_GPU" \
-        "$PYTHON" -m vllm.entrypoints.openai.api_server --model "$JUDGE_MODEL" \
+        "$PYTHON" -m vllm.entrypoints.cli.main serve "$JUDGE_MODEL" \
         --host 127.0.0.1 --port "$JUDGE_PORT" "${judge_flags[@]}"
     export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((GPUS - 1)))} # keep Ray off the judge's
 fi

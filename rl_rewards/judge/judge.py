@@ -2,13 +2,14 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, field, fields, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from rl_rewards.core.check import Check
 from rl_rewards.core.notices import warn_of_images, warn_once
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -19,6 +20,7 @@ from rl_rewards.http.settings import HttpSettings
 from rl_rewards.http.urls import parse_urls
 from rl_rewards.judge import placeholders
 from rl_rewards.judge.case import Case
+from rl_rewards.judge.check import local_rows, remote_rows
 from rl_rewards.judge.endpoint import Endpoint
 from rl_rewards.judge.grading import Grading, values_for
 from rl_rewards.judge.labels import Labels, label_names
@@ -149,6 +151,10 @@ class Judge(HttpSettings, EngineReward):
         if isinstance(backend := vars(self).pop("_backend", None), RemoteJudge):
             backend.close()
         super().teardown()
+
+    def self_check(self) -> Iterator[Check]:
+        self.start()
+        return local_rows(self, self._host) if self.url is None else remote_rows(self)
 
     def _start_local(self) -> LocalJudge:
         checkpoint = Checkpoint(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)

@@ -2,15 +2,17 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Annotated
 
+from rl_rewards.core.check import Check
 from rl_rewards.core.notices import warn_of_images
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
+from rl_rewards.models.check.published import published_rows
 from rl_rewards.models.encoding import Encoded, encode_slice, in_slices
 from rl_rewards.models.engine_reward import (
     LOADING,
@@ -87,6 +89,17 @@ class RewardModel(EngineReward):
                     encoding.cancel()
             await score(encoded)
         return [scores[place] for place in range(len(samples))]
+
+    def self_check(self) -> Iterator[Check]:
+        from rl_rewards.models.check.engine import EngineCheck
+
+        self.start()
+        family = self._family
+        engine = EngineCheck(self._host, f"{family.name} family", family.encode)
+        yield from engine.while_loaded()
+        yield from published_rows(self, family.options)
+        self.close()
+        yield from engine.once_closed()
 
     @cached_property
     def _family(self) -> Family:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import NonNegativeFloat, PositiveInt
 
 from rl_rewards.chat.quoting import SHORTEST_CUT, shorten
+from rl_rewards.core.check import Check
 from rl_rewards.core.groups import digest
 from rl_rewards.core.notices import warn_of_images
 from rl_rewards.core.running import with_other_callers
@@ -26,9 +27,11 @@ from rl_rewards.http.replicas import Preference, Replica
 from rl_rewards.http.settings import HttpSettings
 from rl_rewards.http.transport import Transport
 from rl_rewards.http.urls import parse_urls
+from rl_rewards.models.check.published import published_rows
 from rl_rewards.models.engine_reward import ModelName
 from rl_rewards.models.families.base import FamilyOptions, LabelChoice, Reduction
 from rl_rewards.models.reward_model import FamilyName
+from rl_rewards.remote.check import server_rows
 from rl_rewards.remote.protocols.base import Protocol
 from rl_rewards.remote.protocols.native import NativeProtocol
 from rl_rewards.remote.protocols.openrlhf import OpenRLHFProtocol
@@ -126,6 +129,12 @@ class RemoteReward(HttpSettings):
         for name in ("_client", "_unlimited_client"):
             if client := vars(self).pop(name, None):
                 client.transport.close()
+
+    def self_check(self) -> Iterator[Check]:
+        rows = list(server_rows(self, reads_columns=self.protocol == "native"))
+        yield from rows
+        if self.model and all(row.passed for row in rows):
+            yield from published_rows(self, self._protocol.options)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.protocol != "native":  # there, the server's reward knows what it can see

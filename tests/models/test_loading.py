@@ -6,8 +6,9 @@ import sys
 
 import pytest
 import torch
+import transformers
 
-from rl_rewards import RewardModel, Sample
+from rl_rewards import Judge, RewardModel, Sample
 from rl_rewards.errors import UsageError
 from tests.support import checkpoints
 from tests.support.scoring import PAIRS, assert_right, groups, values
@@ -177,3 +178,16 @@ def test_it_pickles_after_use_and_starts_again_after_closing(tiny):
     assert len(saved) < 2000
     assert_right(pickle.loads(saved), tiny())
     assert_right(reward, tiny())
+
+
+@pytest.mark.parametrize("architecture", ["mistral3", "gemma3"])
+def test_a_judge_with_a_vision_tower(tmp_path, architecture):
+    model = checkpoints.random_model(transformers.AutoModelForImageTextToText, architecture)
+    model.save_pretrained(tmp_path)
+    checkpoints.tokenizer().save_pretrained(tmp_path)
+    ids = [1, 7, 30, 200]
+    with Judge(tmp_path, template="{response}", reasoning_tokens=3, min_label_probability=0) as judge:
+        assert judge.score([Sample("a", "b")])[0].status == "ok"
+        [found] = judge._host.engine.logprobs([ids], [9, 10])
+    expected = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)[[9, 10]]
+    assert found == pytest.approx(expected.tolist(), abs=1e-4)

@@ -100,6 +100,16 @@ def test_a_model_listed_without_its_root_is_found_by_its_name(serve, tiny):
     assert score(server.url, "vllm", BATCH[:1])[0].value == -2.5
 
 
+@pytest.mark.parametrize(
+    ("version", "longest"), [("0.29.0", 2047), ("0.31.1rc1.dev5", 2047), ("0.32.0", 2048)]
+)
+def test_a_server_that_would_hang_on_a_full_context_gets_a_token_less(serve, tiny, version, longest):
+    pages = {"/version": {"version": version}, "/v1/models": {"data": [{"max_model_len": 2048}]}}
+    server = serve(lambda _: {"data": [{"index": 0, "probs": [1.0]}]}, pages)
+    score(server.url, "vllm", [Sample("Hi", "z " * 3000)], model=tiny.path)
+    assert len(server.seen[0].body["input"][0]) == longest
+
+
 def test_a_model_that_is_only_on_the_server_must_be_named(serve, tmp_path):
     server = serve(lambda _: error(400), {"/v1/models": {"data": [{"root": str(tmp_path / "elsewhere")}]}})
     with pytest.raises(UsageError, match="set model to"):

@@ -4,8 +4,8 @@ import contextlib
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-import psutil
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -43,7 +43,7 @@ class Rig:
         return [(head @ (torch.arange(len(head)).double() * total).sin()).item() for total in sums]
 
     def order(self, event, fault, label="a", times=1):
-        """Make the engine "crash", "hang", "raise", "block" or "labour" at its next such events."""
+        """Make the engine "crash", "hang", "spin", "raise", "block" or "labour" at its next such events."""
         for number in range(times):
             (path := self.folder / f"{label}.{event}.{number}").write_text(fault)
         return path
@@ -67,15 +67,23 @@ class Rig:
 def pretend_gpus(monkeypatch, rig, count=1, free=40 * GIB):
     """Returns the free bytes of each, which a test may change."""
     room = [free] * count
+    pretend_cuda(monkeypatch, room.__getitem__, count, lambda: rig.note("free"))
+    return room
+
+
+def pretend_cuda(monkeypatch, free, count=1, empty_cache=lambda: None):
+    """`free` gives the free bytes, of the GPU with that index."""
     for name, function in {
         "is_available": lambda: True,
         "device_count": lambda: count,
         "device": lambda device: contextlib.nullcontext(),
-        "empty_cache": lambda: rig.note("free"),
-        "mem_get_info": lambda device: (room[device.index], 80 * GIB),
+        "empty_cache": empty_cache,
+        "synchronize": lambda device: None,
+        "cudart": lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0),
+        "check_error": lambda status: None,
+        "mem_get_info": lambda device: (free(device.index), 80 * GIB),
     }.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    return room
 
 
 def free_memory(gpu=0):
@@ -95,6 +103,8 @@ def values(scores):
 
 
 def is_running(pid):
+    import psutil  # here, since the GPU tests do without it
+
     with contextlib.suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False

@@ -18,7 +18,7 @@ class VllmServer:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         self._url, self._log = f"http://127.0.0.1:{port}", log
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, *flags]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
         command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--enforce-eager"]
         command += ["--distributed-executor-backend", "uni"]
         cpu = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -23,6 +23,7 @@ class ColocatedHost(Host):
     """Wakes its engine for the first inputs of a batch, so a batch with none costs nothing."""
 
     _seconds: dict[str, float] | None = None  # while the engine is awake, what it has spent on what
+    last_seconds: Mapping[str, float] = {}  # the same, for the last time that it was
 
     def load(self) -> None:
         with _gpu.value:
@@ -64,7 +65,7 @@ class ColocatedHost(Host):
             spent = ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in self._seconds.items())
             logger.info("Colocated %s engine: %s", self.engine_name, spent)
         finally:
-            self._seconds = None
+            self.last_seconds, self._seconds = self._seconds, None
 
     def _timed(self, stage: str, function: Any, *arguments: Any) -> Any:
         started = time.perf_counter()

@@ -30,8 +30,16 @@ class Engine(ABC):
     Each gives one result an input, in order.
     """
 
+    device: Any  # torch's, as is the dtype
+    dtype: Any
+
     @abstractmethod
     def __init__(self, network: Network, options: EngineOptions) -> None: ...
+
+    @property
+    @abstractmethod
+    def attention_path(self) -> str:
+        """How attention has been computed so far, in a few words."""
 
     @abstractmethod
     def score(self, inputs: Sequence[Tokens]) -> list[Outputs]:

@@ -6,15 +6,20 @@ from typing import Any
 from yarl import URL
 
 from rl_rewards.core.score import Score
-from rl_rewards.http.client import Request
+from rl_rewards.http.client import Client, Request
+from rl_rewards.http.faults import Busy, Fault
 from rl_rewards.http.urls import without_route
 from rl_rewards.remote.protocols.base import one_each
 from rl_rewards.remote.protocols.token_ids import TokenIdProtocol
 
 BYTES_A_TOKEN = 128
+# Earlier servers never finish an input of exactly max_model_len tokens, once it is split over steps.
+_TAKES_A_FULL_CONTEXT = (0, 32)
 
 
 class VllmProtocol(TokenIdProtocol):
+    _knows_server = False
+
     @staticmethod
     def base_url(url: URL) -> URL:
         return without_route(url, "/classify", "/pooling", "/v1")
@@ -25,6 +30,19 @@ class VllmProtocol(TokenIdProtocol):
             return str(model.get("root") or model["id"])  # a gateway may pass on only the name
 
         return Request("/v1/models", None, read)
+
+    async def prepare(self, client: Client, began: float) -> None:
+        await super().prepare(client, began)
+        if self._knows_server:
+            return
+        try:
+            if await client.send(Request("/version", None, _release, tries=1), began) < _TAKES_A_FULL_CONTEXT:
+                context = await client.send(Request("/v1/models", None, _context, tries=1), began)
+                self.family.max_length = min(self.family.max_length, context - 1)
+        except Fault as fault:
+            if isinstance(fault, Busy):
+                raise
+        self._knows_server = True  # or it is behind a gateway, which lacks those routes
 
     def request(self, items: Sequence[Any]) -> Request[list[Score]]:
         pooling = self.family.outputs_by_token
@@ -56,3 +74,11 @@ class VllmProtocol(TokenIdProtocol):
         if len(rows) != len(ids):
             raise ValueError(f"it has {len(rows)} rows for {len(ids)} tokens")
         return [rows[position] for position in positions]
+
+
+def _release(reply: Any) -> tuple[int, ...]:
+    return tuple(map(int, str(reply["version"]).split(".")[:2]))
+
+
+def _context(reply: Any) -> int:
+    return int(reply["data"][0]["max_model_len"])

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from huggingface_hub import constants
 from pytest import approx
 
 from rl_rewards import Judge, RewardError, RewardModel, Sample
+from rl_rewards.models.engines.vllm import process
 from tests.support import checkpoints
 from tests.support.colocation import values
 from tests.support.docs import examples
@@ -33,12 +35,24 @@ MODELS = {
     name: build for name, build in checkpoints.FAMILIES.items() if name not in ("classifier", "encoder")
 }
 MODELS["gemma2"] = lambda folder: checkpoints.classifier(folder, "gemma2")
+# A start is slow, so each family runs on one version. The engine sees only a backbone.
+ON_OPENRLHFS_PIN = ("openrlhf", "armorm", "qrm", "athene", "skywork_prm", "math_shepherd")
 
 
 @pytest.fixture(autouse=True)
 def conversions(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+
+
+@pytest.fixture
+def version(request, monkeypatch):
+    """The engine's process takes our import path."""
+    if request.param != "0.32":
+        folder = Path(sys.prefix, f"vllm-{request.param}")
+        assert folder.is_dir()
+        monkeypatch.syspath_prepend(folder)
+    return request.param
 
 
 def run_example(page, tiny, **names):
@@ -51,9 +65,13 @@ def engines():
     return [child for child in psutil.Process().children() if os.getsid(child.pid) == child.pid]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_agrees_with_transformers_and_reads_the_prefix_cache(name, tmp_path, caplog):
-    caplog.set_level(logging.DEBUG, "rl_rewards.models.engines.vllm.engine")
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [(name, "0.29" if name in ON_OPENRLHFS_PIN else "0.32") for name in MODELS],
+    indirect=["version"],
+)
+def test_agrees_with_transformers_and_reads_the_prefix_cache(name, version, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "rl_rewards.models.engines.vllm")
     tiny = MODELS[name](tmp_path / "model")
     with RewardModel(**tiny.settings, **SMALL) as reference:
         expected = reference.score(SAMPLES)
@@ -64,18 +82,39 @@ def test_agrees_with_transformers_and_reads_the_prefix_cache(name, tmp_path, cap
         assert values(scores) == approx(values(expected), abs=1e-4)
         assert [score.reason for score in scores] == [score.reason for score in expected]
         assert values(scores[0].parts.values()) == approx(values(expected[0].parts.values()), abs=1e-4)
+    assert f"engine (v{version}." in caplog.text
     (within_call, _), (between_calls, total) = re.findall(r"supplied (\d+) of (\d+)", caplog.text)
     assert int(within_call) >= 2 * 96  # two more samples with the same prompt
     assert int(between_calls) > 0.8 * int(total)
 
 
+@pytest.mark.parametrize("version", ["0.29"], indirect=True)
+def test_inputs_that_fill_the_context_finish_when_they_are_split_over_steps(version, tmp_path, monkeypatch):
+    """The model is a Gemma 3 with a vision tower. `check` runs on it too."""
+    monkeypatch.setattr(process, "STALL_SECONDS", 30)
+    tiny = checkpoints.classifier(tmp_path / "model", "gemma3", checkpoints.llama_3_tokenizer())
+    config = json.loads((tmp_path / "model/config.json").read_text())["text_config"]
+    checkpoints.edit_config(tiny.path, text_config=config | {"max_position_embeddings": 128})
+    samples = [Sample("What is 1+1?", "2"), *(Sample("Hi", f"{word} " * 300) for word in "abcd")]
+    with RewardModel(tiny.path) as reference:
+        expected = values(reference.score(samples))
+    with RewardModel(tiny.path, engine="vllm", batch_tokens=256) as reward:
+        assert values(reward.score(samples)) == approx(expected, abs=1e-4)
+        rows = list(reward.self_check())
+    assert expected[0] == approx(tiny.expected("What is 1+1?", "2"), abs=1e-4)
+    assert [row.passed for row in rows if row.name in ("plain forward", "over-long input")] == [True] * 2
+
+
 def test_the_documented_example_with_a_sharded_qwen3(tmp_path):
-    tiny = checkpoints.classifier(tmp_path / "model", "qwen3", shard_size="300KB")
+    """Its pad token also closes a turn."""
+    tokens = checkpoints.llama_3_tokenizer()
+    tiny = checkpoints.classifier(tmp_path / "model", "qwen3", tokens, shard_size="300KB", pad_token_id=2)
     scores = run_example("vllm.md", tiny)["scores"]
     assert values(scores) == approx([tiny.expected("What is 1+1?", text) for text in "23"], abs=1e-4)
 
 
-def test_the_judge_agrees_with_transformers(tmp_path):
+@pytest.mark.parametrize("version", ["0.29", "0.32"], indirect=True)
+def test_the_judge_agrees_with_transformers(version, tmp_path):
     """It reasons, reads more labels than one request can name, and sleeps."""
     path = checkpoints.language_model(tmp_path / "judge")
     checkpoints.edit_config(path, "generation_config.json", repetition_penalty=5.0)

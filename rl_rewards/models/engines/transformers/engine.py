@@ -39,7 +39,7 @@ class TransformersEngine(Engine):
         on_cpu = self.device.type == "cpu"
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # for this thread
-        dtype = pick_dtype(options.dtype, self.device, network.config)
+        dtype = self.dtype = pick_dtype(options.dtype, self.device, network)
         self.model = load_model(
             network, options, torch.device("cpu") if options.colocate else self.device, dtype
         )
@@ -60,11 +60,13 @@ class TransformersEngine(Engine):
         remote = not type(self.model).__module__.startswith("transformers.")
         self._padded = PaddedRunner(self.model.config, self._readout, one_at_a_time=remote)
         self._runner: Any = self._padded
+        self._cache, self._cache_tokens, self._token_bytes = PrefixCache(0), 0, 1
         if can_pack(self.model.config) and not remote and not isinstance(network, Classifier):
-            size = bytes_per_token(self.model.config, dtype)
+            size = self._token_bytes = bytes_per_token(self.model.config, dtype)
             default = min(_CPU_CACHE_BYTES if on_cpu else _GPU_CACHE_BYTES, _MOST_CACHED_TOKENS * size)
-            cache = PrefixCache((default if options.cache_bytes is None else options.cache_bytes) // size)
-            self._runner = PackedRunner(self.model, self._readout, cache)
+            self._cache_tokens = (default if options.cache_bytes is None else options.cache_bytes) // size
+            self._cache = PrefixCache(self._cache_tokens)
+            self._runner = PackedRunner(self.model, self._readout, self._cache)
             if on_cpu and not options.device_map and not options.colocate:  # those move the weights
                 use_onednn(self.model)
 
@@ -110,7 +112,8 @@ class TransformersEngine(Engine):
 
     def wake(self) -> None:
         if self._offload:
-            self._offload.wake()
+            room = self._offload.wake(self._cache_tokens * self._token_bytes)
+            self._cache.capacity = room // self._token_bytes  # sleep has emptied it
 
     def sleep(self) -> None:
         self._free()

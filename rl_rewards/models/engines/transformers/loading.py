@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.integrations import deepspeed
+from transformers.utils import is_accelerate_available
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.engines.base import EngineOptions
@@ -24,7 +25,8 @@ def load_model(
     checkpoint = network.checkpoint
     arguments: dict[str, Any] = {
         "dtype": dtype,
-        "device_map": options.device_map or {"": device},
+        # A device map sends each weight straight to the GPU, but needs accelerate.
+        "device_map": options.device_map or ({"": device} if is_accelerate_available() else None),
         "use_kernels": False,  # they are code from the Hub
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # reported below, in our own words
@@ -45,6 +47,8 @@ def load_model(
                 **arguments,
             )
     _check(checkpoint.name, report)
+    if not arguments["device_map"]:
+        model.to(device)
     model.eval().requires_grad_(False)
     if isinstance(network, Classifier) and dtype != torch.float32:
         _run_head_in_fp32(model, network)

@@ -49,9 +49,9 @@ class VllmEngine(Engine):
         self._model = prepare(network, options.max_length)
         if importlib.util.find_spec("vllm") is None:
             require("vllm", "vllm")
-        self._device = pick_device(options.device)
-        self._dtype = pick_dtype(options.dtype, self._device, self._model.config)
-        self._needs = Needs.of(self._model, options, self._dtype.itemsize)
+        self.device = pick_device(options.device)
+        self.dtype = pick_dtype(options.dtype, self.device, network)
+        self._needs = Needs.of(self._model, options, self.dtype.itemsize)
         self._lent: Sequence[Gpu] = ()
         self._sizes = self._needs.arguments(self._fullest_gpu())
         self._process: EngineProcess | None = None
@@ -60,6 +60,10 @@ class VllmEngine(Engine):
             self._running()
             if options.colocate:
                 self.sleep()
+
+    @property
+    def attention_path(self) -> str:
+        return "vLLM's own"
 
     def score(self, inputs: Sequence[Tokens]) -> list[Outputs]:
         # Sorted, so that inputs with a prefix in common run while it is in the cache.
@@ -162,7 +166,7 @@ class VllmEngine(Engine):
         return process
 
     def _arguments(self) -> dict[str, Any]:
-        options, on_gpu = self._options, self._device.type == "cuda"
+        options, on_gpu = self._options, self.device.type == "cuda"
         batch_tokens = options.batch_tokens or BATCH_TOKENS
         defaults = {
             "enforce_eager": True,  # graphs do little for large batches, and keep their memory in sleep
@@ -176,23 +180,23 @@ class VllmEngine(Engine):
             **self._model.arguments,
             **self._sizes,
             "hf_overrides": {"head_dtype": "float32", **(options.engine_args.get("hf_overrides") or {})},
-            "dtype": str(self._dtype).removeprefix("torch."),
+            "dtype": str(self.dtype).removeprefix("torch."),
             "tensor_parallel_size": options.tensor_parallel_size,
             "max_num_batched_tokens": batch_tokens,
             "enable_sleep_mode": options.colocate and on_gpu,
         }
 
     def _fullest_gpu(self) -> Gpu | None:
-        return min(self._lent, key=lambda gpu: gpu.free) if self._lent else Gpu.measure(self._device)
+        return min(self._lent, key=lambda gpu: gpu.free) if self._lent else Gpu.measure(self.device)
 
     def _variables(self) -> dict[str, str]:
         shards = self._options.tensor_parallel_size
-        if self._device.type != "cuda":  # unless it is told a number, vLLM drops to one thread
+        if self.device.type != "cuda":  # unless it is told a number, vLLM drops to one thread
             return {
                 "CUDA_VISIBLE_DEVICES": "",
                 "OMP_NUM_THREADS": str(max(torch.get_num_threads() // shards, 1)),
             }
-        names = [gpu.name for gpu in self._lent] or gpu_names(self._device, shards)
+        names = [gpu.name for gpu in self._lent] or gpu_names(self.device, shards)
         return {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 

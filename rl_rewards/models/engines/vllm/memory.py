@@ -17,6 +17,8 @@ BATCH_SEQUENCES = 256
 
 _CONTEXT = GIB  # CUDA's and NCCL's own, which sleep does not return
 _AMPLE_CACHE_TOKENS = 65536
+_RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
+_STATE_TOKENS = 2048  # a state fills a page of about 512 tokens' keys and values, and an input holds a few
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Needs:
     weights: int
     workspace: int
     cache_a_token: int
+    states: int  # what one input keeps in the recurrent layers, whatever its length
     options: EngineOptions
 
     @classmethod
@@ -44,12 +47,15 @@ class Needs:
         cache_width = cache_heads * (getattr(config, "head_dim", None) or width // heads)
         activations = 6 * width + 3 * (getattr(config, "intermediate_size", None) or 4 * width) // shards
         logits = 0 if model.head else 4 * BATCH_SEQUENCES * config.vocab_size
-        quantized = options.engine_args.get("quantization") or getattr(config, "quantization_config", None)
+        kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+        recurrent = sum(kind in _RECURRENT_LAYERS for kind in kinds)
+        a_layer = 2 * cache_width * itemsize
         return cls(
             name=model.name,
-            weights=model.parameters * (1 if quantized else itemsize) // shards,
+            weights=_weight_bytes(model, options, itemsize) // shards,
             workspace=(options.batch_tokens or BATCH_TOKENS) * activations * itemsize + 4 * logits,
-            cache_a_token=2 * config.num_hidden_layers * cache_width * itemsize,
+            cache_a_token=(config.num_hidden_layers - recurrent) * a_layer,
+            states=recurrent * _STATE_TOKENS * a_layer,
             options=options,
         )
 
@@ -91,7 +97,8 @@ class Needs:
 
     @property
     def _least_cache(self) -> int:
-        return (self.options.max_length * 17 // 16 + 512) * self.cache_a_token  # blocks are not all full
+        tokens = self.options.max_length * 17 // 16 + 512  # blocks are not all full
+        return tokens * self.cache_a_token + self.states
 
     def _total(self, cache: int, context: int) -> int:
         return self.weights + cache + self.workspace + context
@@ -111,3 +118,12 @@ class Needs:
             f"{gibibytes(self.workspace + context)} to work in. Lower max_length (now "
             f"{self.options.max_length}), cache_bytes or batch_tokens, or raise tensor_parallel_size"
         )
+
+
+def _weight_bytes(model: Model, options: EngineOptions, itemsize: int) -> int:
+    if model.packed_bytes or not options.engine_args.get("quantization"):
+        return model.parameters * itemsize + model.packed_bytes
+    # vLLM quantises as it loads, to a byte at most, and leaves the vocabulary alone.
+    config = model.config.get_text_config()
+    vocabulary = config.vocab_size * config.hidden_size * (1 if model.head else 2)
+    return model.parameters + vocabulary * (itemsize - 1)

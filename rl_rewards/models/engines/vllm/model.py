@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.engines.devices import FLOATS
 from rl_rewards.models.engines.vllm.convert import converted
 from rl_rewards.models.families.weights import some
 from rl_rewards.models.network import Backbone, Classifier, Head, LanguageModel, Network
@@ -31,6 +32,7 @@ class Model:
     parameters: int
     arguments: Mapping[str, Any]
     head: Head | None = None
+    packed_bytes: int = 0  # of quantised weights, which `parameters` leaves out
 
 
 def prepare(network: Network, max_length: int) -> Model:
@@ -56,7 +58,7 @@ def _backbone(network: Backbone, max_length: int) -> Model:
     weights = {f"{causal_lm.base_model_prefix}.{name}": tensor for name, tensor in network.weights.items()}
     folder = converted(checkpoint, config, weights)
     arguments = {"model": str(folder), "runner": "pooling", "max_model_len": max_length}
-    return Model(checkpoint.name, config, _count(weights), arguments, network.head)
+    return Model(checkpoint.name, config, _count(weights), arguments, network.head, _packed_bytes(weights))
 
 
 def _language_model(checkpoint: Checkpoint, max_length: int) -> Model:
@@ -73,7 +75,7 @@ def _language_model(checkpoint: Checkpoint, max_length: int) -> Model:
         "skip_tokenizer_init": True,
         "logprobs_mode": "raw_logprobs",
     }
-    return Model(checkpoint.name, config, _count(weights), arguments)
+    return Model(checkpoint.name, config, _count(weights), arguments, None, _packed_bytes(weights))
 
 
 def _check_positions(checkpoint: Checkpoint, config: Any, length: int) -> None:
@@ -109,4 +111,8 @@ def _check_weights(
 
 
 def _count(weights: Mapping[str, torch.Tensor]) -> int:
-    return sum(tensor.numel() for tensor in weights.values())
+    return sum(tensor.numel() for tensor in weights.values() if tensor.dtype in FLOATS)
+
+
+def _packed_bytes(weights: Mapping[str, torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in weights.values() if tensor.dtype not in FLOATS)

@@ -39,13 +39,20 @@ class Vllm:
             arguments["convert"] = "embed"
             arguments["pooler_config"] = PoolerConfig(task="embed", pooling_type="LAST", use_activation=False)
         self._llm = LLM(**arguments)
-        step = self._llm.llm_engine.step
+        scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
+        if arguments["runner"] == "pooling":
+            # Before 0.32, vLLM keeps a slot for a token that it never samples. An input of max_model_len
+            # tokens that is split over steps then waits for ever for its last one.
+            scheduler.num_sampled_tokens_per_step = 0
+        schedule = scheduler.schedule
 
-        def step_and_report() -> Any:
-            self._on_progress()
-            return step()
+        def schedule_and_report(*arguments: Any, **options: Any) -> Any:
+            step = schedule(*arguments, **options)
+            if step.total_num_scheduled_tokens:  # a stuck engine goes on taking empty steps
+                self._on_progress()
+            return step
 
-        self._llm.llm_engine.step = step_and_report
+        scheduler.schedule = schedule_and_report
 
     def hidden_states(self, sequences: Sequences) -> tuple[Any, int]:
         """The final hidden state at the end of each, and how many tokens the prefix cache supplied."""

@@ -92,9 +92,9 @@ def test_a_start_up_error_has_its_cause(rig, fault, cause):
     wait_until(lambda: not rig.running())
 
 
-@pytest.mark.parametrize("fault", ["crash", "raise", "hang"])
+@pytest.mark.parametrize("fault", ["crash", "raise", "hang", "spin"])
 def test_restarts_after_a_fault_in_mid_call(rig, fault, monkeypatch, caplog):
-    monkeypatch.setattr(process, "STALL_SECONDS", 2.0 if fault == "hang" else 600)
+    monkeypatch.setattr(process, "STALL_SECONDS", 2.0 if fault in ("hang", "spin") else 600)
     rig.order("score", fault)
     assert values(rig.reward().score(SAMPLES)) == approx(rig.expected(SAMPLES), abs=1e-5)
     assert "will be restarted" in caplog.text

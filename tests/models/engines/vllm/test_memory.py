@@ -2,16 +2,19 @@
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from safetensors.torch import load_file
+from transformers import AutoConfig, LlamaConfig
 
 from rl_rewards.errors import UsageError
+from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.colocate.gpu import Gpu
 from rl_rewards.models.colocate.offload import Offload
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.engines.vllm import memory
 from rl_rewards.models.engines.vllm.memory import Needs
-from rl_rewards.models.engines.vllm.model import Model
-from rl_rewards.models.network import Head
+from rl_rewards.models.engines.vllm.model import Model, prepare
+from rl_rewards.models.network import Head, LanguageModel
+from tests.support import checkpoints
 from tests.support.colocation import GIB, SAMPLES, pretend_gpus
 
 # Llama 3.1 70B has 320 KiB of keys and values a token in bf16.
@@ -70,6 +73,26 @@ def test_takes_a_modest_cache_and_less_when_room_is_short():
     assert size(free=19)["gpu_memory_utilization"] * 80 <= 18
     assert size(free=70, cache_bytes=10 * GIB)["kv_cache_memory_bytes"] == 10 * GIB
     assert size(free=70, cache_bytes=1)["kv_cache_memory_bytes"] > 4096 * a_token
+
+
+def test_packed_weights_count_by_their_bytes(tmp_path):
+    checkpoints.classifier(tmp_path)
+    checkpoints.edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
+    layer = "model.layers.0.mlp.up_proj"
+    packed = {f"{layer}.qweight": torch.zeros(1000, 1000, dtype=torch.int32), f"{layer}.weight": None}
+    checkpoints.edit_weights(tmp_path, packed)
+    floats = sum(
+        t.numel() for name, t in load_file(tmp_path / "model.safetensors").items() if name not in packed
+    )
+    model = prepare(LanguageModel(Checkpoint(str(tmp_path))), 512)
+    assert Needs.of(model, EngineOptions(512), itemsize=2).weights == 4_000_000 + 2 * floats
+
+
+def test_only_the_layers_with_attention_have_keys_and_values():
+    config = AutoConfig.for_model("qwen3_5")  # 32 layers, of which every fourth has 4 key heads of 256
+    needs = Needs.of(Model("hybrid", config, 0, {}), EngineOptions(4096), itemsize=2)
+    assert needs.cache_a_token == 8 * 2 * 4 * 256 * 2
+    assert needs.states >= 24 * 32 * 128 * 128 * 4  # the other layers' states, in fp32
 
 
 def test_says_what_is_needed_what_is_free_and_what_to_change():

@@ -19,7 +19,8 @@ class LLM:
     def __init__(self, journal, label="", **arguments):
         self.journal, self.label = Path(journal), label
         self.asleep = False
-        self.llm_engine = SimpleNamespace(step=lambda: None)
+        self.scheduler = SimpleNamespace(schedule=lambda n: SimpleNamespace(total_num_scheduled_tokens=n))
+        self.llm_engine = SimpleNamespace(engine_core=SimpleNamespace(engine_core=self))
         self.width = json.loads(Path(arguments["model"], "config.json").read_text())["hidden_size"]
         worker = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"])
         print("vLLM writes its log to standard output")
@@ -28,7 +29,7 @@ class LLM:
     def encode(self, prompts, pooling_task, use_tqdm):
         assert not self.asleep
         self.record("score", count=len(prompts))
-        self.llm_engine.step()
+        self.scheduler.schedule(len(prompts))
         states = [numpy.sin(numpy.arange(self.width) * sum(p["prompt_token_ids"])) for p in prompts]
         return [SimpleNamespace(outputs=SimpleNamespace(data=Tensor(s)), num_cached_tokens=0) for s in states]
 
@@ -55,9 +56,12 @@ class LLM:
             while order.exists():
                 time.sleep(0.02)
                 if fault == "labour":
-                    self.llm_engine.step()
+                    self.scheduler.schedule(1)
             return
         order.unlink()
+        while fault == "spin":
+            time.sleep(0.02)
+            self.scheduler.schedule(0)
         if fault in ("crash", "hang"):
             os.kill(os.getpid(), signal.SIGKILL if fault == "crash" else signal.SIGSTOP)
         print("(Worker pid=1) ERROR torch.OutOfMemoryError: the root cause")

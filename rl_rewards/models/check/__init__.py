@@ -1,0 +1,1 @@
+"""The rows of `rl-rewards check` for a model."""
