@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 INTEGRATIONS := $(patsubst tests/integration/%/install.sh,%,$(wildcard tests/integration/*/install.sh))
 
-.PHONY: demo test test-integration lint
+.PHONY: demo test test-gpu test-integration lint
 
 demo: .venv/demo.installed
 	rm -rf runs/demo
@@ -13,6 +13,16 @@ demo: .venv/demo.installed
 test: .venv/dev.installed
 	$(BIN)/pytest -m "not slow"
 	$(BIN)/pytest -m slow
+
+# In your own environment: it installs and downloads nothing. Every step runs, even after one has failed.
+test-gpu: export HF_HUB_OFFLINE = 1
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'
+	status=0; \
+	$(PYTHON) -m pytest -m gpu $$(grep -rl --include='*.py' mark.gpu tests/models) || status=1; \
+	$(PYTHON) -m scripts.check_shape --shape qwen3-8b || status=1; \
+	$(PYTHON) -m benchmarks.reward_model --shape qwen3-8b || status=1; \
+	exit $$status
 
 test-integration:
 	for name in $(INTEGRATIONS); do PYTHON=$(PYTHON) scripts/integration.sh $$name || exit; done

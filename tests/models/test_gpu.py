@@ -13,6 +13,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_each_family(tiny, family):
+    if family == "internlm2":
+        pytest.importorskip("sentencepiece")
+        pytest.importorskip("google.protobuf")
     with RewardModel(**tiny(family).settings) as reward:
         assert reward._host.engine.model.device.type == "cuda"
         assert_right(reward, tiny(family), groups())
@@ -64,6 +67,7 @@ def test_a_rank_uses_its_own_gpu_and_leaves_the_callers_alone(tiny, monkeypatch)
 
 
 def test_a_model_split_between_devices(tiny):
+    pytest.importorskip("accelerate")
     last = torch.cuda.device_count() - 1
     places = {"embed_tokens": 0, "rotary_emb": 0, "layers.0": 0, "layers.1": last or "cpu", "norm": last}
     assert_right(RewardModel(tiny().path, device_map=places), tiny(), groups())

@@ -2,7 +2,7 @@
 pip install -q torch==2.13.0
 pip install -q transformers==5.15.0 ray==2.55.0 accelerate datasets einops fastapi peft pillow pylatexenc \
     requests torchdata uvicorn codetiming hydra-core tensordict==0.10.0 \
-    aiohttp mpmath prometheus-client regex rich typer psutil pytest pytest-timeout
+    aiohttp mpmath prometheus-client regex rich typer psutil pytest pytest-timeout sentencepiece uv
 DS_BUILD_OPS=0 pip install -q --no-build-isolation deepspeed==0.19.6
 pip install -q --no-deps openrlhf==0.11.2 trl==1.12.0 verl==0.9.1
 # OpenRLHF and verl install a `tests` package, which would hide ours.
@@ -10,3 +10,5 @@ rm -r "$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/tes
 for version in 0.5.7 0.6.4 0.8.11 0.10.1; do
     pip install -q --no-deps --target "$(dirname "$(command -v pip)")/../openrlhf-$version" "openrlhf==$version"
 done
+# verl's pin, which a test puts first on the path.
+pip install -q --no-deps --target "$(dirname "$(command -v pip)")/../transformers-5.9" transformers==5.9.0

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from pytest import approx
 
 from rl_rewards import RewardModel
@@ -36,3 +37,14 @@ def test_each_call_returns_the_memory_and_the_trainers_cached_blocks(tmp_path):
             assert values(reward.score(SAMPLES)) == approx(expected, abs=1e-2)
             assert torch.cuda.max_memory_allocated(0) > size
             assert idle - free_memory() < size / 4
+
+
+@pytest.mark.parametrize("option", ["load_in_4bit", "load_in_8bit"])
+def test_a_quantised_model_scores_alike_when_colocated(tiny, option):
+    pytest.importorskip("bitsandbytes")
+    pytest.importorskip("accelerate")
+    quantised = {"quantization_config": transformers.BitsAndBytesConfig(**{option: True})}
+    expected = values(RewardModel(tiny().path, dtype="float16", engine_args=quantised).score(SAMPLES))
+    with RewardModel(tiny().path, dtype="float16", engine_args=quantised, colocate=True) as reward:
+        for _ in range(2):
+            assert values(reward.score(SAMPLES)) == approx(expected, abs=0.1)

@@ -1,0 +1,44 @@
+"""Our version ranges beside the trainers' own, and the models on verl's transformers."""
+
+import os
+import sys
+from importlib.metadata import requires
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support.commands import run
+from tests.support.docs import ROOT
+
+USUAL_EXTRAS = ["models", "ray", "parquet", "report"]
+
+
+def pins_of(trainer, extra):
+    """As constraints: they bind what we need, without the packages that only build beside a GPU."""
+    wanted = map(Requirement, requires(trainer))
+    applying = (pin for pin in wanted if not pin.marker or pin.marker.evaluate({"extra": extra}))
+    return [f"{pin.name}{pin.specifier}" for pin in applying if pin.specifier]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "theirs", "ours", "resolved"),
+    [
+        ("verl", "vllm", USUAL_EXTRAS, ["transformers==5.9.0", "torch==2.11.0"]),
+        ("verl", "sglang", USUAL_EXTRAS, ["transformers==5.9.0", "torch==2.11.0"]),
+        ("openrlhf", "vllm", [*USUAL_EXTRAS, "vllm", "deepspeed"], ["transformers==5.15.0", "vllm==0.29.0"]),
+    ],
+)
+def test_our_ranges_resolve_beside_the_trainers_pins(tmp_path, trainer, theirs, ours, resolved):
+    (tmp_path / "pins.txt").write_text("\n".join(pins_of(trainer, theirs)))
+    command = ["uv", "pip", "compile", ROOT / "pyproject.toml", "--constraint", tmp_path / "pins.txt"]
+    result = run(*command, *(f"--extra={extra}" for extra in ours), "--native-tls", check=True)
+    assert set(resolved) <= set(result.stdout.split())
+
+
+def test_the_models_on_verls_transformers():
+    path = os.pathsep.join(map(str, [Path(sys.prefix, "transformers-5.9"), ROOT]))
+    tests = ["families/test_families.py", "engines/transformers/test_sharing.py", "test_loading.py"]
+    script = "import sys, pytest, transformers as t; assert t.__version__ == '5.9.0'; sys.exit(pytest.main())"
+    arguments = [*(f"tests/models/{name}" for name in tests), "-q", "-m", "not slow"]
+    run(sys.executable, "-c", script, *arguments, cwd=ROOT, env={"PYTHONPATH": path}, check=True)
