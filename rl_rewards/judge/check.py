@@ -7,7 +7,6 @@ from typing import Any
 from rl_rewards.core.check import Check
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.core.tree import Tree
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.host import Host
 from rl_rewards.models.network import Tokens
@@ -41,7 +40,7 @@ def local_rows(judge: Any, host: Host) -> Iterator[Check]:
 
 
 def _samples(judge: Any) -> list[Sample]:
-    info = dict.fromkeys(Tree(judge).columns, "none")
+    info = dict.fromkeys(judge.traits.row_columns, "none")
     return [Sample("What is 2 + 2?", f"The answer is {answer}.", "4", info=info) for answer in (4, 5)]
 
 

@@ -10,7 +10,9 @@ from tests.support import checkpoints
 from tests.support.scoring import PAIRS, values
 
 
-@pytest.mark.parametrize("template", [checkpoints.BOS_AND_TURNS, checkpoints.LLAMA_3_TURNS], ids=["chatml", "llama"])
+@pytest.mark.parametrize(
+    "template", [checkpoints.BOS_AND_TURNS, checkpoints.LLAMA_3_TURNS], ids=["chatml", "llama"]
+)
 def test_it_is_read_at_the_closing_eos_though_that_is_its_pad(openrlhf, tmp_path, template):
     from datasets import Dataset
     from openrlhf.datasets import RewardDataset
@@ -26,7 +28,9 @@ def test_it_is_read_at_the_closing_eos_though_that_is_its_pad(openrlhf, tmp_path
     tokens.save_pretrained(tmp_path / "trained")
 
     row = {"chosen": checkpoints.chat(*PAIRS[0]), "rejected": checkpoints.chat(*PAIRS[1])}
-    keys = SimpleNamespace(prompt_key=None, chosen_key="chosen", rejected_key="rejected", apply_chat_template=True)
+    keys = SimpleNamespace(
+        prompt_key=None, chosen_key="chosen", rejected_key="rejected", apply_chat_template=True
+    )
     strategy = SimpleNamespace(args=SimpleNamespace(data=keys))
     data = RewardDataset(Dataset.from_list([row]), tokens, 512, strategy, num_processors=None)
     chosen, chosen_mask, rejected, rejected_mask, _ = data[0]
