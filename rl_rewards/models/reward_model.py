@@ -52,9 +52,8 @@ class RewardModel(EngineReward):
     @property
     def traits(self) -> Traits:
         family = vars(self).get("_family")
-        unloaded = (
-            () if self.reduce else None
-        )  # parts are then learnt from the scores, but steps are too many
+        # Until it is loaded, a trainer learns the parts from the scores. A process model's are too many.
+        unloaded = () if self.reduce else None
         return dataclasses.replace(super().traits, parts=family.part_names if family else unloaded)
 
     def setup(self) -> None:

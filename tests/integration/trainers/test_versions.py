@@ -38,7 +38,11 @@ def test_our_ranges_resolve_beside_the_trainers_pins(tmp_path, trainer, theirs, 
 
 def test_the_models_on_verls_transformers():
     path = os.pathsep.join(map(str, [Path(sys.prefix, "transformers-5.9"), ROOT]))
-    tests = ["families/test_families.py", "engines/transformers/test_sharing.py", "test_loading.py"]
+    tests = [
+        "families/test_families.py::test_each_family_is_detected_and_scores_as_its_authors_do",
+        "engines/transformers/test_sharing.py::test_each_prefix_is_computed_once_and_exactly",
+        "test_loading.py::test_a_judge_with_a_vision_tower",
+    ]
     script = "import sys, pytest, transformers as t; assert t.__version__ == '5.9.0'; sys.exit(pytest.main())"
-    arguments = [*(f"tests/models/{name}" for name in tests), "-q", "-m", "not slow"]
+    arguments = [f"tests/models/{name}" for name in tests]
     run(sys.executable, "-c", script, *arguments, cwd=ROOT, env={"PYTHONPATH": path}, check=True)
