@@ -32,7 +32,7 @@ class Offload:
         places = dict(zip(sizes, offsets, strict=True))
         self._offsets = [places[_memory(tensor)] for tensor in self._tensors]
         self._has_warned = False
-        self._check_room()
+        self._spare = self._check_room()
         if device.type != "cuda":
             return
         self._host = torch.empty(self._size, dtype=torch.uint8, device="cpu")
@@ -43,12 +43,16 @@ class Offload:
             torch.cuda.check_error(pinned)
         finalize(self, _unpin, self._host, device).atexit = False
 
-    def wake(self, cache_bytes: int = 0) -> int:
-        """Returns how much of a prefix cache of that size fits beside the weights."""
-        if (spare := self._check_room()) is None:
+    def wake(self) -> None:
+        self._spare = self._check_room()
+        if self._device.type == "cuda":
+            self._point_at(self._host.to(self._device))
+
+    def room_for(self, cache_bytes: int) -> int:
+        """How much of a prefix cache of that size fits beside the weights, since the last wake."""
+        if self._spare is None:
             return cache_bytes
-        self._point_at(self._host.to(self._device))
-        room = min(cache_bytes, spare // 2)  # the other half is for batches of the usual size
+        room = min(cache_bytes, self._spare // 2)  # the other half is for batches of the usual size
         if room < cache_bytes and not self._has_warned:
             self._has_warned = True
             logger.warning(

@@ -112,7 +112,8 @@ class TransformersEngine(Engine):
 
     def wake(self) -> None:
         if self._offload:
-            room = self._offload.wake(self._cache_tokens * self._token_bytes)
+            self._offload.wake()
+            room = self._offload.room_for(self._cache_tokens * self._token_bytes)
             self._cache.capacity = room // self._token_bytes  # sleep has emptied it
 
     def sleep(self) -> None:
