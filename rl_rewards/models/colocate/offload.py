@@ -33,11 +33,11 @@ class Offload:
         self._offsets = [places[_memory(tensor)] for tensor in self._tensors]
         self._has_warned = False
         self._spare = self._check_room()
-        if device.type != "cuda":
-            return
         self._host = torch.empty(self._size, dtype=torch.uint8, device="cpu")
         for tensor, offset in zip(self._tensors, self._offsets, strict=True):
             tensor.data = _view(self._host, offset, tensor).copy_(tensor.data)
+        if device.type != "cuda":
+            return
         with torch.cuda.device(device):
             pinned = torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), self._size, 0)
             torch.cuda.check_error(pinned)
