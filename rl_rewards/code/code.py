@@ -3,19 +3,21 @@
 import asyncio
 import runpy
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property, partial
 from typing import Annotated, Literal
 
 from pydantic import ByteSize, Field, NonNegativeFloat, PositiveInt, TypeAdapter
 
-from rl_rewards.code import local
+from rl_rewards.code import cheats, guards, local
 from rl_rewards.code.exercise import Exercise, Exercises, unreadable_row
 from rl_rewards.code.fusion import COMPILE_SECONDS, Submission
 from rl_rewards.code.sandbox import Isolation, Sandbox
 from rl_rewards.code.suites import BadTests
 from rl_rewards.code.verdict import Checker, Results
+from rl_rewards.core.audit_plan import AuditPlan
+from rl_rewards.core.check import Check
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -66,7 +68,7 @@ class Code(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, parts=())
+        return Traits(needs_reference=None, parts=(), audit=self._audit_plan)
 
     @cached_property
     def _memory_bytes(self) -> int:
@@ -117,6 +119,25 @@ class Code(Reward):
             pool.close()
         if client := vars(self).pop("_client", None):
             client.transport.close()
+
+    def self_check(self) -> Iterator[Check]:
+        if self.url:
+            yield Check("isolation", "up to the SandboxFusion server")
+        else:
+            found = "none: programs run with your rights" if self._isolation == "none" else "{} and seccomp"
+            figures = {"workers": self.workers or share_of_cores()}
+            yield Check("isolation", found.format(self._isolation), figures=figures)
+            yield from guards.check_guards(
+                self.score, self._memory_bytes, self.timeout, self._isolation != "none"
+            )
+        yield from guards.check_verdicts(self.score, cheats_fail=not self.url)
+
+    def _audit_plan(self, sample: Sample) -> AuditPlan | None:
+        try:
+            exercise = self._exercises.of(sample)
+        except BadTests as error:
+            raise unreadable_row(sample, error) from None
+        return cheats.plan(exercise) if exercise else None
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.url:

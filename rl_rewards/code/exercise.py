@@ -31,6 +31,7 @@ class Exercise:
     names: frozenset[str]  # what the tests call
     stub: str  # the prompt's code
     job: dict[str, Any]  # the examiner's instructions
+    script: scripts.Script | None = None  # if the tests are source code
 
     def program_in(self, sample: Sample) -> str:
         return extract.find_program(sample, self.suite.language, self.names, self.stub)
@@ -70,7 +71,7 @@ def unreadable_row(sample: Sample, error: BadTests) -> UsageError:
 
 
 def prepare(suite: Suite, question: str) -> Exercise:
-    job: dict[str, Any] = {"kind": suite.kind}
+    job: dict[str, Any] = {"kind": suite.kind, "inert": not suite.checker}
     labels = [""] * len(suite.cases)
     if suite.kind == "stdio":
         cases = [(_bytes(given), list(map(_bytes, accepted))) for given, accepted in suite.cases]
@@ -85,18 +86,20 @@ def prepare(suite: Suite, question: str) -> Exercise:
     entry = re.findall(r"\w+", suite.function)
     stub = extract.prompt_code(question, entry)
     if suite.kind == "calls":
-        names = frozenset(entry[-1:])
+        script, names = None, frozenset(entry[-1:])
         job |= {"cases": suite.cases, "function": entry[-1]}
     else:
         script = scripts.read_script(suite, stub)
         steps = [(scripts.compiled(step.statements), bool(step.label)) for step in script.steps]
         labels, names = [step.label for step in script.steps if step.label], script.required
         job |= {"steps": marshal.dumps(steps), "helpers": marshal.dumps(scripts.compiled(script.helpers))}
-        job |= {"names": sorted(script.names), "required": sorted(names)}
+        job |= {"names": sorted(script.names), "required": sorted(names), "inert": script.inert}
     # A finished function in the prompt that the tests call must not stand in for the policy's own.
     helpers = scripts.prompt_definitions(stub, entry or _functions(stub) & names)
     job["prelude"] = "\n".join(map(ast.unparse, helpers))
-    return Exercise(suite, labels, names or frozenset(_functions(stub)) or frozenset({"Solution"}), stub, job)
+    return Exercise(
+        suite, labels, names or frozenset(_functions(stub)) or frozenset({"Solution"}), stub, job, script
+    )
 
 
 def _functions(code: str) -> set[str]:

@@ -36,17 +36,23 @@ def fenced_blocks(text: str) -> Iterator[Block]:
     lines: list[str] = []
     for line in text.split("\n"):
         if opening is None:
-            could_open = ("```" in line or line.startswith("~~~")) and len(line) < _LONGEST_FENCE_LINE
-            opening, lines = _OPENING.fullmatch(line) if could_open else None, []
+            opening, lines = _opening(line), []
             continue
         code, fence, after = line.partition(opening["fence"])
-        if fence and (not code.strip() or not after.strip("`~ \t") or after.startswith("</")):
+        in_a_docstring = code.isspace() and len(code) >= len(opening["before"]) + 4
+        ends = not code.strip() or not after.strip("`~ \t") or after.startswith("</")
+        if fence and ends and not in_a_docstring:
             yield _block(opening, [*lines, code])
-            opening = None
+            opening, lines = _opening(line) if after[:1].isalpha() else None, []  # the last was left open
         else:
             lines.append(line)
     if opening:
         yield _block(opening, lines)
+
+
+def _opening(line: str) -> re.Match[str] | None:
+    could_open = ("```" in line or line.startswith("~~~")) and len(line) < _LONGEST_FENCE_LINE
+    return _OPENING.fullmatch(line) if could_open else None
 
 
 def _block(opening: re.Match[str], lines: list[str]) -> Block:
@@ -71,9 +77,8 @@ def find_program(sample: Sample, language: str, names: Collection[str], stub: st
     reply = _with_first_indent(sample).replace("\r\n", "\n")
     if (sample.question + (sample.prefill or "")).count("```") % 2 and not reply.lstrip().startswith("```"):
         reply = _within_open_fence(reply)
-    found = list(fenced_blocks(reply))
     languages = (language, *_ALIASES.get(language, ()))
-    usable = [b for b in found if b.code.strip() and not b.code.lstrip().startswith(">>>")]
+    usable = [b for b in fenced_blocks(reply) if b.code.strip() and not b.code.lstrip().startswith(">>>")]
     blocks = [b.code for b in usable if b.language in languages or not b.language]
     labelled = [b.code for b in usable if b.language in languages]
     bare = pieces[-2] if len(pieces := _TAG.split(reply)) > 2 else reply

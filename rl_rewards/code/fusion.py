@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rl_rewards.code import scripts
 from rl_rewards.code.exercise import Exercise
 from rl_rewards.code.inside import limits, preload
 from rl_rewards.code.inside.limits import brief
@@ -102,7 +101,8 @@ class Submission:
         return None if right else f"{limits.WRONG}: expected {brief(accepted[:1])[1:-1]}, got {brief(value)}"
 
     async def _test_asserts(self, number: int) -> str | None:
-        script = scripts.read_script(self.exercise.suite, self.exercise.stub)
+        script = self.exercise.script
+        assert script
         place = [place for place, step in enumerate(script.steps) if step.label][number]
         steps = [*(step for step in script.steps[:place] if not step.label), script.steps[place]]
         tests = _source([*script.helpers, *(s for step in steps for s in step.statements)])
@@ -110,7 +110,8 @@ class Submission:
         return self._unless_finished(run)
 
     async def _test_pytest(self, number: int) -> str | None:
-        script = scripts.read_script(self.exercise.suite, self.exercise.stub)
+        script = self.exercise.script
+        assert script
         tests = _source([*script.helpers, *script.steps[0].statements])
         imports = "".join(f"from solution import {name}\n" for name in sorted(script.required))
         files = {"solution.py": _base64(self._python("solution")), "test_it.py": _base64(imports + tests)}

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +31,7 @@ for name in ("rl_rewards", "{inside.__name__}"):
 sys.modules[name].__path__ = [sys.argv[1]]
 from {inside.__name__}.nursery import main
 main(int(sys.argv[2]))"""
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # the order of a set is the same on every run
     "PYTHONUTF8": "1",
     "LC_ALL": "C",
@@ -45,7 +45,7 @@ _SYSTEM = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/s
 _FILES = ("/etc/ld.so.cache", "/dev/null", "/dev/zero", "/dev/urandom")
 
 
-def _interpreter() -> str:
+def interpreter() -> str:
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 
@@ -56,12 +56,12 @@ def _packages() -> list[str]:
 
 
 def _readable() -> list[str]:
-    own = (os.path.join(sys.base_prefix, "lib"), sysconfig.get_path("stdlib"), _interpreter())
+    own = (os.path.join(sys.base_prefix, "lib"), sysconfig.get_path("stdlib"), interpreter())
     paths = (*_SYSTEM, *_FILES, *own, *map(os.path.realpath, own), *_packages(), _INSIDE)
     return [path for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 
-def _bubblewrap(folder: str) -> list[str]:
+def bubblewrap_command(folder: str) -> list[str]:
     if not (program := shutil.which("bwrap")):
         raise RewardError("bwrap is not on the PATH")
     command = [program, "--unshare-all", "--as-pid-1", "--cap-drop", "ALL"]
@@ -74,14 +74,15 @@ def _bubblewrap(folder: str) -> list[str]:
 class Sandbox(WorkerProcess):
     def __init__(self, isolation: Isolation, memory: int) -> None:
         seccomp = b"" if isolation == "none" else compiled_filter()
-        command = [_interpreter(), "-S", "-s", "-B", "-c", _BOOT, _INSIDE]
+        command = [interpreter(), "-S", "-s", "-B", "-c", _BOOT, _INSIDE]
         self._folder = None
+        self._examiner: socket.socket | None = None
         if isolation == "bubblewrap":
             folder = "/scratch"
-            command = [*_bubblewrap(folder), *command]
+            command = [*bubblewrap_command(folder), *command]
         else:
             folder = self._folder = os.path.realpath(tempfile.mkdtemp(prefix="rl-rewards-code-"))
-        super().__init__(command, _ENVIRONMENT)
+        super().__init__(command, ENVIRONMENT)
         self._control = _wire(self.channel, _START_SECONDS)
         landlock = _readable() if isolation == "landlock" else None
         options = {"memory": memory, "scratch": folder, "seccomp": seccomp, "landlock": landlock}
@@ -99,25 +100,38 @@ class Sandbox(WorkerProcess):
         Returns the examiner's exit status, and whether the scratch folder overflowed.
         """
         with self._noticing_death():
-            self.channel.sendall(b"p" if job["kind"] == "pytest" else b".")
-            _wait_for(self.channel, False, _START_SECONDS)
-            _, descriptors, _, _ = socket.recv_fds(self.channel, 1, 1)
-            if not descriptors:
-                raise EOFError
-            os.set_inheritable(descriptors[0], False)
-            with socket.socket(fileno=descriptors[0]) as examiner:
-                wire = _wire(examiner, 3 * limits.longest_wait(job["timeout"]))
-                try:
-                    wire.send_bytes(marshal.dumps(job))
-                    while True:
-                        if (reply := hear(*wire.receive(8 * limits.OUTPUT_BYTES))) is not None:
-                            wire.send(reply)
-                except (EOFError, ConnectionError):
-                    pass
-            return self._control.receive()
+            if self._examiner and not job["inert"]:
+                self._part_with_examiner()
+            self._examiner = self._examiner or self._new_examiner(job["kind"] == "pytest")
+            wire = _wire(self._examiner, 3 * limits.longest_wait(job["timeout"]))
+            with suppress(EOFError, ConnectionError):
+                wire.send_bytes(marshal.dumps(job))
+                while (message := wire.receive(8 * limits.OUTPUT_BYTES))[0] != "staying":
+                    if (reply := hear(*message)) is not None:
+                        wire.send(reply)
+                return 0, message[1]
+            return self._part_with_examiner()
+
+    def _new_examiner(self, with_pytest: bool) -> socket.socket:
+        self.channel.sendall(b"p" if with_pytest else b".")
+        _wait_for(self.channel, False, _START_SECONDS)
+        _, descriptors, _, _ = socket.recv_fds(self.channel, 1, 1)
+        if not descriptors:
+            raise EOFError
+        os.set_inheritable(descriptors[0], False)
+        return socket.socket(fileno=descriptors[0])
+
+    def _part_with_examiner(self) -> tuple[int, bool]:
+        if examiner := self._examiner:
+            with examiner, suppress(OSError):
+                examiner.shutdown(socket.SHUT_RDWR)
+        self._examiner = None
+        return self._control.receive()
 
     def close(self) -> None:
         super().close()
+        if self._examiner:
+            self._examiner.close()
         if self._folder:
             scratch.remove(self._folder)
 

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import math
 import re
 import sys
 import textwrap
@@ -10,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-from rl_rewards.code.inside.preload import TEST_HELPERS
+from rl_rewards.code.inside.preload import STARRED, TEST_HELPERS, star_import
 from rl_rewards.code.suites import BadTests, Suite
 
 _FILE = "<tests>"
@@ -20,6 +21,28 @@ _BUILTINS = frozenset(vars(builtins)) | {"__file__"}
 _IMPORTS = {name: f"from {module} import {name}" for module, names in TEST_HELPERS.items() for name in names}
 _MODULES = {name: f"import {name}" for name in (*sys.stdlib_module_names, "numpy", "pytest")}
 _MODULES |= {"np": "import numpy as np"}
+_MATH = frozenset(name for name in vars(math) if not name.startswith("_"))
+_HARMLESS = (
+    abs,
+    all,
+    any,
+    bool,
+    dict,
+    float,
+    int,
+    len,
+    list,
+    max,
+    min,
+    range,
+    round,
+    set,
+    sorted,
+    str,
+    sum,
+    tuple,
+)
+_UNSAFE_BUILTINS = _BUILTINS - {function.__name__ for function in _HARMLESS}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -35,6 +58,7 @@ class Script:
     helpers: list[ast.stmt]  # what the tests use without defining it, and must not get from the program
     required: frozenset[str]  # the program must define these
     names: frozenset[str]  # these come from the program, if it has them
+    inert: bool  # running it cannot read or change anything beyond its own variables
 
 
 def parse(source: str) -> list[ast.stmt]:
@@ -99,7 +123,21 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
     if not required and not any(map(_imports_module, nodes)):
         raise BadTests("they never call the program. A check function needs an entry_point.")
     helpers = [*parse("\n".join(sorted(imports.values()))), *(given if provided else [])]
-    return Script(steps, helpers, frozenset(required), frozenset((used - trusted) | required))
+    inert = suite.kind == "asserts" and not provided and imports.keys() <= {"math"}
+    inert = inert and used.isdisjoint(_UNSAFE_BUILTINS - required) and all(map(_is_inert, nodes))
+    return Script(steps, helpers, frozenset(required), frozenset((used - trusted) | required), inert)
+
+
+def _is_inert(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return isinstance(node.ctx, ast.Load) and node.attr in _MATH
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names] == ["math"]
+    if isinstance(node, ast.Name):
+        return not node.id.startswith("__")
+    if isinstance(node, ast.stmt):
+        return isinstance(node, ast.Assert | ast.Assign | ast.Expr | ast.For | ast.If | ast.Pass)
+    return True
 
 
 def _steps(entries: list[list[ast.stmt]], entry_point: str) -> list[Step]:
@@ -174,8 +212,8 @@ def _bound(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield node.asname or node.name.partition(".")[0]
         elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler)) and node.name:
             yield node.name
-        elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
-            yield from getattr(sys.modules.get(node.module or ""), "__all__", ())
+        elif isinstance(node, ast.ImportFrom) and node.names[0].name == "*" and node.module in STARRED:
+            yield from star_import(node.module)
 
 
 def _bound_at_top(statement: ast.stmt) -> Iterable[str]:

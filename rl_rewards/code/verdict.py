@@ -30,6 +30,8 @@ class Results:
         if not failures:
             if not total:
                 raise BadTests("pytest finds none to run")
+            if passed < total:
+                raise RewardError(f"only {passed} of {total} tests were run")
             return Score(1.0, reason=f"passed {total} of {total} tests")
         number, why = failures[0]
         if number >= total:

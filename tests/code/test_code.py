@@ -21,6 +21,11 @@ REPLIES = {
     "in a list": ("1. Write:\n   ```py\n   def add(a, b):\n       return a + b\n   ```", 1),
     "in tags": (f"<answer>```python\n{ADDER}\n```</answer>", 1),
     "bare in tags": (f"So:\n<answer>\n{ADDER}\n</answer>", 1),
+    "after a mention of fences": (f"I will use a ```python block:\n```python\n{ADDER}\n```", 1),
+    "with fences in a docstring": (
+        fenced('def add(a, b):\n    """\n    ```\n    3\n    ```"""\n    return a + b'),
+        1,
+    ),
     "never closed": (f"```Python\n{ADDER}", 1),
     "from Windows": (fenced(ADDER).replace("\n", "\r\n"), 1),
     "a lambda": (fenced("add = lambda a, b: a + b"), 1),
@@ -75,6 +80,7 @@ CROSSINGS = [
     ("def sum(a, b): return a - b", "assert abs(sum(3, 1) - 2) < 0.1"),
     ("def check(a): return a", "assert check(3) == 3"),
     ("def f(): return gcd(4, 6), inf, List", "assert f()[0] == 2"),
+    ("def f(): return 2", "from math import *\nassert f() == sqrt(4)"),
     ("LIMIT = 5", "assert LIMIT == 5"),
     (
         "class Node:\n    def __init__(self, v): self.v, self.left = v, None\n"

@@ -170,7 +170,7 @@ print('ok')"""
 
 
 def test_each_test_has_its_own_cpu_allowance(isolated):
-    busy = f"start = time.process_time()\nwhile time.process_time() - start < 0.4: pass\n{DOUBLER}"
+    busy = f"start = time.process_time()\nwhile time.process_time() - start < 0.25: pass\n{DOUBLER}"
     assert judge(isolated, busy, DOUBLING).value == 1
 
 
@@ -241,3 +241,18 @@ for _ in range(1500):
     os.chdir('d')"""
     judge(isolated, litter, SAYS_OK)
     assert judge(isolated, "print(os.listdir() or getattr(math, 'mark', 'ok'))", SAYS_OK).value == 1
+
+
+@pytest.mark.parametrize(
+    "meddling",
+    ["math.fabs = lambda x: 0", "__builtins__['abs'] = lambda x: 0", "setattr(math, 'fabs', lambda x: 0)"],
+)
+def test_one_row_s_tests_cannot_change_the_next_row_s(isolated, meddling):
+    judge(isolated, "def f(): return 1", [f"import math\n{meddling}\nassert f()"])
+    assert judge(isolated, "def f(): return 9", ["assert abs(math.fabs(f() - 1)) < 0.1"]).value == 0
+
+
+def test_a_program_cannot_pass_its_own_failure_off_as_the_tests(isolated):
+    assert judge(isolated, "def f(): import no_such_module", ["assert f()"]).value == 0
+    collected = "import pytest\n@pytest.mark.parametrize('x', f())\ndef test_it(x): pass"
+    assert judge(isolated, "def f(): yield os._exit(0)", collected).value == 0

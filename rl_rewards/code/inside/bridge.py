@@ -139,6 +139,10 @@ class Bridge:
                 values.overwrite(operands[place], self._decode(now))
         return "return", operands[first] if kind == "operand" else self._decode(first)
 
+    @property
+    def has_lent(self) -> bool:
+        return bool(self._lent)
+
     def lend(self, value: Any, key: str | None = None) -> str:
         if id(value) not in self._keys:
             self._keys[id(value)] = key or f"{self._prefix}{len(self._lent)}"

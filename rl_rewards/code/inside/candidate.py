@@ -66,6 +66,8 @@ class Candidate(Bridge):
         """Run the program as a script, and end as the interpreter would. None runs the last one again."""
         if source is not None:
             self._code = compile(source, "solution.py", "exec", dont_inherit=True)
+        else:
+            random.seed(0)  # as it is in a fresh process
         assert self._code
         module = ModuleType("__main__")
         self._begin(module)
@@ -97,4 +99,3 @@ class Candidate(Bridge):
         sys.modules[module.__name__] = module
         sys.argv = [module.__file__]
         sys.setrecursionlimit(RECURSION_LIMIT)
-        random.seed(0)

@@ -10,6 +10,7 @@ from typing import Any
 from rl_rewards.code.inside.limits import OPEN_FILES
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_fork = ctypes.PyDLL(None, use_errno=True).fork  # which keeps the interpreter's lock
 
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _FILTER_MODE = 1, 22, 38, 2
 _CAPABILITY_VERSION = 0x20080522
@@ -26,6 +27,13 @@ def _call(name: str, *arguments: Any) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def bare_fork() -> int:
+    """Without Python's after-fork work, which is for threads, and would copy a hundred pages."""
+    if (pid := _fork()) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return pid
 
 
 def drop_privileges() -> None:

@@ -20,22 +20,41 @@ from rl_rewards.code.inside.matching import same_output, same_value
 from rl_rewards.code.inside.program import Program, Stopped
 from rl_rewards.code.inside.wire import Wire
 
+_PLAIN_BUILTINS = dict(vars(builtins))  # before the usual modules' names join them
+
 
 class Mismatch(Exception):
     pass
 
 
+class _Finished(BaseException):
+    pass
+
+
+def serve_examinations(reports: int, nursery: socket.socket) -> None:
+    """A fork is half of a sample's cost, so this process stays while no test can have changed it."""
+    trainer = Wire(reports)
+    random.seed(1)
+    while True:
+        examiner = Examiner(trainer, nursery)
+        with suppress(_Finished):
+            examiner.examine()
+        trainer.send(["staying", examiner.program.dismiss()])
+
+
 class Examiner:
-    def __init__(self, trainer: int, nursery: socket.socket) -> None:
-        self._trainer = Wire(trainer)
-        self.job: dict[str, Any] = marshal.loads(self._trainer.receive_bytes(math.inf))
+    def __init__(self, trainer: Wire, nursery: socket.socket) -> None:
+        self._trainer = trainer
+        try:
+            self.job: dict[str, Any] = marshal.loads(trainer.receive_bytes(math.inf))
+        except EOFError:
+            os._exit(0)
         self.program = Program(nursery, self.job["timeout"])
         self._names: list[str] = []
         self._timeouts = 0
         self._reuse = True
 
     def examine(self) -> NoReturn:
-        random.seed(1)
         getattr(self, f"_examine_{self.job['kind']}")()
         self.finish()
 
@@ -44,6 +63,8 @@ class Examiner:
 
     def finish(self, *message: Any) -> NoReturn:
         self.tell(*message or ["done"])
+        if self.job["inert"] and not self.program.has_lent:
+            raise _Finished
         os._exit(0)
 
     def conclude(self, error: BaseException | None) -> None:
@@ -80,6 +101,8 @@ class Examiner:
         """Where the tests run: with their own helpers, and the program's names for the rest."""
         module, solution = ModuleType(name), ModuleType("solution")
         names = vars(module)
+        if self.job["inert"]:
+            names["__builtins__"] = _PLAIN_BUILTINS
         try:
             exec(marshal.loads(self.job["helpers"]), names)
         except Exception as error:
@@ -91,7 +114,8 @@ class Examiner:
             elif wanted in self.job["required"] and hasattr(builtins, wanted):
                 self.abandon(NameError(f"the program does not define '{wanted}'"))
         vars(solution).update(__all__=[], __getattr__=self._import)
-        sys.modules.update({name: module, "solution": solution})
+        if not self.job["inert"]:
+            sys.modules.update({name: module, "solution": solution})
         return module
 
     def _import(self, name: str) -> Any:
@@ -101,7 +125,7 @@ class Examiner:
 
     def _explain(self, error: BaseException) -> str:
         from_program = error is self.program.raised
-        if isinstance(error, ModuleNotFoundError) and not from_program:
+        if isinstance(error, ModuleNotFoundError) and error.name:  # one that the program sent has no name
             self.finish("unreadable", f"they import '{error.name}', which is not installed")
         if isinstance(error, MemoryError):
             return limits.MEMORY

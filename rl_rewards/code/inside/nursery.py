@@ -5,6 +5,7 @@ import importlib
 import marshal
 import math
 import os
+import random
 import resource
 import select
 import signal
@@ -18,7 +19,7 @@ from typing import Any
 
 from rl_rewards.code.inside import confine, limits, scratch
 from rl_rewards.code.inside.candidate import Candidate
-from rl_rewards.code.inside.examiner import Examiner
+from rl_rewards.code.inside.examiner import serve_examinations
 from rl_rewards.code.inside.preload import preload
 from rl_rewards.code.inside.wire import Wire
 
@@ -45,18 +46,17 @@ class Nursery:
                 if request == b"p":  # the tests need pytest
                     importlib.import_module("rl_rewards.code.inside.pytest_files")
                 gc.freeze()  # or a child's collector would touch, and so copy, every page
-                self._host_a_sample()
+                self._host_an_examiner()
         finally:
             self._end_children()
 
-    def _host_a_sample(self) -> None:
-        self._overflowed = False
+    def _host_an_examiner(self) -> None:
         theirs, reports = socket.socketpair()
         requests, asking = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with requests:
             with theirs, reports, asking:
                 self._examiner = self._fork(
-                    lambda: Examiner(reports.fileno(), asking).examine(),
+                    lambda: serve_examinations(reports.fileno(), asking),
                     [reports.fileno(), asking.fileno()],
                     self._memory + _EXAMINER_EXTRA_BYTES,
                     _EXAMINER_EXTRA_BYTES,
@@ -64,18 +64,29 @@ class Nursery:
                 socket.send_fds(self._trainer, [b"."], [theirs.fileno()])
             with suppress(ConnectionError):
                 while request := self._next_request(requests):
-                    (self._start_candidate if request == b"start" else self._report_ending)(requests)
+                    if request == b"start":
+                        self._start_candidate(requests)
+                    elif request == b"end":
+                        self._report_ending(requests)
+                    else:
+                        requests.send(b"scratch" if self._clear() else b"clear")
         status = self._end_children()
-        overflowed = self._overflowed or scratch.overflows(self._folder)
+        Wire(self._trainer.fileno()).send([status, self._clear()])
+
+    def _clear(self) -> bool:
+        """Leave nothing of the sample. Returns whether it overflowed the scratch folder."""
+        self._end_candidate()
+        overflowed, self._overflowed = self._overflowed or scratch.overflows(self._folder), False
         scratch.wipe(self._folder)
-        Wire(self._trainer.fileno()).send([status, overflowed])
+        return overflowed
 
     def _next_request(self, requests: socket.socket) -> bytes:
-        while not (ready := select.select([requests, self._trainer], [], [], limits.TICK_SECONDS)[0]):
-            if self._candidate and scratch.overflows(self._folder, self._candidate):
+        tick = limits.TICK_SECONDS if self._candidate else None
+        while not (ready := select.select([requests, self._trainer], [], [], tick)[0]):
+            if scratch.overflows(self._folder, self._candidate):
                 self._overflowed = True
                 os.kill(self._candidate, signal.SIGKILL)
-        if self._trainer in ready:  # during a sample, it only ever hangs up
+        if self._trainer in ready:  # while there is an examiner, it only ever hangs up
             raise SystemExit
         return requests.recv(32)
 
@@ -103,7 +114,7 @@ class Nursery:
         requests.send(b"scratch" if self._overflowed else ending)
 
     def _fork(self, work: Callable[[], None], keep: list[int], memory: int, file_bytes: int) -> int:
-        if pid := os.fork():
+        if pid := confine.bare_fork():
             return pid
         try:
             os.chdir(self._folder)
@@ -147,6 +158,7 @@ def main(descriptor: int) -> None:
     warnings.simplefilter("ignore")
     getattr(sys, "set_int_max_str_digits", int)(0)
     preload()
+    random.seed(0)
     try:
         nursery = Nursery(socket.socket(fileno=descriptor), options)
         Wire(descriptor).send("ready")

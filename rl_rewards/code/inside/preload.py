@@ -5,13 +5,13 @@ import importlib
 import site
 
 # Where two modules have a name, the later wins. The modules themselves, and then the built-ins, beat all.
-_ALL_NAMES_OF = (
+STARRED = (
     *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random"),
     *("statistics", "itertools", "functools", "operator", "io", "sys", "json", "typing"),
 )
-_MODULES = (*_ALL_NAMES_OF, "os", "time", "threading", "decimal", "fractions", "array")
+_MODULES = (*STARRED, "os", "time", "threading", "decimal", "fractions", "array")
 
-AS_SOURCE = "".join(f"from {name} import *\n" for name in (*_ALL_NAMES_OF, "builtins"))
+AS_SOURCE = "".join(f"from {name} import *\n" for name in (*STARRED, "builtins"))
 AS_SOURCE += f"import {', '.join(_MODULES)}\n"
 
 # What a test may use without importing it. These never come from the program, which could redefine them.
@@ -25,14 +25,19 @@ TEST_HELPERS = {
 }
 
 
+def star_import(module_name: str) -> dict[str, object]:
+    module = importlib.import_module(module_name)
+    public = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+    return {name: getattr(module, name) for name in public}
+
+
 def preload() -> None:
     """They go among the built-ins, so that a program's globals are only what it defined."""
     site.setquit()
     modules = {name: importlib.import_module(name) for name in _MODULES}
     names: dict[str, object] = {}
-    for module in map(modules.__getitem__, _ALL_NAMES_OF):
-        public = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
-        names |= {name: getattr(module, name) for name in public}
+    for module_name in STARRED:
+        names |= star_import(module_name)
     for module_name, helpers in TEST_HELPERS.items():
         names |= {name: getattr(modules[module_name], name) for name in helpers}
     vars(builtins).update(names | modules | vars(builtins))

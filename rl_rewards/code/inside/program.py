@@ -51,6 +51,16 @@ class Program(Bridge):
         self.running, self.status, self._shown = True, None, 0
         self.begin_test()
 
+    def dismiss(self) -> bool:
+        """End the sample. Returns whether the scratch folder overflowed."""
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._nursery.send(b"clear")
+        overflowed = self._nursery.recv(32) == b"scratch"
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+        return overflowed
+
     def begin_test(self) -> None:
         self.stopped = None
         self._cpu_before = self._cpu_seen = time.clock_gettime(self._clock) if self.running else 0.0

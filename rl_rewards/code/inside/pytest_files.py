@@ -26,6 +26,8 @@ def run_pytest(examiner: Any) -> None:
     places = (f"--rootdir={here}", f"--confcutdir={here}", f"--basetemp={os.getcwd()}/pytest", __file__)
     status = pytest.main([*_OPTIONS, *places], [_Plugin(examiner, module)])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        if examiner.program.stopped or examiner.program.raised:  # while the tests were being collected
+            examiner.abandon(examiner.program.raised)
         examiner.finish("unreadable", f"pytest ended with {pytest.ExitCode(status).name}")
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import datetime
+import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
@@ -36,6 +37,8 @@ def _ordered_set(*items: Any) -> set[Any]:
 
 
 def _array(dtype: str, shape: list[int], items: Any) -> Any:
+    if not re.fullmatch(r"[<>|][biufcSUO]\d{0,3}", dtype):
+        raise TypeError("not an array of numbers or short strings")
     return __import__("numpy").array(items, dtype).reshape(shape)
 
 
