@@ -18,5 +18,5 @@ def partial():
 
 @pytest.fixture(scope="module", params=ISOLATIONS)
 def isolated(request):
-    with Code(timeout=1, sandbox=request.param, workers=1) as reward:
+    with Code(timeout=0.5, sandbox=request.param, workers=1) as reward:
         yield reward
