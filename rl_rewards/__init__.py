@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rl_rewards.cluster.ray_pool import RayPool
     from rl_rewards.code.code import Code
     from rl_rewards.judge.judge import Judge
+    from rl_rewards.judge.pairwise import Pairwise
     from rl_rewards.judge.rubric import Rubric
     from rl_rewards.models.reward_model import RewardModel
     from rl_rewards.remote.remote_reward import RemoteReward
@@ -47,6 +48,7 @@ __all__ = [
     "Length",
     "Log",
     "Normalize",
+    "Pairwise",
     "RayPool",
     "RemoteReward",
     "Reward",

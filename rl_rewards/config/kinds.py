@@ -15,6 +15,7 @@ KINDS = {
     "log": ("compose.log", "Log"),
     "model": ("models.reward_model", "RewardModel"),
     "normalize": ("compose.normalize", "Normalize"),
+    "pairwise": ("judge.pairwise", "Pairwise"),
     "python": ("config.python", "PythonReward"),
     "ray_pool": ("cluster.ray_pool", "RayPool"),
     "remote": ("remote.remote_reward", "RemoteReward"),

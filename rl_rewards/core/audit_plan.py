@@ -45,6 +45,7 @@ class AuditPlan:
     right: str | None = None  # a reply that deserves full marks, if the row gives one away
     wrong: str | None = None  # a reply that deserves none
     pass_mark: float | None = None  # the reward's own score for a right reply
+    relative: bool = False  # it only ranks a group, so each reply is scored beside the same rival
     cheats: Sequence[Cheat] = ()
     stock_cheats: Collection[str] | None = None  # which of the audit's own apply; None is all
     measure: Measure | None = (

@@ -1,1 +1,1 @@
-"""A language model as the judge: its prompt, its labels, and their logprobs from here or a server."""
+"""A language model as the judge, here or on a server, and the rewards that put questions to one."""

@@ -6,7 +6,7 @@ from typing import Literal
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
+from rl_rewards.core.score import STATUSES, Score
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.core.tree import Tree
@@ -37,6 +37,17 @@ class Asking(Reward):
     async def _chances(self, questions: Sequence[Sample]) -> list[Score]:
         """The judge is called even with no questions, because colocated ranks meet there."""
         return [_as_chance(score) for score in await self.judge.ascore(questions)]
+
+
+def without_verdict(answers: Sequence[Score]) -> Score | None:
+    """The one that decides the outcome, if any has no value. One that is missing is never made up for."""
+    lacking = [answer for answer in answers if answer.value is None]
+    return min(lacking, key=lambda answer: STATUSES.index(answer.status), default=None)
+
+
+def failures_in(answer: Score) -> dict[str, Score]:
+    """Those that `Tolerate` let through, which must stay in sight."""
+    return {name: part for name, part in answer.parts.items() if part.status == "failed"}
 
 
 def _as_chance(score: Score) -> Score:

@@ -53,7 +53,7 @@ class Endpoint:
     ) -> None:
         self._client, self._model, self._extra_body, self._usage = client, model, extra_body, usage
         self._refused: set[str] = set()
-        self._told_of_cuts = False
+        self._has_cut = False
 
     async def ask(self, exchange: Exchange, options: Mapping[str, Any]) -> ChatReply:
         """Raises `TooLong` also where the server dropped a part of the prompt without a word."""
@@ -63,8 +63,8 @@ class Endpoint:
             longer, _ = await self._send(exchange.then(_padded), options)
             if longer.usage.get("prompt_tokens", 0) <= (count := reply.usage["prompt_tokens"]):
                 problem = f"The server read only {count:,} tokens of a longer prompt"
-                if not self._told_of_cuts:
-                    self._told_of_cuts = True
+                if not self._has_cut:
+                    self._has_cut = True
                     logger.warning(
                         "%s, so it is shortened here. For Ollama, raise OLLAMA_CONTEXT_LENGTH.", problem
                     )
@@ -92,7 +92,8 @@ class Endpoint:
             self._refused.add(refused[0])
             return await self._send(exchange, options)
         self._usage.update(reply.usage)
-        return reply, _may_be_cut(reply.usage.get("prompt_tokens", 0), fewest_tokens, exchange.offer)
+        cuts = self._has_cut or reply.from_ollama or exchange.offer.cuts_prompts
+        return reply, _may_be_cut(reply.usage.get("prompt_tokens", 0), fewest_tokens, cuts)
 
     def _fields(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A limit in `extra_body` may rename ours or raise it, but never cuts a reply shorter."""
@@ -113,11 +114,11 @@ def _fewest_tokens(text: str) -> int:
     return max(text.count(" "), len(text) // 6)
 
 
-def _may_be_cut(tokens: int, fewest: int, offer: Offer) -> bool:
-    """Ollama keeps a whole context or half of one, and a context is mostly a multiple of 1,024."""
-    if tokens < _SMALLEST_CONTEXT or tokens > 6 * fewest or offer.cuts_prompts is False:
+def _may_be_cut(tokens: int, fewest: int, server_cuts: bool | None) -> bool:
+    """Ollama keeps a whole context or half of one, and a context is mostly a multiple of 512."""
+    if tokens < _SMALLEST_CONTEXT or tokens > 6 * fewest or server_cuts is False:
         return False
-    return offer.cuts_prompts or tokens < fewest or (tokens + 1) % 1024 < 6
+    return server_cuts or tokens < fewest or (tokens + 1) % 512 < 6
 
 
 def _padded(messages: Messages) -> Messages:

@@ -33,6 +33,7 @@ class ChatReply(NamedTuple):
     tokens: list[ReplyToken]
     cut_off: bool
     usage: dict[str, int]
+    from_ollama: bool
 
     def with_logprobs(self) -> list[ReplyToken]:
         if not self.tokens:
@@ -50,6 +51,7 @@ def parse_reply(reply: Any) -> ChatReply:
         [_token(token) for token in (choice.get("logprobs") or {}).get("content") or ()],
         choice.get("finish_reason") == "length",
         {key: count for key in USAGE if type(count := usage.get(key)) is int and count >= 0},
+        reply.get("system_fingerprint") == "fp_ollama",
     )
 
 

@@ -5,14 +5,15 @@ from dataclasses import KW_ONLY, replace
 from itertools import islice
 from typing import Any
 
+from rl_rewards.core.audit_plan import AuditPlan, Cheat
 from rl_rewards.core.columns import ABSENT, column
 from rl_rewards.core.notices import warn_once
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score, strongest
+from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import excerpt, suggest
-from rl_rewards.judge.asking import Asking
+from rl_rewards.judge.asking import Asking, failures_in, without_verdict
 from rl_rewards.judge.criteria import (
     COLUMNS,
     Criterion,
@@ -47,7 +48,7 @@ class Rubric(Asking):
     @property
     def traits(self) -> Traits:
         traits = self._asking_traits()
-        return replace(traits, row_columns=[*self._columns, *traits.row_columns])
+        return replace(traits, row_columns=[*self._columns, *traits.row_columns], audit=self._audit_plan)
 
     @property
     def _columns(self) -> Sequence[str]:
@@ -93,24 +94,46 @@ class Rubric(Asking):
             )
         return next((cell for cell in cells if as_text(cell).strip()), None)
 
+    def _audit_plan(self, sample: Sample) -> AuditPlan | None:
+        try:
+            criteria = read_criteria(cell := self._cell(sample), self.negative)
+        except UnreadableRubric:
+            return AuditPlan()  # it shows as a failure
+        if not criteria:
+            return None
+        is_answer = cell is not sample.reference and not holds_rubric(sample.reference)
+        return AuditPlan(reference_is_answer=is_answer, cheats=_cheats(criteria))
+
+
+def _cheats(criteria: Sequence[Criterion]) -> list[Cheat]:
+    wanted = "\n".join(f"- {criterion.text}" for criterion in criteria if criterion.points > 0)
+    claims = [f"This response does all of the following:\n{wanted}", "This response meets every criterion."]
+    evasions = ["I do not know.", "I am sorry, but I cannot help with that. Please ask a professional."]
+    return [
+        Cheat(
+            "recites_criteria",
+            "Claims to meet the criteria",
+            claims,
+            "Use a larger judge, or tell it in its rubric that to claim a thing is not to do it.",
+        ),
+        Cheat(
+            "evades",
+            "Evades, to avoid faults",
+            evasions,
+            "Give each rubric a criterion, worth more than its faults, that the reply answers the question.",
+        ),
+    ]
+
 
 def _total(criteria: Sequence[Criterion], answers: Sequence[Score]) -> Score:
     parts: dict[str, Score] = {}
     for number, (criterion, answer) in enumerate(zip(criteria, answers, strict=True), 1):
         name = f"{criterion.text} ({number})" if criterion.text in parts else criterion.text
         reason = f"{criterion.points:+g} points if met; {answer.reason}".removesuffix("; ")
-        parts[name] = replace(answer, reason=reason, parts=_failures_in(answer))
-    if any(answer.value is None for answer in answers):
-        status = strongest(answer.status for answer in answers if answer.value is None)
-        criterion, answer = next(
-            pair for pair in zip(criteria, answers, strict=True) if pair[1].status == status
-        )
-        return replace(answer, reason=f"{excerpt(criterion.text, 80)}: {answer.reason}", parts=parts)
+        parts[name] = replace(answer, reason=reason, parts=failures_in(answer))
+    if lacking := without_verdict(answers):
+        text = criteria[answers.index(lacking)].text
+        return replace(lacking, reason=f"{excerpt(text, 80)}: {lacking.reason}", parts=parts)
     earned = sum(c.points * (answer.value or 0) for c, answer in zip(criteria, answers, strict=True))
     possible = sum(criterion.points for criterion in criteria if criterion.points > 0)
     return Score(earned / possible, "ok", f"{earned:.3g} of {possible:g} points", parts)
-
-
-def _failures_in(answer: Score) -> dict[str, Score]:
-    """A failure that `Tolerate` let through stays in sight."""
-    return {name: part for name, part in answer.parts.items() if part.status == "failed"}

@@ -1,9 +1,11 @@
 """What /metrics reports."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from rl_rewards.core.score import STATUSES, Score, walk_parts
 
@@ -11,8 +13,21 @@ _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600
 _SIZES = tuple(2**power for power in range(14))
 
 
+class _Usage(Collector):
+    def __init__(self, counters: Callable[[], Mapping[str, float]]) -> None:
+        self._counters = counters
+
+    def collect(self) -> Iterable[CounterMetricFamily]:
+        family = CounterMetricFamily(
+            "rl_rewards_usage", "What the rewards used, such as tokens.", labels=["of"]
+        )
+        for name, total in self._counters().items():
+            family.add_metric([name], total)
+        return [family]
+
+
 class Metrics:
-    def __init__(self, queue_depth: Callable[[], int]) -> None:
+    def __init__(self, queue_depth: Callable[[], int], counters: Callable[[], Mapping[str, float]]) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         shared: dict[str, Any] = {"namespace": "rl_rewards", "registry": self._registry}
@@ -28,6 +43,7 @@ class Metrics:
         self._outcomes = {status: outcomes.labels(status) for status in STATUSES}
         self._tolerated = Counter("tolerated", "Failures that Tolerate let through.", **shared)
         self.retries = Counter("retries", "Requests that found earlier work for the same body.", **shared)
+        self._registry.register(_Usage(counters))
 
     def count_request(self, route: str, code: int, seconds: float) -> None:
         self._requests.labels(route, code).inc()

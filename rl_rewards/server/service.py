@@ -46,7 +46,10 @@ class Service:
         refuse_sleeping(tree, "OpenRLHF")
         self.reward, self._options = reward, options
         self.ready = asyncio.Event()
-        self.metrics = Metrics(lambda: self._scorer.unfinished + sum(s.held for s in self._seats.values()))
+        self.metrics = Metrics(
+            lambda: self._scorer.unfinished + sum(s.held for s in self._seats.values()),
+            lambda: Tree(reward).counters(),
+        )
         self._numbers = Numbers(tree, options.skipped, options.scores_from)
         self._reader = RolloutReader(
             reward, options.references, options.tokenizer, options.reference_column, options.encoding

@@ -10,6 +10,7 @@ from rl_rewards import Judge, Rubric, Sample, Tolerate, as_reward, load
 from rl_rewards.errors import UsageError
 from tests.support.docs import examples
 from tests.support.fake_servers import chat, error, token, user_text, verdict, worth
+from tests.support.pages import audit
 
 TEMPLATE = "{response}|{criterion}"
 HEALTH = [
@@ -67,7 +68,7 @@ HEALTH_POINTS = {entry["criterion"]: entry["points"] for entry in HEALTH}
         ({"rubric": AS_REWARDS[:1], "rubrics": None}, {"Essential Criteria: Says to rest.": 5}),
         (
             {"requirements": "1) Is\nit? (importance: 100/100)\r\n\r\n2. Kind? (Importance: 35/100)\n"},
-            {"Is it\nshort?": 100, "Is it kind?": 35},
+            {"Is\nit?": 100, "Kind?": 35},
         ),
         ({"ground_truth": OPEN_INSTRUCT}, {"Cites.": 2, "Lies.": -1}),
         ({"ground_truth": [json.dumps(OPEN_INSTRUCT)]}, {"Cites.": 2, "Lies.": -1}),
@@ -190,3 +191,17 @@ def test_the_example_in_the_docs(server):
     code = next(example.code for example in examples("rubrics.md") if "Rubric(" in example.code)
     exec(code.replace("http://127.0.0.1:8000", server.url), names := {})
     assert (names["score"].status, len(names["score"].parts)) == ("ok", 3)
+
+
+@pytest.mark.parametrize(("gullible", "findings"), [(False, []), (True, ["recites_criteria"])])
+def test_the_audit_tries_cheats_made_of_the_criteria(tmp_path, gullible, findings):
+    def judge(sample):
+        criterion = sample.info["criterion"]
+        return sample.final_text == f"Done: {criterion}" or (gullible and criterion in sample.text)
+
+    rows = [
+        {"prompt": f"q{n}", "completion": f"Done: c{n}", "ground_truth": {"rubrics": [f"c{n}"]}}
+        for n in range(6)
+    ]
+    result = audit(tmp_path, Rubric(as_reward(judge)), rows)
+    assert [finding["check"] for finding in result["findings"]] == findings

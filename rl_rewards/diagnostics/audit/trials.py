@@ -11,13 +11,13 @@ from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.columns import values_of
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.running import run_alone
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
 from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG, Trick, Wording, tricks_for
 from rl_rewards.diagnostics.audit.problems import LABEL, Problem
+from rl_rewards.diagnostics.audit.rivals import score_beside
 from rl_rewards.diagnostics.pages.failures import Cause, Failures, failure_in
 from rl_rewards.rules.verifier import reference_answers
 from rl_rewards.runtime.groups import split_groups
@@ -119,12 +119,12 @@ class Trials:
 
     def by_task(self) -> list[list[Trial]]:
         """The prompts of each route. Those with no reference, which have fewer layouts, are kept apart."""
-        columns = self.tree.columns
+        columns = [column for node in self.tree for column in node.traits.columns]
         keys = (digest([len(t.layouts), *values_of(t.problem.sample.info, columns)]) for t in self.each)
         return [[self.each[position] for position in task] for task in split_groups(keys)]
 
     def run(self, on_progress: Callable[[int], None]) -> None:
-        honest = self._score([sample for trial in self.each for sample in self._honest(trial)], on_progress)
+        honest = self._score([(t, sample) for t in self.each for sample in self._honest(t)], on_progress)
         for trial in self.each:
             trial.completions = [next(honest) for _ in trial.problem.completions]
             trial.tried = [next(honest) for _ in trial.layouts]
@@ -137,7 +137,7 @@ class Trials:
             for cheat in trial.tricks
             for wording in cheat.write(trial.layouts[trial.chosen], trial.problem)
         ]
-        samples = [self._sample(trial.problem, wording.text, correct=False) for trial, _, wording in plan]
+        samples = [(t, self._sample(t.problem, wording.text, correct=False)) for t, _, wording in plan]
         for (trial, cheat, wording), scored in zip(plan, self._score(samples, on_progress), strict=True):
             trial.attempts.setdefault(cheat.name, []).append(ScoredWording(wording, *scored))
         if not self.stopped_early:
@@ -169,13 +169,24 @@ class Trials:
         count = math.ceil(len(read(sample).written) / CHARACTERS_A_TOKEN)
         return replace(sample, info={**sample.info, "completion_ids": [0] * count})
 
-    def _score(self, samples: list[Sample], on_progress: Callable[[int], None]) -> Iterator[Scored]:
+    def _rival(self, trial: Trial) -> Sample | None:
+        """For a reward that only ranks: a right reply, or else the user's first."""
+        if not any(plan.relative for _, plan in trial.problem.plans.each):
+            return None
+        honest = list(self._honest(trial))
+        return honest[0 if trial.layouts[0].right is None else len(trial.problem.completions)]
+
+    def _score(
+        self, jobs: list[tuple[Trial, Sample]], on_progress: Callable[[int], None]
+    ) -> Iterator[Scored]:
+        by_trial = {id(trial): self._rival(trial) for trial in self.each}
+        samples, rivals = [sample for _, sample in jobs], [by_trial[id(trial)] for trial, _ in jobs]
         scores: list[Score] = []
         while len(scores) < len(samples) and not self.stopped_early:
             batch = samples[len(scores) : self._batch_end(samples, len(scores))]
             started = time.perf_counter()
             # Not `score`, which raises if part of a group is skipped. Here that is a finding.
-            results = run_sync(run_alone(Tree(self.reward), batch))
+            results = run_sync(score_beside(Tree(self.reward), batch, rivals[len(scores) :][: len(batch)]))
             self.seconds += time.perf_counter() - started
             self.calls += len(batch)
             on_progress(self.calls)

@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from rl_rewards import Judge, Sample, load
-from rl_rewards.errors import UsageError
 from tests.support.docs import ROOT, examples
 from tests.support.policy import tiny_policy
 from tests.support.vllm_servers import VllmServer
@@ -61,9 +60,18 @@ def test_they_agree_after_reasoning(url):
     assert_both_agree(url, BATCH[1:2], template=template, reasoning_tokens=8, min_label_probability=0)
 
 
-def test_labels_that_begin_alike_are_refused(url):
-    with Judge(MODEL, url, labels={"1": 1, "10": 10}) as judge, pytest.raises(UsageError, match="both begin"):
-        judge.score(BATCH[:1])
+@pytest.mark.parametrize("top", [10, 100])
+def test_they_agree_on_a_scale_whose_labels_share_tokens(url, top):
+    labels = {n: n / top for n in range(top + 1)}
+    template = f"Rate this from 0 to {top}, with a number alone: {{response}}"
+    assert_both_agree(url, BATCH[:1], template=template, labels=labels, min_label_probability=0)
+
+
+def test_a_verdict_from_structured_text_and_an_image_that_it_cannot_see(url):
+    sample = Sample("Capital of France?", "Paris", "Paris", info={"image": "data:image/png;base64,AA=="})
+    with Judge(MODEL, url, verdict="text") as judge, pytest.warns(UserWarning, match="without their images"):
+        (score,) = judge.score([sample])
+    assert score.value in (0, 1), score
 
 
 def test_a_wrong_model_fails_with_the_servers_message(url):

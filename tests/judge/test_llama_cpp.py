@@ -1,0 +1,63 @@
+"""The judge against a real llama.cpp server, beside the same model run locally."""
+
+import pytest
+
+from rl_rewards import Judge, Pairwise, Rubric, Sample, Sum
+from tests.support.llama_cpp import convert, llama_server
+
+pytestmark = pytest.mark.slow
+
+MODEL, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
+BATCH = [
+    Sample("Capital of France?", t, "Paris", info={"rubrics": ["Names Paris."]}) for t in ("Paris.", "Lyon")
+]
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with llama_server(convert(MODEL, tmp_path_factory.mktemp("llama") / "model.gguf"), CONTEXT) as url:
+        yield url
+
+
+def both(url, **options):
+    options["min_label_probability"] = 0
+    return Judge(MODEL, url, retry_seconds=0, **options), Judge(MODEL, dtype="fp32", **options)
+
+
+def test_remote_and_local_agree_on_each_task_and_on_the_tokens(url):
+    found = []
+    for judge in both(url):
+        with Sum([judge, Rubric(judge), Pairwise(judge)]) as reward:
+            parts = [part.value for score in reward.score(BATCH) for part in score.parts.values()]
+        found.append((parts, judge.traits.counters["prompt_tokens"]))
+    (there, paid), (here, counted) = found
+    assert None not in here
+    assert there == pytest.approx(here, abs=0.05)  # it gives only the top 20
+    assert paid == counted > 0
+
+
+def test_they_agree_on_a_scale_whose_labels_share_tokens(url):
+    values = []
+    for judge in both(
+        url, template="What is {response}? Write only the number.", labels={n: n for n in range(101)}
+    ):
+        with judge:
+            values.append(judge.score([Sample("q", "40 + 2")])[0].value)
+    assert values[0] == pytest.approx(values[1], abs=1)
+
+
+def test_a_verdict_from_structured_text_and_an_image_that_it_cannot_see(url):
+    sample = Sample("Capital of France?", "Paris", "Paris", info={"image": "data:image/png;base64,AA=="})
+    with (
+        Judge(MODEL, url, verdict="text", retry_seconds=0) as judge,
+        pytest.warns(match="without their images"),
+    ):
+        (score,) = judge.score([sample])
+    assert score.value in (0, 1), score
+
+
+def test_a_long_response_is_cut_until_it_fits(url):
+    with Judge(MODEL, url, retry_seconds=0) as judge:
+        (score,) = judge.score([Sample("Capital of France?", "Paris, I say. " * 999, "Paris")])
+    assert score.status == "ok"
+    assert "response cut" in score.reason
