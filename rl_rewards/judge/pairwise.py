@@ -45,7 +45,7 @@ class Pairwise(Asking):
         self._set_task("pair", self.template)
 
     @property
-    def scope(self) -> str:  # type: ignore[override]
+    def scope(self) -> str:
         return "group" if self.against == "group" else "sample"
 
     @property
