@@ -54,7 +54,8 @@ def sentence_count(text: str, N: Count, quantifier: Quantifier) -> Miss:
 
 
 def capital_words(text: str, N: Count, quantifier: Quantifier) -> Miss:
-    return _quantified("words in capitals", len(re.findall(r"\b[A-Z]+\b", text)), quantifier, N, slack=0)
+    found = re.finditer(r"\b[A-Z]+\b", text)
+    return counted("words in capitals", found, "exactly" if quantifier == "around" else quantifier, N)
 
 
 def paragraph_opening(text: str, N: Count, first_word: Phrase, i: Position) -> Miss:
