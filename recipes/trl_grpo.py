@@ -95,6 +95,8 @@ class HeldOut(TrainerCallback):
     def __init__(self, trainer: GRPOTrainer, rows: Dataset, job: Job, reward: Reward) -> None:
         self.trainer, self.rows = trainer, rows.select(sorted([*range(len(rows))] * job.held_out_tries))
         references = {"reference", "solution", "answer", "label", "ground_truth"} & set(rows.column_names)
+        if "reward_model.ground_truth" in rows.flatten().column_names:  # verl's layout
+            references = references or {"reward_model.ground_truth"}
         self.label, self.measure = "mean reward", reward
         if references and job.held_out_measure == "verifier":
             self.label, self.measure = "accuracy", Verifier(reference_column=min(references))

@@ -13,12 +13,12 @@ from rl_rewards.config import kinds
 from rl_rewards.config.build import load
 from rl_rewards.core.audit_plan import AuditPlan, Cheat, Finding
 from rl_rewards.core.check import Check
-from rl_rewards.core.function import as_reward
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import RewardError
+from rl_rewards.functions.reward import as_reward
 
 if TYPE_CHECKING:
     from rl_rewards.cluster.ray_pool import RayPool

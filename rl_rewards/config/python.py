@@ -5,25 +5,25 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import KW_ONLY, field, fields
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rl_rewards.compose.base import PassThrough
-from rl_rewards.core.function import as_reward
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError, describe, suggest
+from rl_rewards.functions.reward import as_reward
 
 
 @settings
 class PythonReward(PassThrough):
-    """`path` is `module:name` or `file.py:name`, for a reward, a `Reward` subclass or a function of a sample.
+    """`path` is `module:name` or `file.py:name`, for a reward, a `Reward` subclass or a function.
 
     A subclass or a factory is called with `args`. Only the path is pickled; each process imports it.
     """
@@ -31,6 +31,17 @@ class PythonReward(PassThrough):
     path: str
     args: Mapping[str, Any] | None = None
     folder: InputFile = field(default_factory=Path.cwd)
+    _: KW_ONLY
+    # The options of `as_reward`, for a function. It checks them.
+    style: Any = None
+    timeout: Any = 600
+    on_timeout: Any = None
+    processes: Any = None
+    concurrency: Any = None
+    needs_reference: Any = None
+    parts: Any = None
+    batch: Any = None
+    shape: Any = None
 
     def __post_init__(self) -> None:
         self.reference_column = self.reference_column or self.reward.reference_column
@@ -60,7 +71,13 @@ class PythonReward(PassThrough):
             raise UsageError(f"could not load {self.path}: {describe(error)}") from error
         if not callable(target):
             raise UsageError(f"{self.path} is a {type(target).__name__}, not a reward or a function")
-        return target if isinstance(target, Reward) else as_reward(target)
+        options = {f.name: getattr(self, f.name) for f in fields(self) if f.type is Any}
+        given = {name: value for name, value in options.items() if value != getattr(PythonReward, name)}
+        if not isinstance(target, Reward):
+            return as_reward(target, reference_column=self.reference_column, **given)
+        if given:
+            raise UsageError(f"{', '.join(given)} is for a function, but {self.path} is already a reward")
+        return target
 
 
 def _import(name: str, folder: Path) -> ModuleType:

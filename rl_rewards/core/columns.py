@@ -71,6 +71,7 @@ class ColumnReader:
     named: Mapping[str, Need]  # the `reference_column` settings in the tree
     need: Need  # of a reference, by the rewards that name no column
     routed: Collection[str]  # the columns that decide how a sample is scored
+    keeps_all: bool = False
 
     def sample(
         self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
@@ -78,7 +79,7 @@ class ColumnReader:
         """`source` is the reference's column, if the caller knows it."""
         found = [source] if source else self._reference_columns(columns)
         source = found[0] if len(found) == 1 else None
-        taken = {"group", source} - self._kept
+        taken = () if self.keeps_all else {"group", source} - self._kept
         info = {key: value for key, value in columns.items() if key not in taken}
         reference = column(columns, source, None) if source else None
         sample = Sample(prompt, completion, reference, columns.get("group"), info)
@@ -96,7 +97,9 @@ class ColumnReader:
     def _reference_columns(self, columns: Mapping[str, Any]) -> list[str]:
         if not self.need and (certain := [name for name, need in self.named.items() if need is Need.YES]):
             return certain[:1]
-        return [name for name in REFERENCE_COLUMNS if name in columns]
+        found = [name for name in REFERENCE_COLUMNS if name in columns]
+        is_verls = isinstance(held := columns.get("reward_model"), Mapping) and "ground_truth" in held
+        return found or ["reward_model.ground_truth"] * is_verls
 
     def _without_reference(self, sample: Sample, found: list[str], columns: Collection[str]) -> Sample:
         if found:
@@ -104,7 +107,7 @@ class ColumnReader:
                 f"several columns could be the reference: {', '.join(found)}. "
                 "Choose with reference_column (--reference-column)."
             )
-            if not self.need:
+            if not self.need and not self.keeps_all:
                 warnings.warn(f"Samples get no reference, since {problem}", stacklevel=1)
         elif self.need:
             problem = (

@@ -17,6 +17,7 @@ T = TypeVar("T")
 # A file to read. In a config it is looked for beside the config first.
 InputFile = Annotated[Path, "beside the config"]
 
+_AS_REWARD = ". A function becomes one with as_reward; add style='trl' or 'verl' if it was written for those."
 _RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -62,5 +63,5 @@ def _validate(cls: Any, key: str, value: Any) -> Any:
         deepest = (item["msg"] for item in error.errors() if len(item["loc"]) == len(place))
         problems = dict.fromkeys(message.removeprefix("Value error, ") for message in deepest)
         entry = f" for '{place[-1]}'" if isinstance(value, dict) and place[-1] in value and place[1:] else ""
-        hint = ". A function becomes one with as_reward." if any("of Reward" in p for p in problems) else ""
+        hint = _AS_REWARD if any("of Reward" in p for p in problems) else ""
         raise UsageError(f"{cls.__name__}: bad '{key}'{entry}: {'; or '.join(problems)}{hint}") from None

@@ -19,6 +19,7 @@ class Traits:
     columns: Sequence[str] = ()  # those of `info` that decide how a sample is scored
     row_columns: Sequence[str] = ()  # those that it reads as a row's own material, and can do without
     makes_samples: bool = False  # for the rewards inside it, so what they need is not asked of the caller
+    keeps_columns: bool = False  # the reference's and the group's columns are to stay in `info` too
 
     # The names in its scores' parts, or None if they show only in the scores. In a mapping each has the
     # reward that fills it, and the name "" stands for a reward whose parts are passed on as they are.

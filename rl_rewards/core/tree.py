@@ -111,7 +111,7 @@ class Tree:
         need = self.need("needs_reference", unless_named=True)
         certain = [name for node in self._certain() if (name := node.reward.reference_column)]
         named = {name: Need.YES if name in certain else Need.MAYBE for name in self.reference_columns}
-        return ColumnReader(named, need, self.columns)
+        return ColumnReader(named, need, self.columns, any(node.traits.keeps_columns for node in self))
 
     def part_paths(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
         """The declared paths of `walk_parts`, with True; and with False, the start of undeclared ones."""

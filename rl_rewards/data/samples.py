@@ -153,7 +153,8 @@ class _SampleReader:
         found = {role: _look_up(data, name, role) for role, name in self._renamed.items()}
         if "completion" in found:
             data.pop("completions", None)
-        moved = set(self._renamed.values()) - {"prompt"}  # it may name the group too
+        # The prompt's column may name the group too.
+        moved = () if self._reader.keeps_all else set(self._renamed.values()) - {"prompt"}
         kept = {key: value for key, value in data.items() if key not in moved}
         return kept | {key: data[key] for key in self._reader.named if key in data} | found
 

@@ -1,15 +1,20 @@
 """verl's `compute_score`."""
 
+import pickle
 from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
 from typing import Any
 
 from rl_rewards.core.columns import ABSENT, column, without
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
+from rl_rewards.errors import UsageError
 from rl_rewards.runtime.loop import run_async, run_sync
 from rl_rewards.trainers.limits import refuse_groups, refuse_sleeping, tree_of
 from rl_rewards.trainers.numbers import Numbers
 from rl_rewards.trainers.scorer import SharedScorer
+
+_PLURALS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")  # from the `batch` manager
 
 
 def verl_compute_score(
@@ -20,41 +25,84 @@ def verl_compute_score(
     verl runs a plain function on at most 32 threads, which caps a batch. An `asynchronous` one has no
     such cap, but the `remote` reward manager cannot call it.
     """
-    tree = tree_of(reward)
-    no_groups = refuse_groups(tree, "verl", "algorithm.adv_estimator=grpo")
-    refuse_sleeping(tree, "verl")
-    numbers = Numbers(tree, skipped)
-    scorer = SharedScorer(reward, no_groups)
-    dotted = [name for name in (*tree.columns, *tree.reference_columns) if "." in name]
-    needs_prompt = tree.need("needs_prompt")
-    no_prompt = (
-        f"'{tree.name}' needs the prompt, which verl does not pass. Copy each row's prompt "
-        'into extra_info["prompt"] in the data set, as a string or as messages.'
-    )
+    adapter = _Adapter(reward, skipped)
+    return adapter.compute_score_async if asynchronous else adapter.compute_score
+
+
+class _Result(dict[str, float]):
+    def __missing__(self, key: Any) -> float:
+        if key == 0:  # the `prime` manager takes what is not a number for a tuple
+            return self["score"]
+        raise KeyError(key)
+
+
+class _Adapter:
+    def __init__(self, reward: Reward, skipped: float | None) -> None:
+        self._arguments = reward, skipped
+        tree = tree_of(reward)
+        no_groups = refuse_groups(tree, "verl", "algorithm.adv_estimator=grpo")
+        refuse_sleeping(tree, "verl")
+        self._numbers, self._scorer = Numbers(tree, skipped), SharedScorer(reward, no_groups)
+        self._dotted = [name for name in (*tree.columns, *tree.reference_columns) if "." in name]
+        self._needs_prompt = tree.need("needs_prompt")
+        self._no_prompt = (
+            f"'{tree.name}' needs the prompt, which verl does not pass. Copy each row's prompt "
+            'into extra_info["prompt"] in the data set, as a string or as messages.'
+        )
+
+    def compute_score(self, *args: Any, **kwargs: Any) -> Any:
+        return run_sync(self.compute_score_async(*args, **kwargs))
 
     async def compute_score_async(
+        self,
         data_source: Any = None,
         solution_str: str = "",
         ground_truth: Any = None,
         extra_info: Mapping[str, Any] | None = None,
-        **_: Any,
-    ) -> dict[str, float]:
-        info = {key: _plain(value) for key, value in (extra_info or {}).items()}
+        **others: Any,
+    ) -> Any:
+        if "solution_strs" not in others:
+            return (await self._score([self._sample(data_source, solution_str, ground_truth, extra_info)]))[0]
+        nothing = [None] * len(others["solution_strs"])
+        columns = [nothing if others.get(name) is None else others[name] for name in _PLURALS]
+        if any(len(values) != len(nothing) for values in columns):
+            raise UsageError(f"{', '.join(_PLURALS)} must each have one entry a sample")
+        return await self._score(list(map(self._sample, *columns)))
+
+    def _sample(
+        self, data_source: Any, text: str, ground_truth: Any, extra: Mapping[str, Any] | None
+    ) -> Sample:
+        info = {key: _plain(value) for key, value in (extra or {}).items()}
         # A dotted name may be that of the data set's row, which verl has taken apart.
         row = {"extra_info": info, "reward_model": {"ground_truth": _plain(ground_truth)}}
-        info |= {name: value for name in dotted if (value := column(row, name)) is not ABSENT}
+        info |= {name: value for name in self._dotted if (value := column(row, name)) is not ABSENT}
         info["data_source"] = data_source
         prompt = info.pop("prompt", None)
-        sample = Sample("" if prompt is None else prompt, solution_str, _plain(ground_truth), info=info)
-        samples = [without("prompt", sample, needs_prompt, no_prompt) if prompt is None else sample]
-        scores = await run_async(scorer.score(samples))
-        (value,) = numbers.rewards(samples, scores)
-        return {"score": value} | {key: values[0] for key, values in numbers.parts.values(scores).items()}
+        sample = Sample("" if prompt is None else prompt, text, _plain(ground_truth), info=info)
+        return without("prompt", sample, self._needs_prompt, self._no_prompt) if prompt is None else sample
 
-    def compute_score(*args: Any, **kwargs: Any) -> dict[str, float]:
-        return run_sync(compute_score_async(*args, **kwargs))
+    async def _score(self, samples: list[Sample]) -> list[_Result]:
+        scores = await run_async(self._scorer.score(samples))
+        rewards, parts = self._numbers.rewards(samples, scores), self._numbers.parts.values(scores)
+        return [
+            _Result({"score": value} | {key: values[row] for key, values in parts.items()})
+            for row, value in enumerate(rewards)
+        ]
 
-    return compute_score_async if asynchronous else compute_score
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        import cloudpickle
+
+        return cloudpickle.dumps(self._arguments)
+
+
+@lru_cache(maxsize=8)
+def _unpickled(arguments: bytes) -> _Adapter:
+    """The `prime` manager sends it to a worker with every sample, and the reward is to start there once."""
+    return _Adapter(*pickle.loads(arguments))
 
 
 def _plain(value: Any) -> Any:

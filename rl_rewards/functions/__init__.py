@@ -1,0 +1,1 @@
+"""Rewards made of users' functions, as written for this package or for another trainer."""

@@ -1,0 +1,186 @@
+"""`as_reward`: a reward from a user's function."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
+from functools import cached_property, partial
+from typing import Any, overload
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from rl_rewards.core.groups import digest
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+from rl_rewards.core.trainer_logs import TrainerLogs, current_logs
+from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Scope
+from rl_rewards.errors import UsageError
+from rl_rewards.functions import trl_style, verl_style
+from rl_rewards.functions.batches import Batches
+from rl_rewards.functions.runner import Overdue, Returned, Runner
+from rl_rewards.functions.signatures import Parameters, Style
+from rl_rewards.functions.trl_style import Shape
+from rl_rewards.runtime.groups import split_groups
+from rl_rewards.runtime.loop import together
+
+Function = Callable[..., Any]
+
+
+@settings
+class FunctionReward(Reward):
+    function: Function
+    timeout: PositiveFloat | None = 600
+    concurrency: PositiveInt | None = None
+    needs_reference: bool = False
+    _: KW_ONLY
+    parts: Sequence[str] | None = None
+    style: Style = "sample"
+    processes: NonNegativeInt = 0
+    on_timeout: float | None = None
+    batch: Scope | None = None
+    shape: Shape | None = None
+
+    def __post_init__(self) -> None:
+        self.name = self.name or getattr(getattr(self.function, "func", self.function), "__name__", None)
+        self.__doc__ = self.function.__doc__
+        self._parameters.refuse_other_style(self.name or "the function", self.style)
+        if self.style != "trl" and (self.batch or self.shape):
+            raise UsageError("as_reward: batch and shape are for style='trl'")
+        if self.processes and self.concurrency:
+            raise UsageError(
+                "as_reward: each of the processes takes one call at a time, so leave concurrency out"
+            )
+
+    @property
+    def scope(self) -> Scope:
+        return self.batch or ("call" if self.style == "trl" else "sample")
+
+    @property
+    def traits(self) -> Traits:
+        is_trl = self.style == "trl"
+        reads_reference = self.style == "verl" and "ground_truth" in self._parameters.required
+        return Traits(
+            needs_reference=self.needs_reference or reads_reference or None,
+            needs_token_ids=is_trl and "completion_ids" in self._parameters.required,
+            keeps_columns=is_trl,
+            parts=self.parts,
+        )
+
+    @cached_property
+    def _parameters(self) -> Parameters:
+        return Parameters(self.function)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        self._make_findable()
+        callers = {"trl": partial(trl_style.call, self.function), "verl": partial(_by_keyword, self.function)}
+        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        function = callers.get(self.style, self.function)
+        return Runner(function, is_async, self.concurrency, self.processes, warns=self.style == "sample")
+
+    @cached_property
+    def _batches(self) -> Batches:
+        return Batches(self.function, self._runner, self.timeout, self.shape, self.reference_column)
+
+    def setup(self) -> None:
+        try:
+            self._runner.start()
+        except BaseException:
+            self.teardown()
+            raise
+
+    def teardown(self) -> None:
+        vars(self).pop("_batches", None)
+        if runner := vars(self).pop("_runner", None):
+            runner.close()
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        if self.style == "trl":
+            return await self._score_in_batches(samples)
+        runner, waiting = self._runner, enumerate(samples)
+        scores: dict[int, Score] = {}
+
+        async def work() -> None:
+            for position, sample in waiting:
+                argument = verl_style.keywords(sample, self._parameters) if self.style == "verl" else sample
+                async with runner.slot():
+                    scores[position] = self._score(await runner.call(argument, self.timeout))
+
+        await together(work() for _ in range(min(runner.concurrency, len(samples))))
+        return [scores[position] for position in range(len(samples))]
+
+    async def _score_in_batches(self, samples: Sequence[Sample]) -> list[Score]:
+        shares = self._shares(samples)
+        done = await together(self._batches.score([samples[i] for i in share]) for share in shares)
+        results = dict(
+            pair for share, own in zip(shares, done, strict=True) for pair in zip(share, own, strict=True)
+        )
+        ordered = [results[position] for position in range(len(samples))]
+        if trainers := current_logs.get():
+            _gather_logs(trainers, [(logs, place) for _, logs, place in ordered])
+        return [self._score(returned) for returned, _, _ in ordered]
+
+    def _shares(self, samples: Sequence[Sample]) -> list[list[int]]:
+        """Each process's positions. A prompt's samples stay together, unless `batch` lets them part."""
+        keys = range(len(samples)) if self.batch == "sample" else [digest(s.prompt) for s in samples]
+        groups = split_groups(keys)
+        count = 1 if self.batch in ("call", "group") else min(self.processes or 1, len(groups))
+        return [sorted(p for group in groups[first::count] for p in group) for first in range(count)]
+
+    def _score(self, returned: Returned) -> Score:
+        if isinstance(returned.error, Overdue) and self.on_timeout is not None:
+            return Score(self.on_timeout, reason=f"no result within {self.timeout:g} s")
+        if returned.error:
+            return Score.failed(returned.error)
+        return verl_style.score(returned.value) if self.style == "verl" else Score.of(returned.value)
+
+    def _make_findable(self) -> None:
+        """Pickle finds a function by its name, and the decorator has bound that name to a reward."""
+        module = sys.modules.get(getattr(self.function, "__module__", ""))
+        bound = getattr(module, getattr(self.function, "__qualname__", ""), None)
+        if isinstance(bound, FunctionReward) and bound.function is self.function:
+            self.function.__qualname__ += ".function"
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._make_findable()
+        return super().__getstate__()
+
+
+def _by_keyword(function: Function, keywords: dict[str, Any]) -> Any:
+    return function(**keywords)
+
+
+def _gather_logs(trainers: TrainerLogs, rows: Sequence[tuple[TrainerLogs, int]]) -> None:
+    """`rows` has, for each sample, what its call logged and its place in that call."""
+    calls = dict.fromkeys(logs for logs, _ in rows)
+    trainers.metrics += [metric for logs in calls for metric in logs.metrics]
+    for column in {column for logs in calls for column in logs.extras}:
+        trainers.extras[column] = [next(iter(logs.extras.get(column, ())[n:]), None) for logs, n in rows]
+
+
+@overload
+def as_reward(function: Function, /, **options: Any) -> Reward: ...
+@overload
+def as_reward(**options: Any) -> Callable[[Function], Reward]: ...
+def as_reward(function: Function | None = None, /, **options: Any) -> Reward | Callable[[Function], Reward]:
+    """Make a reward of a plain or async function from a `Sample` to a number, a `Score` or None (skip).
+
+        as_reward(lambda sample: "sorry" not in sample.final_text)
+        as_reward(trl.rewards.think_format_reward, style="trl")
+
+    Options, beside `name`, `reference_column` and `prefill`:
+        style: "trl" or "verl", for a function written for that trainer.
+        timeout: seconds for one sample, after which it has failed, or has the score `on_timeout`.
+        processes: run it in this many worker processes, which are killed on a timeout.
+        concurrency: calls in progress at once, in this process.
+        needs_reference: make a missing reference column an error.
+        parts: the names of its scores' parts.
+        batch: with "trl", what a call is given: a caller's whole "call", one "group", or any "sample"s.
+        shape: with "trl", whether it reads completions as "text" or "messages". It is found out if not given.
+    """
+    if function is None:
+        return lambda function: FunctionReward(function, **options)
+    return FunctionReward(function, **options)

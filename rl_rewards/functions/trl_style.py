@@ -1,0 +1,93 @@
+"""Calling a reward function written for TRL: one call for a batch, with a list for each column."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from types import CodeType, SimpleNamespace
+from typing import Any, Literal
+
+from rl_rewards.chat.messages import as_messages
+from rl_rewards.core.columns import REFERENCE_COLUMNS
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.trainer_logs import TrainerLogs, current_logs
+from rl_rewards.errors import UsageError, suggest
+from rl_rewards.functions.signatures import Parameters
+
+Shape = Literal["text", "messages"]
+
+_LOGGERS = ("log_metric", "log_extra")
+
+
+def keywords(
+    samples: Sequence[Sample], parameters: Parameters, shape: Shape | None, reference_column: str | None
+) -> dict[str, Any]:
+    """With no `shape`, the completions are as they came."""
+    names = dict.fromkeys(name for sample in samples for name in sample.info)
+    given: dict[str, Any] = {str(name): [sample.info.get(name) for sample in samples] for name in names}
+    if any(sample.reference is not None for sample in samples):
+        # A request's label, or a log's reference, has lost its column's name.
+        is_named = any(name in given for name in REFERENCE_COLUMNS)
+        usual = [n for n in REFERENCE_COLUMNS if n in parameters.required or not is_named]
+        for name in [reference_column] if reference_column else usual:
+            given.setdefault(name, [sample.reference for sample in samples])
+    logs, step = current_logs.get(), samples[0].info.get("step")
+    given |= {
+        "prompts": [as_messages(s.prompt, "user") if shape == "messages" else s.prompt for s in samples],
+        "completions": [_completion(sample, shape) for sample in samples],
+        "trainer_state": logs.state if logs else None if step is None else SimpleNamespace(global_step=step),
+    }
+    for name in set(parameters.required).difference(given, _LOGGERS):
+        fix = (
+            "Only a trainer has them"
+            if name == "completion_ids"
+            else "If it is the reference, set reference_column"
+        )
+        raise UsageError(f"the function needs the column '{name}'. {fix}. {suggest(name, given)}")
+    return parameters.accepted(given | dict.fromkeys(_LOGGERS))
+
+
+def call(function: Callable[..., Any], given: dict[str, Any]) -> Any:
+    """The function's values, and what it logged. This may run in another process."""
+    logs = TrainerLogs()
+    values = function(**given | {name: getattr(logs, name) for name in _LOGGERS if name in given})
+    return _once_done(values, logs) if inspect.isawaitable(values) else (_listed(values), logs)
+
+
+def shapes_to_try(function: Callable[..., Any], parameters: Parameters, sample: Sample) -> list[Shape | None]:
+    """The likeliest first. A trainer's own shape is right, but a request or a file may have the other."""
+    has_text = isinstance(sample.completion, str)
+    other: Shape = "messages" if has_text else "text"
+    if current_logs.get():
+        return [None, other]
+    annotation = str(getattr(parameters.named.get("completions"), "annotation", "")).lower()
+    if "dict" in annotation or "content" in _constants(function):
+        return ["messages", "text"]
+    return ["text", "messages"] if "[str]" in annotation else [None, other]
+
+
+async def _once_done(values: Awaitable[Any], logs: TrainerLogs) -> tuple[Any, TrainerLogs]:
+    return _listed(await values), logs
+
+
+def _listed(values: Any) -> Any:
+    return (
+        values.tolist()
+        if hasattr(values, "tolist")
+        else list(values)
+        if isinstance(values, Iterator)
+        else values
+    )
+
+
+def _completion(sample: Sample, shape: Shape | None) -> Any:
+    if shape == "messages":
+        return as_messages(sample.completion, "assistant")
+    return sample.text if shape and not isinstance(sample.completion, str) else sample.completion
+
+
+def _constants(code: Any) -> list[Any]:
+    """The literals in a function's source. One that reads messages has "content" among them."""
+    if not isinstance(code, CodeType):
+        function = inspect.unwrap(getattr(code, "func", code))
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    own = list(code.co_consts) if code else []
+    return own + [inner for nested in own if isinstance(nested, CodeType) for inner in _constants(nested)]

@@ -1,0 +1,38 @@
+"""A reward class for ms-swift's `orms`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Message
+from rl_rewards.core.trainer_call import TrainerCalls
+from rl_rewards.trainers.limits import tree_of
+from rl_rewards.trainers.numbers import Numbers
+
+
+def swift_reward(reward: Reward, *, skipped: float | None = None) -> type:
+    """A class to put in `swift.rewards.orms`. `skipped` is a skipped sample's value.
+
+    ms-swift trains on None as 0, so a skipped or masked sample is an error rather than None.
+    """
+    numbers, calls = Numbers(tree_of(reward), skipped), TrainerCalls()
+
+    class SwiftReward:
+        def __init__(self, args: Any = None, **_: Any) -> None:
+            self.args = args
+
+        def __call__(
+            self, completions: Sequence[str], messages: Sequence[Sequence[Message]], **columns: Any
+        ) -> list[float]:
+            turns = columns.pop("response_token_ids", None)
+            if turns and all(turns):
+                columns["completion_ids"] = [[token for turn in row for token in turn] for row in turns]
+            if "group" not in columns and all(ids := columns.get("prompt_id") or [None]):
+                # After the first turn a group's messages differ. The ids start again with each batch.
+                step = getattr(columns.get("trainer_state"), "global_step", 0)
+                columns["group"] = [f"{step}/{prompt_id}" for prompt_id in ids]
+            prompts = [conversation[:-1] for conversation in messages]
+            return numbers.rewards(*calls.score(reward, prompts, completions, columns))
+
+    SwiftReward.__name__ = reward.__name__  # ms-swift's metrics go by it
+    return SwiftReward

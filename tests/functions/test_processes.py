@@ -1,0 +1,160 @@
+"""Functions on the main thread of worker processes."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+
+import psutil
+import pytest
+
+from rl_rewards import RewardError, as_reward, load
+from tests.support.commands import environment, run
+from tests.support.rewards import samples, values, wait_until
+
+LOCK = threading.Lock()  # a function that uses it can only be sent by its name
+
+
+@as_reward(processes=2, timeout=2)
+def worker(sample):
+    with LOCK:
+        assert threading.current_thread() is threading.main_thread()
+    if sample.completion == "stall":
+        re.fullmatch("(a+)+b", "a" * 99)  # it never lets go of the interpreter
+    if sample.completion == "crash":
+        os._exit(1)
+    return os.getpid() / int(sample.completion)
+
+
+def ended(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_stall_or_a_crash_fails_alone_and_the_worker_is_replaced():
+    with worker:
+        first = set(values(worker, samples(*"1111")))
+        stalled, crashed, raised, fine = worker.score(samples("stall", "crash", "0", "1"))
+        wait_until(lambda: all(map(ended, first)))
+        later = set(values(worker, samples(*"1111")))
+    assert (len(first), len(later), fine.status) == (2, 2, "ok")
+    assert "no result within 2 s" in stalled.reason
+    assert "died" in crashed.reason
+    assert "os.getpid() / int(" in "".join(traceback.format_exception(raised.error))
+    wait_until(lambda: all(map(ended, later)))
+
+
+def test_on_timeout_makes_it_the_policys_doing():
+    with as_reward(worker.function, processes=1, timeout=1, on_timeout=0) as reward:
+        assert [(s.value, s.status) for s in reward.score(samples("stall", "crash"))] == [
+            (0, "ok"),
+            (None, "failed"),
+        ]
+
+
+def usual_math_verify(text, reference):
+    from math_verify import parse, verify
+
+    try:
+        return float(verify(parse(reference), parse(text)))
+    except Exception:
+        return 0.0
+
+
+@pytest.mark.slow
+def test_the_usual_math_verify_function_just_works(recwarn):
+    def for_trl(completions, answer, **_):
+        return list(map(usual_math_verify, completions, answer))
+
+    def for_verl(data_source, solution_str, ground_truth, extra_info=None):
+        return usual_math_verify(solution_str, ground_truth)
+
+    for function, style in ((for_trl, "trl"), (for_verl, "verl")):
+        with as_reward(function, style=style) as reward:
+            assert values(reward, samples("$\\frac12$", "$3$", reference="$0.5$")) == [1, 0]
+    assert not [warning for warning in recwarn if "processes" in str(warning.message)]
+
+
+def with_alarm(sample, held=None):
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    except Exception:
+        return 0
+    return 1
+
+
+def test_a_function_of_a_sample_that_uses_signal_is_told_the_fix():
+    with as_reward(with_alarm) as reward, pytest.warns(UserWarning, match="processes=1"):
+        assert values(reward, samples("a", "b")) == [1, 1]
+    lock = threading.Lock()
+    with pytest.raises(RewardError, match=r"uses `signal`.*cannot be sent.*processes=1"):
+        as_reward(lambda sample: with_alarm(sample, lock)).score(samples("a"))
+
+
+def test_a_file_named_in_a_config_is_found_by_the_workers(tmp_path):
+    source = (
+        "import threading\nLOCK = threading.Lock()\nasync def f(sample):\n    return len([LOCK, sample])\n"
+    )
+    (tmp_path / "my file.py").write_text(source)
+    (tmp_path / "r.yaml").write_text("{type: python, path: 'my file.py:f', processes: 1, on_timeout: 0}")
+    with load(tmp_path / "r.yaml") as reward:
+        assert values(reward, samples("a")) == [2]
+
+
+UNGUARDED = """
+import multiprocessing, os
+from rl_rewards import Sample, as_reward
+
+print("top of the script", flush=True)
+OFFSET = 2
+
+@as_reward(processes=1)
+def reward(sample):
+    print("a stray print")
+    return len(sample.completion) + OFFSET
+
+def use():
+    print(reward.score([Sample("p", "abc")])[0].value, flush=True)
+
+use()
+daemon = multiprocessing.get_context("fork").Process(target=use, daemon=True)
+daemon.start()
+daemon.join()
+use()
+"""
+
+
+@pytest.mark.parametrize("has_file", [True, False], ids=["script", "notebook"])
+def test_it_works_with_no_main_guard_and_from_a_daemon(tmp_path, has_file):
+    (tmp_path / "script.py").write_text(UNGUARDED)
+    result = run(
+        sys.executable, *(["script.py"] if has_file else ["-c", UNGUARDED]), cwd=tmp_path, check=True
+    )
+    assert result.stdout.splitlines() == ["top of the script", "5.0", "5.0", "5.0"]
+
+
+STUCK = """
+import os, pathlib, re
+from rl_rewards import Sample, as_reward
+
+@as_reward(processes=1)
+def reward(sample):
+    pathlib.Path(f"busy-{os.getpid()}").touch()
+    re.fullmatch("(a+)+b", "a" * 99)
+
+reward.score([Sample("p", "c")])
+"""
+
+
+def test_a_stuck_worker_dies_with_its_killed_parent(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", STUCK], cwd=tmp_path, env=environment()) as parent:
+        wait_until(lambda: list(tmp_path.glob("busy-*")))
+        children = [child.pid for child in psutil.Process(parent.pid).children(recursive=True)]
+        parent.kill()
+    assert children
+    wait_until(lambda: all(map(ended, children)))
