@@ -63,7 +63,7 @@ def test_trls_own_functions_from_a_config_on_a_plain_file(tmp_path):
     run(*COMMAND, "audit", "r.json", "rows.jsonl", "--json", "audit.json", cwd=tmp_path)
     audit = json.loads((tmp_path / "audit.json").read_text())
     assert audit["calls"] > 4
-    assert "failures" not in [finding["name"] for finding in audit["findings"]]
+    assert audit["failures"] == []
     scores = load(tmp_path / "r.json").score(Sample("2 + 2?", text, "$4$") for text in TEXTS)
     for name in parts:
         assert [score.parts[name].value for score in scores] == TRLS[name]()(**COLUMNS)

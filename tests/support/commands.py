@@ -15,11 +15,11 @@ def environment(**extra):
     return {**os.environ, "PYTHONPATH": str(ROOT), "PATH": path, "OMP_NUM_THREADS": "1", **extra}
 
 
-def run(*arguments, check=False, env=None, **options):
+def run(*arguments, check=False, env=None, timeout=500, **options):
     options.setdefault("input", "")
     arguments = [str(argument) for argument in arguments]
     result = subprocess.run(
-        arguments, capture_output=True, text=True, env=environment(**env or {}), timeout=500, **options
+        arguments, capture_output=True, text=True, env=environment(**env or {}), timeout=timeout, **options
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result

@@ -31,8 +31,8 @@ exit "$(< status)"
 """
 
 
-def write_placeholders(folder):
-    for name, attributes in PLACEHOLDERS.items():
+def write_placeholders(folder, files=PLACEHOLDERS):
+    for name, attributes in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("".join(f"{attribute} = None\n" for attribute in attributes))
     return str(folder)

@@ -1,0 +1,45 @@
+"""Lets OpenRLHF train on a CPU, by rewriting its CUDA calls as it is imported. Every process gets this."""
+
+import re
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
+
+REWRITES = {
+    r'f"cuda:\{torch.cuda.current_device\(\)\}"|torch.cuda.current_device\(\)|"cuda"': '"cpu"',
+    r"torch.cuda.(synchronize|empty_cache|set_device|current_stream)\(\w*\)": "None",
+    # Weights go to vLLM through the group's own store, in place of NCCL.
+    r"from vllm.distributed.device_communicators.pynccl import": "from sitecustomize import",
+    # Only a GPU's memory can be given back.
+    r'"enable_sleep_mode": vllm_enable_sleep': '"enable_sleep_mode": False',
+    r"await self.llm.(sleep|wake_up)\(.*\)": "pass",
+    r"(?m)^(def (offload|reload)_deepspeed_states\(.*\):)$": r"\1\n    return",
+    # DeepSpeed would compile its own.
+    r'"type": "AdamW",\s*"params": \{': '\\g<0>"torch_adam": True, ',
+}
+
+
+class PyNcclCommunicator:
+    def __init__(self, group, device):
+        self.group = group
+
+    def broadcast(self, tensor, src, stream):
+        sent = tensor.clone() if self.group.rank == src else None
+        tensor.copy_(self.group.broadcast_obj(sent, src))
+
+
+class Rewriting(SourceFileLoader):
+    def get_code(self, name):
+        source = self.get_source(name)
+        for pattern, replacement in REWRITES.items():
+            source = re.sub(pattern, replacement, source)
+        return compile(source, self.path, "exec")
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        spec = PathFinder.find_spec(name, path) if name.startswith("openrlhf.") else None
+        if spec and spec.origin:
+            spec.loader = Rewriting(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, Rewriting)
