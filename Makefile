@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
-INTEGRATIONS := $(patsubst tests/integration/%/install.sh,%,$(wildcard tests/integration/*/install.sh))
+# Training with OpenRLHF takes too long for every run: scripts/integration.sh openrlhf
+INTEGRATIONS := $(filter-out openrlhf,$(patsubst tests/integration/%/install.sh,%,$(wildcard tests/integration/*/install.sh)))
 
 .PHONY: demo test test-gpu test-integration lint
 

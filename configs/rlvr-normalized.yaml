@@ -1,4 +1,4 @@
-# rlvr.yaml with z-scores over a request, or over its groups of 4, for OpenRLHF before 0.9.1.
+# rlvr.yaml with z-scores over a request, or over its groups of 4.
 type: log
 path: ${OUT:-runs/rlvr}/rewards.jsonl
 reward:

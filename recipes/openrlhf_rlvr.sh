@@ -12,13 +12,11 @@ export JUDGE_MODEL=${JUDGE_MODEL:-virtuoussy/Qwen2.5-7B-Instruct-RLVR}
 [[ $MODE =~ ^(soft|hard)$ ]] || fail "MODE is soft or hard, not $MODE."
 [[ $NORMALIZE =~ ^(batch|group)$ ]] || fail "NORMALIZE is batch or group, not $NORMALIZE."
 
-# The server normalises while OpenRLHF sends it whole batches. From 0.9.1 the estimator has to:
-# group_norm takes each group's z-scores, and reinforce standardises the batch's advantages.
-REWARD=$CONFIGS/rlvr.yaml estimator=reinforce
-if openrlhf_is_before 0.9.1; then
-    REWARD=$CONFIGS/rlvr-normalized.yaml
-elif [[ $NORMALIZE == group ]]; then
-    estimator=group_norm
+# From 0.9.1 OpenRLHF sends one sample a request. The server can gather a group of them, but not a batch:
+# that is left to the estimator, which standardises the batch's advantages.
+REWARD=$CONFIGS/rlvr-normalized.yaml gathering=()
+if ! openrlhf_is_before 0.9.1; then
+    if [[ $NORMALIZE == group ]]; then gathering=(--group-size 4); else REWARD=$CONFIGS/rlvr.yaml; fi
 fi
 
 if [[ -z ${JUDGE_URL:-} ]]; then
@@ -29,5 +27,5 @@ if [[ -z ${JUDGE_URL:-} ]]; then
         --host 127.0.0.1 --port "$JUDGE_PORT" "${judge_flags[@]}"
     export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((GPUS - 1)))} # keep Ray off the judge's
 fi
-serve_reward --references "$DATA"
-train --algo.advantage.estimator "$estimator" --rollout.n_samples_per_prompt 4 --algo.kl.init_coef 0.01 "$@"
+serve_reward --references "$DATA" ${gathering[@]+"${gathering[@]}"}
+train --algo.advantage.estimator reinforce --rollout.n_samples_per_prompt 4 --algo.kl.init_coef 0.01 "$@"

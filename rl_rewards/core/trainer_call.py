@@ -72,7 +72,9 @@ class TrainerCalls:
                 before = tree.counters()
                 scores = await run(tree, samples, Caller())
                 raise_failures(tree.name, samples, scores)
-                mine = _Report(outcomes(tree, samples, scores), tree.counters() - before, logs.summary(len(samples)))
+                mine = _Report(
+                    outcomes(tree, samples, scores), tree.counters() - before, logs.summary(len(samples))
+                )
                 return samples, scores, await ranks.finish(mine)
 
         started = time.perf_counter()

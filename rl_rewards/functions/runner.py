@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from rl_rewards.errors import RewardError, UsageError
-from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread
+from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread, run_sync
 from rl_rewards.runtime.signals import watch_timers
 from rl_rewards.runtime.subprocesses import Subprocesses
 from rl_rewards.runtime.threads import ThreadLimit
@@ -46,7 +46,7 @@ class Runner:
 
     def start(self) -> None:
         if self._processes:
-            self._processes.start()
+            run_sync(self._processes.start())
 
     def close(self) -> None:
         if self._processes:

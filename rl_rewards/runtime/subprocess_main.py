@@ -5,11 +5,12 @@ import importlib.util
 import inspect
 import os
 import pickle
+import select
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -17,19 +18,20 @@ from typing import Any
 class _LoadedFiles:
     """Finds, as a last resort, the modules that the parent loaded by their paths."""
 
-    def __init__(self, files: Mapping[str, str]) -> None:
+    def __init__(self, files: Mapping[str, str | None]) -> None:
         self._files = files
 
     def find_spec(self, name: str, *_: Any) -> Any:
-        return (
-            importlib.util.spec_from_file_location(name, self._files[name]) if name in self._files else None
-        )
+        file = self._files.get(name)
+        return importlib.util.spec_from_file_location(name, file) if file else None
 
 
-def _watch(parent: int, worker: int) -> None:
+def _watch(descriptor: int, worker: int) -> None:
     """In a process of its own, since stuck native code would stop a thread. It ends the whole group."""
-    while os.getppid() == parent and not os.waitpid(worker, os.WNOHANG)[0]:
-        time.sleep(0.1)
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLHUP)
+    while not hang_up.poll(100) and not os.waitpid(worker, os.WNOHANG)[0]:
+        pass
     os.killpg(0, signal.SIGKILL)
 
 
@@ -37,28 +39,31 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
 
 
-def _serve(connection: Connection) -> None:
-    sys.path[:], files = connection.recv()
+def _load(surroundings: tuple[str, list[str], Mapping[str, str | None], bytes]) -> Any:
+    folder, sys.path[:], files, function = surroundings
+    os.chdir(folder)
     sys.meta_path.append(_LoadedFiles(files))
+    return pickle.loads(function)
+
+
+def _serve(connection: Connection) -> None:
     function, loop = None, asyncio.new_event_loop()
     while True:
         request = connection.recv_bytes()
         try:
             if function is None:
-                function, result = pickle.loads(request), None
+                function, result = _load(pickle.loads(request)), None
             elif inspect.isawaitable(result := function(pickle.loads(request))):
                 result = loop.run_until_complete(_awaited(result))
+            sys.stdout.flush()  # it ends by being killed
             connection.send((result, None))
         except BaseException as error:
             connection.send((f"{type(error).__name__}: {error}", traceback.format_exc()))
 
 
 if __name__ == "__main__":
-    parent, descriptor = map(int, sys.argv[1:])
+    descriptor = int(sys.argv[1])
     if worker := os.fork():
-        os.close(descriptor)
-        _watch(parent, worker)
-    try:
+        _watch(descriptor, worker)
+    with suppress(EOFError, ConnectionError):
         _serve(Connection(descriptor))
-    except (EOFError, ConnectionError):
-        os._exit(0)

@@ -57,7 +57,7 @@ class WorkerProcess:
     It is started afresh, not forked, so this process's size, threads and main module do not matter.
     """
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], is_quiet: bool = True) -> None:
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(True)
         theirs.setblocking(True)
@@ -67,8 +67,8 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._errors,
+                stdout=subprocess.DEVNULL if is_quiet else 2,  # our own output may be rows of data
+                stderr=self._errors if is_quiet else None,
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 cwd="/",

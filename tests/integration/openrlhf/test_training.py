@@ -33,7 +33,11 @@ def variables(tmp_path, monkeypatch):
     from ray.cluster_utils import Cluster
 
     flash_attn = {name: names for name, names in PLACEHOLDERS.items() if name.startswith("flash_attn")}
-    folders = [Path(__file__).with_name("cpu_shim"), write_placeholders(tmp_path / "absent", flash_attn), ROOT]
+    folders = [
+        Path(__file__).with_name("cpu_shim"),
+        write_placeholders(tmp_path / "absent", flash_attn),
+        ROOT,
+    ]
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "DS_ACCELERATOR": "cpu",
@@ -56,7 +60,12 @@ def test_two_steps_of_grpo_learn_from_the_servers_rewards(tmp_path, variables):
     rows = [{"prompt": f"What is {n} + 1?", "label": str(n + 1)} for n in range(4)]
     (tmp_path / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "reward.json").write_text(json.dumps(REWARD))
-    variables |= {"PYTHON": sys.executable, "MODEL": str(policy), "DATA": str(tmp_path / "data.jsonl"), "GPUS": "1"}
+    variables |= {
+        "PYTHON": sys.executable,
+        "MODEL": str(policy),
+        "DATA": str(tmp_path / "data.jsonl"),
+        "GPUS": "1",
+    }
     variables |= {"REWARD": "reward.json", "REWARD_PORT": str(free_port()), "OUT": str(tmp_path / "out")}
     recipe = ROOT / "recipes/openrlhf_grpo.sh"
     result = run(recipe, *FLAGS.split(), cwd=tmp_path, env=variables, check=True, timeout=1700)

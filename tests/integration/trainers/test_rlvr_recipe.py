@@ -72,21 +72,19 @@ def test_the_server_normalizes_for_an_old_client(openrlhf, start, tmp_path, mode
 
 
 @pytest.mark.parametrize(("mode", "by"), [("soft", "group"), ("hard", "batch")])
-def test_the_estimator_normalizes_for_0_11_2(openrlhf, start, tmp_path, mode, by):
+def test_for_0_11_2_the_server_gathers_groups_and_the_estimator_takes_the_batch(
+    openrlhf, start, tmp_path, mode, by
+):
     with start(MODE=mode, NORMALIZE=by) as run:
         args = openrlhf.parse(run.flags)
         results = openrlhf.roll_out(
             args.reward.remote_url, list(zip(CHATS, COMPLETIONS, [""] * 8, strict=True))
         )
+    rewards = z_scores(RAW[mode], by) if by == "group" else RAW[mode]
     assert (args.data.input_key, args.data.label_key) == ("query", None)
-    assert [result["reward"][0] for result in results] == pytest.approx(RAW[mode])
-    assert sorted(row["score"] for row in logged(tmp_path)) == pytest.approx(sorted(RAW[mode]))
+    assert [result["reward"][0] for result in results] == pytest.approx(rewards)
+    assert sorted(row["score"] for row in logged(tmp_path)) == pytest.approx(sorted(rewards))
     # OpenRLHF standardises a batch over its tokens, so a long response weighs more.
-    tokens = [
-        r for r, text in zip(RAW[mode], COMPLETIONS, strict=True) for _ in range(len(text.encode()) + 1)
-    ]
-    expected = (
-        [(r - mean(tokens)) / pstdev(tokens) for r in RAW[mode]] if by == "batch" else z_scores(RAW[mode], by)
-    )
+    tokens = [r for r, text in zip(rewards, COMPLETIONS, strict=True) for _ in range(len(text.encode()) + 1)]
     advantages = openrlhf.at_last_token(openrlhf.experiences(results, args), "advantages")
-    assert advantages == pytest.approx(expected, abs=1e-5)
+    assert advantages == pytest.approx([(r - mean(tokens)) / pstdev(tokens) for r in rewards], abs=1e-5)

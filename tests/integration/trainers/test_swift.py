@@ -22,7 +22,9 @@ def rollout(*replies, solution="42", prompt_id="prompt_0"):
     for reply in replies:
         messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": "Again."}]
     ids = [list(reply.encode()) for reply in replies]
-    return GRPOSample(messages[:-1], extra={"solution": solution}, prompt_id=prompt_id, response_token_ids=ids)
+    return GRPOSample(
+        messages[:-1], extra={"solution": solution}, prompt_id=prompt_id, response_token_ids=ids
+    )
 
 
 def rewards(name, *rollouts):
