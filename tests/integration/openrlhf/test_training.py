@@ -19,7 +19,7 @@ FLAGS = (
     "--rollout.batch_size 2 --rollout.n_samples_per_prompt 4 --rollout.micro_batch_size 4 "
     "--rollout.max_new_tokens 8 --train.batch_size 8 --train.micro_batch_size 4 --data.max_len 128 "
     "--actor.adam.lr 0.01 --actor.lr_warmup_ratio 0 --algo.kl.init_coef 0 --ds.attn_implementation eager "
-    "--vllm.enforce_eager --vllm.sync_backend gloo --logger.logging_steps 1"
+    "--vllm.enforce_eager --vllm.sync_backend gloo --vllm.gpu_memory_utilization 0.1 --logger.logging_steps 1"
 )
 REWARD = {
     "type": "log",
