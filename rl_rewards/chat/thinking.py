@@ -29,6 +29,7 @@ FORMATS = (
     Thinking("<thought>", "</thought>"),
     Thinking("<seed:think>", "</seed:think>"),
     Thinking("[THINK]", "[/THINK]"),
+    Thinking("<start_working_out>", "<end_working_out>"),
     Thinking("◁think▷", "◁/think▷"),
     Thinking("<|begin_of_thought|>", "<|end_of_thought|>", ("<|begin_of_solution|>", "<|end_of_solution|>")),
     Thinking("<|channel>thought", "<channel|>"),

@@ -3,11 +3,12 @@
 import inspect
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from rl_rewards.config.imports import NamedFunction
 from rl_rewards.config.kinds import KINDS, reward_class
 from rl_rewards.config.parse import parse_config, shown
 from rl_rewards.core.reward import Reward
@@ -115,7 +116,7 @@ def _normal_keys(spec: Any, place: _Place) -> dict[str, Any]:
 
 
 def _setting(value: Any, annotation: Any, place: _Place) -> Any:
-    """Build the rewards and find the files that a setting's annotation calls for."""
+    """Build the rewards, and find the files and functions, that a setting's annotation calls for."""
     if annotation is Reward or (annotation == Reward | None and value is not None):
         return _build(value, place)
     if _mentions(annotation, Reward) and isinstance(value, Mapping):
@@ -125,6 +126,11 @@ def _setting(value: Any, annotation: Any, place: _Place) -> Any:
     if _mentions(annotation, InputFile) and isinstance(value, str):
         beside = place.file.absolute().parent / os.path.expanduser(value)
         return beside if beside.exists() else value
+    if isinstance(value, str) and Callable in map(get_origin, get_args(annotation)):
+        try:
+            return NamedFunction(value, place.file.absolute().parent)
+        except UsageError as error:
+            raise place.error(error) from error.__cause__
     return value
 
 

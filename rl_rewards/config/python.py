@@ -1,23 +1,19 @@
 """`type: python`: a user's own reward, named in a config."""
 
-import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, field, fields
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rl_rewards.compose.base import PassThrough
-from rl_rewards.core.groups import digest
+from rl_rewards.config.imports import import_named
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.core.tree import Tree
-from rl_rewards.errors import UsageError, describe, suggest
+from rl_rewards.errors import UsageError, describe
 from rl_rewards.functions.reward import as_reward
 
 
@@ -54,15 +50,8 @@ class PythonReward(PassThrough):
 
     @cached_property
     def reward(self) -> Reward:  # type: ignore[override]
-        module_name, _, name = self.path.rpartition(":")
-        if not module_name or not name:
-            raise UsageError(f"path must look like module:name, not '{self.path}'")
+        target = import_named(self.path, self.folder)
         try:
-            module = _import(module_name, self.folder)
-            if not hasattr(module, name):
-                public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-                raise UsageError(f"{module_name} has no '{name}'. {suggest(name, public)}")
-            target = getattr(module, name)
             if inspect.isclass(target) or self.args is not None:
                 target = target(**self.args or {})
         except UsageError:
@@ -78,36 +67,3 @@ class PythonReward(PassThrough):
         if given:
             raise UsageError(f"{', '.join(given)} is for a function, but {self.path} is already a reward")
         return target
-
-
-def _import(name: str, folder: Path) -> ModuleType:
-    """Import from beside the config, else from the working directory, else as usual."""
-    relative = name if name.endswith(".py") else name.replace(".", "/") + ".py"
-    file = next((base / relative for base in (folder, Path.cwd()) if (base / relative).is_file()), None)
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # for its own imports; last, so that it hides no installed package
-    if file is None:
-        return importlib.import_module(name)
-    file = file.resolve()
-    if not name.endswith(".py") and _origin(name) == file:
-        return importlib.import_module(name)
-    # The plain name leads elsewhere, as when two configs each have a rewards.py.
-    unique = f"{file.stem}_{digest(str(file))}"
-    if unique not in sys.modules:
-        spec = importlib.util.spec_from_file_location(unique, file)
-        assert spec and spec.loader
-        sys.modules[unique] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[unique])
-        except BaseException:
-            del sys.modules[unique]
-            raise
-    return sys.modules[unique]
-
-
-def _origin(name: str) -> Path | None:
-    try:
-        spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):
-        return None
-    return Path(spec.origin).resolve() if spec and spec.origin else None

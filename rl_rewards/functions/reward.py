@@ -67,6 +67,7 @@ class FunctionReward(Reward):
             needs_token_ids=is_trl and "completion_ids" in self._parameters.required,
             keeps_columns=is_trl,
             parts=self.parts,
+            per_caller=not is_trl,
         )
 
     @cached_property

@@ -190,3 +190,14 @@ def test_a_slip_shows_no_secret(tmp_path, text):
     with pytest.raises(ValueError, match=r"reward\.yaml") as raised:
         load(tmp_path / "reward.yaml")
     assert "secret" not in "".join(traceback.format_exception(raised.value)).lower().replace("no_secret", "")
+
+
+def test_a_setting_that_is_a_function_is_named_by_its_path(tmp_path):
+    (tmp_path / "own.py").write_text("def first_word(sample): return sample.final_text.split()[0]")
+    config = tmp_path / "reward.yaml"
+    config.write_text("{type: verifier, extract: 'own.py:first_word'}")
+    reward = pickle.loads(pickle.dumps(load(config)))
+    assert reward(prompts=["q"], completions=["7 or 8"], answer=[7]) == [1]
+    config.write_text("{type: verifier, extract: 'own.py:frist_word'}")
+    with pytest.raises(RewardError, match=r"at extract: .*Did you mean 'first_word'"):
+        load(config)

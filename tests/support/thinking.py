@@ -6,6 +6,7 @@ FORMS = {
     "thought": ("<thought>", "</thought>", ""),
     "seed": ("<seed:think>", "</seed:think>", ""),
     "magistral": ("[THINK]", "[/THINK]", ""),
+    "unsloth": ("<start_working_out>", "<end_working_out>", ""),
     "kimi": ("◁think▷", "◁/think▷", ""),
     "openthoughts": (
         "<|begin_of_thought|>",
