@@ -68,7 +68,7 @@ class Code(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, parts=(), audit=self._audit_plan)
+        return Traits(needs_reference=None, parts=(), audit=self._audit_plan, per_caller=True)
 
     @cached_property
     def _memory_bytes(self) -> int:

@@ -126,7 +126,7 @@ def _setting(value: Any, annotation: Any, place: _Place) -> Any:
     if _mentions(annotation, InputFile) and isinstance(value, str):
         beside = place.file.absolute().parent / os.path.expanduser(value)
         return beside if beside.exists() else value
-    if isinstance(value, str) and Callable in map(get_origin, get_args(annotation)):
+    if isinstance(value, str) and any(get_origin(member) is Callable for member in get_args(annotation)):
         try:
             return NamedFunction(value, place.file.absolute().parent)
         except UsageError as error:

@@ -18,7 +18,8 @@ _refusals: ContextVar[list[int] | None] = ContextVar("refusals", default=None)
 def watch_timers() -> list[int]:
     """A list that gets each timer's signal refused from now on, in this task and the threads it calls."""
     _wrap()
-    _refusals.set(refused := [])
+    refused: list[int] = []
+    _refusals.set(refused)
     return refused
 
 
