@@ -3,11 +3,12 @@
 import logging
 import os
 from collections import Counter
+from typing import Any
 
 import torch
 
 from rl_rewards.errors import UsageError
-from rl_rewards.models.network import Network
+from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.tensor_files import read_tensors
 
 logger = logging.getLogger(__name__)
@@ -41,25 +42,28 @@ def pick_device(device: str) -> torch.device:
     return torch.device("cuda", int(local_rank) % gpus if local_rank.isdecimal() else 0)
 
 
-def pick_dtype(dtype: str, device: torch.device, network: Network) -> torch.dtype:
+def pick_dtype(
+    dtype: str, device: torch.device, config: Any, checkpoint: Checkpoint | None = None
+) -> torch.dtype:
     """Resolve the `dtype` setting. "auto" is the checkpoint's on a GPU and float32 on a CPU."""
     if dtype != "auto":
         return getattr(torch, dtype)
     if device.type == "cpu":  # most CPUs emulate half precision, several times slower
         return torch.float32
-    saved = _saved_dtype(network)
+    saved = _stated_dtype(config) or (_weights_dtype(checkpoint) if checkpoint else torch.float32)
     if saved == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
         return torch.float32  # float16 would overflow in some models trained in bfloat16
     return saved
 
 
-def _saved_dtype(network: Network) -> torch.dtype:
-    """What the config says, or its text part, or else what most of the unquantised weights are."""
-    for config in (network.config, network.config.get_text_config()):
-        stated = getattr(config, "dtype", None)
-        if (stated := getattr(torch, stated, None) if isinstance(stated, str) else stated) in FLOATS:
-            return stated
-    checkpoint, sizes = network.checkpoint, Counter[torch.dtype]()
+def _stated_dtype(config: Any) -> torch.dtype | None:
+    stated = getattr(config, "dtype", None) or getattr(getattr(config, "text_config", None), "dtype", None)
+    return getattr(torch, stated) if isinstance(stated, str) else stated
+
+
+def _weights_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """That of most of the weights that are not quantised."""
+    sizes: Counter[torch.dtype] = Counter()
     for path in (checkpoint.origin if checkpoint.adapter else checkpoint).weight_files:
         for tensor in read_tensors(path).values():
             sizes[tensor.dtype] += tensor.numel()

@@ -7,7 +7,6 @@ from safetensors.torch import save_file
 
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engines.devices import pick_dtype
-from rl_rewards.models.network import LanguageModel
 from tests.support.checkpoints import edit_config
 
 
@@ -26,4 +25,5 @@ def test_auto_is_the_checkpoints_own(tmp_path, monkeypatch, model_type, stated, 
     edit_config(tmp_path, **stated)
     weights = {"a": torch.ones(9, dtype=saved), "scale": torch.ones(2), "packed": torch.ones(99).byte()}
     save_file(weights, tmp_path / "model.safetensors")
-    assert pick_dtype("auto", torch.device("cuda:0"), LanguageModel(Checkpoint(str(tmp_path)))) == expected
+    checkpoint = Checkpoint(str(tmp_path))
+    assert pick_dtype("auto", torch.device("cuda:0"), checkpoint.config, checkpoint) == expected

@@ -39,7 +39,7 @@ class TransformersEngine(Engine):
         on_cpu = self.device.type == "cpu"
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # for this thread
-        dtype = self.dtype = pick_dtype(options.dtype, self.device, network)
+        dtype = self.dtype = pick_dtype(options.dtype, self.device, network.config, network.checkpoint)
         self.model = load_model(
             network, options, torch.device("cpu") if options.colocate else self.device, dtype
         )

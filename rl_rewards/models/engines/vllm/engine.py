@@ -50,7 +50,7 @@ class VllmEngine(Engine):
         if importlib.util.find_spec("vllm") is None:
             require("vllm", "vllm")
         self.device = pick_device(options.device)
-        self.dtype = pick_dtype(options.dtype, self.device, network)
+        self.dtype = pick_dtype(options.dtype, self.device, network.config, network.checkpoint)
         self._needs = Needs.of(self._model, options, self.dtype.itemsize)
         self._lent: Sequence[Gpu] = ()
         self._sizes = self._needs.arguments(self._fullest_gpu())
