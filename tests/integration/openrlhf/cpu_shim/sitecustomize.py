@@ -7,8 +7,8 @@ from importlib.machinery import PathFinder, SourceFileLoader
 REWRITES = {
     r'f"cuda:\{torch.cuda.current_device\(\)\}"|torch.cuda.current_device\(\)|"cuda"': '"cpu"',
     r"torch.cuda.(synchronize|empty_cache|set_device|current_stream)\(\w*\)": "None",
-    # Weights go to vLLM through the group's own store, in place of NCCL.
-    r"from vllm.distributed.device_communicators.pynccl import": "from sitecustomize import",
+    # vLLM's CPU backend repacks its weights and cannot be given new ones.
+    r"self._init_vllm_sync_group\(backend\)|sync_fn\(param, count, num_params\)": "pass",
     # Only a GPU's memory can be given back.
     r'"enable_sleep_mode": vllm_enable_sleep': '"enable_sleep_mode": False',
     r"await self.llm.(sleep|wake_up)\(.*\)": "pass",
@@ -16,15 +16,6 @@ REWRITES = {
     # DeepSpeed would compile its own.
     r'"type": "AdamW",\s*"params": \{': '\\g<0>"torch_adam": True, ',
 }
-
-
-class PyNcclCommunicator:
-    def __init__(self, group, device):
-        self.group = group
-
-    def broadcast(self, tensor, src, stream):
-        sent = tensor.clone() if self.group.rank == src else None
-        tensor.copy_(self.group.broadcast_obj(sent, src))
 
 
 class Rewriting(SourceFileLoader):
