@@ -37,8 +37,8 @@ class _Result(dict[str, float]):
 
 
 class _Adapter:
-    def __init__(self, reward: Reward, skipped: float | None) -> None:
-        self._arguments = reward, skipped
+    def __init__(self, reward: Reward, skipped: float | None, result: type = dict) -> None:
+        self._arguments, self._result = (reward, skipped), result
         tree = tree_of(reward)
         no_groups = refuse_groups(tree, "verl", "algorithm.adv_estimator=grpo")
         refuse_sleeping(tree, "verl")
@@ -81,11 +81,11 @@ class _Adapter:
         sample = Sample("" if prompt is None else prompt, text, _plain(ground_truth), info=info)
         return without("prompt", sample, self._needs_prompt, self._no_prompt) if prompt is None else sample
 
-    async def _score(self, samples: list[Sample]) -> list[_Result]:
+    async def _score(self, samples: list[Sample]) -> list[dict[str, float]]:
         scores = await run_async(self._scorer.score(samples))
         rewards, parts = self._numbers.rewards(samples, scores), self._numbers.parts.values(scores)
         return [
-            _Result({"score": value} | {key: values[row] for key, values in parts.items()})
+            self._result({"score": value} | {key: values[row] for key, values in parts.items()})
             for row, value in enumerate(rewards)
         ]
 
@@ -102,7 +102,8 @@ class _Adapter:
 @lru_cache(maxsize=8)
 def _unpickled(arguments: bytes) -> _Adapter:
     """The `prime` manager sends it to a worker with every sample, and the reward is to start there once."""
-    return _Adapter(*pickle.loads(arguments))
+    reward, skipped = pickle.loads(arguments)
+    return _Adapter(reward, skipped, _Result)
 
 
 def _plain(value: Any) -> Any:
