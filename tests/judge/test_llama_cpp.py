@@ -21,7 +21,10 @@ def url(tmp_path_factory):
 
 def both(url, **options):
     options["min_label_probability"] = 0
-    return Judge(MODEL, url, retry_seconds=0, **options), Judge(MODEL, dtype="fp32", **options)
+    more = {"top_logprobs": 200}  # so small a model may not have a label among its top 20
+    return Judge(MODEL, url, retry_seconds=0, extra_body=more, **options), Judge(
+        MODEL, dtype="fp32", **options
+    )
 
 
 def test_remote_and_local_agree_on_each_task_and_on_the_tokens(url):
@@ -32,7 +35,7 @@ def test_remote_and_local_agree_on_each_task_and_on_the_tokens(url):
         found.append((parts, judge.traits.counters["prompt_tokens"]))
     (there, paid), (here, counted) = found
     assert None not in here
-    assert there == pytest.approx(here, abs=0.05)  # it gives only the top 20
+    assert there == pytest.approx(here, abs=0.02)
     assert paid == counted > 0
 
 
