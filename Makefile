@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
+# vLLM first: it needs the most memory, and CI then runs it beside the quick tests.
 # Training with OpenRLHF takes too long for every run: scripts/integration.sh openrlhf
-INTEGRATIONS := $(filter-out openrlhf,$(patsubst tests/integration/%/install.sh,%,$(wildcard tests/integration/*/install.sh)))
+INTEGRATIONS := vllm trainers
 
 .PHONY: demo test test-gpu test-integration lint
 

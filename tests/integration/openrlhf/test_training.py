@@ -4,9 +4,11 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from statistics import mean
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 
@@ -52,6 +54,12 @@ def variables(tmp_path, monkeypatch):
     cluster = Cluster(initialize_head=True, head_node_args=node | {"object_store_memory": 200 * 2**20})
     yield variables | {"RAY_ADDRESS": cluster.address}
     cluster.shutdown()
+    for process in psutil.process_iter(
+        ["environ"]
+    ):  # vLLM's outlive their actor; the path marks them as ours
+        if (process.info["environ"] or {}).get("PYTHONPATH") == variables["PYTHONPATH"]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.mark.timeout(1800)
