@@ -61,6 +61,11 @@ def plain(value: Any, brief: bool = False, cut: bool = False, _parents: tuple[in
         return f"<{type(value).__name__}>"
 
 
+def from_array(value: Any) -> Any:
+    """NumPy's and torch's arrays and scalars as lists and numbers; any other value as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _key(key: Any) -> Any:
     return key if key is None or isinstance(key, str | int) else _ADDRESS.sub("", str(key))
 

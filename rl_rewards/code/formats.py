@@ -14,6 +14,7 @@ from typing import Any
 
 from rl_rewards.code.suites import BadTests, Kind, Suite
 from rl_rewards.errors import excerpt
+from rl_rewards.plain import from_array
 
 MOST_BYTES = 1 << 30  # of a row's tests, once decompressed
 _MOST_WRAPPERS = 10
@@ -192,7 +193,7 @@ def _is_list(value: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     """Without numpy's types, which pandas gives for a list."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = from_array(value)
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

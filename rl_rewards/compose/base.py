@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
+from rl_rewards.core.score import Score, part_name
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 
@@ -39,11 +39,7 @@ def by_name(rewards: Iterable[Reward]) -> dict[str, Reward]:
     """Each reward under its name; a repeated name gets a number."""
     named: dict[str, Reward] = {}
     for reward in rewards:
-        name, copies = reward.__name__, 1
-        while name in named:
-            copies += 1
-            name = f"{reward.__name__}_{copies}"
-        named[name] = reward
+        named[part_name(reward.__name__, named)] = reward
     return named
 
 

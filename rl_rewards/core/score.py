@@ -1,7 +1,7 @@
 """What a reward returns: one of four outcomes, with its reason and parts."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -85,6 +85,15 @@ def _are_parts(parts: object) -> bool:
 def strongest(statuses: Iterable[Status]) -> Status:
     """The outcome of a combination: failed beats masked, masked beats ok, and ok beats skipped."""
     return min(statuses, key=STATUSES.index, default="skipped")
+
+
+def part_name(name: str, taken: Container[str]) -> str:
+    """The name, with a number if another part has it."""
+    free, copies = name, 1
+    while free in taken:
+        copies += 1
+        free = f"{name}_{copies}"
+    return free
 
 
 def walk_parts(score: Score, prefix: str = "") -> Iterator[tuple[str, Score]]:

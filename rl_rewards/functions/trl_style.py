@@ -11,6 +11,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.trainer_logs import TrainerLogs, current_logs
 from rl_rewards.errors import UsageError, suggest
 from rl_rewards.functions.signatures import Parameters
+from rl_rewards.plain import from_array
 
 Shape = Literal["text", "messages"]
 
@@ -69,13 +70,7 @@ async def _once_done(values: Awaitable[Any], logs: TrainerLogs) -> tuple[Any, Tr
 
 
 def _listed(values: Any) -> Any:
-    return (
-        values.tolist()
-        if hasattr(values, "tolist")
-        else list(values)
-        if isinstance(values, Iterator)
-        else values
-    )
+    return list(values) if isinstance(values, Iterator) else from_array(values)
 
 
 def _completion(sample: Sample, shape: Shape | None) -> Any:

@@ -8,6 +8,7 @@ from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.functions.signatures import Parameters
+from rl_rewards.plain import from_array
 
 
 def keywords(sample: Sample, parameters: Parameters) -> dict[str, Any]:
@@ -34,12 +35,8 @@ def score(result: Any) -> Score:
         return Score.of(result)
     if result.get("score") is None:
         return Score.failed(f"the function returned {excerpt(result, 80)}, which has no 'score'")
-    others = {str(key): _plain(value) for key, value in result.items() if key != "score"}
+    others = {str(key): from_array(value) for key, value in result.items() if key != "score"}
     numbers = {key: Score.of(value) for key, value in others.items() if isinstance(value, Real)}
     parts = {key: part for key, part in numbers.items() if part.status == "ok"}
     reason = "; ".join(f"{key} = {excerpt(value, 80)}" for key, value in others.items() if key not in parts)
     return Score.of(result["score"], reason, parts)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from rl_rewards.data.samples import spelt_list
 from rl_rewards.errors import RewardError, UsageError, excerpt
+from rl_rewards.plain import from_array
 
 Negative = Literal["fault", "avoided"]
 
@@ -60,7 +61,7 @@ def read_criteria(cell: Any, negative: Negative | None) -> list[Criterion]:
 
 
 def _unwrapped(cell: Any) -> Any:
-    value = cell.tolist() if hasattr(cell, "tolist") else cell
+    value = from_array(cell)
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

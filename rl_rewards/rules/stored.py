@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from rl_rewards.plain import from_array
+
 MAX_LITERAL = 200_000  # characters; Python's parser is slow, and fragile on much more
 
 
@@ -30,4 +32,4 @@ def is_padding(value: Any) -> bool:
 
 def without_padding(entry: Mapping[str, Any]) -> dict[str, Any]:
     given = ((key, value) for key, value in entry.items() if not is_padding(value))
-    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in given}
+    return {key: from_array(value) for key, value in given}

@@ -9,6 +9,7 @@ from rl_rewards.core.columns import ABSENT, column, without
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError
+from rl_rewards.plain import from_array
 from rl_rewards.runtime.loop import run_async, run_sync
 from rl_rewards.trainers.limits import refuse_groups, refuse_sleeping, tree_of
 from rl_rewards.trainers.numbers import Numbers
@@ -72,13 +73,13 @@ class _Adapter:
     def _sample(
         self, data_source: Any, text: str, ground_truth: Any, extra: Mapping[str, Any] | None
     ) -> Sample:
-        info = {key: _plain(value) for key, value in (extra or {}).items()}
+        info = {key: from_array(value) for key, value in (extra or {}).items()}
         # A dotted name may be that of the data set's row, which verl has taken apart.
-        row = {"extra_info": info, "reward_model": {"ground_truth": _plain(ground_truth)}}
+        row = {"extra_info": info, "reward_model": {"ground_truth": from_array(ground_truth)}}
         info |= {name: value for name in self._dotted if (value := column(row, name)) is not ABSENT}
         info["data_source"] = data_source
         prompt = info.pop("prompt", None)
-        sample = Sample("" if prompt is None else prompt, text, _plain(ground_truth), info=info)
+        sample = Sample("" if prompt is None else prompt, text, from_array(ground_truth), info=info)
         return without("prompt", sample, self._needs_prompt, self._no_prompt) if prompt is None else sample
 
     async def _score(self, samples: list[Sample]) -> list[dict[str, float]]:
@@ -104,8 +105,3 @@ def _unpickled(arguments: bytes) -> _Adapter:
     """The `prime` manager sends it to a worker with every sample, and the reward is to start there once."""
     reward, skipped = pickle.loads(arguments)
     return _Adapter(reward, skipped, _Result)
-
-
-def _plain(value: Any) -> Any:
-    """verl's columns can hold NumPy arrays and scalars."""
-    return value.tolist() if hasattr(value, "tolist") else value

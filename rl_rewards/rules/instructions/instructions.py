@@ -8,7 +8,7 @@ from typing import Any
 from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
+from rl_rewards.core.score import Score, part_name
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.rules.format import ANSWER_CLOSE, ANSWER_OPEN
@@ -57,11 +57,7 @@ class Instructions(Reward):
         texts = list(filter(LETTER.search, _loose_readings(text) if self.loose else [text]))
         parts: dict[str, Score] = {}
         for constraint in constraints:
-            name, copies = constraint.name, 1
-            while name in parts:
-                copies += 1
-                name = f"{constraint.name}_{copies}"
-            parts[name] = _verdict(constraint, texts)
+            parts[part_name(constraint.name, parts)] = _verdict(constraint, texts)
         missed = [f"{name}: {part.reason}" for name, part in parts.items() if not part.value]
         reason = ("; ".join(missed) or "every constraint is met") if texts else "the reply has no words"
         met = len(parts) - len(missed)

@@ -9,6 +9,7 @@ from rl_rewards.chat.rollout import Rollout
 from rl_rewards.core.columns import values_of
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.plain import from_array
 from rl_rewards.rules.stored import unpacked, without_padding
 
 MAX_CALLS = 256
@@ -115,7 +116,7 @@ def _from_calls(calls: list[syntax.ToolCall], may_be_padded: bool) -> list[Expec
 
 def _literal(value: Any, may_be_padded: bool) -> Any:
     """In a table of objects, a null may only mean that another row has that key."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = from_array(value)
     if isinstance(value, Mapping):
         return {
             key: Allowed([_literal(each, may_be_padded)], optional=may_be_padded and each is None)
@@ -126,7 +127,7 @@ def _literal(value: Any, may_be_padded: bool) -> Any:
 
 def _choices(value: Any, depth: int) -> Any:
     """BFCL lists the values allowed for each argument, and for each key of an object that is one."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = from_array(value)
     if isinstance(value, list):
         return [_choices(each, depth) for each in value]
     if not isinstance(value, Mapping):
