@@ -38,11 +38,33 @@ REMOTE_WORKERS = 64
 
 @settings
 class Code(Reward):
-    """1.0 if the reply's program passes every test, else 0.0. Skips a sample that has no tests.
+    """Runs the reply's program in a sandbox: 1.0 if it passes all of the row's tests, else 0.0.
 
-    `partial` gives the share that passed. `timeout` is CPU seconds for one test. `checker` is a function of
-    a test's input, expected answer and actual answer, or a file that defines one named `check`.
-    With `url`, a SandboxFusion server runs the programs.
+    The tests come from the sample's reference, or else from the data set's own columns: asserts, inputs and
+    outputs, HumanEval's `check` or a pytest file. The program never sees the expected values. A row with no
+    tests is skipped, and tests that cannot be read are an error. It needs Linux, unless `url` is set.
+
+    Args:
+        partial: Give the share of the tests that passed.
+        timeout: CPU seconds for one test.
+        memory: The most memory for a program, in bytes or as in "512MB".
+        sandbox: How programs are isolated. "auto" tries "bubblewrap" and then "landlock". With "none" they
+            run with your own rights.
+        url: One or several SandboxFusion servers, which then run the programs, in any language they have.
+        tolerance: The error allowed in a float, absolute or relative: 1e-6, or 1e-5 on CodeContests rows.
+        checker: For problems with several right answers, a function of a test's input, the expected answer
+            and the program's, which returns whether it is right. Or a file that defines it as `check`.
+        workers: How many programs run at once. The default is this rank's share of the cores, or 64 with
+            `url`.
+        retry_seconds: With `url`, how long to wait out an outage. None waits for ever.
+
+    Example:
+        >>> from rl_rewards import Code, Sample
+        >>> tests = ["assert add(1, 2) == 3", "assert add(2, 5) == 7"]
+        >>> with Code() as reward:
+        ...     (score,) = reward.score([Sample("Write add.", "def add(a, b): return 3", reference=tests)])
+        >>> score.value, score.reason
+        (0.0, 'test 2 of 2 (assert add(2, 5) == 7): wrong answer')
     """
 
     scope = "sample"

@@ -44,10 +44,45 @@ _REMOTE_ONLY = ("extra_body", "verdict", "images")
 
 @settings
 class Judge(HttpSettings, EngineReward):
-    """The expected value of the label that a model gives, or with `mode="hard"` that of its likeliest label.
+    """Asks a language model to grade the reply. By default the score is the chance that the reply is right.
 
-    With `url` the model is behind an OpenAI-compatible server; without, it runs here. With two labels,
-    `parts["log_odds"]` holds the uncalibrated log-odds of the higher one.
+    It is for answers that no rule can check. The model answers with one of the `labels`, and the score is
+    their values weighted by their probabilities. It compares the reply with the sample's reference, and
+    skips a sample that has none, unless you give it a `rubric` or a `template`.
+
+    Args:
+        model: The name that the server knows or, without `url`, a Hub name or a folder to load here.
+        url: An OpenAI-compatible server, ending in "/v1", or a list of replicas.
+        template: Your own prompt. It has `{response}` or `{transcript}`, and may have `{question}`,
+            `{conversation}`, `{reference}` and `{info.COLUMN}`.
+        labels: Each verdict that the model may give, and its value.
+        mode: "soft" weights the labels' values by probability. "hard" gives the likeliest label's value.
+        retry_seconds: How long to wait out a server's outage. None waits for ever.
+        template_file: A file that holds the template.
+        rubric: Criteria to grade by, in place of a reference.
+        system: The judge's system message.
+        response: What fills `{response}`. "final": the last turn without its thinking. "last_line": the
+            last line of that. "full": all that the policy wrote.
+        max_response_chars: A longer response loses its middle.
+        reasoning_tokens: How many tokens the judge may write before its verdict.
+        calibration: `{"scale": a, "bias": b}` turns the log-odds z of the best label over the worst into
+            a * z + b. `rl-rewards audit` fits the two from labelled rows.
+        min_label_probability: The sample fails if all the labels together have less than this.
+        extra_body: Fields to add to each request. None as a value removes that field.
+        verdict: "text" reads the verdict from what the judge writes, for a server that gives no logprobs.
+        images: Whether a server is sent the sample's images. True fails a sample whose images cannot be
+            sent. By default it is judged without them, with a warning.
+
+    With `url` it also takes `timeout`, `max_in_flight`, `requests_per_second` and `api_key_env`, as
+    `RemoteReward` does, and the key is read from OPENAI_API_KEY. Without, it takes `engine`, `dtype`,
+    `device`, `colocate`, `revision`, `trust_remote_code`, `max_length`, `device_map`,
+    `tensor_parallel_size`, `batch_tokens`, `cache_bytes` and `engine_args`, as `RewardModel` does.
+
+    Example:
+        >>> from rl_rewards import Judge, Sample
+        >>> judge = Judge("Qwen/Qwen2.5-7B-Instruct", url="http://127.0.0.1:8000/v1")
+        >>> sample = Sample("What is the capital of France?", "C'est Paris.", reference="Paris")
+        >>> (score,) = judge.score([sample])  # doctest: +SKIP
     """
 
     model: ModelName

@@ -30,7 +30,29 @@ AUDITED_PAIRS = 8  # a prompt
 
 @settings
 class Pairwise(Asking):
-    """A reply's mean chance of beating the others in its group, or its chance of beating the reference."""
+    """Scores a reply by its mean chance of beating the other replies to the same prompt, in a judge's eyes.
+
+    It is for tasks where "which is better?" is easier to answer than "how good is it?". Each pair is judged
+    in both orders, so that neither position gains. Scores run from 0 to 1, and a group's mean is 0.5.
+
+    Args:
+        judge: A `Judge`, whose `rubric` says what to compare by. Or any reward that gives the chance that
+            the first of the two samples in `sample.info["pair"]` wins.
+        against: "group" needs a trainer or a server that can gather whole groups. "reference" compares each
+            reply with its row's reference instead, and works everywhere.
+        template: Your own prompt. It has `{response_a}` and `{response_b}`, and asks for A or B.
+        group_size: Split the samples of one prompt into groups of this size, in order.
+        template_file: A file that holds the template.
+        max_calls: The most questions to the judge for one group: by default 96, or 6 a reply if that is
+            more. The pairs that do not fit are estimated from those that do.
+
+    Example:
+        >>> from rl_rewards import Judge, Pairwise, Sample
+        >>> judge = Judge("Qwen/Qwen2.5-7B-Instruct", url="http://127.0.0.1:8000/v1", rubric="Be funny.")
+        >>> reward = Pairwise(judge)
+        >>> group = [Sample("Name my cat.", name) for name in ("Cat", "Chairman Meow", "Tom")]
+        >>> scores = reward.score(group)  # doctest: +SKIP
+    """
 
     against: Literal["group", "reference"] = "group"
     template: str | None = None

@@ -29,9 +29,28 @@ from rl_rewards.runtime.loop import in_thread
 
 @settings
 class Rubric(Asking):
-    """The points that a reply earns, by the chance that it meets each criterion, over the positive points.
+    """Grades a reply by its row's own weighted criteria, asking a judge about each one apart.
 
-    It is not clipped, so faults can take it below 0. An empty reply has every fault and nothing else.
+    Each criterion earns its points times the chance that it is met, and the total is divided by the sum of
+    the positive points. So the best score is 1, and criteria with negative points can take it below 0. Each
+    chance is in the score's `parts`. A row with no rubric is skipped.
+
+    Args:
+        judge: A `Judge`, or any reward that gives the chance that `sample.info["criterion"]` is met.
+        column: Where a row keeps its criteria: a list of strings or of `{"criterion", "points"}`, or the
+            form of Rubrics as Rewards, RLCF or open-instruct. The default also looks in `rubric`,
+            `requirements` and the reference.
+        template: Your own prompt for the judge. It has `{criterion}`, best put last, and `Judge`'s fields.
+        template_file: A file that holds the template.
+        negative: What a negative `weight` means in a Rubrics as Rewards row, which words them both ways.
+            "fault": meeting it costs those points. "avoided": meeting it earns them.
+
+    Example:
+        >>> from rl_rewards import Judge, Rubric, Sample
+        >>> reward = Rubric(Judge("Qwen/Qwen2.5-7B-Instruct", url="http://127.0.0.1:8000/v1"))
+        >>> rubrics = [{"criterion": "Advises rest.", "points": 7}, {"criterion": "Is rude.", "points": -3}]
+        >>> sample = Sample("I twisted my ankle.", "Rest it, and use ice.", info={"rubrics": rubrics})
+        >>> (score,) = reward.score([sample])  # doctest: +SKIP
     """
 
     scope = "sample"

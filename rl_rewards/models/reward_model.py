@@ -33,7 +33,42 @@ FamilyName = Annotated[str, one_of(FAMILIES)]
 
 @settings
 class RewardModel(EngineReward):
-    """The score that a model's authors meant. `model` is a Hub name, a folder or a file of weights."""
+    """Runs a reward model here and gives its raw score, with the tokens and the head that its authors used.
+
+    The score is on the model's own scale, and higher is better. It needs the `models` extra. The weights
+    load at first use, or at `start()`.
+
+    Args:
+        model: A Hub name, a folder or one file of weights.
+        engine: "transformers", or "vllm", which runs in a process of its own.
+        family: How the checkpoint gives a score, such as "classifier", "internlm2" or "qwen_prm". By
+            default it is detected.
+        tokenizer: A tokenizer's name or folder, in place of the model's own.
+        base: The model whose config fits bare weights, or that a LoRA adapter belongs to.
+        dtype: "float32", "bfloat16" or "float16". "auto" is the checkpoint's on a GPU, and float32 on a CPU.
+        device: "cpu", "cuda" or one GPU, such as "cuda:1". "auto" is this rank's GPU, or else the CPU.
+        colocate: Keep the weights in host memory, and borrow the trainer's GPU only while scoring.
+        separator: What goes between the prompt and the completion if there is no chat template.
+        label: For a classifier with several outputs, the name or index of the one to read, or a weight for
+            each name that counts.
+        normalize: For an OpenRLHF model, apply the mean and the standard deviation in its config.
+        reduce: For a model that scores each step, how steps make one score: "min" (the default), "mean",
+            "product" or "last".
+        revision: A branch, tag or commit of `model` on the Hub.
+        trust_remote_code: Allow the checkpoint's or the tokenizer's own code to run.
+        max_length: The most tokens in an input. A longer one loses its start.
+        device_map: For "transformers", how to spread the model over several GPUs, such as "auto".
+        tensor_parallel_size: For "vllm", how many GPUs to split the model over.
+        batch_tokens: The most tokens in one forward pass. Lower it to save memory.
+        cache_bytes: The size of the cache that keeps prompts between calls, such as "4GiB".
+        engine_args: Further arguments for `from_pretrained`, or for vLLM.
+
+    Example:
+        >>> from rl_rewards import RewardModel, Sample
+        >>> reward = RewardModel("Skywork/Skywork-Reward-V2-Qwen3-0.6B")
+        >>> samples = [Sample("What is 1 + 1?", reply) for reply in ("2", "3")]
+        >>> right, wrong = reward.score(samples)  # doctest: +SKIP
+    """
 
     model: ModelName
     engine: EngineName = "transformers"

@@ -60,9 +60,31 @@ class _Item(NamedTuple):
 
 @settings
 class RemoteReward(HttpSettings):
-    """Scores from a server, or from several replicas of one.
+    """Gets its scores from a server, or from several replicas of one, and waits out a restart.
 
-    With `batch_size=None`, each call goes out untouched as one request, for a server that normalises it.
+    Args:
+        url: The server, or a list of replicas. The route may be left off.
+        protocol: What the server speaks. "openrlhf": any `/get_reward`. "native": `rl-rewards serve`, with
+            reasons and parts. "vllm" or "sglang": a reward model served by that engine.
+        retry_seconds: How long to keep trying before the samples fail. None tries for ever.
+        batch_size: The most samples in a request. None sends each call as one request, for a server that
+            normalises the scores within it.
+        timeout: Seconds for one try of one request.
+        max_in_flight: The most requests at once from this process.
+        requests_per_second: The most requests a second from this process.
+        api_key_env: The environment variable that holds the bearer token, if it is not RL_REWARDS_TOKEN.
+        model: For "vllm" and "sglang", the served model, by whose rules samples are tokenised here. By
+            default the server is asked.
+        tokenizer: Another tokenizer's name or folder. With "openrlhf", set it if the server runs a reward
+            model, so that samples are written in that model's chat template.
+
+    With "vllm" and "sglang" it also takes `family`, `base`, `revision`, `trust_remote_code`, `max_length`,
+    `separator`, `label`, `normalize` and `reduce`, as `RewardModel` does.
+
+    Example:
+        >>> from rl_rewards import RemoteReward, Sample
+        >>> reward = RemoteReward("http://127.0.0.1:5000", protocol="native")
+        >>> (score,) = reward.score([Sample("What is 3 + 4?", "7", reference="7")])  # doctest: +SKIP
     """
 
     url: str | Sequence[str]

@@ -21,9 +21,22 @@ ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
 
 @settings
 class Format(Reward):
-    """1.0 for thinking, as in <think> tags, and then an answer, or for a match of `pattern`; else 0.0.
+    """Checks the shape of a reply: 1.0 if it is well formed, else 0.0, with the flaw as the reason.
 
-    `think` defaults to true unless there is a pattern. `answer` demands <answer> tags.
+    By default a reply must think once, as in `<think>...</think>`, and then answer. The opening tag may be
+    missing, since many chat templates write it. What the answer says is not checked.
+
+    Args:
+        pattern: A regular expression that must match somewhere in the policy's last turn.
+        think: Demand thinking before the answer. It is true unless there is a `pattern`.
+        answer: Demand that the reply ends with one pair of `<answer>` tags.
+
+    Example:
+        >>> from rl_rewards import Format, Sample
+        >>> replies = ["<think>3 + 4 = 7</think>It is 7.", "<think>3 + 4 = 7</think>"]
+        >>> scores = Format().score([Sample("What is 3 + 4?", reply) for reply in replies])
+        >>> [(score.value, score.reason) for score in scores]
+        [(1.0, 'well formed'), (0.0, 'no answer after the thinking')]
     """
 
     scope = "sample"

@@ -21,10 +21,21 @@ _CHARACTERS_AT_ONCE = 500_000  # a tokenizer takes some 40 bytes for each
 
 @settings
 class Length(Reward):
-    """0 up to `max_tokens - buffer`, then falling to -1 at `max_tokens` and beyond.
+    """Penalises a long reply: 0 up to `max_tokens - buffer`, then falling evenly to -1 at `max_tokens`.
 
-    It counts the trainer's `completion_ids`, unless given a `tokenizer` (a name, a path or the object).
-    `buffer` defaults to a fifth of `max_tokens`.
+    Add it to a task's reward with `Sum`, so that the policy learns to finish before it is cut off.
+
+    Args:
+        max_tokens: The length at which the penalty reaches -1, usually the trainer's limit on a completion.
+        buffer: How many tokens before that the penalty starts. The default is a fifth of `max_tokens`.
+        tokenizer: A Hub name, a folder or a tokenizer to count with. Without one, it counts the
+            `completion_ids` that TRL passes.
+
+    Example:
+        >>> from rl_rewards import Length, Sample
+        >>> samples = [Sample("Hi", "...", info={"completion_ids": [0] * n}) for n in (80, 90, 100)]
+        >>> [score.value for score in Length(max_tokens=100, buffer=20).score(samples)]
+        [0.0, -0.5, -1.0]
     """
 
     scope = "sample"

@@ -25,10 +25,25 @@ _MET = Score(1.0, reason="met")
 
 @settings
 class Instructions(Reward):
-    """1.0 if the reply meets every constraint of its row, else 0.0. Skips a row that has none.
+    """Checks constraints such as "use no commas": 1.0 if the reply meets all that its row lists, else 0.0.
 
-    `partial` gives the share that it meets. `loose` is IFEval's lenient reading. `constraints` adds
-    your own by name: each is a function of the text and the row's arguments.
+    The constraints are those of IFEval and open-instruct. They come from the sample's reference, or else from
+    the columns `instruction_id_list` and `kwargs`. Each one's verdict is in the score's `parts`. A row with
+    none is skipped, and an unknown one is an error.
+
+    Args:
+        partial: Give the share of the constraints that are met.
+        loose: As in IFEval's loose accuracy, also try the reply without its first line, its last line or
+            its asterisks.
+        constraints: Your own, by name. Each is a function of the reply's text and the row's arguments, and
+            returns True or None if it is met, and else False or a sentence on what was missed.
+
+    Example:
+        >>> from rl_rewards import Instructions, Sample
+        >>> row = {"instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+        >>> samples = [Sample("Greet me with no commas.", reply, info=row) for reply in ("Hi!", "Hi, you!")]
+        >>> [score.value for score in Instructions().score(samples)]
+        [1.0, 0.0]
     """
 
     scope = "sample"

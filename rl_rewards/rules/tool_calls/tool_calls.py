@@ -21,9 +21,25 @@ from rl_rewards.runtime.loop import in_thread
 
 @settings
 class ToolCalls(Reward):
-    """1.0 if the calls are the expected ones, else 0.0. Skips a row that does not say which are.
+    """Checks the policy's tool calls: 1.0 if it made the expected ones and no others, else 0.0.
 
-    `partial` gives the share of them that were made, with each surplus or malformed call counted against.
+    The expected calls come from the sample's reference, or else from the data set's own columns, as xLAM,
+    BFCL, ToolRL or OpenAI's messages store them. An empty list means that no call is wanted. A row that does
+    not say is skipped.
+
+    Args:
+        partial: Give the share of the expected calls that were made. Surplus and malformed calls lower it.
+        ordered: Demand the calls in the expected order.
+        match: What must agree beside the tool's name. "exact": the arguments, as JSON values. "names":
+            nothing. "bfcl": the arguments, by the Berkeley Function Calling Leaderboard's lenient rules.
+
+    Example:
+        >>> from rl_rewards import Sample, ToolCalls
+        >>> expected = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Lima")]
+        >>> reply = '<tool_call>{"name": "weather", "arguments": {"city": "Lima"}}</tool_call>'
+        >>> (score,) = ToolCalls(partial=True).score([Sample("Oslo or Lima?", reply, reference=expected)])
+        >>> score.value, score.reason
+        (0.5, "1 of 2 expected calls; 'weather' was not called")
     """
 
     scope = "sample"

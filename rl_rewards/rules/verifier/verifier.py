@@ -36,11 +36,24 @@ _PROSE = re.compile(r"^\D*[a-z]{4} [a-z]{2}\D*$")  # an option that need not be 
 
 @settings
 class Verifier(Reward):
-    """1.0 if the final answer matches the reference, else 0.0. Skips a sample that has no reference.
+    """Checks a reply's final answer against the sample's reference: 1.0 if they are equal, else 0.0.
 
-    `strict` demands that the answer be marked, as with \\boxed{} or "Answer:". `tolerance` is the
-    relative error allowed where either side is written with decimals. With `rounded_references`, 5/12
-    matches 0.42. `extract` replaces the search for the answer: it takes a sample, and gives text or None.
+    It is for questions with one right answer: a number, a formula, a set, an option's letter or a few words.
+    It finds the answer after the thinking, in a box or in prose, and compares values rather than spellings.
+    A sample with no reference is skipped.
+
+    Args:
+        strict: Pay only for an answer that is marked, as with `\\boxed{}`, `<answer>` or "Answer:".
+        tolerance: The relative error allowed where either side has a decimal point. At 0.001, 3.14 is pi.
+        rounded_references: Accept an answer that rounds to a decimal reference, such as 5/12 for 0.42.
+        extract: Your own way to find the answer: a function from a `Sample` to its text, or to None.
+
+    Example:
+        >>> from rl_rewards import Sample, Verifier
+        >>> replies = ["The answer is 0.5.", "The answer is 2."]
+        >>> scores = Verifier().score([Sample("Halve 1.", reply, reference="1/2") for reply in replies])
+        >>> [score.value for score in scores]
+        [1.0, 0.0]
     """
 
     scope = "sample"
