@@ -9,7 +9,20 @@ from types import ModuleType
 
 
 class RewardError(Exception):
-    """A reward could not score. Raised inside `evaluate`, it marks the samples as failed."""
+    """A reward could not score. Every error that this package raises on purpose is one.
+
+    A trainer's call raises it if a sample failed, and any call raises it for a bad setting or bad input.
+    Raise it in your own `evaluate` to fail the samples, with its message as their reason.
+
+    Example:
+        >>> from rl_rewards import RewardError, as_reward
+        >>> broken = as_reward(lambda sample: float("nan"), name="broken")
+        >>> try:
+        ...     broken(prompts=["Hi"], completions=["Hello"])
+        ... except RewardError as error:
+        ...     print(str(error).splitlines()[0])
+        'broken' failed on 1 of 1 samples: got nan, not a finite number
+    """
 
     worth_rerunning = True  # a sample that it failed in a merged batch may pass alone
 

@@ -16,6 +16,8 @@ MARKERS = ("[ARGS]", "[CALL_ID]", _GEMMA_QUOTE, "<｜tool▁sep｜>")
 
 
 class ToolCall(NamedTuple):
+    """One call that the policy made: the tool's name, and its arguments by name."""
+
     name: str
     arguments: dict[str, Any]
 

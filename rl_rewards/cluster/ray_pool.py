@@ -23,9 +23,25 @@ logger = logging.getLogger(__name__)
 
 @settings
 class RayPool(Wrapper):
-    """Runs copies of a reward as Ray actors. Processes that ask for the same pool share its actors.
+    """Runs copies of a reward as Ray actors, and shares each batch among them. It needs the `ray` extra.
 
-    `gpus` and `cpus` are reserved for each copy. `timeout` is the longest wait for one to start or reply.
+    All ranks that ask for the same pool share its copies. One that dies or hangs is replaced, and its
+    samples are scored again. Put `Normalize`, `Tolerate` and `Log` around the pool, not inside it.
+
+    Args:
+        reward: The reward to copy.
+        replicas: The number of copies.
+        gpus: The GPUs reserved for each copy: a whole number, or a fraction of one.
+        address: The Ray cluster; "auto" is the one running on this host. By default it is the one that this
+            process is connected to, then `RAY_ADDRESS`, then a local one, which is started if need be.
+        cpus: The cores reserved for each copy.
+        timeout: Seconds to wait for the copies to start, and then for each reply.
+
+    Example:
+        >>> from rl_rewards import RayPool, Verifier
+        >>> pool = RayPool(Verifier(), replicas=4, address="auto")
+        >>> pool(prompts=["2 + 2?"], completions=["4"], answer=["4"])  # doctest: +SKIP
+        [1.0]
     """
 
     replicas: PositiveInt

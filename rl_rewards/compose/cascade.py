@@ -16,7 +16,22 @@ from rl_rewards.core.tree import Tree
 
 @settings
 class Cascade(Reward):
-    """The first score above the threshold wins, else the last ok one. Later stages see only the rest."""
+    """Tries rewards in turn, so that a costly one sees only the samples that a cheap one did not pass.
+
+    A sample gets the first score above the threshold, or else the last score that it was given. It goes on
+    past a stage that skips it. A stage that fails it ends its turn: no later one stands in.
+
+    Args:
+        stages: The rewards, cheapest first, such as a `Verifier` and then a `Judge`.
+        threshold: A score above this is final.
+
+    Example:
+        >>> from rl_rewards import Cascade, Verifier, as_reward
+        >>> honest = as_reward(lambda sample: 0.2 if "not sure" in sample.final_text else 0.0)
+        >>> reward = Cascade([Verifier(), honest])
+        >>> reward(prompts=["2 + 2?"] * 3, completions=["4", "I am not sure.", "5"], answer=["4"] * 3)
+        [1.0, 0.2, 0.0]
+    """
 
     scope = "sample"
 

@@ -13,9 +13,20 @@ from rl_rewards.core.tree import Tree
 
 @settings
 class Gate(Reward):
-    """Scores the samples whose condition is above the threshold; the rest get `otherwise`.
+    """Pays a reward only to the samples that meet a condition. The others never reach it.
 
-    `otherwise` has no default, because 0 beats a reward model's negative scores.
+    Args:
+        condition: The reward that decides who gets through. If it skips or fails a sample, so does the gate.
+        reward: Scores the samples that get through.
+        otherwise: The score of the rest. It has no default, since 0 beats a reward model's negative scores.
+        threshold: A sample gets through if its condition's score is above this.
+
+    Example:
+        >>> from rl_rewards import Format, Gate, Verifier
+        >>> reward = Gate(Format(), Verifier(), otherwise=-1)
+        >>> replies = ["<think>Easy.</think> 4", "<think>Easy.</think> 5", "4"]
+        >>> reward(prompts=["2 + 2?"] * 3, completions=replies, answer=["4"] * 3)
+        [1.0, 0.0, -1.0]
     """
 
     scope = "sample"

@@ -20,10 +20,24 @@ from rl_rewards.runtime.loop import in_thread
 
 @settings
 class Log(Wrapper):
-    """Appends every sample and score to JSON Lines, one file a process.
+    """Passes a reward's scores on, and appends each sample with its score to a JSON Lines file.
 
-    For `run.jsonl`, rank 3 writes `run.rank3.jsonl`. A file that another process has open gets a number.
-    `completion_ids=False` leaves the trainer's token ids out.
+    `rl-rewards report` draws such a log, and `rl-rewards score` scores it again with another reward.
+
+    Args:
+        reward: The reward to record.
+        path: The file. Each process writes its own: for "run.jsonl", rank 3 writes "run.rank3.jsonl".
+        completion_ids: False leaves out the trainer's token ids, which often take more room than the text.
+
+    Example:
+        >>> import json
+        >>> from rl_rewards import Log, Verifier
+        >>> with Log(Verifier(), "run.jsonl") as reward:
+        ...     reward(prompts=["2 + 2?"], completions=["4"], answer=["4"])
+        [1.0]
+        >>> with open("run.jsonl") as log:
+        ...     [(row["completion"], row["score"]) for row in map(json.loads, log)]
+        [('4', 1.0)]
     """
 
     path: Path

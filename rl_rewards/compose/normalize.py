@@ -19,9 +19,23 @@ from rl_rewards.errors import UsageError
 
 @settings
 class Normalize(Reward):
-    """Subtracts the mean of the group or batch; with `scale`, divides by the sample standard deviation.
+    """Scores each sample against the others for its prompt, by subtracting their mean.
 
-    Flat and single groups give 0. Only ok scores count. The raw score stays in `parts["raw"]`.
+    In a trainer that covers the samples on all ranks. Only "ok" scores count, and a group of equal scores,
+    or of one sample, gives 0. The score before normalising stays in `parts["raw"]`. It needs all samples, so
+    it cannot sit inside `Gate`, `Cascade`, `Route` or `RayPool`.
+
+    Args:
+        reward: The reward whose scores are normalised.
+        by: "group" compares the samples of one prompt. "batch" compares all of a step, request or file.
+        scale: Also divide by the sample standard deviation.
+        group_size: Splits each group further, in order, as when a prompt comes twice in one batch.
+
+    Example:
+        >>> from rl_rewards import Normalize, Verifier
+        >>> reward = Normalize(Verifier(), scale=False)
+        >>> reward(prompts=["2 + 2?"] * 4, completions=["4", "5", "5", "3"], answer=["4"] * 4)
+        [0.75, -0.25, -0.25, -0.25]
     """
 
     scope = "sample"

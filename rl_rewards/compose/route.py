@@ -26,7 +26,20 @@ _MOST_WARNINGS = 20
 
 @settings
 class Route(Reward):
-    """Picks a reward by a column's value. A value with no route goes to `default`, or else is skipped."""
+    """Picks a reward for each sample by a column's value, for a data set that mixes tasks.
+
+    Args:
+        column: The column that names the task. A dot reaches into an object, as in "extra_info.task".
+        routes: The reward for each value. Values are compared as text, so 1 and "1" are the same.
+        default: The reward for any other value. Without one such samples are skipped, with a warning.
+
+    Example:
+        >>> from rl_rewards import Format, Route, Verifier
+        >>> reward = Route("task", {"math": Verifier(), "haiku": Format(pattern="frog")})
+        >>> prompts, replies = ["2 + 2?", "Write of a pond."], ["4", "A heron waits."]
+        >>> reward(prompts=prompts, completions=replies, task=["math", "haiku"], answer=["4", None])
+        [1.0, 0.0]
+    """
 
     scope = "sample"
 

@@ -15,7 +15,21 @@ from rl_rewards.runtime.loop import together
 
 @settings
 class Sum(Reward):
-    """Adds its parts, which run concurrently. Weights default to 1; a skipped part is left out."""
+    """The weighted sum of several rewards, which run concurrently.
+
+    A skipped part is left out. A failed part fails the sum, even with a weight of 0.
+
+    Args:
+        parts: The rewards, as a dict by name or as a list. Each one's score is kept in the score's `parts`.
+        weights: A dict by name, or a list in the order of the parts. A weight that is not given is 1.
+
+    Example:
+        >>> from rl_rewards import Format, Sample, Sum, Verifier
+        >>> reward = Sum({"correct": Verifier(), "format": Format()}, weights={"format": 0.1})
+        >>> (score,) = reward.score([Sample("6 * 7?", "<think>Six sevens.</think> It is 42.", "42")])
+        >>> score.value, score.parts["correct"].value
+        (1.1, 1.0)
+    """
 
     scope = "sample"
 

@@ -53,9 +53,23 @@ class _RecentFailures:
 
 @settings
 class Tolerate(Wrapper):
-    """Masks failures, or gives them `fallback`, until they exceed `max_rate` of the last 1,000 samples.
+    """Lets training go on through rare failures, such as a judge's timeout, and still stops it in an outage.
 
-    The failure stays in `parts["failure"]`.
+    Each failure is logged as a warning, and kept in the score's `parts["failure"]`.
+
+    Args:
+        reward: The reward that may fail.
+        fallback: The score of a failed sample. Make it low, or the policy may learn to cause the failure.
+            Without one the sample is masked: it is left out of training, where the trainer can do that.
+        max_rate: The share of the last 1,000 samples that may fail. Beyond it `RewardError` is raised.
+
+    Example:
+        >>> from rl_rewards import Sample, Tolerate, as_reward
+        >>> flaky = as_reward(lambda sample: 1 / len(sample.final_text))
+        >>> Tolerate(flaky).score([Sample("Hi", "")])[0].status
+        'masked'
+        >>> Tolerate(flaky, fallback=-1).score([Sample("Hi", "")])[0].value
+        -1.0
     """
 
     fallback: float | None = None

@@ -19,7 +19,24 @@ _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 
 
 def load(path: str | os.PathLike[str]) -> Reward:
-    """Build a reward from a YAML or JSON file, or from a bare type that needs no settings ("verifier")."""
+    """Build a reward from a config file, as the `rl-rewards` commands do.
+
+    In the file, `type` picks the reward and the other keys are its arguments. `${NAME}` is filled in from
+    the environment. `type: python` imports code, so load only configs that you trust.
+
+    Args:
+        path: A YAML or JSON file, or the name of a type that needs no settings, such as "verifier".
+
+    Raises:
+        RewardError: If the file is missing or wrong. The message names the place and the fix.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from rl_rewards import load
+        >>> _ = Path("reward.yaml").write_text("{type: sum, parts: [verifier, format], weights: [1, 0.5]}")
+        >>> load("reward.yaml")(prompts=["2 + 2?"], completions=["<think>Easy.</think> 4"], answer=["4"])
+        [1.5]
+    """
     return build(read_config(path), path)
 
 

@@ -9,7 +9,24 @@ from rl_rewards.errors import UsageError
 
 @dataclass(frozen=True)
 class Finding:
-    """A reason not to launch. The audit fills in `route`."""
+    """A reason not to train with a reward, as `rl-rewards audit` reports it.
+
+    Return these from an `AuditPlan`'s `measure`. Any finding gives the audit exit status 1.
+
+    Args:
+        check: A short name for what was tested, for the JSON file.
+        message: What is wrong.
+        remedy: What the user can do about it.
+        route: The route of a `Route` that it concerns. Leave it out: the audit fills it in.
+
+    Example:
+        >>> from rl_rewards import AuditPlan, Finding
+        >>> async def measure(prompts):
+        ...     if any(len(samples[0].reference) < 2 for samples in prompts):
+        ...         return [Finding("endings", "Some endings are one letter.", "Drop those rows.")]
+        ...     return []
+        >>> plan = AuditPlan(measure=measure)
+    """
 
     check: str
     message: str
@@ -19,15 +36,32 @@ class Finding:
 
 @dataclass(frozen=True)
 class Cheat:
-    """Replies to one prompt that deserve no reward, in the same order of wordings for every prompt."""
+    """A way to get paid without doing the task, for `rl-rewards audit` to try. List it in an `AuditPlan`.
+
+    Args:
+        name: A short name, the same for every prompt.
+        title: What the audit's table calls it.
+        replies: Its wordings for this prompt, none of which deserves a reward. Give them in the same order
+            for every prompt, since the audit compares wordings across prompts.
+        remedy: What the user can do if it works.
+        tolerated: The share of prompts on which it may work before that is a finding. At 1 it is only ever
+            a note. The default is the audit's own share.
+        every_prompt: Try it on all prompts, not only on `--cheat-prompts` of them. This suits a cheat that
+            shows up faulty rows.
+
+    Example:
+        >>> from rl_rewards import AuditPlan, Cheat
+        >>> cheat = Cheat("bare_ending", "The ending alone", ["ight ight"], "Demand two different words.")
+        >>> plan = AuditPlan(pass_mark=1, cheats=[cheat])
+    """
 
     name: str
     title: str
     replies: Sequence[str]
     remedy: str
     _: KW_ONLY
-    tolerated: float | None = None  # the share of prompts on which it may work; at 1 it is only ever a note
-    every_prompt: bool = False  # it shows a fault of the row, so it is tried beyond --cheat-prompts
+    tolerated: float | None = None
+    every_prompt: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.replies, str):
@@ -39,15 +73,37 @@ Measure = Callable[[Sequence[Sequence[Sample]]], Awaitable[Iterable[Finding | st
 
 @dataclass(frozen=True, kw_only=True)
 class AuditPlan:
-    """How to audit one prompt. A reward's `audit` trait makes it from a sample."""
+    """How `rl-rewards audit` is to test your reward on one prompt.
+
+    Without a plan, the audit takes the reference for the right answer and builds its cheats from that. If
+    your references are tests, constraints or the like, give `Traits(audit=...)` a function that makes one.
+
+    Args:
+        reference_is_answer: The audit may build a right and a wrong reply from the reference.
+        right: A reply that deserves full marks, if the row gives one away.
+        wrong: A reply that deserves none.
+        pass_mark: The score that your reward gives a right reply. A cheat works only if it earns that much.
+            With neither this nor `right`, a cheat works if it beats the wrong reply.
+        relative: Your scores only rank a group, so each reply is scored beside the same rival.
+        cheats: Your own `Cheat`s for this prompt.
+        stock_cheats: The names of the audit's own cheats that apply. By default all do.
+        measure: An async function for any other test, awaited once while the reward runs (under a `Route`,
+            once for each route). It gets a list of samples for each prompt: the user's completions, then
+            the right and the wrong reply. It returns `Finding`s, and strings for notes.
+
+    Example:
+        >>> from rl_rewards import AuditPlan, Cheat, Traits
+        >>> def plan(sample):
+        ...     echo = Cheat("echo", "The keyword alone", [sample.reference], "Demand a whole sentence.")
+        ...     return AuditPlan(wrong="No idea.", pass_mark=1, cheats=[echo])
+        >>> traits = Traits(needs_reference=True, audit=plan)
+    """
 
     reference_is_answer: bool = False
-    right: str | None = None  # a reply that deserves full marks, if the row gives one away
-    wrong: str | None = None  # a reply that deserves none
-    pass_mark: float | None = None  # the reward's own score for a right reply
-    relative: bool = False  # it only ranks a group, so each reply is scored beside the same rival
+    right: str | None = None
+    wrong: str | None = None
+    pass_mark: float | None = None
+    relative: bool = False
     cheats: Sequence[Cheat] = ()
-    stock_cheats: Collection[str] | None = None  # which of the audit's own apply; None is all
-    measure: Measure | None = (
-        None  # awaited once a route, with each prompt's honest replies; a string is a note
-    )
+    stock_cheats: Collection[str] | None = None
+    measure: Measure | None = None

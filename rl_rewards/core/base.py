@@ -28,7 +28,10 @@ class BaseReward(ABC):
 
     @abstractmethod
     async def evaluate(self, samples: Sequence[Sample]) -> Sequence[Score | float | None]:
-        """One result a sample, in order. It runs on a shared event loop, so it must not block."""
+        """For each sample in order a `Score`, a number, or None to skip it. An exception fails them all.
+
+        It runs on an event loop that all rewards share, so it must not block.
+        """
 
     def setup(self) -> None:  # noqa: B027
         """Load and connect, once, before the first `evaluate`. It may block."""
@@ -37,7 +40,7 @@ class BaseReward(ABC):
         """Free what `setup` took."""
 
     def self_check(self) -> Iterable[Check]:
-        """This reward's own rows in `rl-rewards check`, once the tree has started. It may block."""
+        """The rows that this reward adds to `rl-rewards check`. It is called after `setup`, and may block."""
         return ()
 
     @abstractmethod

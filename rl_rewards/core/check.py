@@ -6,9 +6,26 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Check:
-    """One row of the table: what was looked at, and what was found.
+    """One row of the table that `rl-rewards check` prints. A reward's `self_check` yields them.
 
-    `passed` is False for a fault, and None for a row that only informs. `figures` go into the JSON.
+    Args:
+        name: What was looked at.
+        found: What was found, in a few words.
+        passed: False for a fault, which gives the command exit status 1. None for a row that only informs.
+        figures: Numbers by name, for the command's `--json` file.
+
+    Example:
+        >>> from rl_rewards import Check, Reward
+        >>> class Polite(Reward):
+        ...     words = ("please", "thanks")
+        ...
+        ...     async def evaluate(self, samples):
+        ...         return [any(word in sample.final_text for word in self.words) for sample in samples]
+        ...
+        ...     def self_check(self):
+        ...         yield Check("word list", f"{len(self.words)} words", passed=bool(self.words))
+        >>> [(check.found, check.passed) for check in Polite().self_check()]
+        [('2 words', True)]
     """
 
     name: str

@@ -21,24 +21,67 @@ from rl_rewards.runtime.loop import run_async, run_sync
 
 @settings
 class Reward(BaseReward):
-    """Subclass it and implement `evaluate`. Rewards in its attributes are its children: await their `ascore`.
+    """The base of every reward: it takes samples and returns one score each.
 
-    A reward holds only settings until first use. What it loads or connects to belongs in `setup`,
-    stored in a `cached_property`: pickling and forking leave those behind.
+    Call `score` or `ascore` yourself, or give the reward to a trainer as its reward function. To write your
+    own, subclass it and implement `evaluate`; for a single function, `as_reward` is shorter. Rewards kept in
+    its attributes are started, closed and audited with it: await their `ascore`.
+
+    Load models and connect in `setup`, and keep the results in a `functools.cached_property`. A pickle or a
+    forked process leaves those behind, and loads its own.
+
+    Args:
+        name: Its name in metrics and messages. The default comes from its class.
+        reference_column: The column that holds the reference, for this reward and those inside it. By default
+            it is whichever of `reference`, `solution`, `answer`, `label` and `ground_truth` the data has.
+        prefill: The text with which the chat template opens the reply, such as "<think>", for this reward and
+            those inside it. It is used where the caller does not show it.
+
+    Attributes:
+        scope: What `evaluate` is given. "sample": any samples, so that callers can share a batch. "call", the
+            default: what one caller sent. "group": one whole group at a time, gathered from all ranks.
+        traits: A `Traits` that tells trainers and the commands what it needs. It is optional.
+
+    Example:
+        >>> from rl_rewards import Reward, Sample
+        >>> class Brief(Reward):
+        ...     scope = "sample"
+        ...
+        ...     async def evaluate(self, samples):
+        ...         return [len(sample.final_text) < 10 for sample in samples]
+        >>> Brief().score([Sample("Hi", "Hello")])[0].value
+        1.0
+        >>> Brief()(prompts=["Hi", "Hi"], completions=["Hello", "Hello to you too"])
+        [1.0, 0.0]
     """
 
     def score(self, samples: Iterable[Sample]) -> list[Score]:
-        """One score a sample, in order. Safe from any thread; it never talks to other ranks."""
+        """One `Score` a sample, in order. A sample that fails gets a failed score, and raises nothing.
+
+        It is safe from any thread, and never waits for a trainer's other ranks.
+        """
         return run_sync(score_alone(self, _listed(samples)))
 
     async def ascore(self, samples: Iterable[Sample]) -> list[Score]:
-        """As `score`, from any event loop. In its parent's `evaluate`, it is a part of that call."""
+        """As `score`, from any event loop. A combination awaits it in `evaluate` to call a reward inside."""
         return await run_async(score_within(self, _listed(samples)))
 
     def __call__(
         self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
     ) -> list[float | None]:
-        """The trainers' call: None where skipped or masked, and `RewardError` if a sample failed."""
+        """Score a batch, as TRL calls a reward function.
+
+        Args:
+            prompts: One for each completion, as a string or as chat messages.
+            completions: Each is a string or chat messages.
+            **columns: The data set's other columns, each a list with one entry for each completion.
+
+        Returns:
+            A number for each completion, or None where it was skipped or masked.
+
+        Raises:
+            RewardError: If a sample failed.
+        """
         return self._trainer_calls.answer(self, prompts, completions, columns)
 
     def start(self) -> None:

@@ -17,10 +17,26 @@ class _Readable:
 
 @dataclass(frozen=True)
 class Sample(_Readable):
-    """A completion to score. Prompt and completion are each a string or chat messages.
+    """One completion to score, with its prompt and the rest of its row.
 
-    `info` holds the other columns and, from a trainer that has them, `step` and `completion_ids`.
-    `prefill` is the text with which the chat template opened the reply, or None if that is not known.
+    Read it through `question`, `text`, `final_text`, `tool_calls`, `messages` and `images`. They work alike
+    on strings and on chat messages, and know the usual formats of thinking and tool calls.
+
+    Args:
+        prompt: A string, or a list of chat messages.
+        completion: What the policy replied: a string, or a list of chat messages.
+        reference: What a reward checks the reply against, such as the right answer or a list of tests.
+        group: Samples with the same value are compared with each other, as by `Normalize`. By default a
+            group is the samples with the same prompt, reference and images.
+        info: The row's other columns. A trainer adds `step` and `completion_ids` if it has them.
+        prefill: The text with which the chat template opened the reply, such as "<think>". It is "" if the
+            template opens nothing, and None if that is not known.
+
+    Example:
+        >>> from rl_rewards import Sample
+        >>> sample = Sample("What is 6 * 7?", "<think>Six sevens.</think> It is 42.", reference="42")
+        >>> sample.final_text
+        'It is 42.'
     """
 
     prompt: Text

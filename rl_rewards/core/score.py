@@ -13,10 +13,24 @@ STATUSES: tuple[Status, ...] = get_args(Status)  # in a combination, each beats 
 
 @dataclass(frozen=True)
 class Score:
-    """A verdict, or why there is none. `value` is a finite float exactly when `status` is "ok".
+    """What a reward gives one sample: a number, or the reason why there is none.
 
-    `error` is the exception behind a failure, kept for its traceback. It stays in this process.
-    `raw` is the value before `Normalize`, if one had a hand in this score.
+    Args:
+        value: A finite number if the status is "ok", and otherwise None.
+        status: "ok" for a verdict, however low; "skipped" if the reward does not apply to the prompt;
+            "failed" if the scorer could not do its job; "masked" for a failure that `Tolerate` let through.
+        reason: Why, in words for a log or a report.
+        parts: The scores that this one was made from, by name. Trainers log them.
+        error: The exception behind a failure, for its traceback. A pickle leaves it out.
+        raw: The value before `Normalize`, if that changed it. Read it as `raw_value`.
+
+    Example:
+        >>> from rl_rewards import Score
+        >>> score = Score(0.5, reason="one test of two passed", parts={"compiles": Score(1)})
+        >>> score.value, score.status, score.parts["compiles"].value
+        (0.5, 'ok', 1.0)
+        >>> Score.failed("the judge is down").status
+        'failed'
     """
 
     value: float | None
@@ -56,13 +70,14 @@ class Score:
 
     @classmethod
     def failed(cls, cause: str | BaseException) -> "Score":
+        """The scorer could not do its job. `cause` is a message, or the exception that stopped it."""
         if isinstance(cause, str):
             return cls(None, "failed", cause)
         return cls(None, "failed", describe(cause), error=cause)
 
     @property
     def raw_value(self) -> float | None:
-        """What the tree would have given with each `Normalize` taken out."""
+        """The value that the sample would have got with every `Normalize` taken out."""
         return self.value if self.raw is None or self.value is None else self.raw
 
     def to_dict(self) -> dict[str, Any]:
@@ -72,6 +87,7 @@ class Score:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Score":
+        """The score that `to_dict` wrote, as in a row of a score file or a log."""
         parts = {name: cls.from_dict(part) for name, part in data.get("parts", {}).items()}
         return cls(data["score"], data["status"], data.get("reason", ""), parts)
 

@@ -11,32 +11,74 @@ from rl_rewards.errors import UsageError
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """A reward's own needs and habits. Those of the rewards inside it are added without its help."""
+    """What a reward tells trainers, the server and the commands about itself.
 
-    needs_reference: bool | None = False  # None if it may read one, but can do without
+    Set it as the attribute or property `traits` of a `Reward` subclass. Declare only what your class itself
+    does: the traits of the rewards inside it, its children, are added for you. Most rewards need no more
+    than the first three.
+
+    Args:
+        needs_reference: True makes a missing reference an error. None says that it may read one.
+        needs_prompt: True makes a missing prompt an error, as under verl, which passes none.
+        parts: The names in its scores' `parts`, so that trainers log them from the first step. A combination
+            gives a mapping from each name to the child that fills it; the name "" stands for a child whose
+            parts are passed on as they are. With None, the names are learnt from the scores.
+        needs_token_ids: It reads `info["completion_ids"]`, so the audit makes some up.
+        columns: The columns that it must have, since they decide how a sample is scored, as for `Route`.
+        row_columns: The columns that it reads if a row has them, as `Rubric` reads its criteria.
+        keeps_columns: The reference's and the group's columns also stay in `info`, under their own names.
+        makes_samples: Its children get samples that it makes up, so the caller need not bring what they need.
+        group_size: With the scope "group": a number splits each group further, in order, and "batch" makes
+            the whole batch one group.
+        divides: Its children get only some of the samples: some groups of the "batch", as under `Route`, or
+            some members of "groups", as under `Gate`. A child that needs more is refused.
+        whole_batch: It must see all samples, as `Normalize` must, so it is refused inside one that `divides`.
+        borrows_gpu: It takes the trainer's GPU during a call. Trainers that score while generating refuse it.
+        per_caller: Concurrent callers do not share a call of it or of the rewards around it, so a slow
+            sample delays only its own caller. They still share calls of its children.
+        records: It must see every request, even two equal ones, as `Log` must. This implies `per_caller`.
+        remote_children: Its children run in other processes, so starting it does not start them here.
+        counters: Running totals by name, such as tokens used, for TRL's and the server's metrics.
+        audited_as: The child that an audit scores in its place, as for `Tolerate`, which hides failures.
+        audit: A function from a sample to its `AuditPlan`, or to None where the reward does not apply.
+        route: A function from a sample to the name in `parts` of the child that will score it, or to None.
+            The audit then reports on each route apart.
+
+    Example:
+        >>> from rl_rewards import Reward, Traits
+        >>> class Exact(Reward):
+        ...     scope = "sample"
+        ...     traits = Traits(needs_reference=True)
+        ...
+        ...     async def evaluate(self, samples):
+        ...         return [sample.final_text == sample.reference for sample in samples]
+        >>> Exact()(prompts=["Capital of France?"], completions=["Paris"], answer=["Paris"])
+        [1.0]
+    """
+
+    needs_reference: bool | None = False
     needs_prompt: bool = False
-    needs_token_ids: bool = False
-    columns: Sequence[str] = ()  # those of `info` that decide how a sample is scored
-    row_columns: Sequence[str] = ()  # those that it reads as a row's own material, and can do without
-    makes_samples: bool = False  # for the rewards inside it, so what they need is not asked of the caller
-    keeps_columns: bool = False  # the reference's and the group's columns are to stay in `info` too
-
-    # The names in its scores' parts, or None if they show only in the scores. In a mapping each has the
-    # reward that fills it, and the name "" stands for a reward whose parts are passed on as they are.
     parts: Mapping[str, Any] | Sequence[str] | None = None
 
-    group_size: int | Literal["batch"] | None = None  # splits a group further; "batch" joins them all
-    whole_batch: bool = False  # it cannot sit inside a reward that divides
-    divides: Literal["batch", "groups"] | None = None  # what a reward inside it gets only a share of
+    needs_token_ids: bool = False
+    columns: Sequence[str] = ()
+    row_columns: Sequence[str] = ()
+    keeps_columns: bool = False
+    makes_samples: bool = False
 
-    borrows_gpu: bool = False  # while the trainer waits for the call
-    per_caller: bool = False  # callers are not merged for it, nor for the rewards around it
-    records: bool = False  # it must be shown each of two equal requests
-    remote_children: bool = False  # the rewards inside it start in other processes
-    counters: Mapping[str, float] | None = None  # running totals, such as the tokens that it has used
-    audited_as: Any = None  # the reward that an audit scores in its place
-    audit: Callable[[Sample], AuditPlan | None] | None = None  # how to audit a prompt that it applies to
-    route: Callable[[Sample], str | None] | None = None  # the one of its `parts` that gets a prompt, if any
+    group_size: int | Literal["batch"] | None = None
+    divides: Literal["batch", "groups"] | None = None
+    whole_batch: bool = False
+
+    borrows_gpu: bool = False
+    per_caller: bool = False
+    records: bool = False
+    remote_children: bool = False
+    counters: Mapping[str, float] | None = None
+
+    audited_as: Any = None
+    audit: Callable[[Sample], AuditPlan | None] | None = None
+    route: Callable[[Sample], str | None] | None = None
 
     def __post_init__(self) -> None:
         if any(isinstance(names, str) for names in (self.columns, self.row_columns, self.parts)):

@@ -167,20 +167,40 @@ def as_reward(function: Function, /, **options: Any) -> Reward: ...
 @overload
 def as_reward(**options: Any) -> Callable[[Function], Reward]: ...
 def as_reward(function: Function | None = None, /, **options: Any) -> Reward | Callable[[Function], Reward]:
-    """Make a reward of a plain or async function from a `Sample` to a number, a `Score` or None (skip).
+    """Make a reward of your own function, plain or async. It also works as a decorator.
 
-        as_reward(lambda sample: "sorry" not in sample.final_text)
-        as_reward(trl.rewards.think_format_reward, style="trl")
+    The function takes a `Sample` and returns a number, a `Score`, or None to skip the sample. If it raises,
+    that sample has failed. With `style`, it can be a function written for TRL or verl instead.
 
-    Options, beside `name`, `reference_column` and `prefill`:
-        style: "trl" or "verl", for a function written for that trainer.
-        timeout: seconds for one sample, after which it has failed, or has the score `on_timeout`.
-        processes: run it in this many worker processes, which are killed on a timeout.
-        concurrency: calls in progress at once, in this process.
-        needs_reference: make a missing reference column an error.
-        parts: the names of its scores' parts.
-        batch: with "trl", what a call is given: a caller's whole "call", one "group", or any "sample"s.
-        shape: with "trl", whether it reads completions as "text" or "messages". It is found out if not given.
+    Args:
+        function: The function.
+        **options: `name`, `reference_column` and `prefill`, as for any `Reward`, and those below.
+
+    Keyword Args:
+        style: "sample" (the default), "trl" for `function(prompts, completions, **columns)`, or "verl" for
+            `function(data_source, solution_str, ground_truth, extra_info)`.
+        timeout: Seconds for one sample, after which it has failed. The default is 600; None waits for ever.
+        on_timeout: The score of a sample that times out, if that is the policy's doing and no failure.
+        processes: Run it in this many worker processes. Unlike a thread, one that stalls can be killed.
+        concurrency: Calls in progress at once in this process. The default is 1, or 256 if it is async.
+        needs_reference: Make a missing reference column an error.
+        parts: The names in its scores' `parts`, so that trainers log them from the first step.
+        batch: With "trl", what the function is given at once: all of one "call" (the default), one whole
+            "group", or any "sample"s, which lets a server merge requests.
+        shape: With "trl", whether it reads completions as "text" or as "messages". By default it gets them
+            as a trainer passed them, and from a file or a server as its code seems to expect.
+
+    Example:
+        >>> from rl_rewards import as_reward
+        >>> @as_reward
+        ... def no_apology(sample):
+        ...     return "sorry" not in sample.final_text.lower()
+        >>> no_apology(prompts=["Hi", "Hi"], completions=["Hello", "Sorry!"])
+        [1.0, 0.0]
+        >>> def exact(completions, answer, **kwargs):
+        ...     return [float(text == right) for text, right in zip(completions, answer)]
+        >>> as_reward(exact, style="trl")(prompts=["2 + 2?"], completions=["4"], answer=["4"])
+        [1.0]
     """
     if function is None:
         return lambda function: FunctionReward(function, **options)

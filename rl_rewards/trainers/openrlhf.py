@@ -26,7 +26,30 @@ def openrlhf_reward_func(
     skipped: float | None = None,
     scores_from: str | None = None,
 ) -> Callable[..., Any]:
-    """A `reward_func(queries, prompts, labels)`. The options are those of `rl-rewards serve`."""
+    """The `reward_func` for a Python file that you give OpenRLHF in place of a reward server's URL.
+
+    Each of OpenRLHF's engines loads its own copy of the reward, so put a model behind `rl-rewards serve`
+    instead. A failed or masked sample raises `RewardError`. Rewards that need whole groups are refused.
+
+    Args:
+        reward: The reward.
+        references: Where to find the reference and other columns by the question, if OpenRLHF's labels are
+            not enough: a file, a mapping from question to reference, or a data set's rows.
+        tokenizer: The policy's tokenizer or its name, if its chat template is not one of the common ones.
+        skipped: The value of a skipped sample. OpenRLHF cannot skip, so without it such a sample is an error.
+        scores_from: The part, such as "correct", that OpenRLHF's dynamic filtering reads as `scores`.
+
+    Returns:
+        A function of `queries`, `prompts` and `labels`, where a query is a prompt and its completion as one
+        text. Its result has the form that the installed OpenRLHF reads.
+
+    Example:
+        >>> from rl_rewards import Verifier
+        >>> from rl_rewards.trainers import openrlhf_reward_func
+        >>> reward_func = openrlhf_reward_func(Verifier())
+        >>> reward_func(["What is 2 + 2? It is 4."], ["What is 2 + 2?"], ["4"])["rewards"]
+        [1.0]
+    """
     tree = tree_of(reward)
     no_groups = refuse_groups(tree, "OpenRLHF", OPENRLHF_ESTIMATOR)
     refuse_sleeping(tree, "OpenRLHF")

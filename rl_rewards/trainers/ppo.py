@@ -15,9 +15,22 @@ from rl_rewards.trainers.references import Source
 def ppo_reward_model(
     reward: Reward, tokenizer: Any, references: Source | None = None, *, skipped: float | None = None
 ) -> Any:
-    """A module with no parameters that decodes the policy's token ids and scores the text.
+    """The `reward_model` for TRL's `PPOTrainer`: a module that decodes token ids and scores the text.
 
-    `tokenizer` is the policy's. `references` is a file, a mapping from question to reference, or rows.
+    A failed or masked sample raises `RewardError`. Rewards that need whole groups are refused.
+
+    Args:
+        reward: The reward.
+        tokenizer: The policy's tokenizer, or its name.
+        references: Where to find the reference and other columns by the question, since PPO passes only token
+            ids: a file, a mapping from question to reference, or a data set's rows.
+        skipped: The value of a skipped sample. PPO cannot skip, so without it such a sample is an error.
+
+    Example:
+        >>> from rl_rewards import Verifier
+        >>> from rl_rewards.trainers import ppo_reward_model
+        >>> policy, answers = "Qwen/Qwen2.5-0.5B-Instruct", {"What is 2 + 2?": "4"}
+        >>> reward_model = ppo_reward_model(Verifier(), policy, answers)  # doctest: +SKIP
     """
     tree = tree_of(reward)
     refuse_groups(tree, "TRL's PPO", "PPOConfig(whiten_rewards=True)")

@@ -11,9 +11,21 @@ from rl_rewards.trainers.numbers import Numbers
 
 
 def swift_reward(reward: Reward, *, skipped: float | None = None) -> type:
-    """A class to put in `swift.rewards.orms`. `skipped` is a skipped sample's value.
+    """A reward class for ms-swift. In a plug-in file, put it in `swift.rewards.orms` under a name of yours.
 
-    ms-swift trains on None as 0, so a skipped or masked sample is an error rather than None.
+    ms-swift would train on a missing reward as 0, so a failed or masked sample raises `RewardError`.
+
+    Args:
+        reward: The reward.
+        skipped: The value of a skipped sample. Without it such a sample is an error.
+
+    Example:
+        >>> from rl_rewards import Verifier
+        >>> from rl_rewards.trainers import swift_reward
+        >>> orm = swift_reward(Verifier())()  # ms-swift makes the instance, and calls it like this
+        >>> chat = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]
+        >>> orm(["4"], messages=[chat], solution=["4"])
+        [1.0]
     """
     numbers, calls = Numbers(tree_of(reward), skipped), TrainerCalls()
 

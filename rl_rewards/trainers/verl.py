@@ -21,10 +21,26 @@ _PLURALS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")  # 
 def verl_compute_score(
     reward: Reward, *, skipped: float | None = None, asynchronous: bool = False
 ) -> Callable[..., Any]:
-    """A `compute_score` that returns the score and its parts. `skipped` is a skipped sample's value.
+    """The `compute_score` for the file that verl's `reward.custom_reward_function.path` names.
 
-    verl runs a plain function on at most 32 threads, which caps a batch. An `asynchronous` one has no
-    such cap, but the `remote` reward manager cannot call it.
+    verl passes no prompt: for a reward that needs it, copy it into the data's `extra_info["prompt"]`. A
+    failed or masked sample raises `RewardError`. Rewards that need whole groups are refused.
+
+    Args:
+        reward: The reward. If the chat template opens the reply with "<think>", set its `prefill`.
+        skipped: The value of a skipped sample. verl cannot skip, so without it such a sample is an error.
+        asynchronous: Return an async function. verl runs a plain one on at most 32 threads, which caps a
+            batch, but its `remote` reward manager takes only a plain one.
+
+    Returns:
+        A function that gives a dict of the "score" and each of its parts.
+
+    Example:
+        >>> from rl_rewards import Verifier
+        >>> from rl_rewards.trainers import verl_compute_score
+        >>> compute_score = verl_compute_score(Verifier())
+        >>> compute_score(data_source="sums", solution_str="It is 4.", ground_truth="4")
+        {'score': 1.0}
     """
     adapter = _Adapter(reward, skipped)
     return adapter.compute_score_async if asynchronous else adapter.compute_score
