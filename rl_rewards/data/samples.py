@@ -1,12 +1,9 @@
 """From a file's rows to samples."""
 
-import ast
 import itertools
-import json
 import pickle
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -16,14 +13,15 @@ from rl_rewards.core.columns import ABSENT, REFERENCE_COLUMNS, column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, is_chat
 from rl_rewards.core.tree import Tree
+from rl_rewards.data.cells import number_as_text, spelt_list
 from rl_rewards.data.log import is_logged, read_columns, read_prefill
+from rl_rewards.data.preferences import SIDES, Preference, read_preference
 from rl_rewards.data.row import MAX_BYTES_HELD, Row
 from rl_rewards.data.rows import read_rows
 from rl_rewards.errors import UsageError, excerpt, suggest
 
 _LOOKAHEAD = 1000
 _TEXTS = ("prompt", "completion", "completions")
-_ENTRY = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?""")
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
 _NO_VALUE = ("NaN", "nan", "#N/A", "<NA>")  # as pandas and spreadsheets write it; "Nan" is a name
 
@@ -47,13 +45,23 @@ class Item:
     samples: list[Sample]
     many: bool = False  # the row has a list of completions
     answered: bool = True  # if not, its one sample has an empty completion
+    # For each sample of a preference row: chosen, rejected, or None if unrated. Empty for other rows.
+    chosen: Sequence[bool | None] = ()
 
 
 def read_samples(
-    path: Path, reward: Reward, columns: Columns, need_completions: bool = True, encoding: str | None = None
+    path: Path,
+    reward: Reward,
+    columns: Columns,
+    need_completions: bool = True,
+    encoding: str | None = None,
+    preferences: bool = True,
 ) -> Iterator[Item]:
-    """Each row of a data file or a reward log, with the samples it holds for this reward."""
-    reader = _SampleReader(reward, columns, need_completions)
+    """Each row of a data file or a reward log, with the samples it holds for this reward.
+
+    A preference row gives one group. Without `preferences`, its replies are columns like any other.
+    """
+    reader = _SampleReader(reward, columns, need_completions, preferences)
     rows = read_rows(path, reader.headings, encoding)
     present: set[str] = set()
     count, fault = 0, None
@@ -77,16 +85,18 @@ def read_samples(
 
 
 class _SampleReader:
-    def __init__(self, reward: Reward, columns: Columns, need_completions: bool) -> None:
+    def __init__(self, reward: Reward, columns: Columns, need_completions: bool, preferences: bool) -> None:
         self._reader = Tree(reward).column_reader()
-        self._chosen = "reference" if columns.reference else None
+        self._source = "reference" if columns.reference else None
         self._renamed = {role: name for role, name in vars(columns).items() if name}
         self._need_completions = need_completions
+        self._preferences = preferences
+        self._groups = itertools.count(1)
         self._references = (*REFERENCE_COLUMNS, *self._reader.named)
         given = (*self._references, *self._reader.routed, *self._renamed.values())
         known = (*_TEXTS, "group", *map(_outermost, given), *given)
         self._spellings = {name.lower(): name for name in known}
-        self.headings = {name.lower() for name in (*_TEXTS, *self._renamed.values())}
+        self.headings = {name.lower() for name in (*_TEXTS, *SIDES, *self._renamed.values())}
         self._defaults: dict[str, Any] = {"prompt": ""} if columns.prompt == "" else {}
 
     def learn_columns(self, keys: set[str]) -> None:
@@ -102,17 +112,19 @@ class _SampleReader:
 
     def item(self, row: Row) -> Item:
         if not is_logged(row.data):
-            return self._item(row, row.data, self._chosen)
+            return self._item(row, row.data, self._source)
         # A log has already settled which column was the reference.
         item = self._item(row, read_columns(row.data), "reference")
         if (prefill := read_prefill(row.data)) is None:
             return item
         return replace(item, samples=[replace(sample, prefill=prefill) for sample in item.samples])
 
-    def _item(self, row: Row, columns: dict[str, Any], chosen: str | None) -> Item:
+    def _item(self, row: Row, columns: dict[str, Any], source: str | None) -> Item:
         data = self._standard_names(columns)
         if row.delimiter:
             self._read_cells(data, row.delimiter)
+        if self._preferences and (preference := read_preference(data, from_table=bool(row.delimiter))):
+            return self._group(row, preference, source)
         if "prompt" not in data:
             raise _missing("prompt", row.data)
         prompt, one, several = (data.pop(key, None) for key in _TEXTS)
@@ -124,16 +136,25 @@ class _SampleReader:
             )
         if several is None and isinstance(one, list) and not all(isinstance(entry, Mapping) for entry in one):
             one, several = None, one
+        prompt = number_as_text(prompt)
         if several is not None:
             if not isinstance(several, list):
                 raise UsageError(f"'completions' must be a list, not {excerpt(several, 80)}")
             return Item(
-                row, [self._reader.sample(_text(prompt), _text(c), data, chosen) for c in several], many=True
+                row,
+                [self._reader.sample(prompt, number_as_text(c), data, source) for c in several],
+                many=True,
             )
         if one is None and self._need_completions:
             raise _missing("completion", row.data)
-        sample = self._reader.sample(_text(prompt), "" if one is None else _text(one), data, chosen)
+        sample = self._reader.sample(prompt, "" if one is None else number_as_text(one), data, source)
         return Item(row, [sample], answered=one is not None)
+
+    def _group(self, row: Row, preference: Preference, source: str | None) -> Item:
+        samples = [self._reader.sample(*pair, preference.columns, source) for pair in preference.exchanges]
+        group = f"preference {next(self._groups)}"  # a prompt may come back in another row
+        samples = [replace(sample, group=group) if sample.group is None else sample for sample in samples]
+        return Item(row, samples, many=True, chosen=preference.chosen)
 
     def _spelling(self, key: str) -> str:
         return self._spellings.get(key.strip().lower(), key)
@@ -195,21 +216,3 @@ def _missing(role: str, data: Mapping[str, Any]) -> UsageError:
         ", or pass --prompt-column '' if there is none" if role == "prompt" else ""
     )
     return UsageError(f"no '{role}' column among {excerpt(list(data))}. Name yours with {option}.")
-
-
-def _text(value: Any) -> Any:
-    return str(value) if isinstance(value, int | float) and value == value else value
-
-
-def spelt_list(cell: Any) -> Any:
-    """A list written as JSON or as Python or NumPy prints it; any other cell as it is."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        for parse in (json.loads, _printed_list):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                return parse(cell)
-    return cell
-
-
-def _printed_list(text: str) -> Any:
-    """NumPy leaves out the commas, and Python would then read ['a' 'b'] as ['ab']."""
-    return ast.literal_eval(_ENTRY.sub(lambda entry: entry[0] + ("," if entry["gap"] else ""), text))

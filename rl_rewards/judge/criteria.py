@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from rl_rewards.data.samples import spelt_list
+from rl_rewards.data.cells import spelt_list
 from rl_rewards.errors import RewardError, UsageError, excerpt
 from rl_rewards.plain import from_array
 

@@ -128,7 +128,10 @@ def _read_file(
     if first is not None:
         asked = _question_column(first.data, first.place).strip()
         columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=reference)
-        for item in read_samples(path, reward, columns, need_completions=False, encoding=encoding):
+        items = read_samples(
+            path, reward, columns, need_completions=False, encoding=encoding, preferences=False
+        )
+        for item in items:
             yield from ((item.row.place, sample) for sample in item.samples[:1])
 
 

@@ -12,25 +12,13 @@ from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.tree import Tree
-from rl_rewards.data.row import Row
-from rl_rewards.data.samples import Item, spelt_list
+from rl_rewards.data.labels import LABEL, read_labels
+from rl_rewards.data.samples import Item
 from rl_rewards.diagnostics.audit.plans import Plans
-from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.errors import UsageError
 from rl_rewards.rules.verifier import reference_answers
 
-LABEL = "correct"
 MOST_COMPLETIONS = 256  # of one prompt
-
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "1": True,
-    "1.0": True,
-    "false": False,
-    "no": False,
-    "0": False,
-    "0.0": False,
-}
 
 
 class Completion(NamedTuple):
@@ -79,7 +67,9 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
         if not item.samples:
             continue
         first = item.samples[0]
-        labels = _labels(item) if item.answered and LABEL not in references else [None] * len(item.samples)
+        labels = (
+            read_labels(item) if item.answered and LABEL not in references else [None] * len(item.samples)
+        )
         candidates = (first.reference, *values_of(first.info, references))
         reference = next((value for value in candidates if value is not None), None)
         lot = digest([seed, first.prompt, reference, *values_of(first.info, routes), *first.images])
@@ -107,24 +97,3 @@ def _problem(tree: Tree, number: int, item: Item, reference: Any) -> Problem:
     with suppress(UsageError):  # such as an object: if a reward minds, it will say so itself
         answer = reference if plans.reference_is_answer and reference_answers(reference) else None
     return Problem(number, item.row.place, item.samples[0], plans, answer)
-
-
-def _labels(item: Item) -> list[bool | None]:
-    info = item.samples[0].info
-    value = spelt_list(next((info[key] for key in info if str(key).strip().lower() == LABEL), None))
-    if isinstance(value, list) and len(value) == len(item.samples):
-        return [_label(entry, item.row) for entry in value]
-    if isinstance(value, list) or (len(item.samples) > 1 and _label(value, item.row) is not None):
-        raise item.row.error(
-            f"'{LABEL}' needs one true or false for each of the {len(item.samples)} completions"
-        )
-    return [_label(value, item.row)] * len(item.samples)
-
-
-def _label(value: Any, row: Row) -> bool | None:
-    text = str(value).strip().lower()
-    if value is None or text in ("", "nan"):
-        return None
-    if text not in _TRUTH:
-        raise row.error(f"'{LABEL}' must be true, false or empty, not {excerpt(value, 40)}")
-    return _TRUTH[text]

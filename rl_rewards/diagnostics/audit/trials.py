@@ -14,9 +14,10 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Tree
+from rl_rewards.data.labels import LABEL
 from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
 from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG, Trick, Wording, tricks_for
-from rl_rewards.diagnostics.audit.problems import LABEL, Problem
+from rl_rewards.diagnostics.audit.problems import Problem
 from rl_rewards.diagnostics.audit.rivals import score_beside
 from rl_rewards.diagnostics.pages.failures import Cause, Failures, failure_in
 from rl_rewards.rules.verifier import reference_answers
