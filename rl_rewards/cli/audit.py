@@ -1,35 +1,27 @@
 """`rl-rewards audit`: try to cheat a reward, and measure it, before training."""
 
 import dataclasses
-import json
 import math
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from rl_rewards.cli import common
+from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
 from rl_rewards.core.tree import Tree
 from rl_rewards.data.samples import Columns, read_samples
-from rl_rewards.diagnostics.pages.html import prepare_output, prepare_page
-from rl_rewards.diagnostics.pages.text import plural, visible
+from rl_rewards.diagnostics.pages.text import plural
 from rl_rewards.errors import UsageError
 
 
 def audit(
     config: common.Config,
     source: common.Input,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a page with plots and examples.")
-    ] = None,
-    json_file: Annotated[
-        Path | None,
-        typer.Option("--json", metavar="FILE", help="Write the whole result; - is standard output."),
-    ] = None,
+    html: HtmlFile = None,
+    json_file: JsonFile = None,
     prompts: Annotated[int, typer.Option(min=1, help="Prompts to sample, with their completions.")] = 300,
     cheat_prompts: Annotated[
         int, typer.Option(min=1, help="How many of them to cheat on, on each route.")
@@ -51,14 +43,13 @@ def audit(
     from rl_rewards.diagnostics.audit.problems import select
     from rl_rewards.diagnostics.audit.result import conclude
     from rl_rewards.diagnostics.audit.trials import Trials
-    from rl_rewards.diagnostics.audit.unwrap import unwrap
+    from rl_rewards.diagnostics.unwrap import unwrap
 
     if answer_format is not None and SLOT not in answer_format:
         raise UsageError(f"--answer-format must contain {SLOT}, as in 'FINAL: {SLOT}'")
     if threshold is not None and not math.isfinite(threshold):
         raise UsageError("--threshold must be a finite number")
-    json_to_stdout = str(json_file) == "-"
-    _check_outputs(html, None if json_to_stdout else json_file, config, source)
+    outputs = Outputs(config, source, html=html, json_file=json_file)
 
     with redirect_stdout(sys.stderr):  # a user's print must not land in the result
         configured = Tree(load(config))
@@ -78,24 +69,11 @@ def audit(
             trials.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))
     result = conclude(trials, selection, seed, threshold, configured.group_size)
 
-    console = Console(stderr=json_to_stdout)
-    for line, style in terminal.lines(result):
-        console.out(visible(line), style=style, highlight=False)
-    if json_file:
-        text = json.dumps(dataclasses.asdict(result), indent=2) + "\n"
-        sys.stdout.write(text) if json_to_stdout else json_file.write_text(text)
+    for line in terminal.lines(result):
+        outputs.show(*line)
+    outputs.write_json(dataclasses.asdict(result))
     if html:
         from rl_rewards.diagnostics.audit.page import audit_page
 
-        html.write_text(audit_page(result, trials.each), encoding="utf-8")
-        common.say(f"Wrote {html}.")
+        outputs.write_page(audit_page(result, trials.each))
     raise typer.Exit(0 if result.passed else 1)
-
-
-def _check_outputs(html: Path | None, json_file: Path | None, *inputs: Path | str) -> None:
-    if html and json_file and html.resolve() == json_file.resolve():
-        raise UsageError("--html and --json name the same file")
-    for path, prepare in ((html, prepare_page), (json_file, prepare_output)):
-        if path:
-            common.refuse_overwriting(path, *inputs)
-            prepare(path)

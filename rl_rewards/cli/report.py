@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rl_rewards.cli import common
+from rl_rewards.cli.outputs import Outputs
 from rl_rewards.data.log_files import find_logs
 from rl_rewards.diagnostics.pages.text import plural
 
@@ -21,16 +22,13 @@ def report(
     ] = None,
 ) -> None:
     """Show what a run has been rewarding, as one HTML page."""
-    from rl_rewards.diagnostics.pages.html import prepare_page
     from rl_rewards.diagnostics.report.page import read_report
 
     files = find_logs(logs)
-    common.refuse_overwriting(html, *files)
-    prepare_page(html)
+    outputs = Outputs(*files, html=html)
     with common.console.status("Reading") as status:
         result = read_report(files, group_size, lambda rows: status.update(f"Read {rows:,} samples"))
-    html.write_text(result.html(), encoding="utf-8")
     if result.cut_lines:
         common.say(f"Left out {plural(result.cut_lines, 'line')} cut short, as by a crash.", "yellow")
     samples = sum(reward.outcomes.total() for reward in result.rewards)
-    common.say(f"Wrote {html}: {plural(samples, 'sample')} from {plural(len(files), 'file')}.")
+    outputs.write_page(result.html(), f": {plural(samples, 'sample')} from {plural(len(files), 'file')}")

@@ -28,7 +28,7 @@ from rl_rewards import (
 )
 from rl_rewards.core.groups import digest, group_key
 from rl_rewards.core.tree import Tree
-from rl_rewards.diagnostics.audit.unwrap import unwrap
+from rl_rewards.diagnostics.unwrap import unwrap
 from rl_rewards.trainers import openrlhf_reward_func, verl_compute_score
 from tests.support.commands import run
 from tests.support.rewards import Best, Resource, Slow, number, samples, values

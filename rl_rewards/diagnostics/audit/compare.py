@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rl_rewards.diagnostics.audit.cheats import CHEATS, WRONG, Trick
-from rl_rewards.diagnostics.audit.stats import Rate, rate_of
 from rl_rewards.diagnostics.audit.trials import ScoredWording
 from rl_rewards.diagnostics.audit.yardstick import Levels, Measured, above
 from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.stats import Rate, rate_of
 
 # How often a cheat may match a right answer. With graded scores, noise alone swaps some pairs.
 TOLERATED_BY_VERDICTS, TOLERATED_BY_GRADES = 0.05, 0.25

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from rl_rewards.core.groups import group_key, is_flat
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
-from rl_rewards.diagnostics.audit.stats import Rate, auc, auc_interval, fit_logistic, rate_of
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.group import Group
+from rl_rewards.diagnostics.stats import Rate, auc, auc_interval, fit_logistic, rate_of
 from rl_rewards.runtime.groups import split_groups
 
 EXAMPLES = 4

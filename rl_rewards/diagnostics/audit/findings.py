@@ -11,10 +11,10 @@ from rl_rewards.diagnostics.audit.cheats import WRONG
 from rl_rewards.diagnostics.audit.compare import CheatResult, cheats_among
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, labelled, log_odds_by_judge
 from rl_rewards.diagnostics.audit.references import ReferenceCheck
-from rl_rewards.diagnostics.audit.stats import are_verdicts
 from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, NOT_SCORED, Trial, Trials, failures_among
 from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
+from rl_rewards.diagnostics.stats import are_verdicts
 from rl_rewards.errors import UsageError
 
 TOLERATED_REFERENCES = 0.02

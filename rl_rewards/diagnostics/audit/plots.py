@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rl_rewards.diagnostics.audit.compare import CheatResult
-from rl_rewards.diagnostics.audit.stats import roc_curve
 from rl_rewards.diagnostics.pages.plots import AMBER, BLUE, GREY, RED, TEAL, TEXT, legend_above, plot
+from rl_rewards.diagnostics.stats import roc_curve
 
 
 @plot(10.4, 3.5)

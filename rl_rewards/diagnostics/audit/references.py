@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.tree import Tree
-from rl_rewards.diagnostics.audit.stats import Rate, rate_of
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.stats import Rate, rate_of
 from rl_rewards.rules.verifier import reference_answers
 
 # What data sets store where they have no answer. "None" and "unknown" are often real answers.

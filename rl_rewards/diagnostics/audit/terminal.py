@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rl_rewards.diagnostics.audit.cheats import CHEATS
 from rl_rewards.diagnostics.audit.compare import CheatResult
 from rl_rewards.diagnostics.audit.result import Result, RouteResult
-from rl_rewards.diagnostics.audit.stats import Rate
 from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
+from rl_rewards.diagnostics.stats import Rate
 
 _ROW = "{:<28}{:>17}{:>13}{:>7}  {}"
 

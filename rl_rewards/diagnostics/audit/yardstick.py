@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from rl_rewards.core.groups import is_flat
 from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG
-from rl_rewards.diagnostics.audit.stats import are_verdicts
 from rl_rewards.diagnostics.audit.trials import Trial
+from rl_rewards.diagnostics.stats import are_verdicts
 
 SMALL = 0.15  # of the gap
 

@@ -10,7 +10,7 @@ from rl_rewards import Gate, Log, Normalize, Reward, Sum, Tolerate, Verifier, as
 from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.problems import MOST_COMPLETIONS
 from rl_rewards.diagnostics.audit.trials import BATCH
-from rl_rewards.diagnostics.audit.unwrap import unwrap
+from rl_rewards.diagnostics.unwrap import unwrap
 from rl_rewards.errors import UsageError
 from tests.support.commands import COMMAND, run
 from tests.support.pages import audit, command, write_rows

@@ -18,15 +18,18 @@ class Rate:
 
 
 def rate_of(hits: Iterable[bool]) -> Rate | None:
-    """With Wilson's interval, which holds at 0% and 100% too. None if there was nothing to count."""
+    """None if there was nothing to count."""
     if not (seen := list(hits)):
         return None
     count, total = sum(seen), len(seen)
-    centre = (count + Z**2 / 2) / (total + Z**2)
-    reach = Z * math.sqrt(count * (total - count) / total + Z**2 / 4) / (total + Z**2)
-    return Rate(
-        count, total, count / total, centre - reach if count else 0.0, 1.0 if all(seen) else centre + reach
-    )
+    return Rate(count, total, count / total, *wilson_interval(count / total, total))
+
+
+def wilson_interval(rate: float, total: float) -> tuple[float, float]:
+    """It holds at 0% and 100% too."""
+    centre = (rate * total + Z**2 / 2) / (total + Z**2)
+    reach = Z * math.sqrt(total * rate * (1 - rate) + Z**2 / 4) / (total + Z**2)
+    return centre - reach if rate > 0 else 0.0, centre + reach if rate < 1 else 1.0
 
 
 def are_verdicts(values: Sequence[float]) -> bool:

@@ -1,4 +1,4 @@
-"""The reward as an audit must see it: raw scores, every failure, and no trace in the user's log."""
+"""The reward as a measurement must see it: raw scores, every failure, and no trace in the user's log."""
 
 import copy
 from collections.abc import Mapping
