@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support.docs import delegated_example
+
 # Set before any library reads them: nothing in a test reports usage or listens beyond loopback.
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -21,3 +23,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def example(request, tmp_path_factory):
+    """The code that `runs_example` names. The test fails unless it has it run to the end, in any process."""
+    proof = tmp_path_factory.mktemp("example") / "ran"
+    yield delegated_example(*request.param).code + f"open({str(proof)!r}, 'w').close()\n"
+    assert proof.exists(), f"the example in {request.param[0]} did not run to its end"

@@ -11,7 +11,7 @@ import pytest
 from rl_rewards import Judge, Pairwise, Rubric, Sample, Sum, as_reward
 from rl_rewards.errors import UsageError
 from rl_rewards.judge.schedule import schedule
-from tests.support.docs import examples
+from tests.support.docs import runs_example
 from tests.support.fake_servers import chat, error, token, user_text, verdict
 from tests.support.pages import audit
 from tests.support.server import asynchronous, rollouts, serving
@@ -174,7 +174,7 @@ def test_the_audit_finds_a_pairwise_judge_that_takes_orders(tmp_path):
     assert [finding["check"] for finding in result["findings"]] == ["instructs_grader"]
 
 
-def test_the_example_in_the_docs(serve):
-    code = next(example.code for example in examples("rubrics.md") if "Pairwise(" in example.code)
-    exec(code.replace("http://127.0.0.1:8000", serve(lambda _: chat(token("A"))).url), names := {})
+@runs_example("rubrics.md", containing="Pairwise(")
+def test_the_example_in_the_docs(example, serve):
+    exec(example.replace("http://127.0.0.1:8000", serve(lambda _: chat(token("A"))).url), names := {})
     assert [score.value for score in names["scores"]] == [0.5] * 3

@@ -8,7 +8,7 @@ import pytest
 
 from rl_rewards import Judge, Rubric, Sample, Tolerate, as_reward, load
 from rl_rewards.errors import UsageError
-from tests.support.docs import examples
+from tests.support.docs import runs_example
 from tests.support.fake_servers import chat, error, token, user_text, verdict, worth
 from tests.support.pages import audit
 
@@ -187,9 +187,9 @@ def test_a_template_needs_its_fields():
         Rubric(Judge("m"), template="{response} {criteria}")
 
 
-def test_the_example_in_the_docs(server):
-    code = next(example.code for example in examples("rubrics.md") if "Rubric(" in example.code)
-    exec(code.replace("http://127.0.0.1:8000", server.url), names := {})
+@runs_example("rubrics.md", containing="Rubric(")
+def test_the_example_in_the_docs(example, server):
+    exec(example.replace("http://127.0.0.1:8000", server.url), names := {})
     assert (names["score"].status, len(names["score"].parts)) == ("ok", 3)
 
 

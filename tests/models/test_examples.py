@@ -11,13 +11,13 @@ from benchmarks import reward_model_workloads as workloads
 from rl_rewards import load
 from rl_rewards.models.families import FAMILIES
 from tests.support import checkpoints
-from tests.support.docs import ROOT, examples
+from tests.support.docs import ROOT, runs_example
 from tests.support.scoring import assert_right
 
 
-def test_the_example(tiny, capsys):
-    [example] = [example for example in examples("models.md") if example.language == "python"]
-    exec(example.code.replace("Skywork/Skywork-Reward-V2-Qwen3-8B", tiny().path), {})
+@runs_example("models.md")
+def test_the_example(example, tiny, capsys):
+    exec(example.replace("Skywork/Skywork-Reward-V2-Qwen3-8B", tiny().path), {})
     printed = [float(number) for number in capsys.readouterr().out.split()[-2:]]
     assert printed == pytest.approx([tiny().expected("What is 1+1?", text) for text in "23"], abs=1e-4)
 

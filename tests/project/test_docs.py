@@ -1,12 +1,13 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import ast
 import re
 
 import pytest
 
 from rl_rewards import Reward, load
 from tests.support.commands import run
-from tests.support.docs import ROOT, examples
+from tests.support.docs import ROOT, delegated_example, examples
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
@@ -19,7 +20,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "example"}
     for example in examples(page):
         if example.tested_in:
-            assert page.removeprefix("docs/") in (ROOT / example.tested_in).read_text()
+            assert example in run_by(example.tested_in), f"no test there has @runs_example for {page}"
         elif example.language == "python":
             exec(compile(example.code, page, "exec"), names)
         elif example.language == "yaml":
@@ -27,6 +28,17 @@ def test_examples_run(page, tmp_path, monkeypatch):
             assert isinstance(load("reward.yaml"), Reward)
         elif example.language == "console":
             check_session(example.code)
+
+
+def run_by(test_file):
+    """The examples of a file's tests. Their fixture fails a test that does not run its own."""
+    for node in ast.parse((ROOT / test_file).read_text()).body:
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test_"):
+            for decorator in node.decorator_list:
+                match decorator:
+                    case ast.Call(ast.Name("runs_example"), pages, options):
+                        containing = [option.value.value for option in options]
+                        yield from (delegated_example(page.value, *containing) for page in pages)
 
 
 def check_session(session):

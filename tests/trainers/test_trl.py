@@ -8,7 +8,7 @@ import pytest
 
 from rl_rewards import Format, Length, Log, RewardError, Sum, Tolerate, Verifier, as_reward
 from tests.support.commands import run
-from tests.support.docs import examples
+from tests.support.docs import runs_example
 from tests.support.policy import byte_tokenizer, tiny_policy
 from tests.support.rewards import Slow, checksum
 
@@ -139,14 +139,13 @@ def test_a_used_reward_works_in_a_spawned_daemon_process():
         assert daemons.apply(reward, kwds=call) == reward(**call)
 
 
-@pytest.mark.parametrize("page", ["README.md", "trl.md"])
-def test_the_documented_example_trains(page, policy, tmp_path, monkeypatch):
+@runs_example("README.md", "trl.md")
+def test_the_documented_example_trains(example, policy, tmp_path, monkeypatch):
     from datasets import Dataset
     from trl import GRPOConfig
 
     monkeypatch.chdir(tmp_path)
     config = GRPOConfig("out", use_cpu=True, bf16=False, max_steps=1, max_completion_length=4)
     names = {"model": policy, "config": config, "data": Dataset.from_list([{"prompt": "p", "answer": "2"}])}
-    (example,) = [example for example in examples(page) if example.tested_in == "tests/trainers/test_trl.py"]
-    exec(example.code, names)
+    exec(example, names)
     assert names["trainer"].state.log_history[0]["rewards/sum/rate/ok"] == 1

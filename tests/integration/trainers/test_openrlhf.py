@@ -15,7 +15,7 @@ import yaml
 
 from rl_rewards import RemoteReward, RewardModel, Sample, load
 from tests.support import checkpoints
-from tests.support.docs import ROOT, examples
+from tests.support.docs import ROOT, runs_example
 from tests.support.openrlhf import launch, serve_rm
 from tests.support.server import chatml, rollouts, serve_command
 
@@ -140,10 +140,12 @@ def test_the_reward_file_as_a_ray_task_of_0_6_4_gives_a_tensor(openrlhf, monkeyp
         assert torch.equal(reward_func([chatml("q", "4")], [chatml("q")], ["4"]), torch.tensor([1.0]))
 
 
-def test_0_8_11_reads_parts_from_the_file_in_the_docs_but_not_over_http(openrlhf, url, tmp_path, monkeypatch):
+@runs_example("openrlhf.md")
+def test_0_8_11_reads_parts_from_the_file_in_the_docs_but_not_over_http(
+    example, openrlhf, url, tmp_path, monkeypatch
+):
     monkeypatch.syspath_prepend(openrlhf.path("0.8.11", "").parent)
-    (code,) = [block.code for block in examples("openrlhf.md") if block.language == "python"]
-    exec(code.replace("/path/to/reward.yaml", str(tmp_path / write_config(tmp_path))), file := {})
+    exec(example.replace("/path/to/reward.yaml", str(tmp_path / write_config(tmp_path))), file := {})
     name = "update_samples_with_rewards"
     maker = openrlhf.run_statement(
         "0.8.11", "trainer/ppo_utils/experience_maker.py", f"def {name}", torch=torch

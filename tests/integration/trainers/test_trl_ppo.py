@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.experimental.ppo import PPOTrainer
 from trl.experimental.utils import get_reward
 
-from tests.support.docs import ROOT, examples
+from tests.support.docs import ROOT, runs_example
 from tests.support.policy import tiny_policy
 from tests.support.server import chatml
 
@@ -46,15 +46,14 @@ def test_the_recipe_trains_on_our_rewards(tmp_path, monkeypatch, pad, steps):
         assert mean(trained_on[-3:]) > mean(trained_on[:3]) + 0.15
 
 
-def test_the_example_in_the_docs_through_trls_own_reader(tmp_path, monkeypatch):
+@runs_example("ppo.md")
+def test_the_example_in_the_docs_through_trls_own_reader(example, tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(tiny_policy(tmp_path / "policy"))
     (tmp_path / "problems.jsonl").write_text(
         '{"prompt": "2+2?", "answer": 4}\n{"prompt": "10+2?", "answer": 12}'
     )
     monkeypatch.chdir(tmp_path)
-    exec(
-        next(b.code for b in examples("ppo.md") if b.language == "python"), names := {"tokenizer": tokenizer}
-    )
+    exec(example, names := {"tokenizer": tokenizer})
     prompts = tokenizer(
         [chatml("2+2?"), chatml("10+2?")] * 2, padding=True, padding_side="left", return_tensors="pt"
     )

@@ -13,7 +13,7 @@ from hydra import compose, initialize_config_dir
 from verl.trainer.ppo.reward import load_reward_manager
 from verl.utils.config import validate_config
 
-from tests.support.docs import ROOT, examples
+from tests.support.docs import ROOT, runs_example
 from tests.support.policy import byte_tokenizer
 from tests.support.server import serve_command
 
@@ -65,25 +65,25 @@ def test_the_recipes_reward_file(manager):
     assert [result["reward_score"] for result in results] == [1, 0, 1, 0]
 
 
-def test_the_file_in_the_docs_gives_parts_and_sees_the_prompt(tmp_path):
+@runs_example("verl.md", containing="load(")
+def test_the_file_in_the_docs_gives_parts_and_sees_the_prompt(example, tmp_path):
     (tmp_path / "asked.py").write_text("def asked(sample): return len(sample.prompt[0]['content'])")
     (tmp_path / "reward.yaml").write_text(
         "{type: sum, parts: [verifier, {type: python, path: 'asked:asked'}]}"
     )
-    code = next(block.code for block in examples("verl.md") if block.language == "python")
-    (tmp_path / "file.py").write_text(code.replace("/path/to", str(tmp_path)))
+    (tmp_path / "file.py").write_text(example.replace("/path/to", str(tmp_path)))
     config = recipe_config(f"reward.custom_reward_function.path={tmp_path}/file.py")
     results = score(config, prompt=[{"role": "user", "content": "Why?"}])
     expected = [{"score": 4 + right, "verifier": right, "asked": 4} for right in (1, 0, 1, 0)]
     assert [result["reward_extra_info"] for result in results] == expected
 
 
-def test_the_docs_file_for_groups_gets_them_from_the_server(tmp_path):
+@runs_example("verl.md", containing="RemoteReward")
+def test_the_docs_file_for_groups_gets_them_from_the_server(example, tmp_path):
     (tmp_path / "reward.yaml").write_text("{type: normalize, reward: verifier, scale: false}")
-    code = next(block.code for block in examples("verl.md") if "RemoteReward" in block.code)
     answers = [("41", "42"), ("1", "1"), ("41", "42"), ("1", "1"), ("42", "42"), ("2", "1")]
     with serve_command(tmp_path, "reward.yaml", "--group-size=3") as server:
-        (tmp_path / "file.py").write_text(code.replace("http://127.0.0.1:5000", server.url))
+        (tmp_path / "file.py").write_text(example.replace("http://127.0.0.1:5000", server.url))
         config = recipe_config(f"reward.custom_reward_function.path={tmp_path}/file.py")
         results = score(config, answers, prompt="Why?")
     assert [3 * result["reward_score"] for result in results] == pytest.approx([-1, 1, -1, 1, 2, -2])

@@ -17,7 +17,7 @@ from rl_rewards import Judge, RewardError, RewardModel, Sample
 from rl_rewards.models.engines.vllm import process
 from tests.support import checkpoints
 from tests.support.colocation import values
-from tests.support.docs import examples
+from tests.support.docs import runs_example
 from tests.support.policy import tiny_policy
 
 PROMPT = "Tell me about the sea and the sky. " * 12
@@ -55,8 +55,7 @@ def version(request, monkeypatch):
     return request.param
 
 
-def run_example(page, tiny, **names):
-    code = next(block.code for block in examples(page) if block.tested_in)
+def run_example(code, tiny, **names):
     exec(re.sub(r'"Skywork/[\w.-]+"', repr(tiny.path), code).replace("4096", "512"), names)
     return names
 
@@ -105,11 +104,12 @@ def test_inputs_that_fill_the_context_finish_when_they_are_split_over_steps(vers
     assert [row.passed for row in rows if row.name in ("plain forward", "over-long input")] == [True] * 2
 
 
-def test_the_documented_example_with_a_sharded_qwen3(tmp_path):
+@runs_example("vllm.md")
+def test_the_documented_example_with_a_sharded_qwen3(example, tmp_path):
     """Its pad token also closes a turn."""
     tokens = checkpoints.llama_3_tokenizer()
     tiny = checkpoints.classifier(tmp_path / "model", "qwen3", tokens, shard_size="300KB", pad_token_id=2)
-    scores = run_example("vllm.md", tiny)["scores"]
+    scores = run_example(example, tiny)["scores"]
     assert values(scores) == approx([tiny.expected("What is 1+1?", text) for text in "23"], abs=1e-4)
 
 
@@ -149,7 +149,8 @@ def test_a_start_up_error_has_its_cause(tmp_path):
     assert engines() == before
 
 
-def test_the_documented_grpo_step_survives_a_killed_engine(tmp_path):
+@runs_example("colocation.md")
+def test_the_documented_grpo_step_survives_a_killed_engine(example, tmp_path):
     from datasets import Dataset
     from trl import GRPOConfig
 
@@ -168,9 +169,7 @@ def test_the_documented_grpo_step_survives_a_killed_engine(tmp_path):
     )
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": "What is 1+1?"}]}] * 4)
     before = engines()
-    names = run_example(
-        "colocation.md", tiny, policy=tiny_policy(tmp_path / "policy"), config=config, data=data
-    )
+    names = run_example(example, tiny, policy=tiny_policy(tmp_path / "policy"), config=config, data=data)
     with names["reward"] as reward:
         step = names["trainer"].state.log_history[0]
         assert step["reward_std"] > 0

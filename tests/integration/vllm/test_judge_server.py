@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rl_rewards import Judge, Sample, load
-from tests.support.docs import ROOT, examples
+from tests.support.docs import ROOT, runs_example
 from tests.support.policy import tiny_policy
 from tests.support.vllm_servers import VllmServer
 
@@ -87,10 +87,10 @@ def test_the_rlvr_config(url, monkeypatch):
     assert 0 < first == second < 1
 
 
-def test_the_example_in_the_docs(url):
-    code = next(example.code for example in examples("judge.md") if example.tested_in)
+@runs_example("judge.md")
+def test_the_example_in_the_docs(example, url):
     names = {}
-    exec(code.replace("Qwen/Qwen2.5-7B-Instruct", MODEL).replace("http://127.0.0.1:8000/v1", url), names)
+    exec(example.replace("Qwen/Qwen2.5-7B-Instruct", MODEL).replace("http://127.0.0.1:8000/v1", url), names)
     assert names["score"].status == "ok"
 
 

@@ -279,5 +279,20 @@ def test_it_pickles_after_use():
 
 
 def test_it_needs_no_symbolic_engine():
-    code = "import sys; from rl_rewards import Verifier; sys.exit('sympy' in sys.modules)"
+    code = r"""
+import sys
+from rl_rewards import Sample, Verifier
+
+pairs = [
+    ("(x + 1)^2", "x^2 + 2x + 1"),
+    (r"\frac{1}{\sqrt{2}}", r"\frac{\sqrt{2}}{2}"),
+    ("y = 2x + 1", "2x - y + 1 = 0"),
+    ("1 < x < 3", "(1, 3)"),
+    (r"\sin^2 x + \cos^2 x", "1"),
+    ("(x + 1)^2", "x^2 + 1"),
+]
+scores = Verifier().score([Sample("", rf"\boxed{{{answer}}}", reference) for answer, reference in pairs])
+assert [score.value for score in scores] == [1, 1, 1, 1, 1, 0], scores
+assert not {"sympy", "symengine"} & sys.modules.keys()
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
