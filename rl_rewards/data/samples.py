@@ -62,7 +62,18 @@ def read_samples(
     A preference row gives one group. Without `preferences`, its replies are columns like any other.
     """
     reader = _SampleReader(reward, columns, need_completions, preferences)
-    rows = read_rows(path, reader.headings, encoding)
+    return (item for [item] in _read(path, [reader], encoding))
+
+
+def read_for_each(
+    path: Path, rewards: Sequence[Reward], columns: Columns, encoding: str | None = None
+) -> Iterator[list[Item]]:
+    """As `read_samples`, with each row as each of the rewards reads it."""
+    return _read(path, [_SampleReader(reward, columns, True, True) for reward in rewards], encoding)
+
+
+def _read(path: Path, readers: Sequence["_SampleReader"], encoding: str | None) -> Iterator[list[Item]]:
+    rows = read_rows(path, readers[0].headings, encoding)
     present: set[str] = set()
     count, fault = 0, None
     with SpooledTemporaryFile(MAX_BYTES_HELD) as first:  # large rows wait on disk
@@ -73,11 +84,12 @@ def read_samples(
                 count += 1
         except UsageError as error:
             fault = error  # raised in its turn, after the good rows before it
-        reader.learn_columns(present)
+        for reader in readers:
+            reader.learn_columns(present)
         first.seek(0)
         for row in itertools.chain((pickle.load(first) for _ in range(count)), rows):
             try:
-                yield reader.item(row)
+                yield [reader.item(row) for reader in readers]
             except UsageError as error:
                 raise row.error(error) from None
     if fault:

@@ -1,28 +1,15 @@
-"""A run's records, read a line at a time, with the steps that a restart repeated."""
+"""A run's records, read a line at a time."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.score import Score
 from rl_rewards.data.encoding import DAMAGE, open_text
-from rl_rewards.data.log import is_logged, read_sample, read_score, starts_like_a_line
+from rl_rewards.data.log import is_logged, read_sample, starts_like_a_line
+from rl_rewards.diagnostics.runs import Record, RecordReader, reading_line
 from rl_rewards.errors import UsageError
-
-_REMEMBERED_STEPS = 100_000  # a restart goes back less far than this
-
-
-class Record(NamedTuple):
-    reward: str
-    time: float
-    rank: int
-    step: int | None
-    repeat: int  # how often this process had already been at this step: above 0 after a restart
-    sample: Sample
-    score: Score
 
 
 class LogReader:
@@ -30,24 +17,13 @@ class LogReader:
         self.files = files
         self.cut_lines = 0
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[tuple[Sample, Record]]:
         for path in self.files:
-            visits: Counter[int] = Counter()
-            at_step: int | None = None
+            reader = RecordReader()
             for line_number, row in self._rows(path):
-                try:
-                    step = _step(row.get("step"))
-                    if step is not None and step != at_step:
-                        at_step = step
-                        visits[step % _REMEMBERED_STEPS] += 1
-                    repeat = 0 if step is None else visits[step % _REMEMBERED_STEPS] - 1
-                    record = _record(row, step, repeat)
-                except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-                    problem = f"it has no {error}" if isinstance(error, KeyError) else error
-                    raise UsageError(
-                        f"{path}, line {line_number}: this is not a line that Log wrote: {problem}"
-                    ) from None
-                yield record
+                with reading_line(f"{path}, line {line_number}"):
+                    found = read_sample(row), reader.record(row)
+                yield found
 
     def _rows(self, path: Path) -> Iterator[tuple[int, Any]]:
         seen_a_row = False
@@ -76,16 +52,6 @@ class LogReader:
             self.cut_lines += 1
         except DAMAGE as error:
             raise UsageError(f"{path} is damaged: {error}") from None
-
-
-def _record(row: dict[str, Any], step: int | None, repeat: int) -> Record:
-    sample, rank = read_sample(row), int(row.get("rank") or 0)
-    return Record(str(row["reward"]), float(row["time"]), rank, step, repeat, sample, read_score(row))
-
-
-def _step(value: Any) -> int | None:
-    """A data set's own column can be called `step` too, and hold anything."""
-    return int(value) if isinstance(value, int | float) and abs(value) < 2**53 else None
 
 
 def _not_a_log(place: object) -> UsageError:

@@ -1,8 +1,7 @@
 """From log files to the report's page."""
 
-import sqlite3
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from rl_rewards.diagnostics.pages.html import render
 from rl_rewards.diagnostics.report.logs import LogReader
 from rl_rewards.diagnostics.report.summary import RewardSummary, summarize
 from rl_rewards.diagnostics.report.tally import Tally
-from rl_rewards.errors import FatalError, UsageError
+from rl_rewards.diagnostics.scratch import scratch_database
+from rl_rewards.errors import UsageError
 
 MOST_REWARDS = 16
 
@@ -32,21 +32,16 @@ def read_report(
 ) -> Report:
     reader = LogReader(files)
     tallies: dict[str, Tally] = {}
-    try:
-        with ExitStack() as stack:
-            for count, record in enumerate(reader.records(), 1):
-                if record.reward not in tallies:
-                    if len(tallies) == MOST_REWARDS:
-                        raise UsageError(
-                            f"the logs are of over {MOST_REWARDS} rewards. Report on fewer files."
-                        )
-                    tallies[record.reward] = stack.enter_context(closing(Tally()))
-                tallies[record.reward].add(record)
-                if count % 1000 == 0:
-                    on_progress(count)
-            rewards = [summarize(name, tally, group_size) for name, tally in tallies.items()]
-    except sqlite3.OperationalError as error:
-        raise FatalError(f"cannot use a temporary file: {error}. Point TMPDIR at a disk with room.") from None
+    with ExitStack() as stack:
+        for count, (sample, record) in enumerate(reader.records(), 1):
+            if record.reward not in tallies:
+                if len(tallies) == MOST_REWARDS:
+                    raise UsageError(f"the logs are of over {MOST_REWARDS} rewards. Report on fewer files.")
+                tallies[record.reward] = Tally(stack.enter_context(scratch_database()))
+            tallies[record.reward].add(sample, record)
+            if count % 1000 == 0:
+                on_progress(count)
+        rewards = [summarize(name, tally, group_size) for name, tally in tallies.items()]
     if not rewards:
         raise UsageError(f"there are no samples in {', '.join(map(str, files))} yet")
     return Report(files, reader.cut_lines, rewards)

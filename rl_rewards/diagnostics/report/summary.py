@@ -10,10 +10,10 @@ from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.failures import Cause
 from rl_rewards.diagnostics.pages.group import Group
 from rl_rewards.diagnostics.report.tally import Tally
+from rl_rewards.diagnostics.runs import IN_ORDER_MADE, NO_STEPS, starts_group
 
 MOST_POINTS = 200
 LENGTH_BINS = 24
-GROUP_GAP_SECONDS = 300  # with no steps, a prompt that comes back later than this starts a new group
 
 
 @dataclass(frozen=True)
@@ -187,12 +187,12 @@ def _groups(tally: Tally, axis: Axis, size: int | None) -> Iterator[tuple[int | 
     """Each group with its bin. Sorting brings together the members that different ranks scored."""
     rows = tally.query(
         f"SELECT step, repeat, group_key, {axis.bin_sql}, time, length, value FROM samples "
-        "ORDER BY step, repeat, group_key, CASE WHEN step IS NULL THEN time ELSE rank END, rowid"
+        f"ORDER BY step, repeat, group_key, {IN_ORDER_MADE}"
     )
     for _, members in itertools.groupby(rows, key=lambda row: row[:3]):
         group, seen, last_index, last_time = Group(), 0, None, math.inf
         for step, _, _, index, time, length, value in members:
-            if seen == size or (step is None and not size and time - last_time > GROUP_GAP_SECONDS):
+            if starts_group(seen, size, step, time - last_time):
                 yield last_index, group
                 group, seen = Group(), 0
             seen, last_index, last_time = seen + 1, index, time
@@ -205,12 +205,7 @@ def _notes(tally: Tally, axis: Axis, stepless: int, group_size: int | None) -> I
     if tally.normalized:
         yield "The reward is shown raw, as it was before Normalize, whose own mean is always 0."
     if axis.column == "time":
-        yield "The log has no steps, so the plots go by time." + (
-            ""
-            if group_size
-            else f" A prompt starts a new group after a pause of {GROUP_GAP_SECONDS // 60} minutes; "
-            "for exact groups, pass --group-size."
-        )
+        yield "The log has no steps, so the plots go by time." + ("" if group_size else f" {NO_STEPS}")
     elif stepless:
         yield f"Samples with no step ({stepless:,}) count in the totals, but are not in the plots over steps."
     [(repeated, first, last)] = tally.query(

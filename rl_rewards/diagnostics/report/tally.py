@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from rl_rewards.core.groups import group_key, is_flat
-from rl_rewards.core.sample import read
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.log import raw_parts
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.failures import Failures, failure_in
-from rl_rewards.diagnostics.report.logs import Record
+from rl_rewards.diagnostics.runs import Record
 
 MOST_PARTS = 24
 EXAMPLES = 8
@@ -25,9 +25,8 @@ _TABLES = """
 
 
 class Tally:
-    def __init__(self) -> None:
-        # With no name, SQLite uses a temporary file, and sorts on disk what outgrows its cache.
-        self.database = sqlite3.connect("")
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
         self.database.executescript(_TABLES)
         self.parts: dict[str, int] = {}
         self.has_more_parts = False
@@ -37,8 +36,8 @@ class Tally:
         self._sample_rows: list[tuple[Any, ...]] = []
         self._part_rows: list[tuple[Any, ...]] = []
 
-    def add(self, record: Record) -> None:
-        sample, score, step, time = record.sample, record.score, record.step, record.time
+    def add(self, sample: Sample, record: Record) -> None:
+        score, step, time = record.score, record.step, record.time
         # A normalised score averages 0 at every step, so it says nothing of how the run is going.
         value, parts = score.raw_value, raw_parts(score)
         if value != score.value or parts is not score.parts:
@@ -49,8 +48,8 @@ class Tally:
             outcome = outcome if score.value is None else "fallback"
         elif score.value is not None:
             fingerprint = zlib.crc32((group + text).encode(errors="replace"))
-            self.best.offer(fingerprint, score.value, record, score)
-            self.worst.offer(fingerprint, score.value, record, score)
+            self.best.offer(fingerprint, score.value, record, sample, score)
+            self.worst.offer(fingerprint, score.value, record, sample, score)
 
         length = len(text)
         self._sample_rows.append(
@@ -71,9 +70,6 @@ class Tally:
     def query(self, sql: str, *arguments: Any) -> Iterable[Any]:
         return self.database.execute(sql, arguments)
 
-    def close(self) -> None:
-        self.database.close()
-
     def _has_room_for(self, path: str) -> bool:
         if path not in self.parts and len(self.parts) >= MOST_PARTS:
             self.has_more_parts = True
@@ -87,11 +83,11 @@ class Extremes:
 
     def __init__(self, sign: int) -> None:
         self._sign = sign
-        self._kept: dict[int, tuple[tuple[float, float, int], Record, Score]] = {}
+        self._kept: dict[int, tuple[tuple[float, float, int], Sample, Score, int | None]] = {}
         self._weakest: int | None = None  # set once there are enough
         self._count, self._total = 0, 0.0
 
-    def offer(self, fingerprint: int, value: float, record: Record, score: Score) -> None:
+    def offer(self, fingerprint: int, value: float, record: Record, sample: Sample, score: Score) -> None:
         self._count, self._total = self._count + 1, self._total + self._sign * value
         # The fingerprint settles the last ties as if by lot, which spreads the examples over the groups.
         merit = (self._sign * value, record.time if record.step is None else record.step, fingerprint)
@@ -100,7 +96,7 @@ class Extremes:
             if merit <= self._kept[rival][0]:
                 return
             del self._kept[rival]
-        self._kept[fingerprint] = (merit, record, score)
+        self._kept[fingerprint] = (merit, sample, score, record.step)
         if len(self._kept) == EXAMPLES:
             self._weakest = min(self._kept, key=lambda key: self._kept[key][0])
 
@@ -109,7 +105,7 @@ class Extremes:
         mean = self._total / max(self._count, 1)
         ranked = sorted(self._kept.values(), key=lambda kept: kept[0], reverse=True)
         return [
-            Example.of(record.sample, score, record.step)
-            for (value, *_), record, score in ranked
+            Example.of(sample, score, step)
+            for (value, *_), sample, score, step in ranked
             if value >= mean or is_flat([value, mean])
         ]
