@@ -40,7 +40,7 @@ _MARKERS = Markers(MARKERS)
 
 def split_calls(text: str) -> tuple[str, Calls]:
     """The text without its calls, and the calls. A block that never closes is malformed."""
-    if not _MARKERS.found_in(text):
+    if not any(_MARKERS.found_in(text)):
         return _bare_calls(text)
     for marker in _AROUND_CALLS:
         text = text.replace(marker, "")

@@ -3,10 +3,12 @@
 import re
 
 from rl_rewards.chat.calls import named_call
+from rl_rewards.chat.markers import Markers
 from rl_rewards.chat.thinking import HARMONY, THINK, opening
 
 TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>")
 
+_CHANNEL_TOKEN = Markers(["<|channel|>"])
 _CHANNEL = "(?P<channel>analysis|commentary|final)"
 _HEADER = re.compile(
     rf"(?:<\|start\|>assistant)?(?: ?to=(?P<early>[\w.-]{{1,200}}) ?)?<\|channel\|>{_CHANNEL}"
@@ -41,7 +43,7 @@ def as_tags(turn: str) -> str:
 
 
 def _headers(turn: str) -> list[re.Match[str]]:
-    headers = list(_HEADER.finditer(turn)) if "<|channel|>" in turn else []
+    headers = list(_HEADER.finditer(turn)) if any(_CHANNEL_TOKEN.found_in(turn)) else []
     if len(headers) == 1 and turn.startswith(HARMONY.open):  # a prefill keeps its special tokens
         return [*headers, *_BARE_HEADER.finditer(turn, len(HARMONY.open))]
     if _BARE_START.match(turn) and not (headers and turn.startswith((" to=", "to="))):

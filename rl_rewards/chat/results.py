@@ -59,7 +59,7 @@ class FlatTurn:
 
 def split_results(text: str, opened: Thinking | None) -> list[FlatTurn]:
     """The turns of a text that starts in the thinking `opened`. A result with no end takes the rest."""
-    starts = list(_START.finditer(text)) if _HINT.found_in(text) else ()
+    starts = list(_START.finditer(text)) if any(_HINT.found_in(text)) else ()
     if not starts:
         return [FlatTurn(text)]
     last_thought = max(text.rfind(form.close) for form in FORMATS)

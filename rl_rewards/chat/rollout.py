@@ -185,7 +185,7 @@ def _lone_text(completion: Text) -> str | None:
 def _plain_text(completion: Text) -> str | None:
     """Its text, if it is one turn with no thinking, calls or results."""
     text = _lone_text(completion)
-    if text is None or _MARKERS.found_in(text) or LLAMA.match(text) or as_tags(text) is not text:
+    if text is None or any(_MARKERS.found_in(text)) or LLAMA.match(text) or as_tags(text) is not text:
         return None
     return text
 

@@ -80,8 +80,8 @@ def left_open(text: str) -> Thinking | None:
 
 def closes_unopened(text: str) -> bool:
     """Whether the first tag is a closing one."""
-    tags = _TAGS.found_in(text)
-    return bool(tags) and min(set(tags), key=text.index) in _CLOSED_BY
+    tags = set() if opening(text) else set(_TAGS.found_in(text))
+    return bool(tags) and min(tags, key=text.index) in _CLOSED_BY
 
 
 def prefill_ending(prompt: str) -> str | None:
