@@ -70,7 +70,7 @@ def parsed_calls(message: Message) -> tuple[str, Calls]:
     if not entries:
         return "", []
     calls: Calls = [*map(_from_entry, entries)]
-    texts = (_hermes(call._asdict() if call else entry) for call, entry in zip(calls, entries, strict=True))
+    texts = (_hermes(c._asdict() if c else _cut(entry)) for c, entry in zip(calls, entries, strict=True))
     return "\n".join(texts), calls
 
 
@@ -104,6 +104,15 @@ def _from_entry(entry: Any) -> ToolCall | None:
         return syntax.from_object(entry)
     except MALFORMED:
         return None
+
+
+def _cut(entry: Any, depth: int = syntax.MAX_DEPTH) -> Any:
+    """Without what is nested too deep. A log or a request cuts further down, so its text is the same."""
+    if isinstance(entry, Mapping):
+        return {key: _cut(value, depth - 1) for key, value in entry.items()} if depth else "..."
+    if isinstance(entry, list | tuple):
+        return [_cut(value, depth - 1) for value in entry] if depth else "..."
+    return entry
 
 
 def _hermes(call: Any) -> str:

@@ -212,3 +212,4 @@ def test_a_call_nested_without_end_is_logged_and_read_back(tmp_path, depth):
     Log(characters, path).score(samples(deep_call(2), deep_call(depth), "mate"))
     read = [item.samples[0] for item in read_samples(path, characters, Columns())]
     assert [len(sample.tool_calls) for sample in read] == [1, 0, 0] and read[2].completion == "mate"
+    assert read[1].text == Sample("p", deep_call(depth)).text

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rl_rewards import RemoteReward, Sample, as_reward
+from rl_rewards import RemoteReward, Sample, Score, as_reward
 from tests.support.rewards import samples
 from tests.support.server import serving
 from tests.support.stalls import deep_call
@@ -14,10 +14,13 @@ def test_endless_nesting_harms_no_other_sample(depth):
     batch.append(Sample("p", "c", info={"column": deep_call(depth)}))
 
     async def score():
-        async with serving(as_reward(lambda sample: len(sample.tool_calls))) as server:
+        async with serving(
+            as_reward(lambda sample: Score(len(sample.tool_calls), reason=sample.text))
+        ) as server:
             with RemoteReward(server.url, "native", retry_seconds=0) as reward:
                 return await reward.ascore(batch)
 
     *scores, bad_column = asyncio.run(score())
     assert [score.value for score in scores] == [1, 0, 0]
+    assert [score.reason for score in scores] == [sample.text for sample in batch[:3]]
     assert bad_column.status == "failed" and "nested more than 100" in bad_column.reason
