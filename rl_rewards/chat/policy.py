@@ -5,6 +5,7 @@ from typing import Any
 
 from rl_rewards.chat import calls, harmony, thinking
 from rl_rewards.chat.messages import Message, Text, as_messages, content, reasoning
+from rl_rewards.errors import describe
 
 _OPENERS = (*thinking.TAGS, *calls.OPENERS)
 _MARKERS = (*thinking.TAGS, *calls.MARKERS, *harmony.TOKENS)
@@ -24,6 +25,7 @@ class Policy:
         self._dropped = {i for i, token in special.items() if not any(token in tag for tag in _MARKERS)}
         self._missed = {i for i, token in special.items() if token != "<|end|>" and _starts_a_tag(token)}
         self._prefills: dict[tuple[tuple[str, str], ...], str | None] = {}
+        self.template_error: str | None = None  # why a prefill is not known
 
     def prefill(self, prompt: Text) -> str | None:
         """The thinking that the template opens after a prompt: "" for none, and None if that is not known."""
@@ -57,7 +59,8 @@ class Policy:
                 list(prompt), **{**self._options, "add_generation_prompt": True}
             )
             return thinking.prefill_ending(text) or _open_thought(text, content(prompt[-1]).strip())
-        except Exception:  # a template is a program, and the trainer may have called it with more
+        except Exception as error:  # a template is a program, and the trainer may have called it with more
+            self.template_error = describe(error)
             return None
 
     def _decode(self, ids: Sequence[int]) -> str:

@@ -68,7 +68,7 @@ class TrainerCalls:
             current_logs.set(logs)
             # A trainer that passes `log_metric` calls on every rank, so its metrics can cover whole groups.
             async with with_ranks(join=tree.takes_turns or log_metric is not None) as ranks:
-                samples = trainer_samples(tree.column_reader(), prompts, completions, columns)
+                samples = trainer_samples(tree, prompts, completions, columns)
                 before = tree.counters()
                 scores = await run(tree, samples, Caller())
                 raise_failures(tree.name, samples, scores)

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from rl_rewards.chat.policy import Policy
-from rl_rewards.core.columns import ColumnReader
+from rl_rewards.core.notices import warn_of_template
 from rl_rewards.core.sample import Sample, Text
+from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError
 
 
 def trainer_samples(
-    reader: ColumnReader, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
+    tree: Tree, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
 ) -> list[Sample]:
     """`columns` are all of the call's other arguments, `log_metric` among them."""
     if isinstance(prompts, str) or isinstance(completions, str):
@@ -24,12 +25,16 @@ def trainer_samples(
     shared = {key: value for key, value in columns.items() if isinstance(value, str | int | float)}
     if (state := columns.get("trainer_state")) is not None:
         shared["step"] = state.global_step
+    reader = tree.column_reader()
     samples = [
         reader.sample(prompt, completion, {key: values[row] for key, values in per_sample.items()} | shared)
         for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
     ]
-    policy = _policy(columns.get("log_metric"))
-    return [_as_generated(sample, policy) for sample in samples] if policy else samples
+    if policy := _policy(columns.get("log_metric")):
+        samples = [_as_generated(sample, policy) for sample in samples]
+        if policy.template_error and all(node.reward.prefill is None for node in tree):
+            warn_of_template(tree.reward, policy.template_error)
+    return samples
 
 
 def _policy(log_metric: Any) -> Policy | None:

@@ -97,11 +97,19 @@ def test_the_trainers_template_and_options_outrank_the_setting(thinking, expecte
     [
         ("{{ messages[0].content }} A: <think>\nOkay,", "<think>\nOkay,"),
         ("Use <think> tags. {{ messages[0].content }} A:", ""),
-        ("{{ raise_exception('no') }}", None),
     ],
 )
 def test_other_templates(source, prefill):
     assert seen_by_reward(Trainer(byte_tokenizer(), chat_template=source), "4", "4").prefill == prefill
+
+
+def test_a_template_that_cannot_be_rendered_warns_once_unless_the_setting_stands_in():
+    trainer = Trainer(byte_tokenizer(), chat_template="{{ raise_exception('no tools given') }}")
+    call = {"prompts": [ASKED], "completions": [CUT], "answer": ["54"], "log_metric": trainer.log_metric}
+    unset, told = Verifier(), Sum([Verifier(prefill="<think>")])
+    with pytest.warns(UserWarning, match='no tools given.*prefill="<think>"') as caught:
+        assert [reward(**call) for reward in (unset, unset, told)] == [[1], [1], [0]]
+    assert len(caught) == 1
 
 
 def test_tags_that_decoding_dropped_are_restored():
