@@ -2,20 +2,26 @@
 
 import asyncio
 import time
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.trainer_logs import TrainerLogs
 from rl_rewards.errors import RewardError, describe, excerpt
 from rl_rewards.functions import trl_style
 from rl_rewards.functions.runner import Overdue, Returned, Runner
+from rl_rewards.functions.shapes import Shape, is_wrong_shape, shapes_to_try
 from rl_rewards.functions.signatures import Parameters
-from rl_rewards.functions.trl_style import Shape
 
-_SUSPICION = 0.25  # of the timeout: then a batch's samples are also tried alone, to find one that stalls
+SUSPECT_AFTER = 0.25  # of the timeout: then a batch's samples are also tried alone, to find one that stalls
 _STALLED = "the function stalls on this batch, though on none of its samples alone"
-_OF_WRONG_SHAPE = ("TypeError", "AttributeError", "KeyError")  # by name: they may be from another process
+
+
+class SampleResult(NamedTuple):
+    returned: Returned
+    logs: TrainerLogs  # of the call that gave it
+    place: int  # the sample's position in that call
 
 
 class Batches:
@@ -30,25 +36,22 @@ class Batches:
         self._function, self._runner, self._timeout = function, runner, timeout
         self._parameters, self._reference_column = Parameters(function), reference_column
         self._given_shape = shape
-        self._shapes: dict[bool, Shape | None] = {}  # the one that has worked, for text and for messages
+        self._proven: dict[tuple[Shape | None, ...], Shape | None] = {}  # the one of these that has worked
 
-    async def score(self, samples: Sequence[Sample]) -> list[tuple[Returned, TrainerLogs, int]]:
-        """For each sample its result, what the call that gave it logged, and its place in that call."""
+    async def score(self, samples: Sequence[Sample]) -> list[SampleResult]:
         async with self._runner.slot():
             returned, culprits = await self._call_finding_culprits(samples)
-        rest = iter(range(len(samples)))
         values, logs = returned.value or ([None] * len(samples), TrainerLogs())
-        results = []
-        for position in range(len(samples)):
-            if position in culprits:
-                results.append((culprits[position], TrainerLogs(), 0))
-            else:
-                place = next(rest)
-                results.append((Returned(values[place], returned.error), logs, place))
-        return results
+        results = {position: SampleResult(alone, TrainerLogs(), 0) for position, alone in culprits.items()}
+        for place, position in enumerate(p for p in range(len(samples)) if p not in culprits):
+            results[position] = SampleResult(Returned(values[place], returned.error), logs, place)
+        return [results[position] for position in range(len(samples))]
 
     async def _call_finding_culprits(self, samples: Sequence[Sample]) -> tuple[Returned, dict[int, Returned]]:
-        """The result for all that pass alone. They are scored together, since the function may compare."""
+        """The result for all but the culprits, which raise or stall alone; and theirs, by position.
+
+        The others are scored together, since the function may compare them.
+        """
         if len(samples) == 1:
             return await self._call(samples, self._timeout), {}
         if self._runner.is_strict:  # nothing may run beside it
@@ -57,43 +60,53 @@ class Batches:
         whole = asyncio.ensure_future(self._call(samples, None))
         culprits: dict[int, Returned] = {}
         try:
-            await asyncio.wait([whole], timeout=self._timeout and _SUSPICION * self._timeout)
+            await asyncio.wait([whole], timeout=self._timeout and SUSPECT_AFTER * self._timeout)
+            is_slow = not whole.done()
             for position, sample in enumerate(samples):
-                if whole.done() and not whole.cancelled() and not whole.result().error:
-                    return whole.result(), {}
-                if (alone := await self._call([sample], self._timeout, beside=True)).error:
+                if whole.done() and not whole.result().error:
+                    break
+                if (alone := await self._call([sample], self._timeout, beside=is_slow)).error:
                     culprits[position] = alone
-                    whole.cancel()
-            # Each of the rest has passed alone, so together they should take no longer than that did.
+            # The samples together should take no longer than they just did one by one.
             limit = self._timeout and self._timeout + time.monotonic() - began
-            if not culprits:
+            if not any(isinstance(alone.error, Overdue) for alone in culprits.values()):
                 await asyncio.wait([whole], timeout=limit)
-                return whole.result() if whole.done() else Returned(error=RewardError(_STALLED)), {}
+            together = whole.result() if whole.done() else Returned(error=RewardError(_STALLED))
         finally:
             whole.cancel()
+        if not (together.error and culprits):  # a function that compares may raise for any sample alone
+            return together, {}
         rest = [sample for position, sample in enumerate(samples) if position not in culprits]
-        return _blameless(await self._call(rest, limit, beside=True)) if rest else Returned(), culprits
+        return _blameless(await self._call(rest, limit, beside=is_slow)) if rest else Returned(), culprits
 
     async def _call(self, samples: Sequence[Sample], timeout: float | None, beside: bool = False) -> Returned:
-        has_text = isinstance(samples[0].completion, str)
-        if self._given_shape or has_text in self._shapes:
-            shapes = [self._given_shape or self._shapes[has_text]]
-        else:
-            shapes = trl_style.shapes_to_try(self._function, self._parameters, samples[0])
-        failures = []
-        for shape in shapes:
+        async def call_with(shape: Shape | None) -> Returned:
             given = trl_style.keywords(samples, self._parameters, shape, self._reference_column)
-            returned = _checked(await self._runner.call(given, timeout, beside), len(samples))
-            if not returned.error:
-                self._shapes[has_text] = shape
-            if not (returned.error and describe(returned.error).startswith(_OF_WRONG_SHAPE)):
-                return returned
-            failures.append(returned)
-        return failures[0]
+            return _checked(await self._runner.call(given, timeout, beside), len(samples))
+
+        if self._given_shape:
+            return await call_with(self._given_shape)
+        shapes = shapes_to_try(self._function, self._parameters, samples[0])
+        if shapes in self._proven:
+            return await call_with(self._proven[shapes])
+        first = await call_with(shapes[0])
+        if not first.error:
+            self._proven[shapes] = shapes[0]
+        elif len(shapes) > 1 and is_wrong_shape(first.error, shapes[1]):
+            if (second := await call_with(shapes[1])).error:
+                return first
+            self._proven[shapes] = shapes[1]
+            warnings.warn(
+                f"'{self._runner.name}' is given its completions as {shapes[1]} from now on, since it raised "
+                f"{describe(first.error)}. Set shape='text' or shape='messages' to say which it reads.",
+                stacklevel=1,
+            )
+            return second
+        return first
 
 
 def _blameless(returned: Returned) -> Returned:
-    """A batch's timeout cannot be laid at any one answer's door, so `on_timeout` must not apply."""
+    """A batch's timeout is not any one answer's doing, so `on_timeout` must not apply."""
     return (
         Returned(error=RewardError(str(returned.error))) if isinstance(returned.error, Overdue) else returned
     )

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, overload
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -19,10 +20,10 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.core.tree import Scope
 from rl_rewards.errors import UsageError
 from rl_rewards.functions import trl_style, verl_style
-from rl_rewards.functions.batches import Batches
+from rl_rewards.functions.batches import Batches, SampleResult
 from rl_rewards.functions.runner import Overdue, Returned, Runner
+from rl_rewards.functions.shapes import Shape
 from rl_rewards.functions.signatures import Parameters, Style
-from rl_rewards.functions.trl_style import Shape
 from rl_rewards.runtime.groups import split_groups
 from rl_rewards.runtime.loop import together
 
@@ -79,8 +80,15 @@ class FunctionReward(Reward):
         self._make_findable()
         callers = {"trl": partial(trl_style.call, self.function), "verl": partial(_by_keyword, self.function)}
         is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
-        function = callers.get(self.style, self.function)
-        return Runner(function, is_async, self.concurrency, self.processes, warns=self.style == "sample")
+        return Runner(
+            callers.get(self.style, self.function),
+            name=self.__name__,
+            is_async=is_async,
+            concurrency=self.concurrency,
+            processes=self.processes,
+            timeouts_are_scored=self.on_timeout is not None,
+            warns_of_signal=self.style == "sample",
+        )
 
     @cached_property
     def _batches(self) -> Batches:
@@ -116,13 +124,11 @@ class FunctionReward(Reward):
     async def _score_in_batches(self, samples: Sequence[Sample]) -> list[Score]:
         shares = self._shares(samples)
         done = await together(self._batches.score([samples[i] for i in share]) for share in shares)
-        results = dict(
-            pair for share, own in zip(shares, done, strict=True) for pair in zip(share, own, strict=True)
-        )
-        ordered = [results[position] for position in range(len(samples))]
-        if trainers := current_logs.get():
-            _gather_logs(trainers, [(logs, place) for _, logs, place in ordered])
-        return [self._score(returned) for returned, _, _ in ordered]
+        by_position = dict(zip(chain(*shares), chain(*done), strict=True))
+        results = [by_position[position] for position in range(len(samples))]
+        if trainer_logs := current_logs.get():
+            _gather_logs(trainer_logs, results)
+        return [self._score(result.returned) for result in results]
 
     def _shares(self, samples: Sequence[Sample]) -> list[list[int]]:
         """Each process's positions. A prompt's samples stay together, unless `batch` lets them part."""
@@ -154,12 +160,13 @@ def _by_keyword(function: Function, keywords: dict[str, Any]) -> Any:
     return function(**keywords)
 
 
-def _gather_logs(trainers: TrainerLogs, rows: Sequence[tuple[TrainerLogs, int]]) -> None:
-    """`rows` has, for each sample, what its call logged and its place in that call."""
-    calls = dict.fromkeys(logs for logs, _ in rows)
-    trainers.metrics += [metric for logs in calls for metric in logs.metrics]
+def _gather_logs(into: TrainerLogs, results: Sequence[SampleResult]) -> None:
+    """Join what the function logged in each of its calls, as if it had been called once."""
+    calls = dict.fromkeys(result.logs for result in results)
+    into.metrics += [metric for logs in calls for metric in logs.metrics]
     for column in {column for logs in calls for column in logs.extras}:
-        trainers.extras[column] = [next(iter(logs.extras.get(column, ())[n:]), None) for logs, n in rows]
+        cells = ((result.logs.extras.get(column, ()), result.place) for result in results)
+        into.extras[column] = [values[place] if place < len(values) else None for values, place in cells]
 
 
 @overload
@@ -181,6 +188,7 @@ def as_reward(function: Function | None = None, /, **options: Any) -> Reward | C
             `function(data_source, solution_str, ground_truth, extra_info)`.
         timeout: Seconds for one sample, after which it has failed. The default is 600; None waits for ever.
         on_timeout: The score of a sample that times out, if that is the policy's doing and no failure.
+            Once a call has stalled, a plain function moves to a worker process; `processes` starts it there.
         processes: Run it in this many worker processes. Unlike a thread, one that stalls can be killed.
         concurrency: Calls in progress at once in this process. The default is 1, or 256 if it is async.
         needs_reference: Make a missing reference column an error.

@@ -14,6 +14,9 @@ from rl_rewards.runtime.threads import ThreadLimit
 
 _ASYNC_CONCURRENCY = 256
 _SIGNAL = "the function uses `signal`, which works only on a main thread"
+_STALL = "a stalled call of the function may hold up others, which would then get on_timeout too"
+_MOVED = "From now on '{}' runs in a worker process: {}. Set processes=1."
+_IMMOVABLE = "'{}': {}, but {}. Define it at the top of a module that can be imported, and set processes=1."
 
 
 class Overdue(RewardError):
@@ -25,22 +28,37 @@ class Returned(NamedTuple):
     error: Exception | None = None
 
 
+class _Limits(NamedTuple):
+    calls: asyncio.Semaphore
+    threads: ThreadLimit
+
+
 class Runner:
-    """A function that turns out to need a main thread is moved to a process, with a warning if `warns`."""
+    """A function on a thread is moved to a process once a thread proves to be the wrong place for it.
+
+    That is when it uses `signal`; or, if `timeouts_are_scored`, when a call stalls. A thread cannot be
+    stopped, and one that holds a lock would make right answers time out.
+    """
 
     def __init__(
         self,
         function: Callable[[Any], Any],
+        *,
+        name: str,
         is_async: bool,
         concurrency: int | None,
         processes: int,
-        warns: bool,
+        timeouts_are_scored: bool,
+        warns_of_signal: bool,
     ) -> None:
-        self._function, self._is_async, self._warns = function, is_async, warns
+        self.name = name
+        self._function, self._is_async, self._warns_of_signal = function, is_async, warns_of_signal
         # A plain function gets one call at a time by default: it may not be thread-safe.
         self.concurrency = processes or concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
-        self.is_strict = bool(concurrency) and not processes
-        self._limits: dict[asyncio.AbstractEventLoop, tuple[asyncio.Semaphore, ThreadLimit]] = {}
+        self.is_strict = bool(concurrency)  # the user's number is never exceeded, even by a stuck call
+        self._moves_after_stall = timeouts_are_scored and not (is_async or self.is_strict)
+        self._has_stalled = False
+        self._limits_by_loop: dict[asyncio.AbstractEventLoop, _Limits] = {}
         self._processes = Subprocesses(function, processes) if processes else None
         self._one_at_a_time: asyncio.Semaphore | None = None
 
@@ -53,23 +71,27 @@ class Runner:
             self._processes.close()
 
     def slot(self) -> asyncio.Semaphore:
-        """Hold one around each `call`, but for a call that is made `beside` a stalled one."""
-        return self._limit()[0]
+        """Callers hold it while they `call`, which keeps them within `concurrency`."""
+        return self._limits().calls
 
     async def call(self, argument: Any, timeout: float | None, beside: bool = False) -> Returned:
+        """`beside` is for a call that must not wait for the caller's earlier one, which may have stalled."""
+        if self._moves_after_stall and self._processes is None and (beside or self._has_stalled):
+            self._move_after_stall()
         try:
             if self._processes is None:
-                refused = watch_timers()
+                refused_signals = watch_timers()
                 thread = await self._start_thread(argument, beside)
                 returned = await asyncio.wait_for(self._call_here(argument, thread), timeout)
-                if not refused:
+                if not refused_signals:
                     return returned
-            processes = self._processes or self._move_out()
+            processes = self._processes or self._move_for_signal()
             if self._one_at_a_time is None or beside:
                 return Returned(await processes.call(argument, timeout))
             async with self._one_at_a_time:
                 return Returned(await processes.call(argument, timeout))
         except asyncio.TimeoutError:
+            self._has_stalled = True
             return Returned(error=Overdue(f"no result within {timeout:g} s; see `timeout`"))
         except UsageError:
             raise
@@ -81,7 +103,7 @@ class Runner:
             return None
         if beside:
             return asyncio.ensure_future(in_thread(self._function, argument))
-        return await self._limit()[1].start(self._function, argument)
+        return await self._limits().threads.start(self._function, argument)
 
     async def _call_here(self, argument: Any, thread: Awaitable[Any] | None) -> Returned:
         try:
@@ -92,22 +114,32 @@ class Runner:
                 raise
             return Returned(error=as_ordinary(error))
 
-    def _move_out(self) -> Subprocesses:
+    def _move_for_signal(self) -> Subprocesses:
         try:
-            self._processes = Subprocesses(self._function, 1)
+            processes = self._move()
         except RewardError as error:
-            fix = "Define it at the top of a module that can be imported, and set processes=1"
-            raise UsageError(f"{_SIGNAL}, but {error}. {fix}.") from error
+            raise UsageError(_IMMOVABLE.format(self.name, _SIGNAL, error)) from error
+        if self._warns_of_signal:
+            warnings.warn(_MOVED.format(self.name, _SIGNAL), stacklevel=1)
+        return processes
+
+    def _move_after_stall(self) -> None:
+        self._moves_after_stall = False
+        try:
+            self._move()
+        except RewardError as error:  # most functions hold nothing that another call needs, so go on
+            warnings.warn(_IMMOVABLE.format(self.name, _STALL, error), stacklevel=1)
+        else:
+            warnings.warn(_MOVED.format(self.name, _STALL), stacklevel=1)
+
+    def _move(self) -> Subprocesses:
+        self._processes = Subprocesses(self._function, 1)
         self._one_at_a_time = asyncio.Semaphore()  # `concurrency` may be hundreds
-        if self._warns:
-            warnings.warn(
-                f"From now on it runs in a worker process: {_SIGNAL}. Set processes=1.", stacklevel=1
-            )
         return self._processes
 
-    def _limit(self) -> tuple[asyncio.Semaphore, ThreadLimit]:
+    def _limits(self) -> _Limits:
         loop = asyncio.get_running_loop()
-        if loop not in self._limits:
+        if loop not in self._limits_by_loop:
             threads = ThreadLimit(self.concurrency, self.is_strict)
-            self._limits[loop] = asyncio.Semaphore(self.concurrency), threads
-        return self._limits[loop]
+            self._limits_by_loop[loop] = _Limits(asyncio.Semaphore(self.concurrency), threads)
+        return self._limits_by_loop[loop]

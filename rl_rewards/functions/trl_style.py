@@ -2,18 +2,17 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from types import CodeType, SimpleNamespace
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import Any
 
 from rl_rewards.chat.messages import as_messages
 from rl_rewards.core.columns import REFERENCE_COLUMNS
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.trainer_logs import TrainerLogs, current_logs
 from rl_rewards.errors import UsageError, suggest
+from rl_rewards.functions.shapes import Shape
 from rl_rewards.functions.signatures import Parameters
 from rl_rewards.plain import from_array
-
-Shape = Literal["text", "messages"]
 
 _LOGGERS = ("log_metric", "log_extra")
 
@@ -53,18 +52,6 @@ def call(function: Callable[..., Any], given: dict[str, Any]) -> Any:
     return _once_done(values, logs) if inspect.isawaitable(values) else (_listed(values), logs)
 
 
-def shapes_to_try(function: Callable[..., Any], parameters: Parameters, sample: Sample) -> list[Shape | None]:
-    """The likeliest first. A trainer's own shape is right, but a request or a file may have the other."""
-    has_text = isinstance(sample.completion, str)
-    other: Shape = "messages" if has_text else "text"
-    if current_logs.get():
-        return [None, other]
-    annotation = str(getattr(parameters.named.get("completions"), "annotation", "")).lower()
-    if "dict" in annotation or "content" in _constants(function):
-        return ["messages", "text"]
-    return ["text", "messages"] if "[str]" in annotation else [None, other]
-
-
 async def _once_done(values: Awaitable[Any], logs: TrainerLogs) -> tuple[Any, TrainerLogs]:
     return _listed(await values), logs
 
@@ -77,12 +64,3 @@ def _completion(sample: Sample, shape: Shape | None) -> Any:
     if shape == "messages":
         return as_messages(sample.completion, "assistant")
     return sample.text if shape and not isinstance(sample.completion, str) else sample.completion
-
-
-def _constants(code: Any) -> list[Any]:
-    """The literals in a function's source. One that reads messages has "content" among them."""
-    if not isinstance(code, CodeType):
-        function = inspect.unwrap(getattr(code, "func", code))
-        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    own = list(code.co_consts) if code else []
-    return own + [inner for nested in own if isinstance(nested, CodeType) for inner in _constants(nested)]

@@ -56,6 +56,30 @@ def test_on_timeout_makes_it_the_policys_doing():
         ]
 
 
+GRADER = threading.Lock()  # as in TRL's accuracy_reward
+RELEASE = threading.Event()
+
+
+def graded_in_turn(solution_str, **_):
+    with GRADER:
+        return RELEASE.wait() if solution_str == "stall" else float(solution_str)
+
+
+def all_graded_in_turn(completions, **_):
+    return list(map(graded_in_turn, completions))
+
+
+@pytest.mark.parametrize(("function", "style"), [(graded_in_turn, "verl"), (all_graded_in_turn, "trl")])
+def test_a_stalled_call_that_holds_a_lock_gets_no_other_answer_on_timeout(function, style):
+    RELEASE.clear()
+    reward = as_reward(function, style=style, timeout=2, on_timeout=-1)
+    try:
+        with reward, pytest.warns(UserWarning, match="runs in a worker process: a stalled call"):
+            assert values(reward, samples("1", "stall", "3")) == [1, -1, 3]
+    finally:
+        RELEASE.set()
+
+
 def usual_math_verify(text, reference):
     from math_verify import parse, verify
 

@@ -2,14 +2,17 @@
 
 import asyncio
 import json
+import statistics
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import trl.rewards
 
 from rl_rewards import RewardError, Route, Sample, Sum, as_reward, load
-from rl_rewards.trainers import verl_compute_score
+from rl_rewards.functions import batches
+from rl_rewards.trainers import swift_reward, verl_compute_score
 from tests.support.commands import COMMAND, run
 from tests.support.rewards import number, samples, values
 from tests.support.server import rollouts, serving
@@ -69,6 +72,16 @@ def test_trls_own_functions_from_a_config_on_a_plain_file(tmp_path):
         assert [score.parts[name].value for score in scores] == TRLS[name]()(**COLUMNS)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:From now on")
+@pytest.mark.parametrize("options", [{}, {"on_timeout": -1}], ids=["threads", "moved to a process"])
+def test_an_answer_that_stalls_trls_own_function_harms_no_other(options, monkeypatch):
+    monkeypatch.setattr(batches, "SUSPECT_AFTER", 0.001)
+    texts = ["\\boxed{4}", "\\boxed{5^{5^{5^{5^5}}}}", "\\boxed{\\frac{8}{2}}"]  # it gives up on the tower
+    with as_reward(trl.rewards.accuracy_reward, style="trl", **options) as reward:
+        assert values(reward, samples(*texts, reference="$4$")) == [1, 0, 1]
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_trl_function_gets_the_call_as_trl_made_it(is_async):
     seen = []
@@ -108,10 +121,39 @@ def hides_its_shape(completions, **_):
     return reads_text(list(map(str.strip, completions)))
 
 
+@pytest.mark.filterwarnings("ignore:.*from now on")
 @pytest.mark.parametrize("function", [reads_messages, reads_text, hides_its_shape])
 @pytest.mark.parametrize("completion", ["abc", [{"role": "assistant", "content": "abc"}]])
 def test_completions_come_in_the_shape_that_it_reads(function, completion):
     assert values(as_reward(function, style="trl"), samples(completion, completion)) == [3, 3]
+
+
+TRAINER = {"trainer_state": SimpleNamespace(global_step=0)}
+
+
+def test_a_trainers_own_shape_is_the_only_one_tried():
+    call = {"prompts": COLUMNS["prompts"][:1], "completions": COLUMNS["completions"][:1]}
+    reward = as_reward(hides_its_shape, style="trl")
+    with pytest.warns(UserWarning, match="as text from now on"):
+        assert reward(**call) == [len(TEXTS[0])]
+    with pytest.raises(RewardError, match="TypeError"):
+        reward(**call, **TRAINER)
+
+
+def test_under_swift_it_gets_the_shape_that_its_code_shows():
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "abc"}]
+    orm = swift_reward(as_reward(reads_messages, style="trl"))()
+    assert orm(["abc"], messages=[chat], **TRAINER) == [3]
+
+
+@pytest.mark.parametrize("answer", ['{"other": 4}', "{}", '{"value": null}', '{"value": [4]}'])
+def test_an_answer_that_breaks_the_function_is_not_taken_for_a_wrong_shape(answer):
+    def function(completions, **_):  # given messages, it would find no brace and score every answer 0
+        return [json.loads(text)["value"].real + 1 if "{" in text else 0 for text in completions]
+
+    reward = as_reward(function, style="trl")
+    assert [score.status for score in reward.score(samples(answer))] == ["failed"]
+    assert values(reward, samples('{"value": 4}')) == [5]
 
 
 def test_a_shape_can_be_named():
@@ -155,9 +197,24 @@ def test_an_answer_that_stalls_a_batch_is_waited_out_once():
         return release.wait() if "stall" in completions else share_of_total(completions)
 
     reward = as_reward(function, style="trl", timeout=1, on_timeout=-1)
-    assert values(reward, samples("1", "stall", "3")) == [0.25, -1, 0.75]
+    with pytest.warns(UserWarning, match="cannot be sent to a worker process"):
+        assert values(reward, samples("1", "stall", "3")) == [0.25, -1, 0.75]
     release.set()
     assert calls == [["1", "stall", "3"], ["1"], ["stall"], ["3"], ["1", "3"]]
+
+
+def test_a_slow_function_that_raises_for_any_sample_alone_still_scores_its_batch(monkeypatch):
+    monkeypatch.setattr(batches, "SUSPECT_AFTER", 0.0001)
+    tried_alone = threading.Event()
+
+    def function(completions, **_):
+        if completions == ["3"]:
+            tried_alone.set()
+        elif len(completions) > 1:
+            tried_alone.wait()
+        return [float(text) / statistics.stdev(map(float, completions)) for text in completions]
+
+    assert values(as_reward(function, style="trl"), samples("1", "2", "3")) == [1, 2, 3]
 
 
 def test_processes_share_a_batch_by_whole_groups():
