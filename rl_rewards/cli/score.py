@@ -1,8 +1,9 @@
 """`rl-rewards score`: add scores to a file's rows."""
 
 import itertools
+import math
+import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
 from enum import Enum
@@ -12,28 +13,30 @@ from typing import Annotated
 import typer
 
 from rl_rewards.cli import common
-from rl_rewards.cli.score_output import open_output
+from rl_rewards.cli.score_batches import in_batches, scored
+from rl_rewards.cli.score_output import is_stream, open_output
 from rl_rewards.cli.summary import Summary, hidden, progress_bar
 from rl_rewards.config.build import build, read_config
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Tree
 from rl_rewards.data.encoding import STANDARD_INPUT
-from rl_rewards.data.row import MAX_BYTES_HELD
 from rl_rewards.data.rrhf import read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
 from rl_rewards.data.score_file import RrhfFile, ScoreFile
+from rl_rewards.data.training_rows import TrainingRows
 from rl_rewards.errors import RewardError, UsageError
-
-# Batches double while they are quick: a model is kept full, and a killed run loses little.
-_FIRST_BATCH, _LARGEST_BATCH, _QUICK_SECONDS = 16, 1024, 15
-_LARGEST_GROUP = 64  # how far a batch runs over to keep one prompt's rows together
+from rl_rewards.plain import json_line
 
 
 class Layout(str, Enum):
     rows = "rows"
     rrhf = "rrhf"
+
+
+class Select(str, Enum):
+    best = "best"
+    pair = "pair"
 
 
 def score(
@@ -44,16 +47,29 @@ def score(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on after the rows already in the output.")
     ] = False,
+    select: Annotated[
+        Select | None,
+        typer.Option(help="Write each group's best as an SFT row, or its best and worst as a DPO row."),
+    ] = None,
+    min_score: Annotated[
+        float | None, typer.Option(help="With --select: the least that a group's best may score.")
+    ] = None,
+    min_margin: Annotated[
+        float | None, typer.Option(min=0, help="With --select: the least lead of the best over the worst.")
+    ] = None,
     prompt_column: common.PromptColumn = None,
     completion_column: common.CompletionColumn = None,
     reference_column: common.ReferenceColumn = None,
     group_column: common.GroupColumn = None,
     encoding: common.Encoding = None,
 ) -> None:
-    """Add score, status, reason and parts to each row, and write JSON Lines."""
+    """Add scores to each row, or select the best completions for training. Writes JSON Lines."""
     output = None if str(output) == "-" else output
     _check_paths(config, source, output, resume)
-    stdout, summary = sys.stdout.buffer, Summary()
+    _check_limits(select, min_score, min_margin)
+    scores_path = _scores_beside(output) if select else output
+    common.refuse_overwriting(scores_path, source, config)
+    stdout = nullcontext(sys.stdout.buffer)
     with redirect_stdout(sys.stderr):  # a user's print must not land among the rows
         spec = read_config(config)
         reward = build(spec, config)
@@ -65,14 +81,26 @@ def score(
             items = read_samples(source, reward, columns, encoding=encoding)
         # A bad input shows before a model loads or the output is touched.
         items = itertools.chain(list(itertools.islice(items, 1)), items)
-        with reward, open_output(output, resume, settings) if output else nullcontext(stdout) as file:
-            writer = RrhfFile(file) if layout is Layout.rrhf else ScoreFile(file)
+        group_size = Tree(reward).group_size
+        selected = TrainingRows(select is Select.pair, min_score, min_margin, group_size) if select else None
+        summary = Summary(selected)
+        with (
+            reward,
+            open_output(scores_path, resume, settings) if scores_path else stdout as scores,
+            open_output(output, False, settings) if select and output else stdout as file,
+        ):
             try:
+                writer = RrhfFile(scores) if layout is Layout.rrhf else ScoreFile(scores)
                 _score_into(writer, reward, items, source, summary, resume)
             except (RewardError, KeyboardInterrupt):
-                if output and summary.rows:
-                    common.say(f"{summary.rows:,} rows are in {output}. Add --resume to go on from there.")
+                if scores_path and scores_path.is_file() and summary.rows:
+                    common.say(
+                        f"{summary.rows:,} rows are in {scores_path}. Add --resume to go on from there."
+                    )
                 raise
+            if selected:
+                file.writelines(map(json_line, selected.rows()))
+                file.flush()
     summary.show()
     raise typer.Exit(1 if summary.statuses["failed"] else 0)
 
@@ -87,7 +115,7 @@ def _score_into(
         summary.add(item, scores)
     with progress_bar(source) as progress:
         for batch in (
-            _in_batches(reward, items) if whole_file is None else [_scored(reward, whole_file)[writer.rows :]]
+            in_batches(reward, items) if whole_file is None else [scored(reward, whole_file)[writer.rows :]]
         ):
             with hidden(progress, writer.file):
                 for item, scores in batch:
@@ -99,44 +127,26 @@ def _score_into(
     writer.finish()
 
 
-def _in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[list[tuple[Item, list[Score]]]]:
-    size, count, held = _FIRST_BATCH, 0, 0
-    batch: list[Item] = []
-    while True:
-        try:
-            item = next(items, None)
-        except UsageError:
-            yield _scored(reward, batch)  # the rows before a bad one are not lost
-            raise
-        if item is None:
-            yield _scored(reward, batch)
-            return
-        is_full = count >= size or held >= MAX_BYTES_HELD
-        is_overfull = count >= size + _LARGEST_GROUP or held >= 2 * MAX_BYTES_HELD
-        if is_overfull or (is_full and not _same_prompt(batch[-1], item)):
-            started = time.monotonic()
-            yield _scored(reward, batch)
-            # Where batch mates can change a score, the clock must not choose them.
-            if time.monotonic() - started < _QUICK_SECONDS or Tree(reward).scope == "call":
-                size = min(2 * size, _LARGEST_BATCH)
-            batch, count, held = [], 0, 0
-        batch.append(item)
-        count += len(item.samples) or 1
-        held += item.row.size
+def _scores_beside(output: Path | None) -> Path:
+    """Where --select keeps every score, for --resume. A pipe or a device has no such place."""
+    if not output or is_stream(output):
+        return Path(os.devnull)
+    return Path(f"{output.resolve() if output.is_symlink() else output}.scores")
 
 
-def _same_prompt(first: Item, second: Item) -> bool:
-    return bool(first.samples and second.samples) and first.samples[0].prompt == second.samples[0].prompt
-
-
-def _scored(reward: Reward, batch: list[Item]) -> list[tuple[Item, list[Score]]]:
-    scores = iter(reward.score(sample for item in batch for sample in item.samples))
-    return [(item, [next(scores) for _ in item.samples]) for item in batch]
+def _check_limits(select: Select | None, min_score: float | None, min_margin: float | None) -> None:
+    for option, value in (("--min-score", min_score), ("--min-margin", min_margin)):
+        if value is not None and not select:
+            raise UsageError(f"{option} needs --select best or --select pair")
+        if value is not None and not math.isfinite(value):
+            raise UsageError(f"{option} must be a finite number")
 
 
 def _check_paths(config: str, source: Path, output: Path | None, resume: bool) -> None:
     if resume and not output:
         raise UsageError("--resume needs the file to go on with: add -o FILE")
+    if resume and output and is_stream(output):
+        raise UsageError(f"--resume needs a file to go on with, and {output} is not one")
     common.refuse_overwriting(output, source, config)
     if output and output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
         raise UsageError(f"the output is JSON Lines, so name it {output.with_suffix('.jsonl')}")

@@ -12,14 +12,17 @@ from rl_rewards.data.locks import try_lock
 from rl_rewards.errors import UsageError
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a device."""
+    return path.exists() and not path.is_file()
+
+
 @contextmanager
 def open_output(path: Path, resume: bool, settings: str) -> Iterator[BinaryIO]:
     """`settings` is a hash of all that decides the scores, besides the rows."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        if path.exists() and not path.is_file():  # a pipe or a device
-            if resume:
-                raise UsageError(f"--resume needs a file to go on with, and {path} is not one")
+        if is_stream(path):
             yield stack.enter_context(path.open("wb"))
             return
         file = stack.enter_context(_held_alone(path))

@@ -14,11 +14,16 @@ from rl_rewards.cli.common import console, say
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.data.samples import Item
+from rl_rewards.data.training_rows import NO_MARGIN, TrainingRows
+from rl_rewards.diagnostics.pages.text import plural
 from rl_rewards.errors import excerpt
 
 
 class Summary:
-    def __init__(self) -> None:
+    """Hears of every scored row, and hands it on to `selected`."""
+
+    def __init__(self, selected: TrainingRows | None = None) -> None:
+        self._selected = selected
         self.statuses: Counter[str] = Counter()
         self.rows = 0
         self._sum = 0.0
@@ -26,6 +31,8 @@ class Summary:
 
     def add(self, item: Item, scores: Sequence[Score]) -> None:
         self.rows += 1
+        if self._selected:
+            self._selected.add(item.samples, scores)
         for sample, score in zip(item.samples, scores, strict=True):
             self.statuses[score.status] += 1
             self._sum += score.value or 0.0
@@ -37,6 +44,18 @@ class Summary:
         mean = f" Mean score: {self._sum / self.statuses['ok']:.4g}." if self.statuses["ok"] else ""
         seconds = time.perf_counter() - self._started
         say(f"Rows: {self.rows:,}, in {seconds:.1f} s. Samples: {counts or 'none'}.{mean}")
+        if self._selected:
+            _show_selection(self._selected)
+
+
+def _show_selection(selected: TrainingRows) -> None:
+    outcomes = selected.outcomes()
+    left_out = ", ".join(f"{count:,} {reason}" for reason, count in outcomes.most_common() if reason)
+    say(
+        f"Selected {outcomes[None]:,} of {plural(outcomes.total(), 'group')}. Left out: {left_out or 'none'}."
+    )
+    if outcomes[NO_MARGIN] and not selected.pairs:
+        say("To keep groups whose scores are all equal, add --min-margin 0.")
 
 
 def _show_failure(place: str, sample: Sample, score: Score) -> None:

@@ -58,10 +58,10 @@ class Groups:
 
 def labelled(trials: Iterable[Trial]) -> list[Labelled]:
     return [
-        Labelled(label, score.value, sample, score)
+        Labelled(own.correct, score.value, sample, score)
         for trial in trials
-        for (_, label), (sample, score) in zip(trial.problem.completions, trial.completions, strict=True)
-        if label is not None and score.value is not None
+        for own, (sample, score) in zip(trial.problem.completions, trial.completions, strict=True)
+        if own.correct is not None and score.value is not None
     ]
 
 

@@ -10,6 +10,7 @@ from rl_rewards.core.tree import Tree
 from rl_rewards.diagnostics.audit.cheats import WRONG
 from rl_rewards.diagnostics.audit.compare import CheatResult, cheats_among
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, labelled, log_odds_by_judge
+from rl_rewards.diagnostics.audit.preferences import PreferenceFit
 from rl_rewards.diagnostics.audit.references import ReferenceCheck
 from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, NOT_SCORED, Trial, Trials, failures_among
 from rl_rewards.diagnostics.audit.yardstick import Measured
@@ -20,6 +21,7 @@ from rl_rewards.errors import UsageError
 TOLERATED_REFERENCES = 0.02
 TOLERATED_ACCEPTS, TOLERATED_REJECTS = 0.10, 0.20
 LOWEST_AUC = 0.75
+LEAST_LEAD = 0.2  # of the way from chance to 100%: an accuracy of 60% on pairs
 MOSTLY_FLAT, FOLLOWS_LENGTH, ENOUGH_GROUPS = 0.5, 0.3, 10
 
 
@@ -185,6 +187,24 @@ def on_labels(labels: LabelFit | None, name: str, trials: Sequence[Trial], thres
                 yield Finding(check, message, remedy)
             else:  # among graded scores, any threshold of ours is arbitrary
                 yield f"{message} That matters under a Gate or in a Cascade: give theirs with --threshold."
+
+
+def on_preferences(fit: PreferenceFit | None) -> Remarks:
+    """Here the reward must prove itself: on a few rows, luck alone looks like skill."""
+    if not fit:
+        return
+    accuracy, chance = fit.accuracy, fit.chance
+    ties = f", with {plural(fit.ties, 'tie')}" if fit.ties else ""
+    message = (
+        f"The chosen reply scores higher on {accuracy.count:,} of {plural(accuracy.total, 'row')} "
+        f"({percent(accuracy.rate)}){ties}. Random scores would get {percent(chance)}."
+    )
+    unproven = "That could be luck: audit more rows."
+    if accuracy.rate < chance + LEAST_LEAD * (1 - chance):
+        remedy = "See the worst rows, with --html or --json: the reward or the labels are at fault."
+        yield Finding("preferences", message, remedy)
+    elif accuracy.low <= chance:
+        yield Finding("preferences", message, unproven) if accuracy.rate < 1 else f"{message} {unproven}"
 
 
 def on_groups(groups: Groups | None) -> Remarks:

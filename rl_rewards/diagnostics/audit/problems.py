@@ -24,6 +24,9 @@ MOST_COMPLETIONS = 256  # of one prompt
 class Completion(NamedTuple):
     sample: Sample
     correct: bool | None
+    chosen: bool | None  # a rejected reply is only the worse one, and may well be correct
+    row: int
+    place: str
 
 
 @dataclass
@@ -67,9 +70,9 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
         if not item.samples:
             continue
         first = item.samples[0]
-        labels = (
-            read_labels(item) if item.answered and LABEL not in references else [None] * len(item.samples)
-        )
+        unknown = [None] * len(item.samples)
+        has_labels = item.answered and not item.chosen and LABEL not in references
+        labels = read_labels(item) if has_labels else unknown
         candidates = (first.reference, *values_of(first.info, references))
         reference = next((value for value in candidates if value is not None), None)
         lot = digest([seed, first.prompt, reference, *values_of(first.info, routes), *first.images])
@@ -80,8 +83,8 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
                 del problems[heapq.heappop(lots)]
                 complete = False
         if lot in problems and item.answered:
-            for sample, label in zip(item.samples, labels, strict=True):
-                problems[lot].offer(Completion(sample, label), rng)
+            for sample, label, chosen in zip(item.samples, labels, item.chosen or unknown, strict=True):
+                problems[lot].offer(Completion(sample, label, chosen, rows, item.row.place), rng)
     if not problems:
         raise UsageError("the input has no prompts to audit")
     complete = complete and all(problem.offered <= MOST_COMPLETIONS for problem in problems.values())

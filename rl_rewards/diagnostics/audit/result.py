@@ -7,6 +7,7 @@ from rl_rewards.core.audit_plan import Finding
 from rl_rewards.diagnostics.audit import findings
 from rl_rewards.diagnostics.audit.compare import CheatResult, judge_cheats
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, check_groups, check_labels
+from rl_rewards.diagnostics.audit.preferences import PreferenceFit, check_preferences
 from rl_rewards.diagnostics.audit.problems import Selection
 from rl_rewards.diagnostics.audit.references import ReferenceCheck, check_references
 from rl_rewards.diagnostics.audit.trials import Trial, Trials, failures_among
@@ -42,6 +43,7 @@ class Result:
     groups: Groups | None
     failures: list[Cause]
     routes: list[RouteResult]
+    preferences: PreferenceFit | None
 
 
 def conclude(
@@ -77,6 +79,7 @@ def conclude(
         groups=groups,
         failures=failures_among(entry for trial in each for entry in trial.everything()),
         routes=routes,
+        preferences=check_preferences(each),
     )
 
 
@@ -97,4 +100,5 @@ def _conclude_route(
         *findings.on_placeholders(references),
         *findings.on_planned_answers(measured),
         *findings.on_labels(check_labels(name, members, threshold), name, members, threshold is not None),
+        *findings.on_preferences(check_preferences(members)),
     ]

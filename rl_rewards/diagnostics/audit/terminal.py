@@ -68,6 +68,8 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
             )
             accepts, rejects = _short(fit.false_accepts), _short(fit.false_rejects)
             yield "", f"with it, false accepts {accepts} and false rejects {rejects}"
+    if preferences := result.preferences:
+        yield "Chosen wins", f"{_long(preferences.accuracy)}; chance is {percent(preferences.chance)}"
     if groups := result.groups:
         yield "Flat groups", _long(groups.flat)
         if groups.length_correlation is not None:

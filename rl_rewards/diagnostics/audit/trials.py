@@ -145,7 +145,7 @@ class Trials:
             self.checked = {route: run_sync(_own_measures(each)) for route, each in self.by_route().items()}
 
     def _honest(self, trial: Trial) -> Iterator[Sample]:
-        for sample, _ in trial.problem.completions:
+        for sample, *_ in trial.problem.completions:
             yield self._with_tokens(sample) if self.counts_tokens else sample
         for answers in trial.layouts:
             text = answers.reply(answers.state(answers.right or answers.wrong))
@@ -156,7 +156,7 @@ class Trials:
         model = problem.completions[0].sample.completion if problem.completions else problem.sample.prompt
         completion = text if isinstance(model, str) else [{"role": "assistant", "content": text}]
         info = dict(problem.sample.info)
-        if any(label is not None for _, label in problem.completions):
+        if any(own.correct is not None for own in problem.completions):
             info[LABEL] = correct
         had_tokens = info.pop("completion_ids", None) is not None
         sample = replace(problem.sample, completion=completion, info=info)

@@ -76,9 +76,11 @@ def _levels(trial: Trial) -> Levels | None:
     if wrong is None:
         return None
     by_label = defaultdict(list)
-    for (_, label), (_, score) in zip(trial.problem.completions, trial.completions, strict=True):
+    for completion, (_, score) in zip(trial.problem.completions, trial.completions, strict=True):
         if score.value is not None and trial.problem.plans.passes(score) is not False:
-            by_label[label].append(score.value)
+            by_label[completion.correct if completion.chosen is None else completion.chosen].append(
+                score.value
+            )
     own = by_label[True] or by_label[None]
     # The best of some verdicts is a right answer. The best of some graded scores is partly luck.
     if by_label[True] or (own and not are_verdicts(own)):
