@@ -32,6 +32,8 @@ Function = Callable[..., Any]
 
 @settings
 class FunctionReward(Reward):
+    """What `as_reward` makes. That describes the settings."""
+
     function: Function
     timeout: PositiveFloat | None = 600
     concurrency: PositiveInt | None = None
@@ -131,11 +133,15 @@ class FunctionReward(Reward):
         return [self._score(result.returned) for result in results]
 
     def _shares(self, samples: Sequence[Sample]) -> list[list[int]]:
-        """Each process's positions. A prompt's samples stay together, unless `batch` lets them part."""
+        """The positions for each call: one call a process, and apart for text and for messages.
+
+        A prompt's samples stay together, unless `batch` lets them part.
+        """
         keys = range(len(samples)) if self.batch == "sample" else [digest(s.prompt) for s in samples]
         groups = split_groups(keys)
         count = 1 if self.batch in ("call", "group") else min(self.processes or 1, len(groups))
-        return [sorted(p for group in groups[first::count] for p in group) for first in range(count)]
+        process_of = {position: number % count for number, group in enumerate(groups) for position in group}
+        return split_groups((process_of[p], isinstance(s.completion, str)) for p, s in enumerate(samples))
 
     def _score(self, returned: Returned) -> Score:
         if isinstance(returned.error, Overdue) and self.on_timeout is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_rewards.chat.messages import as_messages
 from rl_rewards.core.columns import REFERENCE_COLUMNS
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.trainer_logs import TrainerLogs, current_logs
 from rl_rewards.errors import UsageError, suggest
 from rl_rewards.functions.shapes import Shape
@@ -20,19 +20,19 @@ _LOGGERS = ("log_metric", "log_extra")
 def keywords(
     samples: Sequence[Sample], parameters: Parameters, shape: Shape | None, reference_column: str | None
 ) -> dict[str, Any]:
-    """With no `shape`, the completions are as they came."""
+    """The function's arguments. With no `shape`, the completions are as they came."""
     names = dict.fromkeys(name for sample in samples for name in sample.info)
     given: dict[str, Any] = {str(name): [sample.info.get(name) for sample in samples] for name in names}
     if any(sample.reference is not None for sample in samples):
-        # A request's label, or a log's reference, has lost its column's name.
+        # From a request or a log the reference comes with no column's name, so it gets all the usual ones.
         is_named = any(name in given for name in REFERENCE_COLUMNS)
         usual = [n for n in REFERENCE_COLUMNS if n in parameters.required or not is_named]
         for name in [reference_column] if reference_column else usual:
             given.setdefault(name, [sample.reference for sample in samples])
     logs, step = current_logs.get(), samples[0].info.get("step")
     given |= {
-        "prompts": [as_messages(s.prompt, "user") if shape == "messages" else s.prompt for s in samples],
-        "completions": [_completion(sample, shape) for sample in samples],
+        "prompts": [_copied(_prompt(sample, shape)) for sample in samples],
+        "completions": [_copied(_completion(sample, shape)) for sample in samples],
         "trainer_state": logs.state if logs else None if step is None else SimpleNamespace(global_step=step),
     }
     for name in set(parameters.required).difference(given, _LOGGERS):
@@ -60,7 +60,16 @@ def _listed(values: Any) -> Any:
     return list(values) if isinstance(values, Iterator) else from_array(values)
 
 
-def _completion(sample: Sample, shape: Shape | None) -> Any:
+def _copied(text: Text) -> Text:
+    """A function may edit its messages, as when it strips the thinking, which other rewards must not see."""
+    return text if isinstance(text, str) else [dict(message) for message in text]
+
+
+def _prompt(sample: Sample, shape: Shape | None) -> Text:
+    return as_messages(sample.prompt, "user") if shape == "messages" else sample.prompt
+
+
+def _completion(sample: Sample, shape: Shape | None) -> Text:
     if shape == "messages":
         return as_messages(sample.completion, "assistant")
     return sample.text if shape and not isinstance(sample.completion, str) else sample.completion

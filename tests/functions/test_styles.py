@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import trl.rewards
 
-from rl_rewards import RewardError, Route, Sample, Sum, as_reward, load
+from rl_rewards import Cascade, RewardError, Route, Sample, Sum, as_reward, load
 from rl_rewards.functions import batches
 from rl_rewards.trainers import swift_reward, verl_compute_score
 from tests.support.commands import COMMAND, run
@@ -154,6 +154,23 @@ def test_an_answer_that_breaks_the_function_is_not_taken_for_a_wrong_shape(answe
     reward = as_reward(function, style="trl")
     assert [score.status for score in reward.score(samples(answer))] == ["failed"]
     assert values(reward, samples('{"value": 4}')) == [5]
+
+
+@pytest.mark.filterwarnings("ignore:.*from now on")
+def test_one_batch_may_hold_both_shapes():
+    batch = samples("abc", [{"role": "assistant", "content": "abcd"}], "ab")
+    assert values(as_reward(hides_its_shape, style="trl"), batch) == [3, 4, 2]
+
+
+def test_a_function_that_edits_its_messages_changes_no_other_score():
+    def erases(prompts, completions, **_):
+        for conversation in (*prompts, *completions):
+            conversation[0]["content"] = ""
+        return [0] * len(completions)
+
+    sample = Sample([{"role": "user", "content": "ab"}], [{"role": "assistant", "content": "abc"}])
+    later = as_reward(lambda sample: len(sample.question + sample.text))
+    assert values(Cascade([as_reward(erases, style="trl"), later]), [sample]) == [5]
 
 
 def test_a_shape_can_be_named():
