@@ -1,5 +1,6 @@
 """From a data set's columns to samples."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -82,7 +83,9 @@ class ColumnReader:
         taken = () if self.keeps_all else {"group", source} - self._kept
         info = {key: value for key, value in columns.items() if key not in taken}
         reference = column(columns, source, None) if source else None
-        sample = Sample(prompt, completion, reference, columns.get("group"), info)
+        group = columns.get("group")
+        is_blank = isinstance(group, float) and math.isnan(group)  # an empty cell in pandas
+        sample = Sample(prompt, completion, reference, None if is_blank else group, info)
         for name, need in self.named.items():
             if column(columns, name) is ABSENT:
                 problem = f"reference_column is '{name}', but no column is. {suggest(name, columns)}"

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from statistics import fmean
 from typing import Any
 
 
@@ -36,7 +35,7 @@ class TrainerLogs:
             values[name].append(value)
         if log_metric:
             for name in values:
-                log_metric(name, fmean(values[name]))
+                log_metric(name, sum(values[name]) / len(values[name]))
         if log_extra:
             for column in sorted(set(self.extras).intersection(*(columns for _, columns in summaries))):
                 log_extra(column, self.extras[column])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pandas
 import pytest
 
-from rl_rewards import Cascade, RewardError, Route, Sample, Sum, Tolerate, Verifier
+from rl_rewards import Cascade, Normalize, RewardError, Route, Sample, Sum, Tolerate, Verifier
 from tests.support.rewards import Slow, characters, number
 
 
@@ -99,3 +99,8 @@ def test_masking_warns_once():
         for _ in range(3):
             assert reward(prompts=["p", "p"], completions=["1", "boom"]) == [1, None]
     assert ["one Sum" in str(warning.message) for warning in caught] == [True]
+
+
+def test_an_empty_group_column_from_pandas_does_not_join_all_prompts():
+    call = {"prompts": list("aabb"), "completions": list("1379"), "group": [math.nan] * 4}
+    assert Normalize(number, scale=False)(**call) == [-1, 1, -1, 1]
