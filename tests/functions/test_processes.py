@@ -49,11 +49,10 @@ def test_a_stall_or_a_crash_fails_alone_and_the_worker_is_replaced():
 
 
 def test_on_timeout_makes_it_the_policys_doing():
-    with as_reward(worker.function, processes=1, timeout=1, on_timeout=0) as reward:
-        assert [(s.value, s.status) for s in reward.score(samples("stall", "crash"))] == [
-            (0, "ok"),
-            (None, "failed"),
-        ]
+    with as_reward(worker.function, processes=1, timeout=0.2, on_timeout=0) as reward:
+        assert values(reward, samples("stall")) == [0]
+        reward.timeout = 600
+        assert reward.score(samples("crash"))[0].status == "failed"
 
 
 GRADER = threading.Lock()  # as in TRL's accuracy_reward

@@ -23,6 +23,7 @@ from rl_rewards.errors import UsageError
 from rl_rewards.http.faults import retry_after
 from tests.support.docs import ROOT
 from tests.support.fake_servers import error, in_turn, reset, rewards, stall, worth
+from tests.support.rewards import wait_until
 
 
 def samples(count, prompts=None):
@@ -40,13 +41,6 @@ def score(url, batch, **options):
 
 def values(url, batch, **options):
     return [result.value for result in score(url, batch, **options)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import threading
-import time
 
 import pytest
 
@@ -9,30 +8,34 @@ from tests.support.rewards import samples, values, wait_until
 
 
 @pytest.mark.parametrize("concurrency", [None, 1, 2])
-def test_a_function_that_has_timed_out_still_counts(concurrency):
-    room = threading.Semaphore(concurrency or 1)
+def test_a_function_that_has_timed_out_still_counts(concurrency, monkeypatch):
+    monkeypatch.setattr(threads, "GRACE_SECONDS", 600)
+    places, release = concurrency or 1, threading.Event()
 
-    @as_reward(timeout=0.5, concurrency=concurrency)
-    def sleep(sample):
-        assert room.acquire(blocking=False)
-        time.sleep(float(sample.completion))
-        room.release()
-        return 1
+    @as_reward(timeout=0.05, concurrency=concurrency)
+    def ran_after_release(sample):
+        return release.wait() if sample.completion == "stuck" else release.is_set()
 
-    slow = ["1"] * (concurrency or 1)
-    assert values(sleep, samples(*slow, "0", "0")) == [None] * len(slow) + [1, 1]
+    assert values(ran_after_release, samples(*["stuck"] * places)) == [None] * places
+    ran_after_release.timeout = None
+    threading.Timer(0.3, release.set).start()
+    assert values(ran_after_release, samples("quick", "quick")) == [1, 1]
 
 
 def test_samples_fail_only_while_every_thread_is_stuck(monkeypatch):
     monkeypatch.setattr(threads, "GRACE_SECONDS", 0.2)
     release = threading.Event()
-    reward = as_reward(
-        lambda sample: sample.completion == "quick" or release.wait(), timeout=0.5, concurrency=2
-    )
-    assert values(reward, samples("stuck")) == [None]
+    reward = as_reward(lambda sample: sample.completion == "quick" or release.wait(), concurrency=2)
+
+    def get_one_thread_stuck():
+        reward.timeout = 0.05
+        assert values(reward, samples("stuck")) == [None]
+        reward.timeout = None
+
+    get_one_thread_stuck()
     assert values(reward, samples(*["quick"] * 9)) == [1] * 9
-    _, *refused = reward.score(samples("stuck")) + reward.score(samples(*["quick"] * 1000))
-    assert {score.reason for score in refused} == {
+    get_one_thread_stuck()
+    assert {score.reason for score in reward.score(samples(*["quick"] * 1000))} == {
         "an earlier call is stuck, and concurrency=2 lets no other run beside it"
     }
     release.set()

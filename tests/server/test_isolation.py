@@ -146,10 +146,13 @@ async def test_requests_that_meet_at_a_new_judge_probe_it_once():
 
 
 @asynchronous
-async def test_half_sent_bodies_give_way_to_whole_ones():
+async def test_half_sent_bodies_give_way_to_whole_ones(monkeypatch):
+    monkeypatch.setattr(uploads, "SILENCE_SECONDS", 600)
     async with serving(Echo(), max_body_mb=1) as client:
-        stalled = [await half_sent(client.url, 1 << 20, (1 << 20) - 1) for _ in range(8)]
-        await asyncio.sleep(0.3)
+        stalled, sent = [], (1 << 20) - 1
+        for _ in range(8):
+            stalled.append(await half_sent(client.url, 1 << 20, sent))
+            await until(lambda: client.routes._uploads._held_bytes == sent * len(stalled))
         assert await client.rewards(rollouts(("q" * 1000, 1))) == [1]
         assert b" 429 " in await stalled[0][0].readline()
         for _, writer in stalled:

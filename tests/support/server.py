@@ -69,8 +69,8 @@ class Echo(Reward):
 
 
 class Client:
-    def __init__(self, session, url, service):
-        self.session, self.url, self.service = session, url, service
+    def __init__(self, session, url, service, routes=None):
+        self.session, self.url, self.service, self.routes = session, url, service, routes
 
     async def post(self, body, path="/get_reward", **options):
         data = body if isinstance(body, bytes) else json.dumps(body)
@@ -91,7 +91,8 @@ class Client:
 async def serving(reward, start=True, **settings):
     options = Options(**settings)
     service = Service(reward, options)
-    runner = web.AppRunner(Routes(service, options).application(), handler_cancellation=True)
+    routes = Routes(service, options)
+    runner = web.AppRunner(routes.application(), handler_cancellation=True)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
     try:
@@ -100,7 +101,7 @@ async def serving(reward, start=True, **settings):
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True)
         ) as session:
-            yield Client(session, f"http://127.0.0.1:{runner.addresses[0][1]}", service)
+            yield Client(session, f"http://127.0.0.1:{runner.addresses[0][1]}", service, routes)
     finally:
         await runner.cleanup()
         reward.close()
