@@ -30,11 +30,11 @@ class Untyped(str):
     def as_value(self) -> Any:
         """What it spells in JSON or in Python, or else the text."""
         with suppress(*MALFORMED):
-            return _call("_", {"": _JSON.decode(self)}).arguments[""]
+            return _within_limits(_JSON.decode(self))
         text = self.strip()
         with suppress(*MALFORMED):
-            if text in _CONSTANTS or text.startswith(("[", "{", "(")):  # Python would warn of some prose
-                return _call("_", {"": _literal(_parse(text, "eval").body)}).arguments[""]
+            if text in _CONSTANTS or text.startswith(("[", "{", "(")):  # parsing prose can print warnings
+                return _within_limits(_literal(_parse(text, "eval").body))
         return str(self)
 
 
@@ -168,11 +168,16 @@ def _fields(pattern: re.Pattern[str], text: str) -> tuple[str, ...]:
 def _call(name: Any, arguments: Any) -> ToolCall:
     if not (name and isinstance(name, str) and isinstance(arguments, Mapping)):
         _malformed()
-    level: list[Any] = [arguments]
+    return ToolCall(name, {key: _within_limits(value) for key, value in arguments.items()})
+
+
+def _within_limits(argument: Any) -> Any:
+    """The argument, unless it is nested too deep."""
+    members = [argument]
     for _ in range(MAX_DEPTH):
-        members = (m for value in level for m in (value.values() if isinstance(value, Mapping) else value))
         if not (level := [member for member in members if isinstance(member, Mapping | list | tuple)]):
-            return ToolCall(name, dict(arguments))
+            return argument
+        members = [m for value in level for m in (value.values() if isinstance(value, Mapping) else value)]
     _malformed()
 
 

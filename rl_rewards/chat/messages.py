@@ -7,7 +7,7 @@ Message = Mapping[str, Any]
 Text = str | Sequence[Message]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_LIST, _MAPPING = (list, tuple), (dict, Mapping)  # made once, and the quick test first: each sample asks
+_LIST, _MAPPING = (list, tuple), (dict, Mapping)  # for `isinstance`, which is quicker for a dict
 _THINKING_BLOCKS = ("thinking", "reasoning")
 _IMAGE_BLOCKS = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "source")

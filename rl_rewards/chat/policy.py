@@ -22,8 +22,10 @@ class Policy:
         added = getattr(self._tokenizer, "added_tokens_decoder", None)
         special = {i: t.content for i, t in added.items() if t.special} if isinstance(added, Mapping) else {}
         # Decoding drops special tokens, and in some vocabularies the tags that we read are among them.
-        self._dropped = {i for i, token in special.items() if not any(token in tag for tag in _MARKERS)}
-        self._missed = {i for i, token in special.items() if token != "<|end|>" and _starts_a_tag(token)}
+        self._not_markers = {i for i, token in special.items() if not any(token in tag for tag in _MARKERS)}
+        self._lost_openers = {
+            i for i, token in special.items() if token != "<|end|>" and _starts_a_tag(token)
+        }
         self._prefills: dict[tuple[tuple[str, str], ...], str | None] = {}
         self.template_error: str | None = None  # why a prefill is not known
 
@@ -38,7 +40,7 @@ class Policy:
 
     def as_generated(self, prompt: Text, completion: Text, ids: Sequence[int]) -> Text:
         """The completion, with the tags that decoding or parsing lost."""
-        if not self._missed.isdisjoint(ids) and _is_undivided(completion):
+        if not self._lost_openers.isdisjoint(ids) and _is_undivided(completion):
             text = self._decode(ids)
             return text if isinstance(completion, str) else [{**completion[0], "content": text}]
         if isinstance(prompt, str) or isinstance(completion, str) or not completion:
@@ -64,7 +66,7 @@ class Policy:
             return None
 
     def _decode(self, ids: Sequence[int]) -> str:
-        kept = [token for token in ids if token not in self._dropped]
+        kept = [token for token in ids if token not in self._not_markers]
         return self._tokenizer.decode(kept, skip_special_tokens=False)
 
 

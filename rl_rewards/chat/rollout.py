@@ -35,7 +35,7 @@ _Unread = tuple[FlatTurn, str, Calls]  # a turn, and its parsed calls as text an
 
 class Turn(NamedTuple):
     text: str  # as written, with what a parser took out put back
-    tagged: str  # behind the tag that the template opened, and with harmony's channels as tags
+    tagged: str  # with the tag that the template opened in front, and harmony's channels as tags
     thinks: bool  # whether that has any thinking tag
     reply: str  # without thinking
     final_text: str  # without calls either
@@ -43,9 +43,10 @@ class Turn(NamedTuple):
 
 
 class Rollout:
-    """`prefill` is what the template opened the reply with, or None. What the prompt shows outranks it.
+    """A completion, read into turns on first use.
 
-    The attribute `prefill` is the whole opening, from either, and `unshown` the part that the prompt lacks.
+    The argument `prefill` is what the template opened the reply with, or None; what the prompt shows
+    outranks it. The attribute `prefill` is the whole opening, and `unshown` the part that the prompt lacks.
     """
 
     def __init__(self, prompt: Text, completion: Text, prefill: str | None) -> None:
@@ -74,7 +75,7 @@ class Rollout:
     @property
     def final_text(self) -> str:
         if self._turns is None and not self._opened and (text := _plain_text(self._completion)) is not None:
-            return text.strip()  # as most are, and the verifier is fast enough to notice
+            return text.strip()  # a short cut for the most common kind of reply
         return self.turns[-1].final_text
 
     @property
@@ -127,15 +128,15 @@ class Rollout:
         return continued([dict(message) for message in as_messages(self._prompt, "user")], reply)
 
     def for_template(self, shown: Collection[tuple[str, bool]] = ()) -> list[Message]:
-        """The completion with a string for each content, which takes in what the template would drop.
+        """The completion as messages for a chat template, each with a string as its content.
 
-        `shown` has the keys that the template writes itself, each with whether that is in a turn with calls.
+        Thinking and calls that the template would drop are moved into that string. `shown` has the keys that
+        the template writes itself, each paired with whether that holds for a turn with calls.
         """
         reply: list[Message] = []
         for message in as_messages(self._completion or "", "assistant"):
-            given = {
-                key: value for key, value in message.items() if value is not None
-            }  # a data set's padding
+            # A data set pads each message with None for the keys that other messages have.
+            given = {key: value for key, value in message.items() if value is not None}
             text = content(message)
             if message["role"] == "assistant":
                 opened, prefill = (None, "") if reply else (self._opened, self.unshown)

@@ -11,10 +11,8 @@ def load_tokenizer(source: Any, *, revision: str | None = None, trust_remote_cod
     if not isinstance(source, str | PathLike):
         return source
     transformers = require("transformers", "tokenizers")
-    name, fix = (
-        fspath(source),
-        "Set tokenizer= to the name or folder of the one that the model was trained with",
-    )
+    name = fspath(source)
+    fix = "Set tokenizer= to the name or folder of the one that the model was trained with"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code

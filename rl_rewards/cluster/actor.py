@@ -1,5 +1,6 @@
 """What runs in a replica's process."""
 
+import math
 import os
 import pickle
 import sys
@@ -59,9 +60,8 @@ class PoolActor:
         }
 
     def _in_use(self) -> bool:
-        return (
-            bool(self._joining) or time.monotonic() - max(self._leases.values(), default=-1e9) < LEASE_SECONDS
-        )
+        last_renewal = max(self._leases.values(), default=-math.inf)
+        return self._joining > 0 or time.monotonic() - last_renewal < LEASE_SECONDS
 
     def _close(self) -> None:
         if hasattr(self, "_reward"):

@@ -26,11 +26,11 @@ _LEAVE_SECONDS = 10
 
 
 class ReplicaLost(Exception):
-    pass
+    """Its process or its node has died."""
 
 
 class ReplicaHung(ReplicaLost):
-    pass
+    """It gave no reply in time, and was killed."""
 
 
 class PoolActors:
@@ -61,11 +61,10 @@ class PoolActors:
         """Give up this process's leases. An actor that nobody else holds ends."""
         self._left.set()
         if self._ray.is_initialized():
-            for actor, unused in [
-                (actor, actor.leave.remote(self._client)) for actor in self._actors.values()
-            ]:
+            replies = [(actor, actor.leave.remote(self._client)) for actor in self._actors.values()]
+            for actor, was_last_user in replies:
                 with suppress(self._ray.exceptions.RayError):
-                    if self._ray.get(unused, timeout=_LEAVE_SECONDS):
+                    if self._ray.get(was_last_user, timeout=_LEAVE_SECONDS):
                         self._ray.kill(actor)
 
     def is_up(self, index: int) -> bool:

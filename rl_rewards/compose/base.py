@@ -11,7 +11,7 @@ from rl_rewards.core.traits import Traits
 
 
 class PassThrough(Reward):
-    """Passes on another reward's scores and, unless it is given a name, goes by that reward's."""
+    """Gives the scores of `reward` as its own. Unless it is given a name, it goes by that reward's too."""
 
     scope = "sample"
     reward: Reward
@@ -30,7 +30,7 @@ class PassThrough(Reward):
 
 @settings
 class Wrapper(PassThrough):
-    """One whose reward is a setting."""
+    """A `PassThrough` whose first argument is the reward inside it, as for `Log` and `Tolerate`."""
 
     reward: Reward
 

@@ -63,10 +63,8 @@ class Log(Wrapper):
             file.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        scores = await self.reward.ascore(samples)
-        return (
-            await with_other_callers(self._record, list(zip(samples, scores, strict=True))) if samples else []
-        )
+        records = list(zip(samples, await self.reward.ascore(samples), strict=True))
+        return await with_other_callers(self._record, records) if records else []
 
     async def _record(self, records: Sequence[tuple[Sample, Score]], _: Deliver[Score]) -> list[Score]:
         samples, scores = zip(*records, strict=True)

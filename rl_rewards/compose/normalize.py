@@ -60,16 +60,20 @@ class Normalize(Reward):
         raw = await self.reward.ascore(samples)
         # Each rank has scored its own samples, so only the numbers need to travel.
         numbers = [Sample("", "", score.value, group_key(s)) for s, score in zip(samples, raw, strict=True)]
-        return [
-            standard
-            if standard.status == "failed"
-            else replace(score, value=standard.value, parts={"raw": score}, raw=score.value)
-            for score, standard in zip(raw, await self._standardize.ascore(numbers), strict=True)
-        ]
+        return list(map(_normalized, raw, await self._standardize.ascore(numbers)))
+
+
+def _normalized(raw: Score, standard: Score) -> Score:
+    if standard.status == "failed":
+        return standard
+    return replace(raw, value=standard.value, parts={"raw": raw}, raw=raw.value)
 
 
 class _Standardize(Reward):
-    """Of a group whose references are its scores, or None."""
+    """The arithmetic of `Normalize`. It is a reward so that its scope gathers each group from all ranks.
+
+    Each sample stands for one score: its `reference` is the value, or None where there is none.
+    """
 
     scope = "group"
 

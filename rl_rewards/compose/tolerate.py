@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 WINDOW = 1000
 
-# A scorer is back once it has worked for this many times as long as it lately did between two failures.
-# At a steady rate of failures, the chance of that is about e to the minus this.
+# An outage is over once a run of successes is this many times the usual run between its failures.
+# If failures in fact go on at the same rate, the chance of such a run is about e to the minus this.
 _RECOVERY_FACTOR = 20
 
 
@@ -34,6 +34,7 @@ class _RecentFailures:
         self._positions: deque[int] = deque()
 
     def add(self, failed: bool, is_new: bool) -> int:
+        """Note one outcome, and return the count of recent failures. A retried sample is not `is_new`."""
         self._streak = 0 if failed else self._streak + 1
         if is_new:
             self._seen += 1

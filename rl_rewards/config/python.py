@@ -28,7 +28,7 @@ class PythonReward(PassThrough):
     args: Mapping[str, Any] | None = None
     folder: InputFile = field(default_factory=Path.cwd)
     _: KW_ONLY
-    # The options of `as_reward`, for a function. It checks them.
+    # The options of `as_reward`, for a function. They are typed `Any` because it checks them itself.
     style: Any = None
     timeout: Any = 600
     on_timeout: Any = None
@@ -44,9 +44,9 @@ class PythonReward(PassThrough):
 
     @property
     def traits(self) -> Traits:
-        # An audit's changes to the reward would not survive being pickled as a path.
-        is_changed = any(node.traits.audited_as for node in Tree(self.reward))
-        return Traits(parts={"": self.reward}, audited_as=self.reward if is_changed else None)
+        # An audit takes wrappers such as `Log` out. Pickled as a path, this reward would bring them back.
+        has_wrappers = any(node.traits.audited_as for node in Tree(self.reward))
+        return Traits(parts={"": self.reward}, audited_as=self.reward if has_wrappers else None)
 
     @cached_property
     def reward(self) -> Reward:  # type: ignore[override]

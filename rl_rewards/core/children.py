@@ -10,7 +10,7 @@ from rl_rewards.core.base import BaseReward
 from rl_rewards.core.traits import Traits
 
 MAX_NESTING = 3  # of containers
-_PATIENCE = 16  # a container with no reward among this many first entries holds data, however long it is
+_FIRST_ENTRIES = 16  # a container with no reward among these is taken for data, and not searched
 _PLAIN = {str, int, float, bool, type(None)}
 
 _UNDECLARED = Traits(needs_reference=None)
@@ -38,7 +38,10 @@ def _class_attributes(cls: type) -> dict[str, Any]:
 
 
 def children(reward: BaseReward, traits: Traits, lineage: Container[int]) -> dict[str, BaseReward]:
-    """Each once, under the way to it. `lineage` has the ids of the reward and of those above it."""
+    """The rewards that it holds, each once, by a path such as "parts[0]".
+
+    `lineage` has the ids of the reward and of those above it.
+    """
     found: dict[int, tuple[str, BaseReward]] = {}
     for name, value in (("", traits.parts), *attributes(reward).items()):
         held = None if type(value) in _PLAIN else held_in(value)
@@ -50,6 +53,7 @@ def children(reward: BaseReward, traits: Traits, lineage: Container[int]) -> dic
 
 
 def held_in(value: Any, depth: int = MAX_NESTING) -> dict[str, BaseReward]:
+    """The rewards in a value and in the containers inside it, by a path such as "[0]"."""
     if BaseReward in type(value).__mro__:  # quicker than asking an abstract class
         return {"": value}
 
@@ -62,9 +66,9 @@ def held_in(value: Any, depth: int = MAX_NESTING) -> dict[str, BaseReward]:
             for way, child in held_in(entry, depth - 1).items()
         }
 
-    first = list(islice(entries_of(value), _PATIENCE)) if depth else []
+    first = list(islice(entries_of(value), _FIRST_ENTRIES)) if depth else []
     found = among(first) if first else {}
-    return among(entries_of(value)) if found and len(first) == _PATIENCE else found
+    return among(entries_of(value)) if found and len(first) == _FIRST_ENTRIES else found
 
 
 def entries_of(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -35,13 +35,18 @@ def values_of(row: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
 
 
 class Need(IntEnum):
+    """How surely a tree of rewards needs something from its caller, such as a reference."""
+
     NO = 0
-    MAYBE = 1  # only if the sample gets as far as a reward that needs it, and is still without
+    MAYBE = 1  # only if a sample reaches the reward that needs it, and no reward above has supplied it
     YES = 2
 
 
 class Lacking(dict[str, Any]):
-    """The `info` of a sample whose caller lacked the "reference", the "prompt" or a column: the errors."""
+    """A sample's `info`, with the errors to raise if a reward turns out to need what the caller lacked.
+
+    The keys of `errors` are "reference", "prompt" and "column NAME".
+    """
 
     errors: Mapping[str, str]
 
@@ -55,7 +60,7 @@ class Lacking(dict[str, Any]):
 
 
 def without(what: str, sample: Sample, need: Need, error: str) -> Sample:
-    """A sample for which the caller lacks something. `error` is raised now, later or never."""
+    """The sample of a caller who lacks `what`. By `need`, the `error` is raised now, later or never."""
     if need is Need.YES:
         raise UsageError(error)
     if need is Need.NO:
@@ -72,7 +77,7 @@ class ColumnReader:
     named: Mapping[str, Need]  # the `reference_column` settings in the tree
     need: Need  # of a reference, by the rewards that name no column
     routed: Collection[str]  # the columns that decide how a sample is scored
-    keeps_all: bool = False
+    keeps_all: bool = False  # whether the reference's and the group's columns stay in `info`
 
     def sample(
         self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
@@ -102,7 +107,7 @@ class ColumnReader:
             return certain[:1]
         found = [name for name in REFERENCE_COLUMNS if name in columns]
         is_verls = isinstance(held := columns.get("reward_model"), Mapping) and "ground_truth" in held
-        return found or ["reward_model.ground_truth"] * is_verls
+        return ["reward_model.ground_truth"] if is_verls and not found else found
 
     def _without_reference(self, sample: Sample, found: list[str], columns: Collection[str]) -> Sample:
         if found:

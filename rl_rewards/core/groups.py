@@ -9,7 +9,7 @@ from typing import Any
 from rl_rewards.core.sample import Sample
 
 _MAX_DEPTH = 64
-_OBJECT_DEPTH = 16  # what a look inside an object counts for: it can lead to all of a program's memory
+_OBJECT_DEPTH = 16  # the levels that entering an object uses up, since it can lead to all of memory
 _encode = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -35,6 +35,7 @@ def is_flat(values: Sequence[float]) -> bool:
 
 
 def _comparable(value: Any, within: tuple[int, ...], room: int) -> Any:
+    """The value as JSON can hold it. `within` has the ids of its parents; `room` is the depth left."""
     if value is None or isinstance(value, str | int | float):
         return value
     if room <= 0 or id(value) in within:

@@ -54,6 +54,7 @@ def refuse_skipping_some(tree: Tree, samples: Sequence[Sample], scores: Sequence
 
 
 def refuse_partial_skips(name: str, outcomes: Iterable[Outcome]) -> None:
+    """Raise if a reward or a part of it skipped some samples of a group and scored others."""
     seen: dict[tuple[str, str], Status] = {}
     for item in outcomes:
         for path, status in reversed(item.statuses.items()):  # a part before its parent, to name the cause
@@ -73,11 +74,18 @@ def raise_failures(name: str, samples: Sequence[Sample], scores: Sequence[Score]
         raise RewardError(
             f"'{name}' failed on {len(failures)} of {len(scores)} samples: {score.reason}\n"
             f"  first at:   sample {failures[0]}\n"
-            f"  prompt:     {excerpt(sample.prompt, 400)}\n"
-            f"  completion: {excerpt(sample.completion, 400)}\n"
-            f"  reference:  {excerpt(sample.reference)}\n"
+            f"{sample_lines(sample)}\n"
             "To train through rare failures, wrap the reward in Tolerate."
         ) from score.error
+
+
+def sample_lines(sample: Sample) -> str:
+    """A sample, as an error shows it."""
+    return (
+        f"  prompt:     {excerpt(sample.prompt, 400)}\n"
+        f"  completion: {excerpt(sample.completion, 400)}\n"
+        f"  reference:  {excerpt(sample.reference)}"
+    )
 
 
 def batch_metrics(

@@ -13,15 +13,15 @@ class PartPaths:
     def __init__(self, tree: Tree) -> None:
         found = list(tree.part_paths())
         self.paths = [path for path, declared in found if declared]
-        self._open = tuple(start for start, declared in found if not declared)
+        self._open_prefixes = tuple(start for start, declared in found if not declared)
         self._most = len(self.paths) + MOST_LEARNT
 
     @property
     def can_learn(self) -> bool:
-        return bool(self._open)
+        return bool(self._open_prefixes)
 
     def may_have(self, path: str) -> bool:
-        return path in self.paths or (bool(path) and path.startswith(self._open))
+        return path in self.paths or (bool(path) and path.startswith(self._open_prefixes))
 
     def new_among(self, seen: Iterable[str]) -> list[str]:
         return sorted(filter(self.may_have, set(seen).difference(self.paths)))

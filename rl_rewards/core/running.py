@@ -38,7 +38,10 @@ class Merger:
         lingers: bool = True,
         on_batch: Callable[[int], None] = lambda size: None,
     ) -> None:
-        self._caller, self._options, self._on_batch = Caller(None, no_groups), (max_batch, lingers), on_batch
+        self._caller, self._on_batch = Caller(None, no_groups), on_batch
+        self._new_batcher: Callable[..., Batcher[Any, Score]] = partial(
+            Batcher, max_batch=max_batch, lingers=lingers
+        )
         self._batchers: dict[tuple[str, bool], tuple[BaseReward, Batcher[Any, Score]]] = {}
 
     def submit(self, tree: Tree, items: Sequence[T], work: Work[T] | None = None) -> Awaitable[list[Score]]:
@@ -46,10 +49,10 @@ class Merger:
         key = tree.place, work is None
         reward, batcher = self._batchers.get(key, (None, None))
         if batcher is None or reward is not tree.reward:
-            if work:  # it has told its failures apart, and is run again only if it raises
-                batcher = Batcher(work, lambda scores: (), *self._options)
+            if work:  # a failed score from it is final; it is run again only if it raises
+                batcher = self._new_batcher(work, lambda scores: ())
             else:
-                batcher = Batcher(partial(self._run, tree), failure_causes, *self._options)
+                batcher = self._new_batcher(partial(self._run, tree), failure_causes)
             self._batchers[key] = tree.reward, batcher
         return batcher.submit(items)
 
@@ -66,7 +69,7 @@ class Caller(NamedTuple):
     """What holds for every reward in a call."""
 
     merger: Merger | None = None
-    no_groups: str | None = None  # why it cannot give whole groups, with {} for what needs them
+    no_groups: str | None = None  # the error if a reward needs whole groups; {0} stands for its class
     is_retry: bool = False  # its samples were scored before, in a call that gave the client no reward
 
 
@@ -86,19 +89,21 @@ async def score_alone(reward: BaseReward, samples: Sequence[Sample]) -> list[Sco
 
 
 async def score_within(reward: BaseReward, samples: Sequence[Sample]) -> list[Score]:
-    """A part of the call in progress, if the reward whose `evaluate` this is holds `reward`."""
+    """`ascore`: a part of the call in progress if a parent of `reward` awaits it, or else a new call."""
     if current := _evaluating.get():
         parent, caller = current
         # The second look finds a child that `setup` or `evaluate` has made since the call began.
         again = partial(Tree, parent.reward, parent.above, parent.place, parent.root)
         if tree := parent.find(reward) or again().find(reward):
             return await run(tree, samples, caller)
-        if len(samples) == 1:  # held where it was not found; a lone sample is surely not a group
+        # A child that `Tree` cannot find. One sample is no whole group, so `no_groups` still holds for it.
+        if len(samples) == 1:
             return await run_alone(Tree(reward), samples, caller._replace(merger=None))
     return await score_alone(reward, samples)
 
 
 async def run_alone(tree: Tree, samples: Sequence[Sample], caller: Caller | None = None) -> list[Score]:
+    """`run`, without the trainer's other ranks."""
     async with with_ranks(join=False):
         return await run(tree, samples, caller or Caller())
 
@@ -109,7 +114,7 @@ async def run(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Sco
     if caller.merger and tree.merges:
         return await caller.merger.submit(tree, samples)
     if caller.no_groups and tree.scope == "group":
-        raise UsageError(caller.no_groups.format(tree.comparing()))
+        raise UsageError(caller.no_groups.format(tree.group_reward_kind()))
     with take_turn(tree.place) if tree.takes_turns else nullcontext():
         if not is_set_up(tree.reward):
             await in_thread(set_up_once, tree.reward)
@@ -121,7 +126,7 @@ async def run(tree: Tree, samples: Sequence[Sample], caller: Caller) -> list[Sco
 
 
 async def with_other_callers(work: Work[T], items: Sequence[T]) -> list[Score]:
-    """For a step of `evaluate` that is better done in batches, in a reward that sees each caller apart."""
+    """Do a step of `evaluate` in one batch for all concurrent callers, as `Log` does its writing."""
     tree, caller = _evaluating.get() or (None, Caller())
     if tree and caller.merger:
         return await caller.merger.submit(tree, items, work)

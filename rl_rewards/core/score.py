@@ -93,7 +93,7 @@ class Score:
 
 
 def _are_parts(parts: object) -> bool:
-    return isinstance(parts, (dict, Mapping)) and all(
+    return isinstance(parts, (dict, Mapping)) and all(  # dict first, as the quicker test
         isinstance(name, str) and isinstance(part, Score) for name, part in parts.items()
     )
 

@@ -80,23 +80,23 @@ class TrainerCalls:
         started = time.perf_counter()
         samples, scores, gathered = run_sync(score_with_ranks())
         seconds = time.perf_counter() - started
-        everyones = [outcome for report in gathered for outcome in report.outcomes]
-        refuse_partial_skips(tree.name, everyones)
+        all_outcomes = [outcome for report in gathered for outcome in report.outcomes]
+        refuse_partial_skips(tree.name, all_outcomes)
 
         logs.pass_on([report.logs for report in gathered], log_metric, log_extra)
         if log_metric:
             used = {f"usage/{name}": sum(r.usage[name] for r in gathered) for name in tree.counters()}
-            for key, value in (self._metrics(tree, everyones) | used | {"seconds": seconds}).items():
+            for key, value in (self._metrics(tree, all_outcomes) | used | {"seconds": seconds}).items():
                 log_metric(f"rewards/{tree.name}/{key}", value)
         if log_extra:
             log_extra(f"{tree.name}/reason", [_printable(score) for score in scores])
         return samples, scores
 
-    def _metrics(self, tree: Tree, everyones: Sequence[Outcome]) -> dict[str, float]:
+    def _metrics(self, tree: Tree, all_outcomes: Sequence[Outcome]) -> dict[str, float]:
         # Learnt from all ranks' scores: TRL gathers each key, so one that a rank lacks would hang it.
         self._parts = self._parts or PartPaths(tree)
-        self._parts.learn(path for outcome in everyones for path in outcome.values)
-        return batch_metrics(everyones, self._parts.paths, tree.group_size)
+        self._parts.learn(path for outcome in all_outcomes for path in outcome.values)
+        return batch_metrics(all_outcomes, self._parts.paths, tree.group_size)
 
 
 def _printable(score: Score) -> str:

@@ -30,6 +30,7 @@ class TrainerLogs:
         log_metric: Callable[..., Any] | None,
         log_extra: Callable[..., Any] | None,
     ) -> None:
+        """Give the trainer each metric's mean over the ranks, and the columns that every rank filled."""
         values = defaultdict(list)
         for name, value in (metric for metrics, _ in summaries for metric in metrics):
             values[name].append(value)

@@ -17,7 +17,10 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)  # each asks more of a caller than t
 
 
 class Tree:
-    """A view for the moment: attributes can change, so each call builds its own."""
+    """A reward and its children, with what their scopes and traits add up to.
+
+    It is a snapshot: attributes can change, so each call builds its own.
+    """
 
     def __init__(
         self, reward: BaseReward, above: tuple[int, ...] = (), place: str = "", root: BaseReward | None = None
@@ -26,7 +29,7 @@ class Tree:
         self.root = reward if root is None else root
         self.name: str = reward.__name__
         self.kind = str(type(reward).__name__)
-        self.place = place  # the same in every process
+        self.place = place  # its path from the root, which is the same in every process
         self.traits = traits_of(reward)
         self.own_scope = _scope_of(reward)
         lineage = (*above, id(reward))
@@ -35,7 +38,7 @@ class Tree:
             Tree(child, lineage, f"{place}/{way} {child.__name__}", self.root) for way, child in held
         ]
         self.scope: Scope = max([self.own_scope, *(c.scope for c in self.children)], key=SCOPES.index)
-        # Such a tree is run even with no samples, since the other ranks wait for it.
+        # Whether it meets the other ranks during a call. They wait for it, so it runs even with no samples.
         self.takes_turns: bool = (
             self.scope == "group" or self.traits.borrows_gpu or any(c.takes_turns for c in self.children)
         )
@@ -43,7 +46,8 @@ class Tree:
         is_known = is_declared(self.traits) or type(reward).setup is BaseReward.setup or is_set_up(reward)
         self.can_merge: bool = self.scope == "sample" and is_known and all(c.can_merge for c in self.children)
         self.records: bool = self.traits.records or any(child.records for child in self.children)
-        nearby = [] if self.traits.remote_children else self.children  # a trip is worth a whole batch
+        # What runs in another process is still sent merged batches, since each trip there costs time.
+        nearby = [] if self.traits.remote_children else self.children
         self.per_caller: bool = (
             self.traits.per_caller or self.traits.records or any(child.per_caller for child in nearby)
         )
@@ -66,8 +70,8 @@ class Tree:
         """Whether concurrent callers share one `evaluate` of it. If not, they may further down."""
         return self.can_merge and not self.per_caller
 
-    def comparing(self) -> str:
-        """For a message: what it is in this tree that needs whole groups."""
+    def group_reward_kind(self) -> str:
+        """For a message: the class of the reward in this tree that needs whole groups."""
         found = (node for node in self if node.own_scope == "group" or node.traits.whole_batch)
         return next(found, self).kind
 
@@ -77,6 +81,7 @@ class Tree:
 
     @property
     def columns(self) -> list[str]:
+        """The columns that its rewards read from a sample's `info`."""
         return [column for node in self for column in (*node.traits.columns, *node.traits.row_columns)]
 
     def counters(self) -> Counter[str]:
@@ -96,9 +101,10 @@ class Tree:
         return list(dict.fromkeys(name for node in self if (name := node.reward.reference_column)))
 
     def need(self, trait: str, unless_named: bool = False) -> Need:
-        """Whether a caller must bring the reference or the prompt. `unless_named` leaves out named columns.
+        """Whether a caller must bring what `trait` names: "needs_reference" or "needs_prompt".
 
-        A combination that declares nothing may hand its children samples of its own making.
+        `unless_named` leaves out the rewards that have a `reference_column`. Below a combination that
+        declares no traits it is only MAYBE, since that may hand its children samples of its own making.
         """
         if unless_named and self.reward.reference_column:
             return Need.NO
@@ -114,7 +120,7 @@ class Tree:
         return ColumnReader(named, need, self.columns, any(node.traits.keeps_columns for node in self))
 
     def part_paths(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
-        """The declared paths of `walk_parts`, with True; and with False, the start of undeclared ones."""
+        """(path, True) for each declared part, and (prefix, False) where a reward declares none."""
         parts = self.traits.parts
         if parts is None:
             yield prefix, False
@@ -131,6 +137,7 @@ class Tree:
             yield from child._certain()
 
     def _refuse_what_needs_more(self) -> None:
+        """Raise if a reward inside needs a whole group or batch, and would get only some of it."""
         divides, has_batch = self.traits.divides, self.traits.group_size == "batch"
         for child in self.children:
             if any(
@@ -142,7 +149,7 @@ class Tree:
                 fix = "That passes on only some samples of a group. Put the two side by side in a Sum."
             else:
                 continue
-            problem = f"{child.comparing()} needs whole groups, so it cannot sit inside {self.kind}"
+            problem = f"{child.group_reward_kind()} needs whole groups, so it cannot sit inside {self.kind}"
             raise UsageError(f"{problem}. {fix}")
 
 

@@ -39,12 +39,11 @@ class Request(Generic[T]):
     """`read` turns the reply's JSON into a result. If it trips over the shape, that is a bad reply."""
 
     route: str
-    body: (
-        Any  # None for a GET. A function is called off the loop for each try, so that no queue holds bodies.
-    )
+    # None for a GET. A function is called off the loop for each try, so that no queue holds bodies.
+    body: Any
     read: Callable[[Any], T]
     extra_reply_bytes: int = 0  # beyond REPLY_BYTES
-    tries: float = math.inf  # on faults that the request itself may have caused
+    tries: float = math.inf  # the most, counting only faults that the request itself may have caused
 
 
 class Client:
@@ -110,7 +109,7 @@ class Client:
             wait = min(fault.retry_after + pause * random.uniform(0.5, 1), left)
             await asyncio.sleep(wait)
             spent, pause = spent + wait, min(2 * pause, LONGEST_PAUSE_SECONDS)
-        raise fault  # after the pause, which whatever is sent in its place must keep too
+        raise fault  # only after the pause, since the caller may send a smaller request at once
 
     async def _wait_for_replica(self, preference: Preference, tried: set[Replica], began: float) -> Replica:
         """Waiting holds a slot, so that a queue of any length sends a trickle to a server that is down."""

@@ -15,7 +15,7 @@ from rl_rewards.http.faults import Fault, Unreachable
 
 FAULTS_IN_A_ROW = 8  # after which a server counts as down
 LONGEST_REST_SECONDS = 2.0
-IMBALANCE = 1.1  # a replica's share of a call's new prompts, at most, over an even one
+IMBALANCE = 1.1  # a replica takes new prompts until it has this many times an even share of the call
 REMEMBERED_PROMPTS = 65_536
 
 

@@ -30,6 +30,7 @@ class HttpSettings(Reward):
         return Client(urls, transport, retry_seconds, self.requests_per_second)
 
     def _is_set(self, name: str) -> bool:
+        """Whether a setting differs from its default."""
         field: Any = self.__dataclass_fields__[name]
         return getattr(self, name) != (field.default_factory() if field.default is MISSING else field.default)
 

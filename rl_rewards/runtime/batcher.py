@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 MAX_BATCH = 1024
 
-# A batch waits for company for a small share of the time that the last one took, within these seconds.
+# A batch waits for more calls for a share of the time that the last batch took, within these seconds.
 _LINGER_SHARE, _LEAST_LINGER, _MOST_LINGER = 0.1, 0.001, 0.05
 _OVERLAP = 2  # one batch runs while the next is prepared
 _PATIENCE_SECONDS = 1.0  # after this, or twice the last batch's time, those running may be stuck
@@ -38,7 +38,7 @@ class Batcher(Generic[T, R]):
 
     If `run` delivers results as they come, a call is answered as soon as it has its own.
     `causes` gives an id for each failure among some results, to tell which calls went down together.
-    `lingers` is whether the first batch waits long for company.
+    `lingers` is whether the first batch waits the longest time for more calls.
     """
 
     def __init__(

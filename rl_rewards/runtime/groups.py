@@ -30,12 +30,12 @@ async def map_groups(
 ) -> list[R]:
     """A result for each of this rank's items. Each group is worked on once, by a rank that holds some of it.
 
-    Positions count through the items of all ranks, in rank order.
+    `portable` makes an item fit to send to another rank. Positions count through all ranks' items in order.
     """
     ranks = current_ranks()
-    everyones = await ranks.all_gather(keys)
-    holders = [rank for rank, theirs in enumerate(everyones) for _ in theirs]
-    groups = split_groups((key for theirs in everyones for key in theirs), size)
+    keys_by_rank = await ranks.all_gather(keys)
+    holders = [rank for rank, theirs in enumerate(keys_by_rank) for _ in theirs]
+    groups = split_groups((key for theirs in keys_by_rank for key in theirs), size)
     owners = _owners(groups, holders)
     owned = [group for group, owner in zip(groups, owners, strict=True) if owner == ranks.rank]
     moving = {p for group, owner in zip(groups, owners, strict=True) for p in group if holders[p] != owner}
@@ -44,7 +44,7 @@ async def map_groups(
         received = await ranks.all_gather(sent) if moving else []
         return {position: value for message in received for position, value in message.items()}
 
-    held = dict(enumerate(items, sum(map(len, everyones[: ranks.rank]))))
+    held = dict(enumerate(items, sum(map(len, keys_by_rank[: ranks.rank]))))
     at_hand = await exchange({p: portable(held[p]) for p in moving & held.keys()}) | held
     done = await together(work([at_hand[p] for p in group]) for group in owned)
     results = {p: result for pair in zip(owned, done, strict=True) for p, result in zip(*pair, strict=True)}

@@ -27,7 +27,10 @@ class _LoadedFiles:
 
 
 def _watch(descriptor: int, worker: int) -> None:
-    """In a process of its own, since stuck native code would stop a thread. It ends the whole group."""
+    """Kill the worker and all that it started, once the parent hangs up or the worker ends.
+
+    This is a process, not a thread, since native code that is stuck would stop a thread too.
+    """
     hang_up = select.poll()
     hang_up.register(descriptor, select.POLLHUP)
     while not hang_up.poll(100) and not os.waitpid(worker, os.WNOHANG)[0]:

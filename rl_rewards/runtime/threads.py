@@ -13,11 +13,14 @@ GRACE_SECONDS = 5.0  # an abandoned thread that runs on for longer is taken to b
 
 
 class ThreadLimit:
-    """Use it from one event loop. When every thread is stuck, a `strict` limit raises; another gives way."""
+    """Use it from one event loop.
+
+    When every thread is stuck, a `strict` limit raises. Any other stops counting them, and lets calls in.
+    """
 
     def __init__(self, most: int, strict: bool) -> None:
         self._most, self._strict = most, strict
-        self._stuck_from: dict[asyncio.Task[Any], float] = {}
+        self._stuck_from: dict[asyncio.Task[Any], float] = {}  # when each call will count as stuck
 
     async def start(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         """Wait for room, and start the call. Cancelling the result abandons it."""

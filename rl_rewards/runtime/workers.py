@@ -25,6 +25,7 @@ T = TypeVar("T")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # in cgroups v2 and v1
 _EXIT_SECONDS = 5
+_CLOSED = "the reward was closed during the call"
 
 
 def share_of_cores() -> int:
@@ -120,7 +121,7 @@ class _Job(Generic[W]):
     def run_on(self, worker: W) -> Any:
         with self.lock:
             if self.abandoned:
-                raise RewardError("the reward was closed during the call")
+                raise RewardError(_CLOSED)
             self.worker = worker
         try:
             return self.work(worker)
@@ -144,7 +145,7 @@ class WorkerPool(Generic[W]):
         job = _Job(work)
         with self._lock:
             if self._closed:
-                raise RewardError("the reward was closed during the call")
+                raise RewardError(_CLOSED)
             self._unfinished.add(job)
             self._queue.put(job)
             if len(self._threads) < min(self._size, len(self._unfinished)):
@@ -173,7 +174,7 @@ class WorkerPool(Generic[W]):
             thread.join(2 * _EXIT_SECONDS)
 
     def _serve(self) -> None:
-        held: list[W] = []
+        held: list[W] = []  # this thread's process, once it has one
         while job := self._queue.get():
             wanted = job.future.set_running_or_notify_cancel()
             result = error = None
@@ -193,7 +194,7 @@ class WorkerPool(Generic[W]):
 
     def _attempt(self, job: _Job[W], held: list[W], again: bool = True) -> Any:
         if job.abandoned:
-            raise RewardError("the reward was closed during the call")
+            raise RewardError(_CLOSED)
         try:
             if not held:
                 held.append(self._start())

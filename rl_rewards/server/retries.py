@@ -54,13 +54,14 @@ class Retries:
         self._running: dict[bytes, Work] = {}
         self._kept: OrderedDict[bytes, list[_Kept]] = OrderedDict()  # oldest first; siblings can be equal
         self._kept_bytes = 0
-        # The samples of those attempts, which a client may also send again in smaller requests.
+        # A count for each hash of a sample in those attempts: a client may retry in smaller requests.
         self._marks: OrderedDict[int, int] = OrderedDict()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._kept or key in self._running
 
     def start(self, key: bytes, samples: Sequence[Sample]) -> Attempt:
+        """Take over an earlier attempt's work if there is any, and score what that lacks."""
         earlier, is_retry = self._take(key), self._unmark(samples)
         work = (earlier and earlier.running) or self._running.get(key)
         if earlier:
@@ -76,6 +77,7 @@ class Retries:
         return Attempt(key, samples, work, earlier.failures if earlier else 0)
 
     def keep(self, attempt: Attempt) -> None:
+        """Remember an attempt whose client left or got no reward, for its retry."""
         kept = _Kept(time.monotonic(), attempt.failures, attempt.work)
         self._kept.setdefault(attempt.key, []).append(kept)
         self._kept.move_to_end(attempt.key)

@@ -1,4 +1,8 @@
-"""Making whole groups from requests that each bring a part of one: `--group-size`."""
+"""Making whole groups from requests that each bring a part of one: `--group-size`.
+
+Each sample takes a seat in its prompt's open group. If its client hangs up, the seat is vacant: it is kept
+for a while, so that the client's retry finds it again and the sample is not counted twice.
+"""
 
 import asyncio
 import hashlib
@@ -17,7 +21,7 @@ from rl_rewards.errors import RewardError, UsageError, excerpt
 _OPEN_GROUP_SECONDS, _WHOLE_GROUP_SECONDS = 5.0, 60.0
 
 ScoreGroup = Callable[[bytes, list[Sample]], Coroutine[Any, Any, list[Score]]]
-_Ticket = tuple[bytes, int]  # a request's hash and a position in it: a retry's, or an equal sibling's
+_Ticket = tuple[bytes, int]  # a request's hash and a position in it, by which a retry finds its seat
 
 
 class UnfilledGroup(RewardError):
@@ -176,4 +180,5 @@ class Seats:
 
 
 def _is_void(outcome: Score | Exception) -> bool:
+    """Whether the group must be made anew, so that there is nothing to keep for a retry."""
     return isinstance(outcome, Exception) or isinstance(outcome.error, UnfilledGroup)

@@ -33,14 +33,14 @@ def refuse_sleeping(tree: Tree, trainer: str) -> None:
 
 
 def refuse_groups(tree: Tree, trainer: str, estimator: str) -> str:
-    """Returns the message, for a reward that shows up in the tree only once it is set up."""
+    """Raise if the tree needs whole groups. Returns the error's text, for a child that `setup` adds."""
     message = (
         f"{{0}} needs whole groups, and {trainer} does not pass them to a reward. Remove {{0}}; "
         f"to compare scores, use the trainer's own estimator: {estimator}. "
         "Or call it in a server: rl-rewards serve --group-size N."
     )
     if tree.scope == "group":
-        raise UsageError(message.format(tree.comparing()))
+        raise UsageError(message.format(tree.group_reward_kind()))
     return message
 
 
@@ -62,9 +62,10 @@ def refuse_broken_groups(tree: Tree, samples: Sequence[Sample]) -> None:
                 place = "" if wanted == "batch" else " in a row for one prompt"
                 hold = "" if wanted == "batch" else "serve it with --group-size, the samples a prompt; or "
                 raise UsageError(
-                    f"{tree.comparing()} needs whole {whole} in one request, but this one has only {size} "
-                    f"sample{'s' * (size > 1)}{place}. From 0.9.1 on, OpenRLHF sends one sample a request: "
-                    f"{hold}remove it and use the trainer's own group estimator, {OPENRLHF_ESTIMATOR}."
+                    f"{tree.group_reward_kind()} needs whole {whole} in one request, but this one has only "
+                    f"{size} sample{'s' * (size > 1)}{place}. From 0.9.1 on, OpenRLHF sends one sample a "
+                    f"request: {hold}remove it and use the trainer's own group estimator, "
+                    f"{OPENRLHF_ESTIMATOR}."
                 )
 
 
@@ -74,8 +75,8 @@ def refuse_group_size(tree: Tree, size: int) -> None:
         wanted = node.traits.group_size
         if wanted == "batch":
             raise UsageError(
-                f"{tree.comparing()} compares a whole batch, but --group-size gives it one group at a time. "
-                "Compare by group, or remove it and use the trainer's own estimator."
+                f"{tree.group_reward_kind()} compares a whole batch, but --group-size gives it one group at "
+                "a time. Compare by group, or remove it and use the trainer's own estimator."
             )
         if wanted and size % wanted:
             raise UsageError(

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from rl_rewards.core.outcomes import sample_lines
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.core.tree import Tree
-from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
+from rl_rewards.errors import RewardError, UsageError, suggest
 from rl_rewards.trainers.part_keys import SteadyParts
 
 
@@ -60,7 +61,5 @@ class Numbers:
         return (
             f"'{self._name}' {score.status}: {score.reason or 'it does not apply'}\n"
             f"  samples:    {count}, of which this is the first\n"
-            f"  prompt:     {excerpt(sample.prompt, 400)}\n"
-            f"  completion: {excerpt(sample.completion, 400)}\n"
-            f"  reference:  {excerpt(sample.reference)}\n{fix}"
+            f"{sample_lines(sample)}\n{fix}"
         )

@@ -21,36 +21,39 @@ _NO_LABELS = (
 
 
 class RolloutReader:
+    """For the callers that send text with the chat template in it: OpenRLHF and TRL's PPO."""
+
     def __init__(
         self,
         reward: Reward,
         references: Source | None = None,
         tokenizer: Any = None,
-        column: str | None = None,
+        reference_column: str | None = None,
         encoding: str | None = None,
     ) -> None:
         self._transcripts = Transcripts(tokenizer)
         self._references = (
             None
             if references is None
-            else References(references, reward, self._transcripts, column, encoding)
+            else References(references, reward, self._transcripts, reference_column, encoding)
         )
         tree = Tree(reward)
-        self._needs_reference, self._route_columns = tree.need("needs_reference"), tree.required_columns
+        self._needs_reference, self._required_columns = tree.need("needs_reference"), tree.required_columns
 
     def read(self, query: str, prompt: str | None = None, label: Any = NO_LABEL) -> Sample:
         """`query` is the prompt and the completion as one text, with special tokens."""
         asked, completion = self._transcripts.split_after(prompt, query) if prompt else self._split(query)
         unlabelled = isinstance(label, str) and label == NO_LABEL
-        # A template's tags are not to be assumed where they show: with no prompt, in the completion.
+        # The `prefill` setting must not apply if the text shows that the template opened no thinking, or,
+        # with no prompt to go by, if the completion starts with the template's tag itself.
         shown = prefill_ending(prompt) == "" if prompt else TAG.match(completion.lstrip())
         sample = Sample(asked, completion, None if unlabelled else label, prefill="" if shown else None)
         if self._references is None:
             if unlabelled:
                 sample = without("reference", sample, self._needs_reference, _NO_LABELS)
-            if self._route_columns:
+            if self._required_columns:
                 raise UsageError(
-                    f"Route needs the column '{self._route_columns[0]}', which OpenRLHF does not send. "
+                    f"Route needs the column '{self._required_columns[0]}', which OpenRLHF does not send. "
                     "Use --references, a file with each question and that column."
                 )
         return self.complete(sample)
@@ -63,7 +66,7 @@ class RolloutReader:
             reference = entry.reference if sample.reference is None else sample.reference
             return replace(sample, reference=reference, info={**entry.info, **sample.info})
         lacks_reference = self._needs_reference and sample.reference is None
-        if lacks_reference or any(column(sample.info, name) is ABSENT for name in self._route_columns):
+        if lacks_reference or any(column(sample.info, name) is ABSENT for name in self._required_columns):
             raise UsageError(
                 f"unknown question: {excerpt(sample.question or sample.completion)} is not among the "
                 f"{len(self._references)} in the references. Add it there. If this is not the question as "

@@ -35,15 +35,15 @@ class References:
         source: Source,
         reward: Reward,
         transcripts: Transcripts,
-        reference: str | None,
+        reference_column: str | None,
         encoding: str | None,
     ) -> None:
         self._entries: dict[str, Entry] = {}
-        self._aliases: dict[str, str | None] = {}  # None where two questions share one
+        self._aliases: dict[str, str | None] = {}  # questions without white space; None if two share one
         tree = Tree(reward)
         self._needs_reference = tree.need("needs_reference")
         self._deciding = [*tree.columns, *tree.reference_columns]
-        for place, sample in _read(source, reward, reference, encoding):
+        for place, sample in _read(source, reward, reference_column, encoding):
             prompt = (
                 transcripts.read_prompt(sample.prompt) if isinstance(sample.prompt, str) else sample.prompt
             )
@@ -57,9 +57,7 @@ class References:
 
     def find(self, prompt: Text) -> Entry | None:
         asked = _key(question(prompt))
-        return self._entries.get(
-            asked if asked in self._entries else self._aliases.get(_alias(asked)) or asked
-        )
+        return self._entries.get(asked) or self._entries.get(self._aliases.get(_alias(asked)) or "")
 
     def question_opening(self, text: str) -> str | None:
         """The longest known question that a text starts with."""
@@ -105,11 +103,11 @@ def _conflict(what: str, asked: str, first: Entry, second: Entry) -> UsageError:
 
 
 def _read(
-    source: Source, reward: Reward, reference: str | None, encoding: str | None
+    source: Source, reward: Reward, reference_column: str | None, encoding: str | None
 ) -> Iterator[tuple[str, Sample]]:
-    """Each row as a sample with no completion, and its place. `reference` is a file's column of them."""
+    """Each row as a sample with no completion, and its place."""
     if isinstance(source, str | os.PathLike):
-        yield from _read_file(Path(source).expanduser(), reward, reference, encoding)
+        yield from _read_file(Path(source).expanduser(), reward, reference_column, encoding)
     elif isinstance(source, Mapping):
         for number, (asked, reference) in enumerate(source.items(), 1):
             yield f"references, entry {number}", Sample(asked, "", reference)
@@ -121,13 +119,13 @@ def _read(
 
 
 def _read_file(
-    path: Path, reward: Reward, reference: str | None, encoding: str | None
+    path: Path, reward: Reward, reference_column: str | None, encoding: str | None
 ) -> Iterator[tuple[str, Sample]]:
     with closing(read_rows(path, QUESTION_COLUMNS, encoding)) as rows:  # type: ignore[type-var]
         first = next(rows, None)
     if first is not None:
         asked = _question_column(first.data, first.place).strip()
-        columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=reference)
+        columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=reference_column)
         items = read_samples(
             path, reward, columns, need_completions=False, encoding=encoding, preferences=False
         )

@@ -31,15 +31,15 @@ class Scorer:
     ) -> None:
         self._reward, self._on_batch = reward, on_batch
         self._merged = Batcher(partial(self._run, Caller(None, no_groups)), failure_causes, max_batch)
-        # A call that goes in alone is merged further down, at the rewards that allow it.
+        # If the root cannot be shared, each call runs apart, and is merged at the children that can be.
         alone = Caller(Merger(no_groups, max_batch, on_batch=on_batch), no_groups)
         self._alone = Batcher(partial(self._run, alone), failure_causes, 1)
-        self._again = Batcher(partial(self._run, alone._replace(is_retry=True)), failure_causes, 1)
+        self._retried = Batcher(partial(self._run, alone._replace(is_retry=True)), failure_causes, 1)
         self.look_again()
 
     @property
     def unfinished(self) -> int:
-        return self._merged.unfinished + self._alone.unfinished + self._again.unfinished
+        return self._merged.unfinished + self._alone.unfinished + self._retried.unfinished
 
     def look_again(self) -> None:
         """Setting a reward up, or a server's first answer, can show that more may be merged."""
@@ -49,7 +49,7 @@ class Scorer:
     def submit(self, samples: Sequence[Sample], is_retry: bool = False) -> asyncio.Future[list[Score]]:
         if time.monotonic() - self._looked > _LOOK_AGAIN_SECONDS:
             self.look_again()
-        batcher = self._merged if self.tree.merges else self._again if is_retry else self._alone
+        batcher = self._merged if self.tree.merges else self._retried if is_retry else self._alone
         return batcher.submit(samples, partial(refuse_skipping_some, self.tree, samples))
 
     async def _run(self, caller: Caller, samples: Sequence[Sample], _: Deliver[Score]) -> list[Score]:

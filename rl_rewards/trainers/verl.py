@@ -47,8 +47,10 @@ def verl_compute_score(
 
 
 class _Result(dict[str, float]):
+    """For verl's `prime` manager, which reads any result that is not a number as `result[0]`."""
+
     def __missing__(self, key: Any) -> float:
-        if key == 0:  # the `prime` manager takes what is not a number for a tuple
+        if key == 0:
             return self["score"]
         raise KeyError(key)
 
