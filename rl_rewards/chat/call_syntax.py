@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
+from rl_rewards.runtime.parsing import parse_python
+
 MAX_DEPTH = 64
 MAX_OPERATORS = 10_000  # Python's parser can overflow the stack on a longer chain
 MALFORMED = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
@@ -145,7 +147,7 @@ def _parse(text: str, mode: str) -> Any:
     if sum(map(text.count, "+-*/%@&|^<>.([{,;'\"\n")) > MAX_OPERATORS:
         _malformed()
     source = _ESCAPE.sub(lambda match: match[1] or r"\\", text)  # Python would warn of "\d"
-    return ast.parse(source, mode=mode)
+    return parse_python(source, mode=mode)
 
 
 def _literal(node: ast.expr) -> Any:
