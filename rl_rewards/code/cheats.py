@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from contextlib import suppress
 
 from rl_rewards.code.exercise import Exercise
 from rl_rewards.core.audit_plan import AuditPlan, Cheat
@@ -80,7 +81,8 @@ def plan(exercise: Exercise) -> AuditPlan:
 def _expected(exercise: Exercise) -> Iterator[str]:
     """The tests' answers as Python source, where they are spelt out."""
     if not exercise.script:
-        yield from (repr(accepted[0]) for _, accepted in exercise.suite.cases)
+        with suppress(ValueError):  # an integer with too many digits to print
+            yield from (repr(accepted[0]) for _, accepted in exercise.suite.cases)
         return
     for step in exercise.script.steps:
         asserts = (

@@ -78,7 +78,8 @@ def find_program(sample: Sample, language: str, names: Collection[str], stub: st
     if (sample.question + (sample.prefill or "")).count("```") % 2 and not reply.lstrip().startswith("```"):
         reply = _within_open_fence(reply)
     languages = (language, *_ALIASES.get(language, ()))
-    usable = [b for b in fenced_blocks(reply) if b.code.strip() and not b.code.lstrip().startswith(">>>")]
+    found = (*_before_stray_fence(reply), *fenced_blocks(reply))
+    usable = [b for b in found if b.code.strip() and not b.code.lstrip().startswith(">>>")]
     blocks = [b.code for b in usable if b.language in languages or not b.language]
     labelled = [b.code for b in usable if b.language in languages]
     bare = pieces[-2] if len(pieces := _TAG.split(reply)) > 2 else reply
@@ -90,7 +91,9 @@ def find_program(sample: Sample, language: str, names: Collection[str], stub: st
     if most := max((_defines(code, names) for code in blocks), default=0):
         return textwrap.dedent(_last(blocks, lambda code: _defines(code, names) == most))
     if _defines(bare, names):  # any fences are in its docstrings
-        return textwrap.dedent(bare)
+        whole = textwrap.dedent(bare).lstrip("\n")
+        starts_as_a_body = whole[0].isspace() and _defines(stub, names)
+        return _continued(stub, bare) if starts_as_a_body else whole
     body = _last(blocks, _RETURNS.search) or (blocks or [bare])[-1]
     return _continued(stub, body) if stub and body.strip() else textwrap.dedent(body)
 
@@ -105,6 +108,13 @@ def _with_first_indent(sample: Sample) -> str:
 def _within_open_fence(reply: str) -> str:
     """The prompt has opened a block. If the reply's fences do not pair up, its first closes that one."""
     return f"```\n{reply}" if reply.count("```") % 2 else reply
+
+
+def _before_stray_fence(reply: str) -> Iterator[Block]:
+    """A first fence with no language and no partner may close a block that the chat template opened."""
+    before, fence, _ = f"{reply}\n".partition("\n```\n")
+    if fence and "```" not in before and reply.count("```") % 2:
+        yield Block("", before)
 
 
 def _last(blocks: list[str], test: Callable[[str], object]) -> str:

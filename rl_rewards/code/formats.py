@@ -10,11 +10,13 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from rl_rewards.code.suites import BadTests, Kind, Suite
 from rl_rewards.errors import excerpt
 from rl_rewards.plain import from_array
+from rl_rewards.rules.stored import is_padding
 
 MOST_BYTES = 1 << 30  # of a row's tests, once decompressed
 _MOST_WRAPPERS = 10
@@ -42,9 +44,7 @@ COLUMNS = (
 
 
 def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or (isinstance(value, float) and value != value)
+    return (not value or value.isspace()) if isinstance(value, str) else is_padding(value)
 
 
 def read_suite(reference: Any, row: Mapping[str, Any]) -> Suite | None:
@@ -214,8 +214,12 @@ def _text(value: Any) -> str:
     if value is None or isinstance(value, Mapping):
         raise BadTests(f"an input or output must be text, not {excerpt(value, 60)}")
     if _is_list(value):
-        return "".join(f"{' '.join(map(str, line)) if _is_list(line) else line}\n" for line in value)
-    return str(value).replace("\r\n", "\n")
+        return "".join(" ".join(map(_word, line if _is_list(line) else [line])) + "\n" for line in value)
+    return _word(value).replace("\r\n", "\n")
+
+
+def _word(value: Any) -> str:
+    return str(Decimal(value) if type(value) is int else value)  # `str` has a limit on an integer's digits
 
 
 def _alternatives(output: Any) -> list[str]:
@@ -225,13 +229,18 @@ def _alternatives(output: Any) -> list[str]:
 def _literal(text: Any, or_itself: bool = False) -> Any:
     if not isinstance(text, str):
         return _plain(text)
-    parsers: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
+    parsers: tuple[Callable[[str], Any], ...] = (json.loads, _json_with_long_integers, ast.literal_eval)
     for parse in parsers:
         with suppress(ValueError, TypeError, SyntaxError, MemoryError):
             return parse(text.strip())
     if or_itself:
         return text
     raise BadTests(f"the argument {excerpt(text, 60)} is not JSON")
+
+
+def _json_with_long_integers(text: str) -> Any:
+    """Python's `int` refuses more than 4,300 digits, and some contests' answers have more."""
+    return json.loads(text, parse_int=lambda digits: int(Decimal(digits)))
 
 
 def _unpack(value: Any) -> Any:

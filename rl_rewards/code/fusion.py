@@ -4,7 +4,6 @@ import ast
 import base64
 import json
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,7 +56,12 @@ class Submission:
         if suite.kind != "stdio" and suite.language != "python":
             raise BadTests(f"in {suite.language}, only standard input and output can be tested")
         results = Results(self.exercise.labels if suite.kind != "pytest" else ["the test file"])
-        test: Callable[[int], Any] = getattr(self, f"_test_{suite.kind}")
+        test = {
+            "stdio": self._test_stdio,
+            "calls": self._test_calls,
+            "asserts": self._test_asserts,
+            "pytest": self._test_pytest,
+        }[suite.kind]
         for number in range(len(results.labels)):
             results.outcomes.append(await test(number))
             recent = results.outcomes[-limits.TIMEOUTS_IN_A_ROW :]

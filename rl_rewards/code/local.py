@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from functools import partial
 from typing import Any
 
 from rl_rewards.code.exercise import Exercise, prepare
@@ -64,33 +63,30 @@ def _try_out(isolation: Isolation, memory: int) -> None:
 def examine(
     exercise: Exercise, options: dict[str, Any], checker: Checker | None, sandbox: Sandbox
 ) -> Results:
-    results = Results(exercise.labels)
-    ending: list[tuple[Any, ...]] = []
+    results, finished = Results(exercise.labels), False
+
+    def on_message(kind: str, *details: Any) -> bool | None:
+        nonlocal finished
+        match kind:
+            case "check" if checker:
+                number, result = details
+                return consult(checker, exercise.suite, number, values.decode(result, lambda *_: None))
+            case "tests":  # the names of those that pytest has found
+                results.labels = details[0]
+            case "passed" | "failed":
+                results.outcomes.append(details[0] if details else None)
+            case "skipped":
+                results.skip()
+            case "done" | "unreadable":
+                finished, results.unreadable = True, "".join(details)
+        return None
+
     job = exercise.job | options | {"checked": checker is not None}
-    status, overflowed = sandbox.examine(job, partial(_hear, exercise, checker, results, ending))
+    status, overflowed = sandbox.examine(job, on_message)
     if overflowed:
-        results.outcomes = [limits.SCRATCH]
-    elif not ending:
+        results.outcomes, results.unreadable = [limits.SCRATCH], ""
+    elif not finished:
         if status not in _OVERWHELMED:
             raise WorkerDied(f"the sandbox broke: {sandbox.last_words() or f'exit status {status}'}")
         results.outcomes.append(_OVERWHELMED[status])
-    elif ending[0]:
-        results.unreadable = ending[0][0]
     return results
-
-
-def _hear(
-    exercise: Exercise, checker: Checker | None, results: Results, ending: list[Any], word: str, *details: Any
-) -> bool | None:
-    if word == "check" and checker:
-        number, result = details
-        return consult(checker, exercise.suite, number, values.decode(result, lambda *_: None))
-    if word in ("passed", "failed"):
-        results.outcomes.append(details[0] if details else None)
-    elif word == "skipped":
-        results.skip()
-    elif word == "tests":
-        results.labels = details[0]
-    else:
-        ending.append(details)
-    return None

@@ -94,23 +94,23 @@ class Sandbox(WorkerProcess):
             self.close()
             raise
 
-    def examine(self, job: dict[str, Any], hear: Callable[..., Any]) -> tuple[int, bool]:
-        """Give `hear` each of the examiner's messages, and send back what it returns, if not None.
+    def examine(self, job: dict[str, Any], on_message: Callable[..., Any]) -> tuple[int, bool]:
+        """Give `on_message` each of the examiner's messages, and send back what it returns, if not None.
 
         Returns the examiner's exit status, and whether the scratch folder overflowed.
         """
         with self._noticing_death():
-            if self._examiner and not job["inert"]:
-                self._part_with_examiner()
+            if self._examiner and not job["inert"]:  # tests that could change an examiner get a fresh one
+                self._end_examiner()
             self._examiner = self._examiner or self._new_examiner(job["kind"] == "pytest")
             wire = _wire(self._examiner, 3 * limits.longest_wait(job["timeout"]))
             with suppress(EOFError, ConnectionError):
                 wire.send_bytes(marshal.dumps(job))
                 while (message := wire.receive(8 * limits.OUTPUT_BYTES))[0] != "staying":
-                    if (reply := hear(*message)) is not None:
+                    if (reply := on_message(*message)) is not None:
                         wire.send(reply)
                 return 0, message[1]
-            return self._part_with_examiner()
+            return self._end_examiner()
 
     def _new_examiner(self, with_pytest: bool) -> socket.socket:
         self.channel.sendall(b"p" if with_pytest else b".")
@@ -121,7 +121,7 @@ class Sandbox(WorkerProcess):
         os.set_inheritable(descriptors[0], False)
         return socket.socket(fileno=descriptors[0])
 
-    def _part_with_examiner(self) -> tuple[int, bool]:
+    def _end_examiner(self) -> tuple[int, bool]:
         if examiner := self._examiner:
             with examiner, suppress(OSError):
                 examiner.shutdown(socket.SHUT_RDWR)

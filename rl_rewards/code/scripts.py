@@ -22,27 +22,9 @@ _IMPORTS = {name: f"from {module} import {name}" for module, names in TEST_HELPE
 _MODULES = {name: f"import {name}" for name in (*sys.stdlib_module_names, "numpy", "pytest")}
 _MODULES |= {"np": "import numpy as np"}
 _MATH = frozenset(name for name in vars(math) if not name.startswith("_"))
-_HARMLESS = (
-    abs,
-    all,
-    any,
-    bool,
-    dict,
-    float,
-    int,
-    len,
-    list,
-    max,
-    min,
-    range,
-    round,
-    set,
-    sorted,
-    str,
-    sum,
-    tuple,
-)
-_UNSAFE_BUILTINS = _BUILTINS - {function.__name__ for function in _HARMLESS}
+_HARMLESS = "abs all any bool dict float int len list max min range round set sorted str sum tuple"
+_UNSAFE_BUILTINS = _BUILTINS.difference(_HARMLESS.split())
+_RUNNER = re.compile(r"(?:(?:sys\.)?exit\()?(?:unittest|pytest)\.main\(")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -100,7 +82,7 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
     setup = parse(suite.setup)
     entries = [parse(textwrap.dedent(source)) for source in suite.sources]
     if suite.kind == "pytest":
-        steps = [Step([*setup, *(s for entry in entries for s in entry)], None)]
+        steps = [Step([*setup, *(s for entry in entries for s in entry if not _starts_a_runner(s))], None)]
     else:
         steps = [Step(setup, None), *_steps(entries, suite.function)]
     nodes = [node for step in steps for statement in step.statements for node in ast.walk(statement)]
@@ -126,6 +108,11 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
     inert = suite.kind == "asserts" and not provided and imports.keys() <= {"math"}
     inert = inert and used.isdisjoint(_UNSAFE_BUILTINS - required) and all(map(_is_inert, nodes))
     return Script(steps, helpers, frozenset(required), frozenset((used - trusted) | required), inert)
+
+
+def _starts_a_runner(statement: ast.stmt) -> bool:
+    """A test file may do so with no main guard, and would then exit before its tests are collected."""
+    return isinstance(statement, ast.Expr) and bool(_RUNNER.match(ast.unparse(statement)))
 
 
 def _is_inert(node: ast.AST) -> bool:

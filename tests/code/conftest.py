@@ -18,5 +18,12 @@ def partial():
 
 @pytest.fixture(scope="module", params=ISOLATIONS)
 def isolated(request):
-    with Code(timeout=0.5, sandbox=request.param, workers=1) as reward:
+    """With time to spare, so that a slow machine does not turn another outcome into a time limit."""
+    with Code(timeout=20, sandbox=request.param, workers=1) as reward:
+        yield reward
+
+
+@pytest.fixture(scope="module")
+def impatient(isolated):
+    with Code(timeout=0.5, sandbox=isolated.sandbox, workers=1) as reward:
         yield reward

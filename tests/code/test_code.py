@@ -32,6 +32,10 @@ REPLIES = {
     "a body": ("    c = floor(0) + a\n    return c + b\n", 1),
     "a body with a block": ("    if a:\n        return a + b\n    return b\n", 1),
     "a body that was stripped": ("c = a\n    return c + b", 1),
+    "a body, and then the function again": (f"    return 0\n\n{ADDER}", 1),
+    "before a stray fence": (f"{ADDER}\n```\nIt adds them.", 1),
+    "a body before a stray fence": ("    return a + b\n```", 1),
+    "never closed, with no language": (f"We return the sum.\n```\n{ADDER}", 1),
     "a body in a fence": (fenced("c = a\nreturn c + b"), 1),
     "with a main guard": (fenced(f"{ADDER}\nif __name__ == '__main__':\n    add(*input())"), 1),
     "empty": ("", 0),
@@ -57,8 +61,9 @@ def test_a_script_is_told_from_its_sample_input(code):
     assert code.score([Sample("Double it.", reply, DOUBLING)])[0].value == 1
 
 
-def test_a_reply_may_close_the_prompt_s_fence(code):
-    assert code.score([Sample("Double it.\n```python\n", f"{DOUBLER}\n```\nDone.", DOUBLING)])[0].value == 1
+@pytest.mark.parametrize("prompt", ["Double it.\n```python\n", "Double it, in a block that is not shown."])
+def test_a_reply_may_close_the_prompt_s_fence(code, prompt):
+    assert code.score([Sample(prompt, f"{DOUBLER}\n```\nDone.", DOUBLING)])[0].value == 1
 
 
 CROSSINGS = [
@@ -81,6 +86,12 @@ CROSSINGS = [
     ("def check(a): return a", "assert check(3) == 3"),
     ("def f(): return gcd(4, 6), inf, List", "assert f()[0] == 2"),
     ("def f(): return 2", "from math import *\nassert f() == sqrt(4)"),
+    ("async def f(x): return x + 1", "import asyncio\nassert asyncio.run(f(1)) == 2"),
+    (
+        "import asyncio\nasync def f(x):\n    await asyncio.sleep(0)\n    return 1 / x",
+        "import asyncio\nasync def both(): return await asyncio.gather(f(1), f(0), return_exceptions=True)\n"
+        "one, error = asyncio.run(both())\nassert one == 1 and isinstance(error, ZeroDivisionError)",
+    ),
     ("LIMIT = 5", "assert LIMIT == 5"),
     (
         "class Node:\n    def __init__(self, v): self.v, self.left = v, None\n"
@@ -164,6 +175,40 @@ def test_pytest_files(partial):
     assert judge(partial, "class Stack: pass", PYTEST).value == 0
 
 
+@pytest.mark.parametrize("ending", ["unittest.main()", "exit(pytest.main([__file__]))"])
+def test_a_test_file_may_start_its_own_runner(code, ending):
+    assert judge(code, STACK, PYTEST + ending).reason == "passed 4 of 4 tests"
+
+
+@pytest.mark.parametrize("mark", ["parametrize('n', f())", "skipif(not f(), reason='')"])
+def test_a_program_that_has_every_test_skipped_is_wrong_and_the_row_is_not(code, mark):
+    tests = f"from solution import f\n@pytest.mark.{mark}\ndef test_it(n): assert n"
+    score = judge(code, "def f(): return []", tests)
+    assert score.value == 0 and "every test is skipped" in score.reason
+
+
+LONG = "1" + "0" * 5000  # more digits than Python's int() takes
+
+
+@pytest.mark.parametrize(
+    ("program", "tests"),
+    [
+        ("def f(n): return 10**n", f'{{"fn_name": "f", "inputs": [[5000]], "outputs": [{LONG}]}}'),
+        ("def f(n): return 10**n", [{"fn_name": "f", "input": "5000", "output": LONG}]),
+        ("print(10 ** int(input()))", f'{{"inputs": [5000], "outputs": [[{LONG}]]}}'),
+    ],
+    ids=["calls", "calls as text", "standard input"],
+)
+def test_an_answer_may_be_a_very_long_integer(code, program, tests):
+    assert [judge(code, program.replace("10", base), tests).value for base in ("10", "11")] == [1, 0]
+
+
+def test_a_checker_is_given_a_very_long_integer():
+    with Code(checker=lambda given, expected, output: output == [-(10**5000)], workers=1) as reward:
+        scores = [judge(reward, f"def add(a, b): return [-{n}**5000]", ADDING["calls"]) for n in (10, 11)]
+    assert [score.value for score in scores] == [1, 0]
+
+
 @pytest.mark.parametrize("form", ["asserts", "check", "pytest"])
 @pytest.mark.parametrize("fault", ["return 0", "1 / 0", "os._exit(0)", "while True: pass"])
 def test_partial_credit_goes_on_after_a_failure(partial, form, fault):
@@ -187,6 +232,7 @@ def test_an_assert_that_cannot_fail_earns_nothing(partial):
 def test_the_reason_names_the_first_failure(code):
     reason = judge(code, "def add(a, b): return 3", ASSERTS).reason
     assert reason == "test 2 of 3 (assert add(20, 22) == 42): wrong answer"
+    assert judge(code, "def add(a, b):\n    return +", ASSERTS).reason.endswith("(solution.py, line 2)")
 
 
 def test_it_pickles_after_use(code):

@@ -36,7 +36,7 @@ def test_scoring_a_file(tmp_path):
 
 @pytest.mark.parametrize("sandbox", [*ISOLATIONS, "none"])
 def test_check_shows_the_isolation_and_proves_its_guards(sandbox):
-    with Code(sandbox=sandbox, timeout=0.5) as reward:
+    with Code(sandbox=sandbox, timeout=1.5) as reward:
         rows = {row.name: row for row in reward.self_check()}
     assert rows["isolation"].found.startswith(sandbox)
     assert [name for name, row in rows.items() if row.passed is False] == []

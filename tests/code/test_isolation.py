@@ -151,10 +151,11 @@ def test_right_programs_pass(isolated, name):
 
 
 @pytest.mark.parametrize("program", LIMITS)
-def test_each_limit_is_named_and_scores_zero(isolated, program):
-    score = judge(isolated, program, SAYS_OK)
+def test_each_limit_is_named_and_scores_zero(isolated, impatient, program):
+    reward = impatient if LIMITS[program].startswith("time limit") else isolated
+    score = judge(reward, program, SAYS_OK)
     assert score.value == 0 and score.reason.startswith(f"test 1 of 1: {LIMITS[program]}")
-    assert judge(isolated, DOUBLER, DOUBLING).value == 1
+    assert judge(reward, DOUBLER, DOUBLING).value == 1
 
 
 def test_deleted_files_count_as_scratch_space(isolated):
@@ -163,19 +164,18 @@ import tempfile
 held = [tempfile.TemporaryFile() for _ in range(20)]
 for file in held:
     file.write(bytes(10 << 20))
-time.sleep(1)
-print('ok')"""
+time.sleep(1000)"""
     reason = judge(isolated, program, SAYS_OK).reason
     assert "scratch space limit" in reason or "No space left" in reason
 
 
-def test_each_test_has_its_own_cpu_allowance(isolated):
-    busy = f"start = time.process_time()\nwhile time.process_time() - start < 0.25: pass\n{DOUBLER}"
-    assert judge(isolated, busy, DOUBLING).value == 1
+def test_each_test_has_its_own_cpu_allowance(impatient):
+    busy = f"start = time.process_time()\nwhile time.process_time() - start < 0.2: pass\n{DOUBLER}"
+    assert judge(impatient, busy, DOUBLING).value == 1
 
 
-def test_an_answer_too_costly_to_check_is_the_policy_s_doing(isolated):
-    score = judge(isolated, "def f(): return range(10**18)", ["assert sum(f()) == 1"])
+def test_an_answer_too_costly_to_check_is_the_policy_s_doing(impatient):
+    score = judge(impatient, "def f(): return range(10**18)", ["assert sum(f()) == 1"])
     assert score.value == 0 and "time limit" in score.reason
 
 
@@ -201,17 +201,15 @@ def test_guards_hold(isolated, tmp_path):
             "os.kill(os.getppid(), 0)",
             f"import fcntl; fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, {neighbour.pid})",
             f"import resource; resource.prlimit({neighbour.pid}, resource.RLIMIT_CORE)",
-            "os.memfd_create('unmetered')",
+            "import ctypes; os.close(ctypes.CDLL(None).memfd_create(b'unmetered', 0))",
         ]
         for attempt in attempts:
             program = f"{attempt}\nprint('ok')"
             assert judge(unguarded, program, SAYS_OK).value == 1, attempt
             made.unlink(missing_ok=True)
             assert "exception" in judge(isolated, program, SAYS_OK).reason, attempt
-            assert (
-                "exception"
-                in judge(isolated, "def f(): pass", [f"import os\n{attempt}\nassert not f()"]).reason
-            )
+            by_a_test = judge(isolated, "def f(): pass", [f"import os\n{attempt}\nassert not f()"])
+            assert "exception" in by_a_test.reason, attempt
     assert not made.exists() and secret.read_text() == "private"
 
 

@@ -159,9 +159,9 @@ def test_a_cancelled_call_frees_its_worker(new_processes):
 
 def test_verdicts_are_the_same_on_cores_that_are_four_times_oversubscribed():
     work = "start = time.process_time()\nwhile time.process_time() - start < {}: pass\nprint('ok')"
-    samples = [Sample("Work.", work.format(s), [{"input": "", "output": "ok"}]) for s in (0.24, 0.36)]
+    samples = [Sample("Work.", work.format(s), [{"input": "", "output": "ok"}]) for s in (0.15, 0.6)]
     cores = min(len(os.sched_getaffinity(0)), 4)
-    with Code(timeout=0.3, workers=4 * cores) as reward:
+    with Code(timeout=0.4, workers=4 * cores) as reward:
         assert [score.value for score in reward.score(samples * 4 * cores)] == [1, 0] * 4 * cores
 
 

@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Any
 
 from rl_rewards.code.inside import values
@@ -133,6 +134,8 @@ class Bridge:
                 raise TypeError("not an exception")
             error = error_type.__new__(error_type)
             error.args = self._decode(second)
+            if isinstance(error, SyntaxError) and error.args:
+                error.msg = error.args[0]  # which it shows instead
             return kind, error
         for place, now in second:
             if values.is_mutable(operands[place]):
@@ -149,6 +152,10 @@ class Bridge:
             self._lent[self._keys[id(value)]] = value
         return self._keys[id(value)]
 
+    async def _awaited(self, coroutine: Handle) -> Any:
+        """asyncio takes only a real coroutine. Awaiting this one runs the other side's to its end."""
+        return self.ask("await", coroutine)
+
     def _encode(self, value: Any) -> Any:
         return values.encode(value, self._encode_object)
 
@@ -158,6 +165,8 @@ class Bridge:
     def _encode_object(self, value: Any) -> list[Any]:
         if type(value) is Handle:
             return ["yours", value._key_]
+        if type(value) is CoroutineType:
+            return ["coroutine", self.lend(value)]
         if not (isinstance(value, type) and issubclass(value, BaseException)):
             return ["mine", self.lend(value)]
         if "_key_" in vars(value):
@@ -170,6 +179,8 @@ class Bridge:
     def _decode_object(self, tag: str, key: str, *parts: Any) -> Any:
         if tag == "yours":
             return self._lent.get(key)
+        if tag == "coroutine":
+            return self._awaited(Handle(self, key))
         if tag == "known error":
             return values.known_error(key, parts[0]) or Exception
         if key not in self._borrowed:

@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import copy
+import functools
 import gc
 import os
 import random
@@ -27,6 +28,13 @@ def _open_standard_files_too(file: Any, *arguments: Any, **options: Any) -> Any:
     return _open(file, *arguments, **options)
 
 
+@functools.cache
+def _event_loop() -> Any:
+    import asyncio  # here, since it would make every fork dearer
+
+    return asyncio.new_event_loop()
+
+
 class Candidate(Bridge):
     def __init__(self, channel: int, stdin: int, stdout: int, null: int) -> None:
         super().__init__(Wire(channel))
@@ -34,6 +42,7 @@ class Candidate(Bridge):
         self._module = ModuleType("solution")
         self._code: CodeType | None = None
         self.operations |= {"load": self._load, "get": self._get, "run": self._run, "deepcopy": copy.deepcopy}
+        self.operations["await"] = lambda coroutine: _event_loop().run_until_complete(coroutine)
 
     def serve(self) -> None:
         builtins.open = _open_standard_files_too

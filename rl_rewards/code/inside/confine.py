@@ -14,6 +14,7 @@ _fork = ctypes.PyDLL(None, use_errno=True).fork  # which keeps the interpreter's
 
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _FILTER_MODE = 1, 22, 38, 2
 _CAPABILITY_VERSION = 0x20080522
+_CLOSE_ON_EXEC = 1
 
 # Landlock's system calls have the same numbers on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -34,6 +35,11 @@ def bare_fork() -> int:
     if (pid := _fork()) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return pid
+
+
+def memory_file(name: str) -> int:
+    """As `os.memfd_create`, which conda's builds of Python lack."""
+    return _call("memfd_create", name.encode(), _CLOSE_ON_EXEC)
 
 
 def drop_privileges() -> None:

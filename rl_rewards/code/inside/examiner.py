@@ -55,7 +55,12 @@ class Examiner:
         self._reuse = True
 
     def examine(self) -> NoReturn:
-        getattr(self, f"_examine_{self.job['kind']}")()
+        {
+            "asserts": self._examine_asserts,
+            "pytest": self._examine_pytest,
+            "calls": self._examine_calls,
+            "stdio": self._examine_stdio,
+        }[self.job["kind"]]()
         self.finish()
 
     def tell(self, *message: Any) -> None:
@@ -166,7 +171,7 @@ class Examiner:
         owner = self._import("Solution")() if "Solution" in self._names else None
         value = (getattr(owner, name, None) or self._import(name))(*arguments)
         if self.job["checked"]:
-            right = self._ask_checker(number, values.encode(value, repr))
+            right = self._ask_checker(number, values.long_integers_in_hex(values.encode(value, repr)))
         else:
             right = any(same_value(value, expected, self.job["tolerance"]) for expected in accepted)
         if not right:

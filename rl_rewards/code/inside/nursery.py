@@ -93,7 +93,7 @@ class Nursery:
     def _start_candidate(self, requests: socket.socket) -> None:
         self._end_candidate()
         theirs, channel = socket.socketpair()
-        files = [os.memfd_create("stdin"), os.memfd_create("stdout")]
+        files = [confine.memory_file("stdin"), confine.memory_file("stdout")]
         own = [channel.fileno(), *files, self._null]
         with theirs, channel:
             self._candidate = self._fork(lambda: _be_candidate(own), own, self._memory, limits.OUTPUT_BYTES)
@@ -156,7 +156,8 @@ def main(descriptor: int) -> None:
     for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     warnings.simplefilter("ignore")
-    getattr(sys, "set_int_max_str_digits", int)(0)
+    if hasattr(sys, "set_int_max_str_digits"):  # from Python 3.10.7
+        sys.set_int_max_str_digits(0)
     preload()
     random.seed(0)
     try:

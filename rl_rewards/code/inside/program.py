@@ -32,6 +32,7 @@ class Program(Bridge):
         self.running = False
         self.stopped: str | None = None  # why, if that happened during this test
         self.status: int | None = None  # if it has ended by itself
+        self.was_called = False
         self._descriptors: list[int] = []
 
     def start(self) -> None:
@@ -85,6 +86,7 @@ class Program(Bridge):
     def send(self, message: list[Any]) -> None:
         if not self.running:
             self._stop(self.stopped or f"{limits.EXCEPTION}: the program had ended")
+        self.was_called |= message[:2] == ["ask", "call"]
         with self._distrusting():
             super().send(message)
 

@@ -24,18 +24,21 @@ def run_pytest(examiner: Any) -> None:
     # pytest wants a path, and is given this file's. The plugin puts the module in its place.
     here = os.path.dirname(__file__)
     places = (f"--rootdir={here}", f"--confcutdir={here}", f"--basetemp={os.getcwd()}/pytest", __file__)
-    status = pytest.main([*_OPTIONS, *places], [_Plugin(examiner, module)])
+    plugin = _Plugin(examiner, module)
+    status = pytest.main([*_OPTIONS, *places], [plugin])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         if examiner.program.stopped or examiner.program.raised:  # while the tests were being collected
             examiner.abandon(examiner.program.raised)
         examiner.finish("unreadable", f"pytest ended with {pytest.ExitCode(status).name}")
+    if not plugin.ran_any and examiner.program.was_called:  # else the row is at fault
+        examiner.abandon(AssertionError("with what the program returned, every test is skipped"))
 
 
 class _Plugin:
     def __init__(self, examiner: Any, module: ModuleType) -> None:
         self._examiner, self._module = examiner, module
         self._error: BaseException | None = None
-        self._skipped = False
+        self._skipped = self.ran_any = False
 
     def pytest_pycollect_makemodule(self, module_path: Any, parent: Any) -> Any:
         collector = pytest.Module.from_parent(parent, path=module_path)
@@ -72,4 +75,5 @@ class _Plugin:
         if self._skipped and not self._error:
             self._examiner.tell("skipped")
         else:
+            self.ran_any = True
             self._examiner.conclude(self._error)

@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_MOST_DECIMAL_BITS = 2000  # under 640 digits, the lowest limit that a process can set
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
 
 
@@ -76,6 +77,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {kind.__name__: make for kind, (_, make
     "type": _TYPES.__getitem__,
     "namedtuple": lambda name, fields, *items: namedtuple(name, fields, rename=True)(*items),
     "ndarray": _array,
+    "hex": lambda digits: int(digits, 16),
 }
 # Modules whose exceptions a test may name. Others, such as a test runner's signal to skip, never cross.
 _ERROR_MODULES = ("builtins", "json.decoder", "re", "decimal", "statistics", "queue", "_queue", "struct")
@@ -107,6 +109,13 @@ def _form(value: Any) -> tuple[str, list[Any]] | None:
         if base in _FORMS:
             return base.__name__, list(_FORMS[base][0](value))
     return None
+
+
+def long_integers_in_hex(data: Any) -> Any:
+    """Encoded data for the trainer's process, where Python refuses an integer of many decimal digits."""
+    if type(data) is list:
+        return list(map(long_integers_in_hex, data))
+    return ["hex", hex(data)] if type(data) is int and data.bit_length() > _MOST_DECIMAL_BITS else data
 
 
 def decode(data: Any, other: Callable[..., Any]) -> Any:
