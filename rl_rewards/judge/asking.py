@@ -17,6 +17,8 @@ from rl_rewards.judge.tasks import Task
 
 @settings
 class Asking(Reward):
+    """A subclass calls `_set_task` once, and then `_chances` with samples from `self._task.sent_with`."""
+
     judge: Reward
     _: KW_ONLY
     template_file: InputFile | None = None

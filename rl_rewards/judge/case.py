@@ -14,7 +14,8 @@ from rl_rewards.judge.turns import Passage, size_of
 
 TOO_LONG = "the template and the reference are too long for the judge, even with the rest cut short"
 
-_POLICYS, _ASKED = (*OF_A_RESPONSE, *OF_A_PAIR), ("question", "conversation")
+_WRITTEN = (*OF_A_RESPONSE, *OF_A_PAIR)  # the fields that hold what the policy wrote
+_ASKED = ("question", "conversation")
 _SMALL = 2_000  # characters
 
 
@@ -30,7 +31,7 @@ class Draft(NamedTuple):
 
 
 class Case:
-    """It keeps no long text, so that a batch of any size can wait its turn."""
+    """One sample's prompt. It keeps no long text, so that a batch of any size can wait its turn."""
 
     def __init__(self, prompt: Prompt, labels: Labels, sample: Sample, with_images: bool = False) -> None:
         self.prompt, self.labels, self.sample = prompt, labels, sample
@@ -49,8 +50,8 @@ class Case:
         return self._kept is not None and self.pictures is None
 
     @property
-    def opening(self) -> str:
-        """Alike for the prompts of a group, which begin alike."""
+    def prefix_key(self) -> str:
+        """Equal for the prompts of a group, so that they go to the replica that has their prefix cached."""
         return "".join(self.digests.get(field, b"").hex() for field in (*_ASKED, "reference"))
 
     def passages(self) -> Mapping[str, Passage]:
@@ -61,9 +62,9 @@ class Case:
 
         What the policy wrote is halved down to `SHORTEST_CUT` characters, and only then what it was asked.
         """
-        limits = dict.fromkeys(_POLICYS, self.prompt.max_response_chars)
+        limits = dict.fromkeys(_WRITTEN, self.prompt.max_response_chars)
         yield self._draft(limits)
-        for fields in (_POLICYS, _ASKED):
+        for fields in (_WRITTEN, _ASKED):
             longest = max(self._sizes.get(field, 0) for field in fields)
             limit = min(longest, limits.get(fields[0], longest))
             while limit > SHORTEST_CUT:

@@ -1,6 +1,5 @@
 """A row's rubric, in the forms that data sets give it."""
 
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from rl_rewards.data.cells import spelt_list
 from rl_rewards.errors import RewardError, UsageError, excerpt
 from rl_rewards.plain import from_array
+from rl_rewards.rules.stored import is_padding, unpacked, without_padding
 
 Negative = Literal["fault", "avoided"]
 
@@ -18,6 +18,8 @@ COLUMNS = ("rubrics", "rubric", "requirements")  # HealthBench's, Rubrics as Rew
 
 _TEXT_KEYS = ("criterion", "description", "requirement", "text")
 _WEIGHT_KEYS = ("points", "weight", "importance")
+_NUMBERING = re.compile(r"(?:^|_)(?:id|idx|index|no|number|order)$")
+_PRINTED_NULLS = ("nan", "null", "none", "<na>", "#n/a")  # an empty cell that was saved as text
 _IMPORTANCE = re.compile(r"\(importance: *(\d+(?:\.\d+)?) */ *100\)", re.IGNORECASE)
 _BULLET = re.compile(r"\A(?:\d{1,4}[.)]|[-*•])\s+")
 _AMBIGUOUS = (
@@ -63,8 +65,7 @@ def read_criteria(cell: Any, negative: Negative | None) -> list[Criterion]:
 def _unwrapped(cell: Any) -> Any:
     value = from_array(cell)
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
+        return unpacked(value)
     value = spelt_list(value)
     if isinstance(value, list | tuple) and len(value) == 1 and '"rubrics"' in str(value[0])[:100_000]:
         return _unwrapped(value[0])  # open-instruct keeps a list of ground truths
@@ -72,13 +73,14 @@ def _unwrapped(cell: Any) -> Any:
 
 
 def _entries(value: Any) -> Sequence[Any]:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_padding(value) or (isinstance(value, str) and value.strip().lower() in _PRINTED_NULLS):
         return []
     if isinstance(value, str):
         if re.match(r"\s*(\{|\[\s*[\[{\"'])", value):
             raise UnreadableRubric(f"{excerpt(value, 80)} is not valid JSON")
         return [value] if _IMPORTANCE.search(value) else value.splitlines()
     if isinstance(value, Mapping):
+        value = without_padding(value)
         if lists := {key: item for key, item in value.items() if isinstance(item, list) and key != "tags"}:
             if len(set(map(len, lists.values()))) > 1:
                 raise UnreadableRubric(f"its lists ({', '.join(lists)}) differ in length")
@@ -92,9 +94,8 @@ def _entries(value: Any) -> Sequence[Any]:
 
 def _criteria(entry: Any, negative: Negative | None) -> list[Criterion]:
     if isinstance(entry, Mapping):
-        return [
-            _from_object({str(k).strip().lower(): v for k, v in entry.items() if v is not None}, negative)
-        ]
+        fields = {str(key).strip().lower(): value for key, value in entry.items() if value is not None}
+        return [_from_object(fields, negative)]
     if not isinstance(entry, str):
         raise UnreadableRubric(f"the criterion {excerpt(entry, 80)} is neither text nor an object")
     *pieces, rest = _IMPORTANCE.split(entry)
@@ -104,11 +105,21 @@ def _criteria(entry: Any, negative: Negative | None) -> list[Criterion]:
     return [Criterion(_BULLET.sub("", text.strip()), points) for text, points in weighed if text.strip()]
 
 
+def _weight_in(entry: Mapping[str, Any]) -> Any:
+    """1 if it has none. A number under a key that we do not know may be one, and may be negative."""
+    if weights := [entry[key] for key in _WEIGHT_KEYS if key in entry]:
+        return min(weights, key=is_padding)  # pandas pads the others with NaN
+    for key, value in entry.items():
+        if type(value) in (int, float) and not _NUMBERING.search(key):
+            raise UnreadableRubric(f"if {excerpt(key, 40)} is a criterion's weight, rename it to 'points'")
+    return 1
+
+
 def _from_object(entry: Mapping[str, Any], negative: Negative | None) -> Criterion:
     text = next((entry[key] for key in _TEXT_KEYS if key in entry), None)
     if not isinstance(text, str) or not text.strip():
         raise UnreadableRubric(f"{excerpt(entry, 80)} has no text under {' or '.join(_TEXT_KEYS)}")
-    weight = next((entry[key] for key in _WEIGHT_KEYS if key in entry), 1)
+    weight = _weight_in(entry)
     points = math.nan
     with suppress(TypeError, ValueError, OverflowError):
         points = float(weight)

@@ -203,17 +203,20 @@ class Judge(HttpSettings, EngineReward):
     def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
         client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")
         endpoint = Endpoint(client, self.model, self.extra_body or {}, self._usage)
-        way = (ByText if self.verdict == "text" else ByLogprobs)(endpoint, self.reasoning_tokens)
-        return RemoteJudge(client, self.model, way, bool(self.images))
+        reader = (ByText if self.verdict == "text" else ByLogprobs)(endpoint, self.reasoning_tokens)
+        return RemoteJudge(client, self.model, reader, bool(self.images))
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         jobs = await in_thread(self._cases, samples)
         asked = {case.key: case for _, case, known in jobs if known is None}
         readings = dict(zip(asked, await self._backend.read([*asked.values()]), strict=True))
-        if cause := next((r.blind for r in readings.values() if isinstance(r, Reading) and r.blind), None):
+        causes = (reading.why_no_images for reading in readings.values() if isinstance(reading, Reading))
+        if cause := next(filter(None, causes), None):
             advice = "Set images to true to make that a failure, or to false to send none."
             warn_once(self, "images", f"scores some samples without their images: {cause}. {advice}")
-        return await in_thread(lambda: [known or how.score(readings[case.key]) for how, case, known in jobs])
+        return await in_thread(
+            lambda: [known or grading.score(readings[case.key]) for grading, case, known in jobs]
+        )
 
     def _cases(self, samples: Sequence[Sample]) -> list[tuple[Grading, Case, Score | None]]:
         """Each with its score, if that is known without asking."""

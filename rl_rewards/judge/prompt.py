@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from rl_rewards.judge.tasks import Task
 from rl_rewards.judge.templates import section_tags
 from rl_rewards.judge.turns import Passage, Piece
 from rl_rewards.plain import json_line
+from rl_rewards.rules.stored import is_padding
 
 View = Literal["final", "last_line", "full"]
 Messages = list[dict[str, Any]]
@@ -43,10 +43,10 @@ class Prompt:
         return placeholders.fields_in(self.template, self.task.fields)
 
     def passages(self, sample: Sample) -> dict[str, Passage]:
-        twin = copy.copy(sample)  # a sample keeps its reading, which can be as large as its completion
+        twin = copy.copy(sample)  # a sample caches its parsed turns, which would double a batch's memory
         passages = {field: self._passage(field, twin) for field in self.fields}
         if lacks_prefill(twin):
-            turns.is_silent(sample)  # the warning of that goes by the sample's own reading
+            turns.is_silent(sample)  # parses the original too, or the warning about prefill would be lost
         return passages
 
     def messages(self, passages: Mapping[str, Passage], limits: Mapping[str, int]) -> Messages:
@@ -115,7 +115,7 @@ def read_template(path: Path) -> str:
 
 def as_text(cell: Any) -> str:
     """A reference or another column. An empty cell is the empty string."""
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+    if is_padding(cell):
         return ""
     if isinstance(cell, str):
         return cell

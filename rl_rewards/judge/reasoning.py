@@ -24,6 +24,12 @@ _NOT_A_VERDICT = re.compile(
     r"(/|\b(of|or|not|not a|than|over|to|beats|outperforms|unlike) (response )?|\d[.,-])[\s\"'*]*$",
     re.IGNORECASE,
 )
+# What follows a label that only begins a phrase: "Score: 7-8", "Verdict: A and B are equal", "no reason to".
+_PHRASE_GOES_ON = re.compile(
+    r"[-–]\d| +(?!(?:because|since|as|it|the|this|out of|points?|wins|is (?:the )?better)\b)[a-z]",
+    re.IGNORECASE,
+)
+_NUMBERED_LIST = re.compile(r"1\.\s.*?\n\s*2\.\s", re.DOTALL)
 _DECORATION = re.compile(r"</?\w+>|\\boxed|[*_`\"'()\[\]{}!。]|^\W*response ", re.IGNORECASE)
 
 
@@ -61,13 +67,14 @@ def verdict_in_text(text: str, labels: Labels) -> str | None:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         verdict = json.loads(text.strip("`").removeprefix("json"), parse_float=str)["verdict"]
         return labels.spelled_by(str(verdict))
-    alone = (re.split(r"\n|[.!]\s", text, maxsplit=1)[0], text.rpartition("\n")[2])
+    opening = "" if _NUMBERED_LIST.match(text) else re.split(r"\n|[.!]\s", text, maxsplit=1)[0]
+    alone = (opening, text.rpartition("\n")[2])
     found = {
         labels.spelled_by(line) or labels.spelled_by(_DECORATION.sub("", line).strip(".")) for line in alone
     }
     by_length = sorted(labels.values, key=len, reverse=True)
     announced = [
-        label
+        None if _PHRASE_GOES_ON.match(text, word.start() + len(label)) else label
         for word in re.finditer(r"(?<![\w-])-?\w", text)
         if _ANNOUNCED.search(text[max(word.start() - _LOOK_BACK, 0) : word.start()])
         and (label := next((each for each in by_length if _stands_at(each, text, word.start())), None))

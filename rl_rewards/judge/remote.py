@@ -37,8 +37,8 @@ def base_url(url: URL) -> URL:
 class RemoteJudge:
     """Unless it `needs_images`, a case whose pictures cannot be shown is judged without them."""
 
-    def __init__(self, client: Client, model: str, way: ByLogprobs | ByText, needs_images: bool) -> None:
-        self._client, self._model, self._way, self._needs_images = client, model, way, needs_images
+    def __init__(self, client: Client, model: str, reader: ByLogprobs | ByText, needs_images: bool) -> None:
+        self._client, self._model, self._reader, self._needs_images = client, model, reader, needs_images
         self._offers: dict[Labels, Offer] = {}
         self._probing: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
         self._unclear_at = -math.inf
@@ -79,7 +79,7 @@ class RemoteJudge:
     async def _read_all(
         self, cases: Sequence[Case], offer: Offer, began: float
     ) -> list[Reading | RewardError]:
-        preferences = self._client.replicas.assign([case.opening for case in cases])
+        preferences = self._client.replicas.assign([case.prefix_key for case in cases])
         return await self._client.each(
             lambda n: self._read(cases[n], offer, preferences[n], began), range(len(cases))
         )
@@ -99,12 +99,12 @@ class RemoteJudge:
 
     async def _verdict(self, exchange: Exchange) -> Reading:
         try:
-            return await self._way.verdict(exchange)
+            return await self._reader.verdict(exchange)
         except (NoImages, UnreadableImage) as error:
             if self._needs_images or exchange.pictures is None:
                 raise
             cause = str(error)
-        return replace(await self._way.verdict(replace(exchange, pictures=None)), blind=cause)
+        return replace(await self._reader.verdict(replace(exchange, pictures=None)), why_no_images=cause)
 
 
 def _explained(error: RewardError) -> RewardError:

@@ -95,7 +95,7 @@ class Rubric(Asking):
             return Score(None, "skipped", "no rubric")
         if self._needs_reference and not as_text(sample.reference).strip():
             return Score(None, "skipped", "no reference")
-        if is_silent(replace(sample)):
+        if is_silent(replace(sample)):  # on a copy, so that the sample does not cache its parsed turns
             return _total(criteria, [Score(c.points < 0, "ok", "the response is empty") for c in criteria])
         tasks = (self._fault_task if criterion.points < 0 else self._task for criterion in criteria)
         return [

@@ -8,7 +8,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.errors import RewardError, excerpt
 
 LOG_ODDS_LIMIT = 30.0  # stands in for infinity, when a label is not among a server's top tokens
-_MOST_TOLD = 11  # labels in a reason; of a longer scale, the likeliest
+_MOST_LISTED = 11  # labels in a reason; of a longer scale, the likeliest
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Reading:
     probabilities: Mapping[str, float]  # by label, lowest value first
     written: str = ""  # the token that it wrote at the verdict, where that is known
     note: str = ""
-    blind: str = ""  # why it was not shown the pictures
+    why_no_images: str = ""  # if the sample has some, and the judge was not shown them
     from_text: bool = False  # so one label has all the probability
 
 
@@ -37,11 +37,13 @@ class Scoring:
             return Score.failed(self._no_verdict(total, reading.written))
         top = max(raw.values())
         weights = self._calibrated(raw) if (self.scale, self.bias) != (1, 0) else raw
-        told = sorted(raw, key=raw.__getitem__)[-_MOST_TOLD:]
-        reason = ", ".join(f"P({label}) = {raw[label]:.3g}" for label in reversed(list(raw)) if label in told)
+        listed = sorted(raw, key=raw.__getitem__)[-_MOST_LISTED:]
+        reason = ", ".join(
+            f"P({label}) = {raw[label]:.3g}" for label in reversed(list(raw)) if label in listed
+        )
         parts = {}
         if reading.from_text:
-            reason = f"the verdict is {told[-1]}"
+            reason = f"the verdict is {listed[-1]}"
         elif len(raw) == 2:
             low, high = (_log_ratio(probability, top) for probability in raw.values())
             parts["log_odds"] = Score(high - low)

@@ -20,6 +20,8 @@ _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 @dataclass(frozen=True)
 class Offer:
+    """What one server can do, as far as `ServerProbe` has found out."""
+
     labels: Labels  # as its tokenizer splits them, if that is known
     token_ids: list[int] | None = None  # whose logprobs to ask for
     no_thinking: Mapping[str, Any] | None = None  # for its chat template

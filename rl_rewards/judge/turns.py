@@ -94,7 +94,7 @@ def _turns(messages: Sequence[Message], prefill: str | None, thinking: bool) -> 
     for message in messages:
         role = re.sub(r"\W", "", str(message["role"]))[:40]
         if role == "assistant":
-            inside, prefill = list(_assistants(message, prefill, thinking)), ""
+            inside, prefill = list(_assistant_pieces(message, prefill, thinking)), ""
         else:
             inside = [Piece(content(part), after="\n") for part in (*blocks(message, "tool_result"), message)]
         opening = "\n" * bool(pieces) + f'<turn role="{role}">\n'
@@ -102,20 +102,20 @@ def _turns(messages: Sequence[Message], prefill: str | None, thinking: bool) -> 
     return pieces
 
 
-def _assistants(message: Message, prefill: str | None, thinking: bool) -> Iterator[Piece]:
+def _assistant_pieces(message: Message, prefill: str | None, thinking: bool) -> Iterator[Piece]:
     """A result inside the policy's own text may be made up, so it never becomes a turn."""
     rollout = Rollout("", [message], prefill)
     turns = iter(rollout.turns)
     for part in rollout.messages[1:]:
         if part["role"] == "assistant":
-            yield from _said(next(turns), thinking)
+            yield from _turn_pieces(next(turns), thinking)
         else:
             yield Piece(content(part), "<unverified_result>", "</unverified_result>\n")
     for turn in turns:
-        yield from _said(turn, thinking)
+        yield from _turn_pieces(turn, thinking)
 
 
-def _said(turn: Turn, thinking: bool) -> Iterator[Piece]:
+def _turn_pieces(turn: Turn, thinking: bool) -> Iterator[Piece]:
     yield Piece(turn.text if thinking else turn.final_text, after="\n")
     yield from (Piece(_call_text(call), "<call>", "</call>\n") for call in turn.calls)
 

@@ -70,6 +70,13 @@ HEALTH_POINTS = {entry["criterion"]: entry["points"] for entry in HEALTH}
             {"requirements": "1) Is\nit? (importance: 100/100)\r\n\r\n2. Kind? (Importance: 35/100)\n"},
             {"Is\nit?": 100, "Kind?": 35},
         ),
+        (
+            {"rubrics": {"criterion": np.array([*HEALTH_POINTS]), "points": np.array([7, 3, -8])}},
+            HEALTH_POINTS,
+        ),
+        ({"rubrics": [{"text": "Kind.", "points": float("nan"), "weight": 2}]}, {"Kind.": 2}),
+        ({"rubrics": [{"text": "Kind.", "criterion_id": 7}]}, {"Kind.": 1}),
+        ({"ground_truth": repr(OPEN_INSTRUCT)}, {"Cites.": 2, "Lies.": -1}),
         ({"ground_truth": OPEN_INSTRUCT}, {"Cites.": 2, "Lies.": -1}),
         ({"ground_truth": [json.dumps(OPEN_INSTRUCT)]}, {"Cites.": 2, "Lies.": -1}),
         ({"rubrics": ["Is short.", "Is kind."]}, {"Is short.": 1, "Is kind.": 1}),
@@ -116,8 +123,9 @@ def test_a_failed_criterion_fails_its_sample_alone(serve):
 
 
 def test_a_row_with_no_rubric_is_skipped(server):
-    scores = score(server, row(HEALTH), *(row(cell) for cell in (None, [], "", " ", float("nan"), "[]")))
-    assert [s.status for s in scores] == ["ok"] + ["skipped"] * 6
+    empty = (None, [], "", " ", float("nan"), "[]", "NaN", "null")
+    scores = score(server, row(HEALTH), *map(row, empty))
+    assert [s.status for s in scores] == ["ok"] + ["skipped"] * len(empty)
     with pytest.warns(UserWarning, match="Did you mean 'rubrcs'"):
         assert score(server, Sample("q", "a", info={"rubrcs": HEALTH}))[0].status == "skipped"
 
@@ -131,6 +139,8 @@ def test_a_row_with_no_rubric_is_skipped(server):
         (json.dumps(HEALTH)[:-9], "not valid JSON"),
         ("[" * 100_000 + '"a"', "not valid JSON"),
         ("1) a (importance: 5/100)\n2) b", "has no importance"),
+        ([{"criterion": "Lies.", "score": -3}], "rename it to 'points'"),
+        ([{"criterion": "Lies.", "points": 3}, {"criterion": "c", "points": float("nan")}], "not a number"),
         ([7], "neither text nor an object"),
         (["c"] * 1001, "the most is 1,000"),
     ],
