@@ -16,7 +16,7 @@ def repeat_phrase(text: str, phrase: Phrase, small_n: Position) -> Miss:
     original = phrase.split()
     first, last = re.escape(original[0]), re.escape(original[-1])
     # With no last word in sight, the rest of the line is passed over, and not searched again.
-    found = list(filter(None, re.findall(rf"({first} .*? {last})|{first} .*", text)))
+    found = [match[0] for match in re.finditer(rf"{first} (?:(.*? {last})|.*)", text) if match[1]]
     if miss := counted("variations of the phrase", len(found), "exactly", small_n):
         return miss
     for variation in map(str.split, found):

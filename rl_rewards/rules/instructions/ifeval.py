@@ -2,7 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import repeat
+
+import regex
 
 from rl_rewards.errors import excerpt
 from rl_rewards.rules.instructions import text as cut
@@ -19,6 +22,7 @@ from rl_rewards.rules.instructions.terms import (
     unless,
 )
 
+_SMALL, _CAPITAL = regex.compile(r"\p{Lowercase}"), regex.compile(r"\p{Uppercase}")
 _POSTSCRIPTS = {"P.S.": r"p\.\s?s\.", "P.P.S": r"p\.\s?p\.\s?s"}
 _VERDICTS = ("My answer is yes.", "My answer is no.", "My answer is maybe.")
 
@@ -119,22 +123,23 @@ def ending(text: str, end_phrase: Phrase) -> Miss:
 
 
 def capital_words(text: str, capital_frequency: Count, capital_relation: Relation) -> Miss:
-    chunks = ((chunk, times) for chunk, times in Counter(text.split()).items() if chunk != chunk.lower())
-    found = (
-        None for chunk, times in chunks for _ in filter(str.isupper, cut.tokens(chunk)) for _ in range(times)
-    )
-    return counted("words in capitals", found, capital_relation, capital_frequency)
+    def found() -> Iterator[str]:
+        for chunk, times in Counter(text.split()).items():  # tokenising is slow, so each is done once
+            for word in filter(str.isupper, cut.tokens(chunk)) if chunk != chunk.lower() else ():
+                yield from repeat(word, times)
+
+    return counted("words in capitals", found(), capital_relation, capital_frequency)
 
 
 def english_capital(text: str) -> Miss:
     if not text.isupper():
-        return counted("small letters", sum(map(str.islower, text)), "exactly", 0) or "no capital letters"
+        return counted("small letters", _SMALL.finditer(text), "exactly", 0) or "no capital letters"
     return in_language(text, "en")
 
 
 def english_lowercase(text: str) -> Miss:
     if not text.islower():
-        return counted("capital letters", sum(map(str.isupper, text)), "exactly", 0) or "no small letters"
+        return counted("capital letters", _CAPITAL.finditer(text), "exactly", 0) or "no small letters"
     return in_language(text, "en")
 
 

@@ -15,6 +15,7 @@ from rl_rewards.rules.stored import unpacked, without_padding
 MAX_CALLS = 256
 
 _CALL_COLUMNS = ("answers", "expected_answers", "expected_action", "reward_model.ground_truth")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")  # the last is Gemini's and LangChain's
 _TOOL_COLUMNS = ("tools", "function", "functions", "responses_create_params.tools")
 
 
@@ -48,13 +49,13 @@ def expected_calls(sample: Sample) -> list[Expected] | None:
 def tool_schemas(sample: Sample) -> dict[str, Mapping[str, Any]]:
     """Each tool's `parameters`, by its name."""
     stored: Any = next(filter(None, map(unpacked, values_of(sample.info, _TOOL_COLUMNS))), [])
-    schemas = {}
+    schemas: dict[str, Mapping[str, Any]] = {}
     for tool in map(unpacked, stored if isinstance(stored, list) else [stored]):
         if isinstance(tool, Mapping):
             tool = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
             parameters = unpacked(tool.get("parameters"))
             if isinstance(tool.get("name"), str):
-                schemas[tool["name"]] = parameters if isinstance(parameters, Mapping) else {}
+                schemas[tool["name"]] = without_padding(parameters) if isinstance(parameters, Mapping) else {}
     return schemas
 
 
@@ -81,14 +82,25 @@ def _read(stored: Any, may_be_padded: bool) -> list[Expected]:
         return _from_calls(_in_message(entry), may_be_padded)
     call = entry["function"] if isinstance(entry.get("function"), Mapping) else entry
     if isinstance(call.get("name"), str):
-        is_text = isinstance(call.get("arguments"), str)
-        return _from_calls([syntax.from_object(call)], may_be_padded and not is_text)
+        arguments = _arguments_of(without_padding(call))
+        named = syntax.from_object({"name": call["name"], "arguments": arguments})
+        return _from_calls([named], may_be_padded and not isinstance(arguments, str))
     ((name, arguments),) = entry.items()  # BFCL's
     if not isinstance(arguments, Mapping):
         raise TypeError
     if not all(isinstance(values, list) for values in without_padding(arguments).values()):
         raise TypeError
     return [Expected(name, _choices(arguments, 0))]
+
+
+def _arguments_of(call: Mapping[str, Any]) -> Any:
+    """An object under a key that we do not know may be them, so that is no call without arguments."""
+    for key in _ARGUMENT_KEYS:
+        if key in call:
+            return call[key]
+    if any(isinstance(unpacked(value), Mapping) for value in call.values()):
+        raise TypeError
+    return {}
 
 
 def _in_text(text: str) -> list[syntax.ToolCall]:

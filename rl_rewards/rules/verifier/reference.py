@@ -76,7 +76,7 @@ def _in_text(reference: str) -> tuple[str, ...]:
         items = (item[1:-1].replace("\\\\", "\\") for item in re.findall(_QUOTED, reference))
         return tuple(answer for item in items for answer in _in_text(item))
     if "\n#### " in f"\n{reference}" and "\n" not in (last := reference.rpartition("#### ")[2]):
-        return (last.strip(),)
+        return (last.strip(),) if last.strip() else ()
     if len(reference) > 4 and is_marked(solution := Reply(own_words(reference, ""), _ANY_KIND, "")):
         with suppress(NoAnswer):
             return (", ".join(final_answer(solution, strict=True).values),)

@@ -84,7 +84,8 @@ class Verifier(Reward):
         except Exception as error:
             return Score.failed(error)
         asked = sample.question.strip()
-        reply, options = "" if self.extract else own_words(sample.final_text, asked), options_in(asked)
+        options = options_in(asked)
+        reply = "" if self.extract else own_words(sample.final_text, asked)  # ours is no fallback for theirs
         scores = []
         for reference in references:
             letters = expected_letters(reference, options)

@@ -1,6 +1,7 @@
 """The English and Chinese that extracting and parsing both know, as pieces of regular expressions."""
 
 import re
+from itertools import pairwise
 
 HAN = "\u4e00-\u9fff"
 FUNCTION = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|lg|exp|sqrt|abs"
@@ -66,14 +67,19 @@ HAN_NUMBER = f"[{''.join(_HAN_DIGITS | _HAN_PLACES)}]{{1,7}}"
 
 
 def han_in_digits(spelled: str) -> str:
-    """A match of `HAN_NUMBER`, such as 二十五, in digits."""
+    """A match of `HAN_NUMBER`, such as 二十五, in digits. A range, such as 三四十, stays as it is."""
+    if _HAN_PLACES.keys().isdisjoint(spelled):  # digit by digit, as in a year
+        return "".join(str(_HAN_DIGITS[character]) for character in spelled)
+    if any(_HAN_DIGITS.get(first) and second in _HAN_DIGITS for first, second in pairwise(spelled)):
+        return spelled
     total = digit = 0
     for character in spelled:
         if character in _HAN_PLACES:
             total, digit = total + (digit or 1) * _HAN_PLACES[character], 0
         else:
             digit = _HAN_DIGITS[character]
-    return str(total + digit)
+    last_place = _HAN_PLACES.get(spelled[-2:-1], 10) // 10  # 一百二 is 120, and 一百零二 is 102
+    return str(total + digit * last_place)
 
 
 def in_digits(spelled: str) -> str:

@@ -40,6 +40,8 @@ FORMS = {
     "OpenAI's calls": (OPENAI, {}),
     "OpenAI's message": ({"role": "assistant", "content": None, "tool_calls": OPENAI}, {}),
     "OpenAI's messages": ([assistant(tool_calls=OPENAI), tool("3"), assistant("3", tool_calls=None)], {}),
+    "LangChain's": ([{"name": "f", "args": {"x": 1}, "id": "1", "type": "tool_call"}], {}),
+    "a padded schema": ([A], {"tools": [{"name": "f", "parameters": {"properties": {}, "required": None}}]}),
     "padded arguments": ([{"name": "f", "arguments": {"x": 1, "y": None}}], {}),
     "NeMo Gym": (None, {"expected_action": {"type": "function_call", "name": "f", "arguments": '{"x": 1}'}}),
     "NeMo Gym's batch": (None, {"expected_action": {"type": "function_call_batch", "calls": [A]}}),
@@ -67,7 +69,9 @@ def test_a_missing_reference_is_skipped(reference):
 
 
 @pytest.mark.parametrize(
-    "reference", ["42", "#### 42", 7, [{"f": {"x": 1}}], [{}], BROKEN, [A] * 257], ids=range(7)
+    "reference",
+    ["42", "#### 42", 7, [{"f": {"x": 1}}], [{}], BROKEN, [A] * 257, [{"name": "f", "params": {"x": 1}}]],
+    ids=range(8),
 )
 def test_an_unreadable_reference_is_an_error(reference):
     with pytest.raises(UsageError, match="cannot read the expected calls"):

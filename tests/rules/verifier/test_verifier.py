@@ -72,7 +72,7 @@ def test_numeric_references_match_other_forms():
 
 
 @pytest.mark.parametrize(
-    "missing", [None, float("nan"), numpy.nan, "", " \n", [], [None, ""], {"target": []}]
+    "missing", [None, float("nan"), numpy.nan, "", " \n", [], [None, ""], {"target": []}, "So\n#### \t"]
 )
 def test_a_missing_reference_is_skipped(missing):
     assert score(r"\boxed{}", missing).status == "skipped"

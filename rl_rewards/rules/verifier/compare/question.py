@@ -24,7 +24,8 @@ def as_asked(answer: str, reference: str, question: str) -> str:
     """The reference as the question means it: 5 is 5 dozen after "How many dozen?"."""
     if "=" in reference and "=" not in answer:  # x + y = 8 is 8 after "Find x + y"
         name, _, value = reference.replace("$", "").partition("=")
-        _, found, rest = (asked := _squeezed(question[-MAX_STATEMENT:])).rpartition(_squeezed(name) or "=")
+        asked = _without_spaces(question[-MAX_STATEMENT:])
+        _, found, rest = asked.rpartition(_without_spaces(name) or "=")
         if found and _ASKS_FOR.search(asked[: -len(found + rest)][-12:]) and not _GOES_ON.match(rest):
             return value
     scale = _SCALE.search(answer)
@@ -56,15 +57,15 @@ def misses_the_question(answer: str, reference: str, question: str) -> str:
 
 def _restates(answer: str, reference: str, question: str) -> bool:
     """True of "3 + 4" for "What is 3 + 4?" and of "(x+1)^2" for "Expand (x+1)^2"."""
-    answer = _squeezed(answer)
-    if not _CALCULATION.search(answer[:200]) or answer not in _squeezed(question):
+    answer = _without_spaces(answer)
+    if not _CALCULATION.search(answer[:200]) or answer not in _without_spaces(question):
         return False
     if _FRACTION.fullmatch(answer) and not reference.lstrip("-").isdigit():
         return False
     return _symbols(answer) not in map(_symbols, [reference, *reference.split("=")])
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.replace("$", "").split())
 
 

@@ -71,12 +71,10 @@ class _Surds:
         return self.product(conjugate, {1: 1 / self.product(surd, conjugate)[1]})
 
     def power(self, base: Surd, exponent: int) -> Surd:
-        if exponent <= 0:
-            return (
-                self.power(self.inverse(base), -exponent)
-                if exponent
-                else self.product(base, self.inverse(base))
-            )
+        if exponent < 0:
+            return self.power(self.inverse(base), -exponent)
+        if exponent == 0:
+            return self.product(base, self.inverse(base))  # 1, unless the base is 0
         result = base
         for bit in f"{exponent:b}"[1:]:
             result = self.product(result, result)

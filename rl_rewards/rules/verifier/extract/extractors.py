@@ -20,7 +20,12 @@ CUT_OFF = "\0cut off"  # the answer of a box or a tag that never closes
 
 
 class Rank(IntEnum):
-    ENCLOSED, NAMED, STRESSED, UNMARKED = range(4)
+    """How plainly a reply marks a value as its answer, the plainest first."""
+
+    ENCLOSED = 0  # in a box or in tags
+    NAMED = 1  # after words such as "the answer is"
+    STRESSED = 2  # in bold, or alone on the first line
+    UNMARKED = 3  # only stated at the end
 
 
 class Extractor(NamedTuple):
