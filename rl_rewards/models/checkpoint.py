@@ -94,24 +94,19 @@ class Checkpoint:
         """The config as transformers reads it, by its native class where there is one."""
         transformers = require("transformers", "models")
         model_type = self.raw_config.get("model_type")
-        if model_type in transformers.CONFIG_MAPPING:
-            config = transformers.AutoConfig.from_pretrained(
-                self.origin.location, revision=self.origin.revision, trust_remote_code=False
-            )
-        elif "auto_map" not in self.raw_config:
+        needs_own_code = model_type not in transformers.CONFIG_MAPPING
+        if needs_own_code and "auto_map" not in self.raw_config:
             raise UsageError(
                 f"transformers {transformers.__version__} does not know the model type {model_type!r} "
                 f"of '{self.origin.name}'"
             )
-        elif not self.trust_remote_code:
+        if needs_own_code and not self.trust_remote_code:
             raise UsageError(
                 f"'{self.origin.name}' needs code of its own. Read it, then set trust_remote_code=True"
             )
-        else:
-            config = transformers.AutoConfig.from_pretrained(
-                self.origin.location, revision=self.origin.revision, trust_remote_code=True
-            )
-        return config
+        return transformers.AutoConfig.from_pretrained(
+            self.origin.location, revision=self.origin.revision, trust_remote_code=needs_own_code
+        )
 
     @cached_property
     def weight_files(self) -> list[Path]:

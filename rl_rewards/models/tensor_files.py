@@ -2,9 +2,9 @@
 
 import pickle
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rl_rewards.errors import UsageError, require
 
@@ -16,22 +16,21 @@ def read_shapes(path: Path) -> Mapping[str, Sequence[int]]:
     """Each tensor's shape. For safetensors this needs no torch."""
     if path.suffix != ".safetensors":
         return {name: tuple(tensor.shape) for name, tensor in _unpickle(path).items()}
-    safetensors = require("safetensors", "models")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise _damaged(path, error) from error
+    return _read_safetensors(path, "numpy", lambda file, name: file.get_slice(name).get_shape())
 
 
 def read_tensors(path: Path) -> Mapping[str, "Tensor"]:
     """The tensors, mapped from disk where the format allows."""
     if path.suffix != ".safetensors":
         return _unpickle(path)
+    return _read_safetensors(path, "pt", lambda file, name: file.get_tensor(name))
+
+
+def _read_safetensors(path: Path, framework: str, read: Callable[[Any, str], Any]) -> dict[str, Any]:
     safetensors = require("safetensors", "models")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        with safetensors.safe_open(path, framework) as file:
+            return {name: read(file, name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise _damaged(path, error) from error
 

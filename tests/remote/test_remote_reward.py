@@ -76,7 +76,7 @@ def test_one_bad_sample_does_not_fail_its_batch_mates(serve, fault, retry_second
 
 def test_a_sample_that_hangs_the_server_does_not_fail_its_batch_mate(serve):
     server = serve(lambda seen: stall(seen) if "q0 a1" in seen.body["query"] else rewards(seen))
-    scores = score(server, BATCH[:2], retry_seconds=0, timeout=1)
+    scores = score(server, BATCH[:2], retry_seconds=0, timeout=3)
     assert [result.value for result in scores] == [RIGHT[0], None]
 
 

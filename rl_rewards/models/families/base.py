@@ -53,10 +53,8 @@ class Family(ABC):
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
         self.checkpoint, self.options, self.name = checkpoint, options, options.family
         for option in ("label", "normalize", "reduce"):
-            if (
-                getattr(options, option) is not getattr(FamilyOptions, option)
-                and option not in self.own_options
-            ):
+            is_set = getattr(options, option) is not getattr(FamilyOptions, option)
+            if is_set and option not in self.own_options:
                 raise UsageError(f"'{checkpoint.name}' is of the {self.name} family, which takes no {option}")
         self.config = self._load_config()
         inner = self._load_tokenizer(self._tokenizer_source())

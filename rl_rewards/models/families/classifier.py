@@ -72,9 +72,8 @@ class SequenceClassifier(Family):
     @cached_property
     def _is_causal(self) -> bool:
         config = self.config.get_text_config()
-        return getattr(config, "is_causal", True) and not getattr(
-            config, "use_bidirectional_attention", False
-        )
+        looks_ahead = getattr(config, "use_bidirectional_attention", False)
+        return getattr(config, "is_causal", True) and not looks_ahead
 
     @cached_property
     def _is_encoder(self) -> bool:
@@ -87,11 +86,8 @@ class SequenceClassifier(Family):
 
     def _read_labels(self) -> list[str]:
         """A config that is silent about labels reads as two, and an adapter's is its base model's."""
-        stated = {
-            "id2label",
-            "num_labels",
-        } & self.checkpoint.raw_config.keys() and not self.checkpoint.adapter
-        if stated or self._is_encoder:
+        stated = {"id2label", "num_labels"} & self.checkpoint.raw_config.keys()
+        if (stated and not self.checkpoint.adapter) or self._is_encoder:
             return [name for _, name in sorted(self.config.id2label.items())]
         widths = [shape[0] for name, shape in self.checkpoint.shapes.items() if _HEAD.search(name)]
         return [f"LABEL_{i}" for i in range(min(widths, default=1))]
