@@ -12,13 +12,14 @@ import typer
 from rl_rewards.cli.audit import audit
 from rl_rewards.cli.check import check
 from rl_rewards.cli.common import say
+from rl_rewards.cli.compare import compare
 from rl_rewards.cli.report import report
 from rl_rewards.cli.score import score
 from rl_rewards.cli.serve import serve
 from rl_rewards.errors import RewardError, UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (score, serve, check, audit, report):
+for command in (score, serve, check, audit, compare, report):
     app.command()(command)
 
 

@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 P = ParamSpec("P")
 
@@ -60,3 +61,11 @@ def plot(width: float, height: float) -> Callable[[Callable[Concatenate[Axes, P]
 
 def legend_above(axes: Axes) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, handlelength=1.2)
+
+
+def label_run(axes: Axes, unit: str) -> None:
+    """For an x axis that goes through a run."""
+    axes.set_xlabel(unit)
+    axes.xaxis.set_major_locator(
+        MaxNLocator("auto", integer=unit == "step", steps=[1, 2, 5, 10], min_n_ticks=1)
+    )

@@ -19,13 +19,13 @@ def clip(text: str, limit: int) -> str:
     return f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
 
 
-def percent(rate: float | None) -> str:
+def percent(rate: float | None, precise: bool = False) -> str:
     """Never rounds a rare event to 0%, or a near certainty to 100%."""
     if rate is None:
         return "–"
     if 0 < rate < 0.001 or 0.999 < rate < 1:
         return "<0.1%" if rate < 0.5 else ">99.9%"
-    return f"{rate:.1%}" if 0 < rate < 0.1 or 0.99 < rate < 1 else f"{rate:.0%}"
+    return f"{rate:.1%}" if precise or 0 < rate < 0.1 or 0.99 < rate < 1 else f"{rate:.0%}"
 
 
 def number(value: float | None) -> str:

@@ -4,9 +4,19 @@ import math
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
-from rl_rewards.diagnostics.pages.plots import AMBER, BLUE, GREY, PALE, RED, TEAL, legend_above, plot
+from rl_rewards.diagnostics.pages.plots import (
+    AMBER,
+    BLUE,
+    GREY,
+    PALE,
+    RED,
+    TEAL,
+    label_run,
+    legend_above,
+    plot,
+)
 from rl_rewards.diagnostics.report.summary import Axis, Curve
 
 _OUTCOME_COLOURS = {"failed": RED, "masked": AMBER, "fallback": TEAL, "skipped": GREY}
@@ -46,7 +56,7 @@ def failures(axes: Axes, axis: Axis, rates: Mapping[str, Curve], all_samples: Cu
         axes.plot(
             [axis.position(index) for index in all_samples.bins], [0] * len(all_samples.bins), color=GREY
         )
-        _label_run(axes, axis)
+        label_run(axes, axis.unit[0])
     _as_rate(axes, max([0.01, *(point.mean for curve in rates.values() for point in curve.points.values())]))
 
 
@@ -80,14 +90,7 @@ def _line(
         below = [max(point.lowest, point.mean - point.deviation) for point in points]
         above = [min(point.highest, point.mean + point.deviation) for point in points]
         axes.fill_between(positions, below, above, color=colour, alpha=0.11, linewidth=0)
-    _label_run(axes, axis)
-
-
-def _label_run(axes: Axes, axis: Axis) -> None:
-    axes.set_xlabel(axis.unit[0])
-    axes.xaxis.set_major_locator(
-        MaxNLocator("auto", integer=axis.column == "step", steps=[1, 2, 5, 10], min_n_ticks=1)
-    )
+    label_run(axes, axis.unit[0])
 
 
 def _as_rate(axes: Axes, highest: float) -> None:

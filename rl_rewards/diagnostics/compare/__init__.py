@@ -1,0 +1,1 @@
+"""Measuring rewards against labels, against each other, and against the scores in a run's log."""
