@@ -1,8 +1,9 @@
-"""Both pages in Chromium: they load nothing, run nothing, and show a completion as it was written."""
+"""The pages in Chromium: they load nothing, run nothing, and show a completion as it was written."""
 
 import pytest
 
 from rl_rewards import Log, Sample, Score, as_reward
+from tests.support.comparisons import compare
 from tests.support.pages import MARKUP, audit, chromium, command
 
 pytestmark = pytest.mark.slow
@@ -24,7 +25,7 @@ def browser():
         yield running
 
 
-@pytest.fixture(scope="module", params=["report", "audit"])
+@pytest.fixture(scope="module", params=["report", "audit", "compare"])
 def path(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     reward, page = as_reward(echo, name=MARKUP[3]), folder / "page.html"
@@ -33,6 +34,14 @@ def path(request, tmp_path_factory):
         with Log(reward, folder / "run.jsonl") as log:
             log.score(Sample(p, c, reference=p, info={"step": n}) for n, (p, c) in enumerate(pairs))
         assert command("report", folder / "run.jsonl", "--html", page).exit_code == 0
+    elif request.param == "compare":
+        texts = [(p, c, n) for n, (p, c) in enumerate(pairs)] + [(p, "", 2 * n) for n, p in enumerate(MARKUP)]
+        with Log(as_reward(lambda sample: -len(sample.text)), folder / "run.jsonl") as log:
+            log.score(
+                Sample(p, c, p, info={"step": n, "correct": bool(c), MARKUP[1]: p}) for p, c, n in texts
+            )
+        name = MARKUP[2]
+        compare(folder, folder / "run.jsonl", "--html", page, "--by", MARKUP[1], **{name: reward})
     else:
         rows = [{"prompt": p, "completion": c, "reference": p, "correct": p == AWKWARD} for p, c in pairs]
         audit(folder, reward, rows, "--html", page, "--threshold", 0)
@@ -53,7 +62,7 @@ def test_markup_stays_text_even_without_the_content_policy(browser, path):
     assert page.locator("script, svg, link[rel=stylesheet], [onerror]").count() == 0
     shown = page.locator("pre.completion").all_text_contents()
     assert set(MARKUP) <= set(shown) and f"fail {SHOWN_AS}" in shown
-    assert page.locator("h1").inner_text() == MARKUP[3]
+    assert page.locator("h1").inner_text() in (MARKUP[3], f"{MARKUP[2]}, logged")
 
 
 def test_the_content_policy_is_a_second_defence(browser, path):
