@@ -137,7 +137,7 @@ def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch):
     monkeypatch.setattr("rl_rewards.diagnostics.compare.sides._LARGEST_BATCH", 16)
 
     def peak(count):
-        source = write_rows(tmp_path / "big.jsonl", preferences(*[("2 1" + " " + "x" * 20_000, "1 2")] * count))
+        source = write_rows(tmp_path / "big.jsonl", preferences(*[("2 1 " + "x" * 20_000, "1 2")] * count))
         tracemalloc.start()
         compare(tmp_path, source, a=field(0), b=field(1))
         _, highest = tracemalloc.get_traced_memory()

@@ -95,7 +95,9 @@ def test_the_logged_side_is_raw_and_its_tolerated_failures_are_no_scores(tmp_pat
     with reward:
         reward.score(Sample("q", text, info={"step": 0}) for text in ("10 1", "30 2", "fail 3"))
     before = (tmp_path / "run.jsonl").read_bytes()
-    result = compare(tmp_path, tmp_path / "run.jsonl", a=field(1), b=Log(as_reward(field(1)), tmp_path / "run.jsonl"))
+    result = compare(
+        tmp_path, tmp_path / "run.jsonl", a=field(1), b=Log(as_reward(field(1)), tmp_path / "run.jsonl")
+    )
     assert (result["logged"]["failures"], result["logged"]["scored"]) == (1, 2)
     assert result["pairs"][1]["steps"][0]["means"] == pytest.approx([1.5, 20])
     assert (tmp_path / "run.jsonl").read_bytes() == before
