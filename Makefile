@@ -4,6 +4,7 @@ INSTALL := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.tx
 # vLLM first: it needs the most memory, and CI then runs it beside the quick tests.
 # Training with OpenRLHF takes too long for every run: scripts/integration.sh openrlhf
 INTEGRATIONS := vllm trainers
+PROGRAMS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rl-rewards
 
 .PHONY: demo test test-gpu test-integration lint
 
@@ -12,7 +13,9 @@ demo: .venv/demo.installed
 	$(BIN)/python recipes/trl_grpo.py --output_dir runs/demo
 	$(BIN)/rl-rewards report runs/demo/rewards.jsonl --html runs/demo/report.html
 
+test: export PATH := $(PATH):$(PROGRAMS)-llama.cpp/bin:$(PROGRAMS)-bubblewrap/bin
 test: .venv/dev.installed
+	scripts/install_programs.sh "$(PROGRAMS)"
 	$(BIN)/pytest -m "not slow"
 	$(BIN)/pytest -m slow
 

@@ -16,5 +16,8 @@ if ! cmp -s "$installer" "$environment/installed.sh"; then
     bash -euo pipefail "$installer"
     cp "$installer" "$environment/installed.sh"
 fi
+# The package comes from the checkout, and its base dependencies from pyproject.toml.
+sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml |
+    pip install -q --disable-pip-version-check -r /dev/stdin
 [ $# -gt 0 ] || set -- "tests/integration/$name"
 PYTHONPATH=$PWD exec "$environment/bin/python" -m pytest "$@"

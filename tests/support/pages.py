@@ -60,6 +60,5 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert path, "the pages are tested in Chromium: install it, and put it on PATH"
-    with sync_playwright() as playwright:
+    with sync_playwright() as playwright:  # with no path, it takes the one from `playwright install`
         yield playwright.chromium.launch(executable_path=path, args=_OFFLINE)
