@@ -1,4 +1,1 @@
-# Programs against the row's own tests, in a sandbox. `rl-rewards check configs/code.yaml` proves its guards.
-type: code
-timeout: 6    # CPU seconds for one test
-memory: 2GiB
+../rl_rewards/starters/code/reward.yaml

@@ -1,2 +1,1 @@
-# Instruction following, from IFEval's, open-instruct's or Nemotron's rows: 1 if every constraint is met.
-type: instructions
+../rl_rewards/starters/instructions/reward.yaml

@@ -5,7 +5,8 @@ import logging
 import sys
 import traceback
 import warnings
-from typing import Any
+from importlib import metadata
+from typing import Annotated, Any
 
 import typer
 
@@ -13,18 +14,30 @@ from rl_rewards.cli.audit import audit
 from rl_rewards.cli.check import check
 from rl_rewards.cli.common import say
 from rl_rewards.cli.compare import compare
+from rl_rewards.cli.init import init
 from rl_rewards.cli.report import report
 from rl_rewards.cli.score import score
 from rl_rewards.cli.serve import serve
 from rl_rewards.errors import RewardError, UsageError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (score, serve, check, audit, compare, report):
+for command in (init, score, serve, check, audit, compare, report):
     app.command()(command)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"rl-rewards {metadata.version('rl-rewards')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _help() -> None:
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
     """Score, serve and audit rewards for RL training."""
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -13,7 +12,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.docs import ROOT, examples
+from tests.support.docs import examples
 from tests.support.server import chatml, rollouts, serve_command, unfinished_request
 
 GATED = """
@@ -179,14 +178,6 @@ def test_the_requests_in_the_docs_get_the_replies_shown(tmp_path):
                 ["bash", "-c", command], capture_output=True, check=True, timeout=60
             ).stdout
             assert json.loads(reply) == json.loads(shown.code)
-
-
-def test_the_readmes_config_serves_openrlhf(tmp_path):
-    config = re.search(r"rl-rewards serve (\S+\.yaml)", (ROOT / "README.md").read_text())[1]
-    body = rollouts(("1 + 1?", "<think>Hm.</think>2", "2"), ("1 + 1?", "3", "2"))
-    with serve_command(tmp_path, str(ROOT / config)) as server:
-        status, reply = server.request("/get_reward", body)
-    assert (status, reply["rewards"]) == (200, [1.1, 0.0])
 
 
 def test_references_are_read_in_the_named_encoding(tmp_path):

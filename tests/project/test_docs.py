@@ -7,12 +7,14 @@ import pytest
 
 from rl_rewards import Reward, load
 from tests.support.commands import run
+from tests.support.console import check_transcript
 from tests.support.docs import ROOT, delegated_example, examples
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES)
+# test_install.py follows the tutorial, from a wheel.
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/tutorial.md"])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("configs", "recipes"):
@@ -27,7 +29,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             (tmp_path / "reward.yaml").write_text(example.code)
             assert isinstance(load("reward.yaml"), Reward)
         elif example.language == "console":
-            check_session(example.code)
+            check_transcript(example.code, shell)
 
 
 def run_by(test_file):
@@ -41,13 +43,8 @@ def run_by(test_file):
                         yield from (delegated_example(page.value, *containing) for page in pages)
 
 
-def check_session(session):
-    """Each `$ command` prints the lines under it; `...` stands for any text."""
-    for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
-        command, _, shown = step.partition("\n")
-        command = command.replace("rl-rewards ", "python -m rl_rewards ")
-        printed = run("bash", "-c", f"{{ {command}; }} 2>&1").stdout
-        assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), printed, re.DOTALL), printed
+def shell(command):
+    return run("bash", "-c", command.replace("rl-rewards ", "python -m rl_rewards "))
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -16,6 +16,7 @@ MODULES = {
         path.read_bytes()
     )
     for path in ROOT.glob("rl_rewards/**/*.py")
+    if not path.is_relative_to(ROOT / "rl_rewards/starters")  # copied out by `init`, never imported
 }
 
 

@@ -1,47 +1,74 @@
-"""The package as users install it: outside the checkout, with no torch."""
+"""The package as users install it, outside the checkout: with no torch, and as the README says."""
 
 import json
 import os
-import shutil
+import re
 import sys
 
 import pytest
 
-from tests.support.commands import run
-from tests.support.docs import ROOT
+from tests.support import wheels
+from tests.support.commands import environment, free_port, run
+from tests.support.console import check_transcript
+from tests.support.docs import ROOT, examples
+from tests.support.openrlhf import listens, post, running, wait_until
+from tests.support.policy import tiny_policy
+from tests.support.server import rollouts
 
 pytestmark = pytest.mark.slow
 
 OUTSIDE = {"PYTHONPATH": ""}
 ROW = json.dumps({"prompt": "p", "completions": ["\\boxed{1/2}", "2"], "answer": "0.5"})
+INSTALL, START, SERVE = (example.code for example in examples("README.md") if example.language == "bash")
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
-    shutil.copytree(ROOT / "rl_rewards", folder / "rl_rewards")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
-        run("git", *command.split(), cwd=folder, check=True)
-    return folder
+    return wheels.build(tmp_path_factory.mktemp("repository"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_scores_with_no_torch(repository, tmp_path, source):
+@pytest.fixture(scope="module")
+def user(repository, tmp_path_factory):
+    """The variables of someone who has the wheel with the README's extras. Their policy is a tiny one."""
+    folder = tmp_path_factory.mktemp("user")
+    extras = re.match(r"pip install '\.\[(.*)\]'", INSTALL)[1].split(",")
+    wheels.install(next(repository.glob("dist/*.whl")), extras, folder / "env")
+    return OUTSIDE | {"PATH": f"{folder}/env/bin:{os.defpath}", "MODEL": tiny_policy(folder / "policy")}
+
+
+def test_the_readmes_commands_from_a_wheel(user, tmp_path):
+    run("bash", "-e", "-c", START, cwd=tmp_path, env=user, check=True)
+    assert "image/svg+xml" in (tmp_path / "report.html").read_text()
+
+    serve, url = re.match(r"(.*) &\n.*--reward.remote_url (\S+)", SERVE).groups()
+    port = free_port()
+    with running([*serve.split(), f"--port={port}"], cwd=tmp_path, env=environment(**user)) as server:
+        wait_until(lambda: listens(port), server)
+        body = rollouts(("1 + 1?", "<think>Hm.</think>2", "2"), ("1 + 1?", "3", "2"))
+        assert post(url.replace(":5000/", f":{port}/"), body)["rewards"] == [1.1, 0.0]
+
+
+def test_the_tutorial_from_a_wheel(user, tmp_path):
+    transcript = "".join(example.code for example in examples("tutorial.md") if example.language == "console")
+    check_transcript(transcript, lambda command: run("bash", "-c", command, cwd=tmp_path, env=user))
+    assert {path.name for path in tmp_path.glob("*.html")} >= {"audit.html", "report.html"}
+
+
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_an_install_works_with_no_torch(repository, tmp_path, source):
     def installed(program, *arguments, **options):
         return run(tmp_path / "env/bin" / program, *arguments, cwd=tmp_path, env=OUTSIDE, **options)
 
-    target = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, repository, check=True)
-        (target,) = tmp_path.glob("*.whl")
+    (sdist,) = repository.glob("dist/*.tar.gz")
+    target = sdist if source == "sdist" else f"git+{repository.as_uri()}"
     run(sys.executable, "-m", "venv", tmp_path / "env", check=True)
     installed("pip", "install", "--constraint", ROOT / "constraints.txt", target, check=True)
 
-    assert json.loads(installed("rl-rewards", "score", "verifier", input=ROW, check=True).stdout)[
-        "scores"
-    ] == [1, 0]
+    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert installed("rl-rewards", "--version", check=True).stdout == f"rl-rewards {version}\n"
+    installed("rl-rewards", "init", "math", check=True)
+    scored = installed("rl-rewards", "score", "reward.yaml", input=ROW, check=True)
+    assert json.loads(scored.stdout)["scores"] == [1, 0]
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     assert (packages / "rl_rewards/py.typed").exists()
     assert not {"torch", "transformers", "numpy"} & set(os.listdir(packages))

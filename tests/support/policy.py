@@ -46,6 +46,17 @@ def tiny_policy(folder):
     return str(folder)
 
 
+def tiny_judge(folder):
+    """The tiny policy, made to answer yes or no to anything, as a judge must."""
+    from transformers import LlamaForCausalLM
+
+    model = LlamaForCausalLM.from_pretrained(tiny_policy(folder)).requires_grad_(False)
+    model.model.embed_tokens.weight[:, 0] = 1  # a feature that every position has
+    model.lm_head.weight[byte_tokenizer().convert_tokens_to_ids(["y", "n"]), 0] = 2
+    model.save_pretrained(folder)
+    return str(folder)
+
+
 class Trainer:
     """As much of a TRL trainer as a reward can reach through `log_metric`."""
 

@@ -1,0 +1,135 @@
+"""`init`, and each starter that it writes, with tiny models in place of the published ones."""
+
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from rl_rewards.cli.init import FOLDER, STARTERS
+from rl_rewards.errors import UsageError
+from tests.support.commands import run
+from tests.support.docs import ROOT
+from tests.support.openrlhf import launch, post
+from tests.support.pages import command
+from tests.support.policy import tiny_judge, tiny_policy
+from tests.support.server import rollouts
+
+RULES = ["math", "code", "instructions", "tools"]
+FILES = {"reward.yaml", "problems.jsonl", "train.sh", "trl_grpo.py"}
+
+
+def rows_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_with_no_name_it_lists_the_starters_and_writes_nothing():
+    listed = [line.split()[0] for line in command("init").stdout.splitlines()[1:]]
+    assert listed == [*RULES, "rubric", "reward-model"]
+    assert os.listdir() == []
+
+
+def test_it_makes_the_folder_and_keeps_what_else_is_there():
+    command("init", "Math", "-o", "new folder/inside")
+    assert set(os.listdir("new folder/inside")) == FILES
+    command("init", "code")
+    assert set(os.listdir()) == FILES | {"new folder"}
+
+
+@pytest.mark.parametrize("make", [Path.touch, Path.mkdir, lambda path: path.symlink_to("absent")])
+@pytest.mark.parametrize("name", sorted(FILES))
+def test_it_writes_nothing_if_anything_is_in_the_way(name, make):
+    make(Path(name))
+    with pytest.raises(UsageError, match=f"nothing was written, to keep {name}"):
+        command("init", "math")
+    assert os.listdir() == [name]
+
+
+def test_a_full_disk_leaves_nothing_in_the_way_of_another_try(monkeypatch):
+    def write(path, _):
+        if path.name == "train.sh":
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write)
+    with pytest.raises(OSError, match="No space"):
+        command("init", "math")
+    assert os.listdir() == []
+
+
+def test_bad_usage():
+    with pytest.raises(UsageError, match="Did you mean 'math'"):
+        command("init", "maths")
+    Path("file").touch()
+    with pytest.raises(UsageError, match="file is not a folder"):
+        command("init", "math", "-o", "file")
+
+
+def test_the_repository_holds_one_copy_of_each_config_and_recipe():
+    paths = [path for folder in (FOLDER, ROOT / "configs", ROOT / "recipes") for path in folder.rglob("*.*")]
+    files = {path.resolve(strict=True) for path in paths}
+    assert len({file.read_bytes() for file in files}) == len(files)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    from tests.support.checkpoints import classifier
+
+    folder = tmp_path_factory.mktemp("models")
+    return {
+        "MODEL": tiny_policy(folder / "policy"),
+        "JUDGE_MODEL": tiny_judge(folder / "judge"),
+        "REWARD_MODEL": classifier(folder / "reward", max_position_embeddings=2048).path,
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", STARTERS)
+def test_a_starter_passes_check_and_audit_scores_and_trains(name, models, monkeypatch):
+    for variable, path in models.items():
+        monkeypatch.setenv(variable, path)
+    command("init", name)
+    checked = command("check", "reward.yaml")
+    assert checked.exit_code == 0, checked.stdout
+
+    few = [] if name in RULES else ["--prompts", 1]  # a random model has flaws, which prove nothing
+    command("audit", "reward.yaml", "problems.jsonl", "--json", "audit.json", *few)
+    audit = json.loads(Path("audit.json").read_text())
+    assert audit["failures"] == []
+    assert audit["passed"] or name not in RULES
+
+    command("score", "reward.yaml", "problems.jsonl", "-o", "scored.jsonl")
+    for row in rows_of("scored.jsonl"):
+        assert row["statuses"] == ["ok", "ok"]
+        assert [score >= 1 for score in row["scores"]] == row["correct"] or name not in RULES
+
+    # What train.sh would start is run in this process, which has torch loaded.
+    flags = "--max_steps 1 --per_device_train_batch_size 8 --num_generations 2 --held_out_tries 1"
+    started = run("./train.sh", *flags.split(), env={"PYTHON": "echo"}, check=True).stdout.split()
+    monkeypatch.setattr(sys, "argv", started)
+    runpy.run_path(started[0], run_name="__main__")
+    log = rows_of("runs/first/rewards.jsonl")
+    assert [record["status"] for record in log] == ["ok"] * 8
+    assert not any("correct" in record["info"] for record in log)
+    assert Path("runs/first/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_starter_serves_its_rows_to_openrlhf(name, tmp_path):
+    command("init", name, "--trainer", "openrlhf")
+    with launch(tmp_path / "train.sh", tmp_path) as started:
+        flags = dict(zip(started.flags, started.flags[1:], strict=False))  # a later one overrides
+        rows = rows_of(flags["--data.prompt_dataset"])
+        assert int(flags["--rollout.batch_size"]) <= len(rows)
+        row = rows[0]
+        asked = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"]
+        body = rollouts(*[(asked, reply, row[flags["--data.label_key"]]) for reply in row["completions"]])
+        assert post(flags["--reward.remote_url"], body)["rewards"] == [1, 0]
+        assert started.finish() == 0
