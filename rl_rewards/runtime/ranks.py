@@ -10,7 +10,8 @@ import contextvars
 import os
 import pickle
 import sys
-from collections.abc import AsyncIterator, Iterator
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -51,11 +52,12 @@ class Ranks:
 class _TrainerRanks(Ranks):
     def __init__(self, distributed: Any) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        self.world = distributed.group.WORLD
+        # Weakly, so that `destroy_process_group` ends gloo's threads. Left running, they can abort the exit.
+        self.world = weakref.ref(distributed.group.WORLD)
+        self._group: Callable[[], Any] = lambda: None
         self.stopped = False
         self._distributed = distributed
         self._timeout = _timeout()
-        self._group = None
         self._worker = Worker()
 
     async def all_gather(self, message: T) -> list[T]:
@@ -79,9 +81,9 @@ class _TrainerRanks(Ranks):
         self.stopped = True  # until this exchange proves otherwise
         replies: list[Any] = [None] * self.size
         try:
-            if self._group is None:
-                self._group = self._distributed.new_group(backend="gloo", timeout=self._timeout)
-            self._distributed.all_gather_object(replies, (kind, pickled), group=self._group)
+            if self._group() is None:
+                self._group = weakref.ref(self._distributed.new_group(backend="gloo", timeout=self._timeout))
+            self._distributed.all_gather_object(replies, (kind, pickled), group=self._group())
         except RuntimeError as error:
             raise FatalError(
                 f"rank {self.rank} lost the other ranks: one has died, did not call the reward, or took over "
@@ -173,7 +175,7 @@ def _find_trainer_ranks() -> _TrainerRanks | None:
     distributed = _distributed()
     if not distributed or distributed.get_world_size() == 1:
         return None
-    if _trainer_ranks is None or _trainer_ranks.world is not distributed.group.WORLD:
+    if _trainer_ranks is None or _trainer_ranks.world() is not distributed.group.WORLD:
         _trainer_ranks = _TrainerRanks(distributed)
     _trainer_ranks.stopped = False
     return _trainer_ranks

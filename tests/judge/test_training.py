@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 RUBRICS = [{"criterion": "Says yes.", "points": 3}, {"criterion": "Is rude.", "points": -1}]
 JOB = f"""
-import json, sys
+import json, os, sys
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 from rl_rewards import Log, load
@@ -30,7 +30,11 @@ reward = Log(load("reward.json"), "log.jsonl")
 trainer = GRPOTrainer(sys.argv[1], reward_funcs=reward, args=config, train_dataset=rows)
 trainer.train()
 if trainer.is_world_process_zero():
-    open("history.json", "w").write(json.dumps(trainer.state.log_history[:2]))
+    with open("history.json", "w") as file:
+        json.dump(trainer.state.log_history[:2], file)
+reward.close()
+trainer.accelerator.wait_for_everyone()
+os._exit(0)  # the trainer keeps gloo's threads alive, and on a busy machine they can abort Python's exit
 """
 
 

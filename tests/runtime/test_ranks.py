@@ -146,7 +146,7 @@ def test_a_rank_that_has_died_is_an_error(ranks):
 
 
 def test_a_rank_that_never_calls_is_an_error_after_the_timeout(tmp_path):
-    assert "RL_REWARDS_RANK_TIMEOUT" in launch(tmp_path, "absent", RL_REWARDS_RANK_TIMEOUT="2")[0]["absent"]
+    assert "RL_REWARDS_RANK_TIMEOUT" in launch(tmp_path, "one_absent", RL_REWARDS_RANK_TIMEOUT="2")[0]["absent"]
 
 
 def one_absent(rank):
@@ -158,12 +158,30 @@ def one_absent(rank):
         time.sleep(0.1)
 
 
+def test_destroying_the_process_group_ends_the_threads_of_ours(tmp_path):
+    for rank in launch(tmp_path, "destroyed"):
+        assert rank["before"] and rank["after"] == []
+
+
+def destroyed(rank):
+    def gloo_threads():
+        names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+        return [name for name in names if "gloo" in name]
+
+    Normalize(number)(prompts=["p"], completions=[str(rank)])
+    yield "before", gloo_threads()
+    torch.distributed.destroy_process_group()
+    for _ in range(300):  # the kernel lists a thread for a moment after it has ended
+        time.sleep(0.1)
+        if not gloo_threads():
+            break
+    yield "after", gloo_threads()
+
+
 if __name__ == "__main__":
     import torch.distributed
 
     torch.distributed.init_process_group("gloo")
     me = torch.distributed.get_rank()
-    Path(f"{me}.json").write_text(
-        json.dumps(dict(scenarios(me) if sys.argv[1] == "scenarios" else one_absent(me)))
-    )
+    Path(f"{me}.json").write_text(json.dumps(dict(globals()[sys.argv[1]](me))))
     os._exit(0)

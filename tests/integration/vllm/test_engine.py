@@ -193,6 +193,7 @@ with Gate(as_reward(lambda sample: sample.completion != ""), model, otherwise=-9
     steps = [reward(prompts=["a"], completions=[step[rank]]) for step in (["", "b"], ["c", "d"])]
 with open(f"{sys.argv[1]}/{rank}.json", "w") as file:
     json.dump(steps, file)
+torch.distributed.destroy_process_group()
 """
 
 
