@@ -146,7 +146,9 @@ def test_a_rank_that_has_died_is_an_error(ranks):
 
 
 def test_a_rank_that_never_calls_is_an_error_after_the_timeout(tmp_path):
-    assert "RL_REWARDS_RANK_TIMEOUT" in launch(tmp_path, "one_absent", RL_REWARDS_RANK_TIMEOUT="2")[0]["absent"]
+    assert (
+        "RL_REWARDS_RANK_TIMEOUT" in launch(tmp_path, "one_absent", RL_REWARDS_RANK_TIMEOUT="2")[0]["absent"]
+    )
 
 
 def one_absent(rank):

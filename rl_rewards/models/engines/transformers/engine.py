@@ -15,6 +15,7 @@ from rl_rewards.models.engines.base import Engine, EngineOptions
 from rl_rewards.models.engines.devices import pick_device, pick_dtype
 from rl_rewards.models.engines.transformers.budget import TokenBudget, is_out_of_memory, too_long
 from rl_rewards.models.engines.transformers.cudnn import without_cudnn_attention
+from rl_rewards.models.engines.transformers.lanes import Lanes
 from rl_rewards.models.engines.transformers.loading import load_model
 from rl_rewards.models.engines.transformers.onednn import use_onednn
 from rl_rewards.models.engines.transformers.packed import PackedRunner, can_pack
@@ -60,15 +61,17 @@ class TransformersEngine(Engine):
         remote = not type(self.model).__module__.startswith("transformers.")
         self._padded = PaddedRunner(self.model.config, self._readout, one_at_a_time=remote)
         self._runner: Any = self._padded
+        self._lanes: Lanes | None = None
         self._cache, self._cache_tokens, self._token_bytes = PrefixCache(0), 0, 1
         if can_pack(self.model.config) and not remote and not isinstance(network, Classifier):
             size = self._token_bytes = bytes_per_token(self.model.config, dtype)
             default = min(_CPU_CACHE_BYTES if on_cpu else _GPU_CACHE_BYTES, _MOST_CACHED_TOKENS * size)
             self._cache_tokens = (default if options.cache_bytes is None else options.cache_bytes) // size
             self._cache = PrefixCache(self._cache_tokens)
-            self._runner = PackedRunner(self.model, self._readout, self._cache)
             if on_cpu and not options.device_map and not options.colocate:  # those move the weights
                 use_onednn(self.model)
+                self._lanes = Lanes(self.model.config.hidden_size)
+            self._runner = PackedRunner(self.model, self._readout, self._cache, self._lanes)
 
         self._offload = None
         if options.colocate:
@@ -126,6 +129,8 @@ class TransformersEngine(Engine):
 
     def close(self) -> None:
         on_gpu = self.device.type == "cuda"
+        if self._lanes:
+            self._lanes.close()
         vars(self).clear()
         if on_gpu:
             gc.collect()  # hooks tie the model into cycles

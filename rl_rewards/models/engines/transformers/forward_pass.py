@@ -1,11 +1,12 @@
 """The state of one forward pass over a pack, which the model's layers reach through `current_pass`."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl_rewards.models.engines.transformers.attention import MaskedAttention, upload
 from rl_rewards.models.engines.transformers.flash import (
@@ -19,33 +20,61 @@ from rl_rewards.models.engines.transformers.pack import Pack
 from rl_rewards.models.engines.transformers.products import ProductAttention, products_pay
 
 Kernel = FlashAttention | SharedPrefixAttention | ProductAttention | MaskedAttention
+# A layer's number, and its keys and values for the rows -> those for all of the pack's keys
+Exchange = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 current_pass: ContextVar["ForwardPass | None"] = ContextVar("current_pass", default=None)
 
 
-class ForwardPass:
-    """Indices and masks are made once for all layers, on each device that a device map uses."""
+class _Indices:
+    """Arrays by name, each uploaded once to each device that a device map uses."""
 
-    def __init__(self, pack: Pack, last_layer: int) -> None:
-        self._pack, self._cache, self._last_layer = pack, pack.cache, last_layer
-        new_slots, new_keys = pack.reserve()
-        self._indices = {
-            "scored_rows": pack.scored_rows,
-            "cached_slots": pack.cached_slots,
-            "new_slots": new_slots,
-            "new_keys": new_keys,
-        }
+    def __init__(self, **arrays: np.ndarray) -> None:
+        self._arrays = arrays
         self._uploaded: dict[tuple[torch.device, str], Tensor] = {}
+
+    def on(self, device: torch.device, name: str) -> Tensor:
+        if (device, name) not in self._uploaded:
+            self._uploaded[device, name] = upload(self._arrays[name], device)
+        return self._uploaded[device, name]
+
+
+def cache_exchange(pack: Pack) -> Exchange:
+    """Enter the pack in the cache. The function returned must then be called for every layer."""
+    new_slots, new_keys = pack.reserve()
+    indices = _Indices(cached_slots=pack.cached_slots, new_slots=new_slots, new_keys=new_keys)
+
+    def exchange(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        # Read before writing: a new token may be given the slot of one that this pack uses.
+        if len(slots := indices.on(key.device, "cached_slots")):
+            cached_key, cached_value = pack.cache.read(layer, slots)
+            key, value = torch.cat([key, cached_key]), torch.cat([value, cached_value])
+        if len(slots := indices.on(key.device, "new_slots")):
+            new = indices.on(key.device, "new_keys")
+            pack.cache.write(layer, slots, key.index_select(0, new), value.index_select(0, new))
+        return key, value
+
+    return exchange
+
+
+class ForwardPass:
+    """A range of a pack's rows, on a GPU all of them. Its masks are made once for all layers."""
+
+    def __init__(self, pack: Pack, rows: slice, exchange: Exchange, last_layer: int) -> None:
+        self._pack, self._exchange, self._last_layer = pack, exchange, last_layer
+        self._rows = np.arange(rows.start, rows.stop)
+        scored = pack.scored_rows[np.isin(pack.scored_rows, self._rows)] - rows.start
+        self.scored_count = len(scored)
+        self._scored = scored if len(scored) else np.zeros(1, np.int64)  # a layer cannot run on no rows
+        self._indices = _Indices(scored=self._scored)
         self._kernels: dict[tuple[Any, ...], Kernel] = {}
 
     @property
     def kernel_names(self) -> set[str]:
         return {kernel.name for kernel in self._kernels.values()}
 
-    def on(self, device: torch.device, name: str) -> Tensor:
-        if (device, name) not in self._uploaded:
-            self._uploaded[device, name] = upload(self._indices[name], device)
-        return self._uploaded[device, name]
+    def scored_rows(self, device: torch.device) -> Tensor:
+        return self._indices.on(device, "scored")
 
     def attend(
         self,
@@ -58,7 +87,7 @@ class ForwardPass:
         softcap: float | None,
     ) -> Tensor:
         """One layer's attention. All are [tokens, heads, head size]."""
-        key, value = self._exchange_with_cache(layer, key, value)
+        key, value = self._exchange(layer, key, value)
         shape = Shape(query.device, query.dtype, query.shape[1], key.shape[1], key.shape[2], bool(window))
         flash = not softcap and flash_works(FlashAttention, shape)
         scored_only = layer == self._last_layer and not flash
@@ -68,34 +97,23 @@ class ForwardPass:
         kernel = self._kernels[kind]
         if not scored_only:
             return kernel(query, key, value, scale, softcap)
-        rows = self.on(query.device, "scored_rows")
+        rows = self.scored_rows(query.device)
         return query.new_zeros(query.shape).index_copy_(
             0, rows, kernel(query[rows], key, value, scale, softcap)
         )
 
-    def keep_scored_rows(self, module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-        (states,) = inputs
-        return (states.index_select(1, self.on(states.device, "scored_rows")),)
+    def keep_scored_rows(self, states: Tensor) -> Tensor:
+        return states.index_select(1, self.scored_rows(states.device))
 
-    def restore_rows(self, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        whole = output.new_zeros(1, len(self._pack.ids), output.shape[-1])
-        return whole.index_copy_(1, self.on(output.device, "scored_rows"), output)
-
-    def _exchange_with_cache(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Read before writing: a new token may be given the slot of one that this pack uses."""
-        if len(slots := self.on(key.device, "cached_slots")):
-            cached_key, cached_value = self._cache.read(layer, slots)
-            key, value = torch.cat([key, cached_key]), torch.cat([value, cached_value])
-        if len(slots := self.on(key.device, "new_slots")):
-            new = self.on(key.device, "new_keys")
-            self._cache.write(layer, slots, key.index_select(0, new), value.index_select(0, new))
-        return key, value
+    def restore_rows(self, states: Tensor) -> Tensor:
+        whole = states.new_zeros(1, len(self._rows), states.shape[-1])
+        return whole.index_copy_(1, self.scored_rows(states.device), states)
 
     def _flash_kernel(self, shape: Shape, window: int | None) -> Kernel:
         shares = not window and prefix_groups(self._pack) and flash_works(SharedPrefixAttention, shape)
         return (SharedPrefixAttention if shares else FlashAttention)(self._pack, window, shape.device)
 
     def _block_kernel(self, shape: Shape, window: int | None, capped: bool, scored_only: bool) -> Kernel:
-        rows = self._pack.scored_rows if scored_only else np.arange(len(self._pack.ids))
+        rows = self._rows[self._scored] if scored_only else self._rows
         products = not capped and products_pay(shape.device, shape.dtype)
         return (ProductAttention if products else MaskedAttention)(self._pack, rows, window, shape.device)

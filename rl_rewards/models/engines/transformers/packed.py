@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from rl_rewards.models.engines.transformers.attention import upload
-from rl_rewards.models.engines.transformers.forward_pass import ForwardPass, current_pass
+from rl_rewards.models.engines.transformers.forward_pass import (
+    Exchange,
+    ForwardPass,
+    cache_exchange,
+    current_pass,
+)
+from rl_rewards.models.engines.transformers.lanes import Lanes
 from rl_rewards.models.engines.transformers.lean import make_lean
 from rl_rewards.models.engines.transformers.pack import Pack
 from rl_rewards.models.engines.transformers.prefix_cache import PrefixCache
@@ -40,8 +46,8 @@ def can_pack(config: Any) -> bool:
 
 
 class PackedRunner:
-    def __init__(self, model: nn.Module, readout: Readout, cache: PrefixCache) -> None:
-        self._model, self._readout, self._cache = model, readout, cache
+    def __init__(self, model: nn.Module, readout: Readout, cache: PrefixCache, lanes: Lanes | None) -> None:
+        self._model, self._readout, self._cache, self._lanes = model, readout, cache, lanes
         self._kernels_used: set[str] = set()
         make_lean(model)
         self._layers = next(m for m in model.base_model.children() if isinstance(m, nn.ModuleList))
@@ -58,41 +64,50 @@ class PackedRunner:
         return Pack(inputs, budget, self._cache if budget else PrefixCache(0))
 
     def run(self, pack: Pack, device: torch.device) -> Tensor:
-        try:
-            forward_pass = ForwardPass(pack, last_layer=len(self._layers) - 1)
-            with self._packed(forward_pass):
+        def forward(rows: slice, exchange: Exchange) -> Tensor:
+            forward_pass = ForwardPass(pack, rows, exchange, last_layer=len(self._layers) - 1)
+            token = current_pass.set(forward_pass)
+            try:
                 outputs = self._readout(
-                    forward_pass.on(device, "scored_rows"),
-                    input_ids=upload(pack.ids, device)[None],
-                    position_ids=upload(pack.depth[: len(pack.ids)], device)[None],
+                    forward_pass.scored_rows(device),
+                    input_ids=upload(pack.ids[rows], device)[None],
+                    position_ids=upload(pack.depth[rows], device)[None],
                 )
+            finally:
+                current_pass.reset(token)
+            self._kernels_used.update(forward_pass.kernel_names)
+            return outputs[: forward_pass.scored_count]
+
+        try:
+            with self._packed():
+                if self._lanes and self._lanes.suit(pack):
+                    return self._lanes.run(forward, pack, cache_exchange(pack))
+                return forward(slice(0, len(pack.ids)), cache_exchange(pack))
         except BaseException:
             self._cache.clear()  # it lists tokens that some layers have not written
             raise
-        self._kernels_used |= forward_pass.kernel_names
-        return outputs
 
     def free(self) -> None:
         self._cache.clear()
 
     @contextmanager
-    def _packed(self, forward_pass: ForwardPass) -> Iterator[None]:
+    def _packed(self) -> Iterator[None]:
         """Afterwards the model is as it was, and can generate."""
         config, hooks = self._model.config, []
         for name, module in self._layers[-1].named_modules():
             if name.rpartition(".")[2] in _AFTER_KEYS_AND_VALUES:
-                hooks.append(module.register_forward_pre_hook(forward_pass.keep_scored_rows))
-                hooks.append(module.register_forward_hook(forward_pass.restore_rows))
+                hooks += [
+                    module.register_forward_pre_hook(lambda _, inputs: _pass().keep_scored_rows(*inputs)),
+                    module.register_forward_hook(lambda _, inputs, output: _pass().restore_rows(output)),
+                ]
         # In transformers 5.15, GPT-J calls a method of its own and not the attention interface.
         old_style = [layer.attn for layer in self._layers if hasattr(getattr(layer, "attn", None), "_attn")]
         for module in old_style:
             module._attn = _gptj_attention.__get__(module)
         usual, config._attn_implementation = config._attn_implementation, _ATTENTION
-        token = current_pass.set(forward_pass)
         try:
             yield
         finally:
-            current_pass.reset(token)
             config._attn_implementation = usual
             for hook in hooks:
                 hook.remove()
@@ -100,14 +115,18 @@ class PackedRunner:
                 del module._attn
 
 
+def _pass() -> ForwardPass:
+    forward_pass = current_pass.get()
+    assert forward_pass
+    return forward_pass
+
+
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     window, softcap = options.get("sliding_window"), options.get("softcap")
-    forward_pass = current_pass.get()
-    assert forward_pass
-    return forward_pass.attend(module.layer_idx, query, key, value, scaling, window, softcap)[None], None
+    return _pass().attend(module.layer_idx, query, key, value, scaling, window, softcap)[None], None
 
 
 def _gptj_attention(

@@ -1,6 +1,7 @@
 """A forward pass, and the head in fp32 at the scored rows. Rows count through the flattened batch."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from rl_rewards.models.network import Head
 Readout = Callable[..., Tensor]  # (rows, **the model's inputs) -> [rows, outputs]
 
 _VOCABULARY_SLICE = 16_384
+
+_scored_rows: ContextVar[Tensor | None] = ContextVar("scored_rows", default=None)  # each lane has its own
 
 
 class HeadReadout:
@@ -48,24 +51,23 @@ class LogitsReadout:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._lm_head = model.get_output_embeddings()
-        self._rows: Tensor | None = None
         self._usual = forward_of(self._lm_head)
         replace_forward(self._lm_head, self._project)
 
     def __call__(self, rows: Tensor, **inputs: Any) -> Tensor:
-        self._rows = rows
+        token = _scored_rows.set(rows)
         try:
             return self._model(**inputs, use_cache=False).logits[0]
         finally:
-            self._rows = None
+            _scored_rows.reset(token)
 
     def free(self) -> None:
         """It keeps nothing between batches."""
 
     def _project(self, hidden: Tensor) -> Tensor:
-        if self._rows is None:
+        if (rows := _scored_rows.get()) is None:
             return self._usual(hidden)
-        hidden = hidden.flatten(0, 1)[self._rows.to(hidden.device)][None]
+        hidden = hidden.flatten(0, 1)[rows.to(hidden.device)][None]
         weight, bias = self._lm_head.weight, self._lm_head.bias
         slices = weight.split(_VOCABULARY_SLICE)  # an fp32 copy of the whole would take gigabytes
         logits = torch.cat([linear(hidden.float(), part.float()) for part in slices], -1)

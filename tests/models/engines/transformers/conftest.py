@@ -2,7 +2,17 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
-from rl_rewards.models.engines.transformers import forward_pass
+from rl_rewards.models.engines.transformers import forward_pass, lanes
+
+
+@pytest.fixture
+def three_lanes(monkeypatch):
+    """Any pack of three rows or more runs in three lanes, however many cores there are."""
+    usual = torch.get_num_threads()
+    monkeypatch.setattr(lanes, "_LEAST_ROWS", 1)
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(usual)
 
 
 @pytest.fixture
@@ -12,6 +22,7 @@ def flash_calls(monkeypatch):
     Lists each call's sequences and keys.
     """
     calls = []
+    monkeypatch.setattr(lanes, "_MOST_LANES", 1)
 
     def kernel(query, key, value, row_offsets, key_offsets, most_rows, most_keys, causal, scale, window, *_):
         calls.append((len(row_offsets) - 1, len(key)))

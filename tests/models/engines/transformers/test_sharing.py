@@ -119,7 +119,7 @@ def test_the_last_layer_is_computed_only_where_it_is_read(tiny):
         last_mlp = reward._host.engine.model.layers[-1].mlp
         last_mlp.up_proj.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
         assert_right(reward, tiny(), groups())
-    assert rows == [12]
+    assert sum(rows) == 12
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,8 @@ def test_the_last_layer_is_computed_only_where_it_is_read(tiny):
 def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, kernel, monkeypatch, request):
     if kernel.startswith("flash"):
         request.getfixturevalue("flash_calls")
+    elif architecture == "llama":
+        request.getfixturevalue("three_lanes")
     monkeypatch.setattr(flash, "_LEAST_PREFIX", 2)
     monkeypatch.setattr(flash, "_LEAST_PREFIX_PER_ROW", 1)
     monkeypatch.setattr(forward_pass, "products_pay", lambda *_: kernel == "products")
@@ -172,6 +174,7 @@ def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, k
     [("llama", {}), ("gemma2", {"final_logit_softcapping": 1.0}), ("cohere", {}), ("gptj", {}), ("gpt2", {})],
     ids=str,
 )
+@pytest.mark.usefixtures("three_lanes")
 def test_a_language_model_gives_exact_logprobs_and_greedy_text(tmp_path, architecture, overrides):
     path = checkpoints.language_model(tmp_path, architecture, **overrides)
     checkpoints.edit_config(tmp_path, "generation_config.json", do_sample=True, repetition_penalty=9.0)
