@@ -2,7 +2,7 @@
 
     python -m benchmarks.reward_model
     python -m benchmarks.reward_model --shape qwen3-8b    # for a GPU; downloads nothing
-    python -m benchmarks.reward_model --shape qwen3-1.7b --layers 4 --workloads 1000/2000
+    python -m benchmarks.reward_model --shape qwen3-1.7b --layers 3 --workloads 1000/2000
 
 It uses a GPU if there is one. Every scorer gets the same samples and dtype, and must give the same scores.
 reward_model_vllm.py adds vLLM.
@@ -23,7 +23,6 @@ from benchmarks.reward_model_workloads import MODEL, SHAPES, WORKLOADS, make_sam
 from rl_rewards import RewardModel, Sample
 
 Scorer = Callable[[Sequence[Sample]], list[float]]
-Clock = Callable[[], float]
 
 SORTED_BATCH_SIZE = {"cpu": 2, "cuda": 16}
 
@@ -65,10 +64,7 @@ def values(reward: RewardModel) -> Scorer:
 
 
 def race(
-    scorers: Mapping[str, Scorer],
-    batches: Sequence[Sequence[Sample]],
-    pause: float = 0,
-    clock: Clock = time.perf_counter,
+    scorers: Mapping[str, Scorer], batches: Sequence[Sequence[Sample]], pause: float = 0
 ) -> tuple[dict[str, float], float]:
     """Each scorer's median seconds a batch, and the furthest that any score is from the first scorer's."""
     seconds: dict[str, list[float]] = {name: [] for name in scorers}
@@ -76,23 +72,23 @@ def race(
     for samples in batches:
         scores = []
         for name, scorer in scorers.items():
-            start = clock()
+            start = time.perf_counter()
             scores.append(scorer(samples))
-            seconds[name].append(clock() - start)
+            seconds[name].append(time.perf_counter() - start)
             time.sleep(pause)  # for a scorer whose threads spin on after it has answered
         furthest = max(furthest, (torch.tensor(scores) - torch.tensor(scores[0])).abs().max().item())
     return {name: statistics.median(times) for name, times in seconds.items()}, furthest
 
 
-def matmul_rate(dtype: torch.dtype, device: str, clock: Clock) -> float:
+def matmul_rate(dtype: torch.dtype, device: str) -> float:
     """The machine's best FLOPs a second, on large square matrices."""
     size = 2048 if device == "cpu" else 8192
     a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
     times = []
     for _ in range(10):
-        start = clock()
+        start = time.perf_counter()
         torch.mm(a, b.T, out=product)[0, 0].item()
-        times.append(clock() - start)
+        times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
 
 
@@ -116,7 +112,7 @@ def useful_flops(model: Any, rows: Sequence[Sequence[int]]) -> int:
 def compare(path: str, arguments: argparse.Namespace) -> None:
     dtype, device = getattr(torch, arguments.dtype), "cuda" if torch.cuda.is_available() else "cpu"
     peer = Transformers(path, dtype, device)
-    rate = matmul_rate(dtype, device, arguments.clock)
+    rate = matmul_rate(dtype, device)
     print(
         f"{device}, {arguments.dtype}, {torch.get_num_threads()} threads, matmul {rate / 1e9:.0f} GFLOP/s\n"
     )
@@ -132,7 +128,7 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
                 make_samples(name, peer.tokenizer, seed, arguments.groups)
                 for seed in range(arguments.repeats)
             ]
-            seconds, furthest = race(scorers, batches, clock=arguments.clock)
+            seconds, furthest = race(scorers, batches)
             trl, by_length, ours = seconds.values()
             share = useful_flops(peer.model, peer.encode(batches[0])) / ours / rate
             print(
@@ -158,11 +154,7 @@ def run(benchmark: Callable[[str, argparse.Namespace], None], description: str) 
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=usual_workloads)
     parser.add_argument("--groups", type=int, default=4 if on_gpu else None)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--cpu-time", action="store_true", help="on one thread, for a machine that is busy")
     arguments = parser.parse_args()
-    arguments.clock = time.process_time if arguments.cpu_time else time.perf_counter
-    if arguments.cpu_time:
-        torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:

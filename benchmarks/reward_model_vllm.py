@@ -59,11 +59,10 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
     settings = {"dtype": arguments.dtype, "max_length": MAX_LENGTH}
     # Left alone, vLLM on a CPU keeps one core back.
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", f"0-{torch.get_num_threads() - 1}")
-    engines = {"transformers": RewardModel(path, **settings)}
-    if arguments.cpu_time:  # it counts only this process, and our vllm engine is another
-        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_OMP_THREADS_BIND="nobind")
-    else:
-        engines["vllm"] = RewardModel(path, engine="vllm", cache_bytes=CACHE_BYTES, **settings)
+    engines = {
+        "vllm": RewardModel(path, engine="vllm", cache_bytes=CACHE_BYTES, **settings),
+        "transformers": RewardModel(path, **settings),
+    }
     with ExitStack() as stack:
         ours = {name: values(stack.enter_context(reward)) for name, reward in engines.items()}
         bare = BareVllm(path, arguments.dtype)  # last, since it edits the environment that children inherit
@@ -78,7 +77,7 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
                 for seed in range(arguments.repeats)
             ]
             # vLLM's idle worker spins for a second.
-            seconds, furthest = race(scorers, batches, pause=1.1, clock=arguments.clock)
+            seconds, furthest = race(scorers, batches, pause=1.1)
             peer, *times = seconds.values()
             cells = "".join(f"| {time:.2f} s | {peer / time:.2f}x " for time in times)
             print(f"| {name} | {peer:.2f} s {cells}| {furthest:.0e} |", flush=True)
