@@ -87,7 +87,7 @@ def score(
         with (
             reward,
             open_output(scores_path, resume, settings) if scores_path else stdout as scores,
-            open_output(output, False, settings) if select and output else stdout as file,
+            open_output(output) if select and output else stdout as file,
         ):
             try:
                 writer = RrhfFile(scores) if layout is Layout.rrhf else ScoreFile(scores)

@@ -48,5 +48,11 @@ def _same_prompt(first: Item, second: Item) -> bool:
 
 
 def scored(reward: Reward, batch: list[Item]) -> Batch:
-    scores = iter(reward.score(sample for item in batch for sample in item.samples))
+    try:
+        scores = iter(reward.score(sample for item in batch for sample in item.samples))
+    except UsageError as error:  # a reward knows nothing of lines
+        if not batch:
+            raise
+        first, last = batch[0].row.place, batch[-1].row.place.rpartition(", ")[2]
+        raise UsageError(f"{error}\nThis came while scoring {first}, to {last}.") from error
     return [(item, [next(scores) for _ in item.samples]) for item in batch]

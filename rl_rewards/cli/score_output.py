@@ -18,8 +18,8 @@ def is_stream(path: Path) -> bool:
 
 
 @contextmanager
-def open_output(path: Path, resume: bool, settings: str) -> Iterator[BinaryIO]:
-    """`settings` is a hash of all that decides the scores, besides the rows."""
+def open_output(path: Path, resume: bool = False, settings: str | None = None) -> Iterator[BinaryIO]:
+    """`settings` is a hash of all that decides the scores, besides the rows, for a later run that resumes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         if is_stream(path):
@@ -36,7 +36,8 @@ def open_output(path: Path, resume: bool, settings: str) -> Iterator[BinaryIO]:
                 backup = path.rename(next(name for name in names if not name.exists()))
                 say(f"Moved the earlier {path} to {backup}.")
                 file = stack.enter_context(_held_alone(path))
-        _keep_settings(path, settings)
+        if settings:
+            _keep_settings(path, settings)
         yield file
 
 

@@ -3,10 +3,16 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from rl_rewards.errors import UsageError
+
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
+_THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
+_NO_VALUE = ("NaN", "nan", "#N/A", "<NA>")  # as pandas and spreadsheets write it; "Nan" is a name
 _ENTRY = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?""")
 
 
@@ -20,6 +26,23 @@ def heading(columns: Mapping[str, Any], name: str) -> str | None:
 def number_as_text(value: Any) -> Any:
     """A reply such as 42 is often saved as a number. NaN and other values stay as they are."""
     return str(value) if isinstance(value, int | float) and value == value else value
+
+
+def reference_cell(cell: str | None, column: str, delimiter: str) -> str | None:
+    """None for a missing one. Where tables have semicolons, commas and points swap their roles in numbers."""
+    text = (cell or "").strip()
+    if delimiter == ";" and _DECIMAL_COMMA.fullmatch(text):
+        raise UsageError(
+            f"in a file with semicolons, the comma in the {column} {text!r} may be a decimal mark, "
+            "a thousands mark or a list. Write 3.5, 3500 or '3, 5'."
+        )
+    if delimiter == ";" and _THOUSANDS_POINT.fullmatch(text):
+        warnings.warn(
+            f"A point in the column '{column}' is read as a decimal mark, though the file has semicolons. "
+            "If 1.500 means 1500 there, save the numbers without a thousands mark.",
+            stacklevel=1,
+        )
+    return text if text and text not in _NO_VALUE else None
 
 
 def spelt_list(cell: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rl_rewards.core.groups import group_key
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError, excerpt
@@ -37,6 +38,11 @@ def score_fields(score: Score) -> dict[str, Any]:
     # Without the key, a part that happens to be called "raw" could be read as Normalize's.
     has_raw = score.raw is not None or "raw" in score.parts
     return score.to_dict() | {"raw_score": score.raw_value} if has_raw else score.to_dict()
+
+
+def group_in_run(sample: Sample) -> tuple[str, str]:
+    """In a log, a prompt comes back at later steps, in a new group each time."""
+    return group_key(sample), str(sample.info.get("step"))
 
 
 def starts_like_a_line(text: str) -> bool:

@@ -19,14 +19,14 @@ _NEXT_TURN = {"user": ("\n\nAssistant:", "assistant"), "assistant": ("\n\nHuman:
 _WORD_BACKWARDS = re.compile(r"[^\s\u2e80-\U0010ffff]* ?")  # from U+2E80 on, scripts have no spaces
 
 
-class Answered(NamedTuple):
+class Reply(NamedTuple):
     prompt: Text
     completion: Text
 
 
 class Preference(NamedTuple):
-    exchanges: list[Answered]
-    chosen: list[bool | None]  # for each exchange; None where the row does not say
+    replies: list[Reply]
+    chosen: list[bool | None]  # for each reply; None where the row does not say
     columns: dict[str, Any]  # the row's others
 
 
@@ -42,10 +42,13 @@ def read_preference(row: Mapping[str, Any], from_table: bool = False) -> Prefere
         return None
     if from_table:
         sides = _from_cells(sides)
-    chosen, rejected = map(_replies, SIDES, sides)
+    chosen, rejected = map(_texts, SIDES, sides)
     labels: list[bool | None] = [True] * len(chosen)
     labels += [False] * len(rejected)
-    return Preference(_exchanges(_prompt(row), chosen + rejected), labels, _without(row, *names))
+    prompt, replies = _prompt(row), chosen + rejected
+    if prompt is None and "prompt" in row and all(_is_plain(reply) for reply in replies):
+        raise UsageError("the prompt is null")
+    return Preference(_with_prompts(prompt, replies), labels, _without(row, *names))
 
 
 def _rated(row: Mapping[str, Any]) -> Preference | None:
@@ -59,9 +62,7 @@ def _rated(row: Mapping[str, Any]) -> Preference | None:
     ratings = next((scale for scale in scales if set(scale) - {None}), [None] * len(entries))
     given = {rating for rating in ratings if rating is not None}
     chosen = [None if rating is None or len(given) < 2 else rating == max(given) for rating in ratings]
-    return Preference(
-        [Answered(prompt, number_as_text(e["response"])) for e in entries], chosen, _without(row)
-    )
+    return Preference([Reply(prompt, number_as_text(e["response"])) for e in entries], chosen, _without(row))
 
 
 def _rating(value: Any) -> float | None:
@@ -85,16 +86,21 @@ def _without(row: Mapping[str, Any], *names: str) -> dict[str, Any]:
 def _from_cells(cells: list[Any]) -> list[Any]:
     """Only if both hold lists of texts or messages: one reply that looks like a list is just text."""
     lists = [spelt_list(cell) for cell in cells]
-    return (
-        lists if all(isinstance(v, list) and (is_chat(v) or all(map(_is_text, v))) for v in lists) else cells
-    )
+    if all(isinstance(value, list) and (is_chat(value) or all(map(_is_text, value))) for value in lists):
+        return lists
+    if any(value and is_chat(value) for value in lists):
+        raise UsageError(
+            "one of 'chosen' and 'rejected' is a list of messages, and the other cannot be read as one. "
+            "Was its cell cut short? Excel keeps 32,767 characters."
+        )
+    return cells
 
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) or is_chat(value)
 
 
-def _replies(side: str, value: Any) -> list[Text]:
+def _texts(side: str, value: Any) -> list[Text]:
     if is_chat([value]):  # one message by itself
         value = [value]
     is_several = isinstance(value, list) and not (value and is_chat(value))
@@ -107,17 +113,22 @@ def _replies(side: str, value: Any) -> list[Text]:
     return replies
 
 
-def _exchanges(prompt: Any, replies: list[Text]) -> list[Answered]:
+def _with_prompts(prompt: Any, replies: list[Text]) -> list[Reply]:
     texts = [reply for reply in replies if isinstance(reply, str)]
     if len(texts) == len(replies):
-        if all(_TRANSCRIPT.match(text) and "\n\nAssistant:" in text for text in texts):
-            exchanges = _split_conversations([_turns(text) for text in texts])
-            return [Answered(asked, _lone_reply(said)) for asked, said in exchanges]
+        if not any(map(_is_plain, texts)):
+            split = _split_conversations([_turns(text) for text in texts])
+            return [Reply(asked, _lone_reply(said)) for asked, said in split]
         if prompt is None:
             return _split_texts(texts)
     elif prompt is None or any(map(_opens_conversation, replies)):
         return _split_conversations([_conversation(prompt, reply) for reply in replies])
-    return [Answered(prompt, reply) for reply in replies]
+    return [Reply(prompt, reply) for reply in replies]
+
+
+def _is_plain(reply: Text) -> bool:
+    """Neither messages nor a transcript of them."""
+    return isinstance(reply, str) and not (_TRANSCRIPT.match(reply) and "\n\nAssistant:" in reply)
 
 
 def _opens_conversation(reply: Text) -> bool:
@@ -153,7 +164,7 @@ def _lone_reply(said: Text) -> Text:
     return said if isinstance(said, str) or len(said) != 1 else str(said[0]["content"])
 
 
-def _split_conversations(conversations: list[list[Message]]) -> list[Answered]:
+def _split_conversations(conversations: list[list[Message]]) -> list[Reply]:
     """The prompt is the turns that all share, up to a reply. With none, each keeps a prompt of its own."""
     starts = [_reply_starts(conversation) for conversation in conversations]
     if not all(starts):
@@ -165,7 +176,7 @@ def _split_conversations(conversations: list[list[Message]]) -> list[Answered]:
     shared = next((n for n, same in enumerate(alike) if not same), min(map(len, conversations)))
     common = max((start for start in set.intersection(*starts) if start <= shared), default=None)
     cuts = [common or max(own) for own in starts]
-    return [Answered(whole[:cut], whole[cut:]) for whole, cut in zip(conversations, cuts, strict=True)]
+    return [Reply(whole[:cut], whole[cut:]) for whole, cut in zip(conversations, cuts, strict=True)]
 
 
 def _reply_starts(conversation: Sequence[Message]) -> set[int]:
@@ -174,7 +185,7 @@ def _reply_starts(conversation: Sequence[Message]) -> set[int]:
     return {n for n in range(1, len(roles)) if roles[n] == "assistant" and roles[n - 1] in _ASKERS}
 
 
-def _split_texts(texts: list[str]) -> list[Answered]:
+def _split_texts(texts: list[str]) -> list[Reply]:
     """As TRL does, but never inside a word: 'It is 42' and 'It is 41' must not become '2' and '1'."""
     shared = os.path.commonprefix(texts)  # noqa: RUF071  (these are not paths)
     ends_a_word = all(text[len(shared) : len(shared) + 1].isspace() for text in texts)
@@ -184,4 +195,4 @@ def _split_texts(texts: list[str]) -> list[Answered]:
             "no 'prompt' column, and 'chosen' and 'rejected' do not begin with one. "
             "Name yours with --prompt-column, or pass --prompt-column '' if there is none."
         )
-    return [Answered(shared[:cut], text[cut:]) for text in texts]
+    return [Reply(shared[:cut], text[cut:]) for text in texts]

@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from rl_rewards.core.columns import ABSENT, REFERENCE_COLUMNS, column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, is_chat
 from rl_rewards.core.tree import Tree
-from rl_rewards.data.cells import number_as_text, spelt_list
+from rl_rewards.data.cells import heading, number_as_text, reference_cell, spelt_list
 from rl_rewards.data.log import is_logged, read_columns, read_prefill
 from rl_rewards.data.preferences import SIDES, Preference, read_preference
 from rl_rewards.data.row import MAX_BYTES_HELD, Row
@@ -22,8 +21,6 @@ from rl_rewards.errors import UsageError, excerpt, suggest
 
 _LOOKAHEAD = 1000
 _TEXTS = ("prompt", "completion", "completions")
-_DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
-_NO_VALUE = ("NaN", "nan", "#N/A", "<NA>")  # as pandas and spreadsheets write it; "Nan" is a name
 
 
 @dataclass(frozen=True)
@@ -148,6 +145,8 @@ class _SampleReader:
             )
         if several is None and isinstance(one, list) and not all(isinstance(entry, Mapping) for entry in one):
             one, several = None, one
+        if prompt is None:
+            raise UsageError("the prompt is null")
         prompt = number_as_text(prompt)
         if several is not None:
             if not isinstance(several, list):
@@ -163,7 +162,7 @@ class _SampleReader:
         return Item(row, [sample], answered=one is not None)
 
     def _group(self, row: Row, preference: Preference, source: str | None) -> Item:
-        samples = [self._reader.sample(*pair, preference.columns, source) for pair in preference.exchanges]
+        samples = [self._reader.sample(*pair, preference.columns, source) for pair in preference.replies]
         group = f"preference {next(self._groups)}"  # a prompt may come back in another row
         samples = [replace(sample, group=group) if sample.group is None else sample for sample in samples]
         return Item(row, samples, many=True, chosen=preference.chosen)
@@ -193,15 +192,10 @@ class _SampleReader:
 
     def _read_cells(self, data: dict[str, Any], delimiter: str) -> None:
         """A table holds only text: lists are spelt out, and an empty cell is a missing value."""
-        for key in data.keys() & {"group", *self._references}:
-            data[key] = (data[key] or "").strip() or None
-            if key != "group" and data[key] in _NO_VALUE:
-                data[key] = None
-            if delimiter == ";" and key != "group" and _DECIMAL_COMMA.fullmatch(data[key] or ""):
-                raise UsageError(
-                    f"in a file with semicolons, the comma in the {key} {data[key]!r} may be a decimal mark, "
-                    "a thousands mark or a list. Write 3.5, 3500 or '3, 5'."
-                )
+        if "group" in data:
+            data["group"] = (data["group"] or "").strip() or None
+        for key in data.keys() & {*self._references} - {"group"}:
+            data[key] = reference_cell(data[key], key, delimiter)
         if (chat := spelt_list(data.get("prompt"))) and is_chat(chat):
             data["prompt"] = chat
             # Only beside a chat prompt: otherwise a completion that looks like messages is just text.
@@ -224,6 +218,9 @@ def _outermost(name: str) -> str:
 def _missing(role: str, data: Mapping[str, Any]) -> UsageError:
     if data.get(role, "") is None:
         return UsageError(f"the {role} is null")
+    for side, other in (SIDES, SIDES[::-1]):
+        if heading(data, side) and not heading(data, other):
+            return UsageError(f"the row has '{side}' but no '{other}', and no '{role}' column")
     option = f"--{role}-column" + (
         ", or pass --prompt-column '' if there is none" if role == "prompt" else ""
     )

@@ -1,5 +1,6 @@
 """Writing scored rows, one a line, so that a killed run can go on where it stopped."""
 
+import codecs
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
@@ -30,8 +31,12 @@ class ScoreFile:
     def resume(self, items: Iterator[Item]) -> Iterator[tuple[Item, list[Score]]]:
         """Take from `items` those that the file already holds, and drop a last line that was cut short."""
         self.file.seek(0)
-        end = 0
-        for line in self.file:
+        end = read = 0
+        for number, line in enumerate(self.file, 1):
+            read += len(line)
+            line = line.removeprefix(codecs.BOM_UTF8)  # an editor may add that, and blank lines
+            if line.isspace():
+                continue
             if self._is_end(line):
                 break
             item = next(items, None)
@@ -39,12 +44,12 @@ class ScoreFile:
                 if not item or not line.startswith(self._start(item)):
                     raise ValueError
                 scores = self._scores(item, json.loads(line.removeprefix(self._lead())))
-            except (ValueError, KeyError):
+            except (ValueError, KeyError, TypeError):
                 raise UsageError(
-                    f"cannot resume: line {self.rows + 1} of {self.file.name} is not the scored form of "
+                    f"cannot resume: line {number} of {self.file.name} is not the scored form of "
                     f"{item.row.place if item else 'any input row'}. Use the same input, or another output."
                 ) from None
-            end += len(line)
+            end = read
             self.rows += 1
             yield item, scores
         self.file.seek(end)

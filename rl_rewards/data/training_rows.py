@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rl_rewards.chat.messages import Text, as_messages
-from rl_rewards.core.groups import group_key, is_flat
+from rl_rewards.core.groups import is_flat
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
+from rl_rewards.data.log import group_in_run
+from rl_rewards.errors import UsageError
 
 NO_MARGIN = "with no margin"
 
@@ -55,7 +57,11 @@ class TrainingRows:
 
     def add(self, samples: Sequence[Sample], scores: Sequence[Score]) -> None:
         for sample, score in zip(samples, scores, strict=True):
-            key = group_key(sample), str(sample.info.get("step"))  # a log has a new group at each step
+            if any(map(_is_stored_picture, sample.images)):
+                raise UsageError(
+                    "--select writes JSON, which cannot hold pictures. Give their paths instead."
+                )
+            key = group_in_run(sample)
             part = self._seen[key] // self._group_size if self._group_size else 0
             self._seen[key] += 1
             self._groups.setdefault((key, part), _Extremes()).add(sample, score)
@@ -98,6 +104,11 @@ class TrainingRows:
         if self.pairs and best.sample.prompt != worst.sample.prompt:
             return "with different prompts"
         return None
+
+
+def _is_stored_picture(image: Any) -> bool:
+    """As Parquet holds one."""
+    return isinstance(image.get("bytes") if isinstance(image, Mapping) else image, bytes)
 
 
 def _below(value: float, least: float) -> bool:

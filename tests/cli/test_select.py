@@ -1,4 +1,4 @@
-"""`score` on preference rows, and `score --select`."""
+"""`score --select`, preference rows and resuming, run in this process."""
 
 import json
 import math
@@ -56,6 +56,35 @@ def test_preference_rows_lose_nothing_and_resume(score, folder):
     scored.clear()
     assert score(rows, "--resume")[0] == whole
     assert sorted(scored) == ["5", "6"]
+
+
+def test_an_output_that_an_editor_saved_still_resumes(score, folder):
+    whole, _ = score(rows := groups(a="1", b="2", c="3"))
+    first, second, _ = (output := folder / "out.jsonl").read_text().splitlines()
+    output.write_bytes(f"\ufeff{first}\r\n{second}\r\n\r\n".encode())
+    command("score", "r.yaml", "in.jsonl", "-o", output, "--resume")
+    assert list(map(json.loads, output.read_text("utf-8-sig").splitlines())) == whole
+    assert scored[3:] == ["3"]
+    output.write_text(first.replace("[1.0]", '["n/a"]') + "\n")
+    with pytest.raises(UsageError, match="cannot resume: line 1"):
+        score(rows, "--resume")
+
+
+def test_a_row_that_the_reward_refuses_can_be_found(score):
+    rows = [
+        {"prompt": f"p{n}", "completion": "", "instruction_id_list": ["unheard:of"] * (n == 17)}
+        for n in range(19)
+    ]
+    with pytest.raises(UsageError, match=r"(?s)unheard:of.*in\.jsonl, line 17, to line 19"):
+        score(rows, config="instructions")
+
+
+def test_pictures_are_not_turned_into_text(folder):
+    import pandas
+
+    pandas.DataFrame([groups(a="1 2")[0] | {"image": {"bytes": b"PNG"}}]).to_parquet("in.parquet")
+    with pytest.raises(UsageError, match="cannot hold pictures"):
+        command("score", "r.yaml", "in.parquet", "--select", "best")
 
 
 MIXED = groups(a="1 3 2", b="2 2", c="9 failed 1", d="skipped skipped", e="0.3 0.1", f="4", g="5 masked 1")

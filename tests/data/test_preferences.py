@@ -183,6 +183,8 @@ def test_the_column_options_apply(read):
         ({"prompt": "Sky?", "chosen": [], "rejected": ["Red"]}, "'chosen' must be a string"),
         ({"prompt": "Sky?", "chosen": [{"from": "gpt"}], "rejected": "Red"}, "'role'"),
         ({"ask": "Sky?", "chosen": "Blue", "rejected": "Black"}, "--prompt-column"),
+        ({"prompt": None, "chosen": "It is blue", "rejected": "It is red"}, "the prompt is null"),
+        ({"prompt": "Sky?", "chosen": "Blue"}, "has 'chosen' but no 'rejected'"),
         ({"ask": "Sky?", "chosen": BLUE, "rejected": GREEN}, "--prompt-column"),
         ({"chosen": [user("Sky?")], "rejected": [user("Sky?"), *GREEN]}, "an assistant's"),
     ],
@@ -190,6 +192,12 @@ def test_the_column_options_apply(read):
 def test_a_broken_row_is_named(read, row, message):
     with pytest.raises(RewardError, match=f"line 2: .*{message}"):
         read(LAYOUTS["RewardBench"][0], row)
+
+
+def test_a_list_of_messages_that_a_spreadsheet_cut_short_is_not_taken_for_text(read):
+    row = {"prompt": "Sky?", "chosen": json.dumps(BLUE), "rejected": json.dumps(GREEN)[:-4]}
+    with pytest.raises(RewardError, match="cut short"):
+        read(row, saver="csv")
 
 
 WORDS = st.text("abé1.", min_size=1, max_size=4)
@@ -208,14 +216,14 @@ def test_the_prompt_is_the_one_that_trl_extracts(shared, good, bad):
     ):
         theirs = extract_prompt(row)
         expected = [(theirs["prompt"], theirs[side]) for side in ("chosen", "rejected")]
-        assert read_preference(row).exchanges == expected
+        assert read_preference(row).replies == expected
 
 
 @settings(max_examples=100, derandomize=True)
 @given(*[st.lists(st.sampled_from(["a", "a b", "", " c\n"]), min_size=2, max_size=6)] * 2)
 def test_no_text_of_a_transcript_is_lost(chosen, rejected):
-    exchanges = read_preference({"chosen": transcript(*chosen), "rejected": transcript(*rejected)}).exchanges
-    for (prompt, reply), turns in zip(exchanges, (chosen, rejected), strict=True):
+    replies = read_preference({"chosen": transcript(*chosen), "rejected": transcript(*rejected)}).replies
+    for (prompt, reply), turns in zip(replies, (chosen, rejected), strict=True):
         reply = [bot(reply)] if isinstance(reply, str) else reply
         assert [message["content"] for message in prompt + reply] == turns
         assert (prompt[-1]["role"], reply[0]["role"]) == ("user", "assistant")

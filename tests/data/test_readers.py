@@ -205,3 +205,8 @@ def test_json_reads_the_same_wherever_the_buffer_ends(rows, chunk):
 def test_a_cell_with_no_value_is_a_missing_reference(read, cell):
     samples = read(f"prompt,completion,reference\nq,{cell},{cell}\nq,a,Nan\n")
     assert [(sample.completion, sample.reference) for sample in samples] == [(cell, None), ("a", "Nan")]
+
+
+def test_a_point_that_may_be_a_thousands_mark_is_warned_of(read):
+    with pytest.warns(UserWarning, match="thousands mark"):
+        assert read("prompt;completion;answer\np;c;1.500\n")[0].reference == "1.500"

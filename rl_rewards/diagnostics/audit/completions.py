@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from rl_rewards.core.groups import group_key, is_flat
+from rl_rewards.core.groups import is_flat
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
+from rl_rewards.data.log import group_in_run
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.group import Group
@@ -104,8 +105,7 @@ def check_labels(name: str, trials: Sequence[Trial], threshold: float | None) ->
 def check_groups(trials: Sequence[Trial], size: int | None) -> Groups | None:
     scored = [entry for trial in trials for entry in trial.completions]
     groups = []
-    # In a log, a prompt comes back at later steps, in a new group each time.
-    for members in split_groups(((group_key(s), str(s.info.get("step"))) for s, _ in scored), size):
+    for members in split_groups((group_in_run(sample) for sample, _ in scored), size):
         groups.append(Group())
         for sample, score in (scored[position] for position in members):
             if score.value is not None:

@@ -7,8 +7,8 @@ from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.groups import is_flat
 from rl_rewards.core.outcomes import refuse_skipping_some
 from rl_rewards.core.tree import Tree
+from rl_rewards.diagnostics.audit.cheat_results import CheatResult, cheats_among
 from rl_rewards.diagnostics.audit.cheats import WRONG
-from rl_rewards.diagnostics.audit.compare import CheatResult, cheats_among
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, labelled, log_odds_by_judge
 from rl_rewards.diagnostics.audit.preferences import PreferenceFit
 from rl_rewards.diagnostics.audit.references import ReferenceCheck

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rl_rewards.diagnostics.audit.compare import CheatResult
+from rl_rewards.diagnostics.audit.cheat_results import CheatResult
 from rl_rewards.diagnostics.pages.plots import AMBER, BLUE, GREY, RED, TEAL, TEXT, legend_above, plot
 from rl_rewards.diagnostics.stats import roc_curve
 

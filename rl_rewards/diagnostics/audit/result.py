@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rl_rewards.core.audit_plan import Finding
 from rl_rewards.diagnostics.audit import findings
-from rl_rewards.diagnostics.audit.compare import CheatResult, judge_cheats
+from rl_rewards.diagnostics.audit.cheat_results import CheatResult, judge_cheats
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, check_groups, check_labels
 from rl_rewards.diagnostics.audit.preferences import PreferenceFit, check_preferences
 from rl_rewards.diagnostics.audit.problems import Selection

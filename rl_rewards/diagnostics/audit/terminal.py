@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+from rl_rewards.diagnostics.audit.cheat_results import CheatResult
 from rl_rewards.diagnostics.audit.cheats import CHEATS
-from rl_rewards.diagnostics.audit.compare import CheatResult
 from rl_rewards.diagnostics.audit.result import Result, RouteResult
 from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
 from rl_rewards.diagnostics.stats import Rate
