@@ -19,13 +19,13 @@ _NEXT_TURN = {"user": ("\n\nAssistant:", "assistant"), "assistant": ("\n\nHuman:
 _WORD_BACKWARDS = re.compile(r"[^\s\u2e80-\U0010ffff]* ?")  # from U+2E80 on, scripts have no spaces
 
 
-class Reply(NamedTuple):
+class PromptedReply(NamedTuple):
     prompt: Text
     completion: Text
 
 
 class Preference(NamedTuple):
-    replies: list[Reply]
+    replies: list[PromptedReply]
     chosen: list[bool | None]  # for each reply; None where the row does not say
     columns: dict[str, Any]  # the row's others
 
@@ -62,7 +62,9 @@ def _rated(row: Mapping[str, Any]) -> Preference | None:
     ratings = next((scale for scale in scales if set(scale) - {None}), [None] * len(entries))
     given = {rating for rating in ratings if rating is not None}
     chosen = [None if rating is None or len(given) < 2 else rating == max(given) for rating in ratings]
-    return Preference([Reply(prompt, number_as_text(e["response"])) for e in entries], chosen, _without(row))
+    return Preference(
+        [PromptedReply(prompt, number_as_text(e["response"])) for e in entries], chosen, _without(row)
+    )
 
 
 def _rating(value: Any) -> float | None:
@@ -113,17 +115,17 @@ def _texts(side: str, value: Any) -> list[Text]:
     return replies
 
 
-def _with_prompts(prompt: Any, replies: list[Text]) -> list[Reply]:
+def _with_prompts(prompt: Any, replies: list[Text]) -> list[PromptedReply]:
     texts = [reply for reply in replies if isinstance(reply, str)]
     if len(texts) == len(replies):
         if not any(map(_is_plain, texts)):
             split = _split_conversations([_turns(text) for text in texts])
-            return [Reply(asked, _lone_reply(said)) for asked, said in split]
+            return [PromptedReply(asked, _lone_reply(said)) for asked, said in split]
         if prompt is None:
             return _split_texts(texts)
     elif prompt is None or any(map(_opens_conversation, replies)):
         return _split_conversations([_conversation(prompt, reply) for reply in replies])
-    return [Reply(prompt, reply) for reply in replies]
+    return [PromptedReply(prompt, reply) for reply in replies]
 
 
 def _is_plain(reply: Text) -> bool:
@@ -164,7 +166,7 @@ def _lone_reply(said: Text) -> Text:
     return said if isinstance(said, str) or len(said) != 1 else str(said[0]["content"])
 
 
-def _split_conversations(conversations: list[list[Message]]) -> list[Reply]:
+def _split_conversations(conversations: list[list[Message]]) -> list[PromptedReply]:
     """The prompt is the turns that all share, up to a reply. With none, each keeps a prompt of its own."""
     starts = [_reply_starts(conversation) for conversation in conversations]
     if not all(starts):
@@ -176,7 +178,7 @@ def _split_conversations(conversations: list[list[Message]]) -> list[Reply]:
     shared = next((n for n, same in enumerate(alike) if not same), min(map(len, conversations)))
     common = max((start for start in set.intersection(*starts) if start <= shared), default=None)
     cuts = [common or max(own) for own in starts]
-    return [Reply(whole[:cut], whole[cut:]) for whole, cut in zip(conversations, cuts, strict=True)]
+    return [PromptedReply(whole[:cut], whole[cut:]) for whole, cut in zip(conversations, cuts, strict=True)]
 
 
 def _reply_starts(conversation: Sequence[Message]) -> set[int]:
@@ -185,7 +187,7 @@ def _reply_starts(conversation: Sequence[Message]) -> set[int]:
     return {n for n in range(1, len(roles)) if roles[n] == "assistant" and roles[n - 1] in _ASKERS}
 
 
-def _split_texts(texts: list[str]) -> list[Reply]:
+def _split_texts(texts: list[str]) -> list[PromptedReply]:
     """As TRL does, but never inside a word: 'It is 42' and 'It is 41' must not become '2' and '1'."""
     shared = os.path.commonprefix(texts)  # noqa: RUF071  (these are not paths)
     ends_a_word = all(text[len(shared) : len(shared) + 1].isspace() for text in texts)
@@ -195,4 +197,4 @@ def _split_texts(texts: list[str]) -> list[Reply]:
             "no 'prompt' column, and 'chosen' and 'rejected' do not begin with one. "
             "Name yours with --prompt-column, or pass --prompt-column '' if there is none."
         )
-    return [Reply(shared[:cut], text[cut:]) for text in texts]
+    return [PromptedReply(shared[:cut], text[cut:]) for text in texts]
