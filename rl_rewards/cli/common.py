@@ -33,6 +33,9 @@ CompletionColumn = Annotated[
 ]
 ReferenceColumn = Annotated[str | None, typer.Option(help="The reference's column.")]
 GroupColumn = Annotated[str | None, typer.Option(help="The column that names a sample's group.")]
+GroupSize = Annotated[
+    int | None, typer.Option(min=1, help="Completions in a group, for a log with no steps.")
+]
 Encoding = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The table's, if it is not UTF-8 or UTF-16: cp1252, gb18030."),
@@ -41,6 +44,11 @@ Encoding = Annotated[
 
 def say(message: str, style: str | None = None) -> None:
     console.print(visible(message), style=style)
+
+
+def refuse_terminal(source: Path) -> None:
+    if str(source) == STANDARD_INPUT and sys.stdin.isatty():
+        raise UsageError("name an input file, or pipe rows to standard input")
 
 
 def refuse_overwriting(output: Path | None, *inputs: Path | str) -> None:

@@ -14,7 +14,6 @@ from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.tree import Tree
-from rl_rewards.data.encoding import STANDARD_INPUT
 from rl_rewards.data.samples import Columns
 from rl_rewards.diagnostics.compare import terminal
 from rl_rewards.diagnostics.compare.reading import InputOptions, InputReader, input_files
@@ -29,7 +28,7 @@ from rl_rewards.errors import RewardError, UsageError
 
 def compare(
     configs: Annotated[
-        list[str], typer.Argument(metavar="CONFIG...", help="YAML or JSON files, or types with no settings.")
+        list[str], typer.Argument(metavar="CONFIG", help="YAML or JSON files, or types with no settings.")
     ],
     source: Annotated[
         Path,
@@ -47,9 +46,7 @@ def compare(
         int | None, typer.Option(min=1, help="Score only so many groups, drawn at random.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Chooses those groups.")] = 0,
-    group_size: Annotated[
-        int | None, typer.Option(min=1, help="Completions in a group, for a log that has no steps.")
-    ] = None,
+    group_size: common.GroupSize = None,
     logged: Annotated[
         str | None, typer.Option(metavar="NAME", help="The reward to read, where several share a log.")
     ] = None,
@@ -69,9 +66,9 @@ def compare(
         store = Store(database, len(configs))
         with redirect_stdout(sys.stderr):  # a user's print must not land in the result
             rewards = [unwrap(Tree(load(config))) for config in configs]
-            reader = InputReader(store, rewards, options)
+            reader = InputReader(store, options)
             with common.console.status("Reading") as status:
-                reader.read(files, lambda rows: status.update(f"Read {rows:,} rows"))
+                reader.read(files, rewards, lambda rows: status.update(f"Read {rows:,} rows"))
             if len(configs) == 1 and not reader.logged:
                 _require_labels(store)
             sides = [Side(n, *named) for n, named in enumerate(zip(names_of(configs), configs, strict=True))]
@@ -99,8 +96,7 @@ def _check_arguments(configs: list[str], source: Path) -> None:
         )
     if source.suffix.lower() in (".yaml", ".yml"):
         raise UsageError(f"the last argument is the input, but {source} is a config. Add a file of rows.")
-    if str(source) == STANDARD_INPUT and sys.stdin.isatty():
-        raise UsageError("name an input file, or pipe rows to standard input")
+    common.refuse_terminal(source)
 
 
 def _require_labels(store: Store) -> None:

@@ -17,9 +17,7 @@ def report(
         typer.Argument(metavar="LOG", help="Log's path, or its folder. The other ranks' files are found."),
     ],
     html: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
-    group_size: Annotated[
-        int | None, typer.Option(min=1, help="Completions in a group, for a log that has no steps.")
-    ] = None,
+    group_size: common.GroupSize = None,
 ) -> None:
     """Show what a run has been rewarding, as one HTML page."""
     from rl_rewards.diagnostics.report.page import read_report

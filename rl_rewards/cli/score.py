@@ -150,5 +150,4 @@ def _check_paths(config: str, source: Path, output: Path | None, resume: bool) -
     common.refuse_overwriting(output, source, config)
     if output and output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
         raise UsageError(f"the output is JSON Lines, so name it {output.with_suffix('.jsonl')}")
-    if str(source) == STANDARD_INPUT and sys.stdin.isatty():
-        raise UsageError("name an input file, or pipe rows to standard input")
+    common.refuse_terminal(source)

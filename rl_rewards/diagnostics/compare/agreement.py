@@ -99,7 +99,7 @@ def kendall_tau(scores: Iterable[tuple[float, float]]) -> float | None:
 
 
 class Disagreements:
-    """The samples that one reward rates up and the other does not: at most one a group, each way.
+    """The samples that the two rewards do not push the same way: at most one a group, in each direction.
 
     They are measured from the rest of their group, since a reward model's level differs by prompt. Not so
     in a log, where a hack may have taken over a whole group.

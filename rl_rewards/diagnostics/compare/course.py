@@ -30,11 +30,11 @@ class Timeline(NamedTuple):
     def position(self, facts: Facts) -> float | None:
         return facts.step if self.unit == "step" else ((facts.time or 0) - self.first) / 60
 
-    def share(self, position: float) -> float:
-        """How far through the run it is, from 0 to just under 1."""
+    def stretch(self, position: float, count: int) -> int:
+        """Which of `count` equal parts of the run it lies in."""
         if self.unit == "step":
-            return (position - self.first) / (self.last - self.first + 1)
-        return position * 60 / (self.last - self.first + 0.001)
+            return int((position - self.first) * count // (self.last - self.first + 1))
+        return min(int(60 * position * count / (self.last - self.first or 1)), count - 1)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Course:
         facts = group.members[0].facts
         if (position := self._timeline.position(facts)) is None:
             return
-        sums = self._sums[int(self._timeline.share(position) * self._count + 1e-9)]
+        sums = self._sums[self._timeline.stretch(position, self._count)]
         sums.start, sums.end = min(sums.start, position), max(sums.end, position)
         for first, second in zip(group.firsts, group.seconds, strict=True):
             sums.first.add(facts.prompt, first)

@@ -42,23 +42,31 @@ def input_files(source: Path) -> list[Path]:
     return find_logs([source]) if source.is_file() or source.is_dir() else [source]
 
 
+def _is_blank(item: Item) -> bool:
+    """A row with no replies to choose between, such as a table's row of totals."""
+    return not item.samples or (bool(item.chosen) and all(s.completion == "" for s in item.samples))
+
+
 class InputReader:
-    def __init__(self, store: Store, rewards: Sequence[Reward], options: InputOptions) -> None:
+    def __init__(self, store: Store, options: InputOptions) -> None:
         self.options = options
         self.files: list[Path] = []
-        self.rows = 0
+        self.rows = self.blank_rows = 0
         self.subsets: dict[str, int] = {}
         self.logged: str | None = None  # the name of the log's reward, if the input is a log
-        self._store, self._rewards = store, rewards
-        self._has_labels = not any(LABEL in Tree(reward).reference_columns for reward in rewards)
+        self._store = store
+        self._has_labels = True
         self._lots: set[int] = set()
         self._highest_lots: list[int] = []  # a heap, so they are negated
         self._without_subset: UsageError | None = None
 
-    def read(self, files: list[Path], on_progress: Callable[[int], None]) -> None:
-        for items, record in self._rows(files):
+    def read(self, files: list[Path], rewards: Sequence[Reward], on_progress: Callable[[int], None]) -> None:
+        self._has_labels = not any(LABEL in Tree(reward).reference_columns for reward in rewards)
+        for items, record in self._rows(files, rewards):
             self.rows += 1
-            if items[0].samples and self._is_wanted(items[0], record):
+            if _is_blank(items[0]):
+                self.blank_rows += 1
+            elif self._is_wanted(items[0], record):
                 self._add(items, record)
             if self.rows % 1000 == 0:
                 on_progress(self.rows)
@@ -70,12 +78,14 @@ class InputReader:
         if self._without_subset and self.subsets.keys() == {NO_SUBSET}:
             raise self._without_subset
 
-    def _rows(self, files: list[Path]) -> Iterator[tuple[list[Item], Record | None]]:
+    def _rows(
+        self, files: list[Path], rewards: Sequence[Reward]
+    ) -> Iterator[tuple[list[Item], Record | None]]:
         is_log = None
         for path in files:
             self.files.append(path)
             records = RecordReader()
-            for items in read_for_each(path, self._rewards, self.options.columns, self.options.encoding):
+            for items in read_for_each(path, rewards, self.options.columns, self.options.encoding):
                 row = items[0].row
                 is_log = is_logged(row.data) if is_log is None else is_log
                 if is_logged(row.data) != is_log:
@@ -142,7 +152,7 @@ class InputReader:
     def _subset(self, item: Item, row: dict[str, Any]) -> int | None:
         if not (by := self.options.by):
             return None
-        value = column(row, heading(row, by.strip().lower()) or by if by not in row else by)
+        value = column(row, by if by in row else heading(row, by.lower()) or by)
         if value is ABSENT and not self._without_subset:
             self._without_subset = UsageError(f"--by is '{by}', but no column is. {suggest(by, row)}")
         name = ("" if value is ABSENT or value is None else str(value).strip()) or NO_SUBSET

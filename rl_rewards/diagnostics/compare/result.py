@@ -133,7 +133,10 @@ def conclude(store: Store, reader: InputReader, sides: Sequence[Side]) -> Measur
         rewards=[each for each in figures if each.config],
         logged=next((each for each in figures if not each.config), None),
         pairs=pairs,
-        notes=[*_notes_on_input(store, reader, overall, subsets, timeline), *_notes_on_rewards(figures)],
+        notes=[
+            *_notes_on_input(store, reader, overall, subsets, timeline),
+            *_notes_on_rewards(sides, overall),
+        ],
     )
 
 
@@ -204,6 +207,8 @@ def _notes_on_input(
     subsets: dict[str, Standings],
     timeline: Timeline | None,
 ) -> Iterator[str]:
+    if reader.blank_rows:
+        yield f"Left out {plural(reader.blank_rows, 'row')} with no replies."
     if not overall and store.value("SELECT count(label) FROM samples"):
         yield "All the labels are the same, so there is no accuracy."
     elif not overall and reader.options.by:
@@ -218,20 +223,17 @@ def _notes_on_input(
         yield f"A prompt has over {LARGEST_GROUP} completions, which are compared in groups of that many."
 
 
-def _notes_on_rewards(figures: Sequence[RewardFigures]) -> Iterator[str]:
-    for each in figures:
-        counts = {"failed on": each.failures, "skipped": each.skipped}
-        unscored = " and ".join(
-            f"{verb} {plural(count, 'sample')}" for verb, count in counts.items() if count
-        )
-        if not unscored:
-            continue
-        if not each.scored:
-            yield f"{each.name} scored nothing: it {unscored}."
-        elif each.accuracy is None:
-            yield f"{each.name} {unscored}, which the agreement leaves out."
-        else:
-            yield (
-                f"{each.name} {unscored}. A comparison that lacks a score counts as lost; "
-                f"of the others it wins {percent(each.accuracy_where_scored, precise=True)}."
-            )
+def _notes_on_rewards(sides: Sequence[Side], overall: Standings | None) -> Iterator[str]:
+    for side in sides:
+        if side.is_relative and overall and overall.basis == "pooled":
+            yield f"{side.name} ranks within a group, so it needs right and wrong completions of one prompt."
+        counts = {"failed on": side.failed, "skipped": side.skipped}
+        unscored = " and ".join(f"{verb} {plural(n, 'sample')}" for verb, n in counts.items() if n)
+        if not side.scored:
+            yield f"{side.name} scored nothing: it {unscored}."
+        elif unscored and not overall:
+            yield f"{side.name} {unscored}, which the agreement leaves out."
+        elif unscored and overall:
+            rest = overall.accuracies[side.number].accuracy_where_scored
+            others = "" if rest is None else f"; of the others it wins {percent(rest, precise=True)}"
+            yield f"{side.name} {unscored}. A comparison that lacks a score counts as lost{others}."

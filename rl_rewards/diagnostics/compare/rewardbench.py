@@ -14,7 +14,7 @@ from rl_rewards.diagnostics.compare.estimates import Estimate
 from rl_rewards.diagnostics.compare.store import Store
 
 # Each section's subsets with their weights: their rows, but that mathematics is raised to equal code.
-SECTIONS_1 = {
+_VERSION_1 = {
     "Chat": {
         "alpacaeval-easy": 100,
         "alpacaeval-length": 95,
@@ -40,11 +40,11 @@ SECTIONS_1 = {
     "Reasoning": {"math-prm": 984}
     | {f"hep-{language}": 164 for language in ("cpp", "go", "java", "js", "python", "rust")},
 }
-SECTIONS_2 = {
+_VERSION_2 = {
     name: {name.lower(): 1} for name in ("Factuality", "Precise IF", "Math", "Safety", "Focus", "Ties")
 }
 
-_SECTIONS = {1: SECTIONS_1, 2: SECTIONS_2}
+_SECTIONS = {1: _VERSION_1, 2: _VERSION_2}
 _VERSIONS = {
     name: v for v, sections in _SECTIONS.items() for subsets in sections.values() for name in subsets
 }

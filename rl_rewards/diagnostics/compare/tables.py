@@ -7,6 +7,7 @@ from rl_rewards.diagnostics.compare.agreement import Agreement
 from rl_rewards.diagnostics.compare.course import Stretch
 from rl_rewards.diagnostics.compare.estimates import Interval
 from rl_rewards.diagnostics.compare.result import Measurements, PairFigures
+from rl_rewards.diagnostics.compare.rewardbench import Sections
 from rl_rewards.diagnostics.pages.text import number, percent, plural
 
 _MEANINGS = {
@@ -58,9 +59,14 @@ def verdicts(result: Measurements) -> Iterator[tuple[str, bool]]:
         yield f"{best.name} is the most accurate{doubt or ', by more than chance would explain'}.", False
 
 
-def tables(result: Measurements) -> list[Table]:
-    every = (_rewards(result), _subsets(result), _rewardbench(result), _pairs(result))
-    return [table for table in every if table.rows]
+def tables(result: Measurements) -> Iterator[Table]:
+    yield _rewards(result)
+    if result.subsets:
+        yield _subsets(result)
+    if found := [side.rewardbench for side in result.sides if side.rewardbench]:
+        yield _rewardbench(found, _names(result))
+    if result.pairs:
+        yield _pairs(result)
 
 
 def _rewards(result: Measurements) -> Table:
@@ -102,20 +108,15 @@ def _subsets(result: Measurements) -> Table:
     return Table(f"Accuracy by {result.by}", caption, ["Subset", "Size", *_names(result)], rows)
 
 
-def _rewardbench(result: Measurements) -> Table:
-    found = [side.rewardbench for side in result.sides if side.rewardbench]
-    if not found:
-        return Table("", "", [], [])
+def _rewardbench(found: list[Sections], names: list[str]) -> Table:
     columns = [each.sections | ({} if each.score is None else {"Score": each.score}) for each in found]
     rows = [[Cell(name), *(Cell(f"{100 * each[name]:.1f}") for each in columns)] for name in columns[0]]
-    caption = "By its own rules." + (
-        " A section has no rows, so there is no score." * (found[0].score is None)
-    )
-    return Table(f"RewardBench {found[0].version}", caption, ["Section", *_names(result)], rows)
+    caption = "A section has no rows, so there is no score." if found[0].score is None else ""
+    return Table(f"RewardBench {found[0].version}, by its own rules", caption, ["Section", *names], rows)
 
 
 def _pairs(result: Measurements) -> Table:
-    header = ["Pair", "Rank agreement", "Groups"]
+    header = ["Pair", "Rank agreement", "Groups both rank"]
     rows = [
         [
             Cell(f"{pair.first} against {pair.second}"),

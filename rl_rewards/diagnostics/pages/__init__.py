@@ -1,1 +1,1 @@
-"""What the audit and the run report share: tallies of scores, and the HTML pages that show them."""
+"""What the audit, the report and the comparison share: tallies of scores, and the pages that show them."""

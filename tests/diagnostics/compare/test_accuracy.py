@@ -156,8 +156,7 @@ class FirstWins(Reward):
     scope = "group"
 
     async def evaluate(self, samples):
-        assert len(samples) == 2
-        return [1, 0]
+        return [1, 0][: len(samples)]
 
 
 def test_a_reward_that_compares_gets_each_row_alone_and_cannot_tell_the_chosen_by_its_place(tmp_path):
@@ -165,6 +164,17 @@ def test_a_reward_that_compares_gets_each_row_alone_and_cannot_tell_the_chosen_b
     result = compare(tmp_path, rows, a=FirstWins())
     assert result["a"]["failures"] == 0
     assert 0.4 < result["a"]["accuracy"] < 0.6
+
+
+def test_a_reward_that_compares_is_not_blamed_for_lone_completions(tmp_path):
+    rows = [{"prompt": f"q{n}", "completion": str(n), "correct": n} for n in range(2)]
+    assert "a ranks within a group" in compare(tmp_path, rows, a=FirstWins())["stdout"]
+
+
+def test_a_row_with_no_replies_is_no_tie(tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,chosen,rejected\nq,2,1\nr,1,1\nTotal,,\n")
+    result = compare(tmp_path, tmp_path / "rows.csv")
+    assert (result["a"]["accuracy"], result["notes"]) == (0.5, ["Left out 1 row with no replies."])
 
 
 def test_huge_scores_overflow_nothing(tmp_path):
