@@ -1,6 +1,5 @@
 """Reading tests as the data sets store them."""
 
-import ast
 import base64
 import io
 import json
@@ -17,6 +16,7 @@ from rl_rewards.code.suites import BadTests, Kind, Suite
 from rl_rewards.errors import excerpt
 from rl_rewards.plain import from_array
 from rl_rewards.rules.stored import is_padding
+from rl_rewards.runtime.parsing import parse_literal
 
 MOST_BYTES = 1 << 30  # of a row's tests, once decompressed
 _MOST_WRAPPERS = 10
@@ -229,7 +229,7 @@ def _alternatives(output: Any) -> list[str]:
 def _literal(text: Any, or_itself: bool = False) -> Any:
     if not isinstance(text, str):
         return _plain(text)
-    parsers: tuple[Callable[[str], Any], ...] = (json.loads, _json_with_long_integers, ast.literal_eval)
+    parsers: tuple[Callable[[str], Any], ...] = (json.loads, _json_with_long_integers, parse_literal)
     for parse in parsers:
         with suppress(ValueError, TypeError, SyntaxError, MemoryError):
             return parse(text.strip())

@@ -13,6 +13,7 @@ from types import CodeType
 
 from rl_rewards.code.inside.preload import STARRED, TEST_HELPERS, star_import
 from rl_rewards.code.suites import BadTests, Suite
+from rl_rewards.runtime.parsing import parse_python
 
 _FILE = "<tests>"
 warnings.filterwarnings("ignore", module=_FILE)  # of a row's bad escapes and the like
@@ -45,7 +46,7 @@ class Script:
 
 def parse(source: str) -> list[ast.stmt]:
     try:
-        return ast.parse(source, _FILE).body
+        return parse_python(source, _FILE).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise BadTests(f"they are neither JSON nor Python ({error})") from None
 

@@ -1,6 +1,5 @@
 """Values as tables and loosely typed files hold them."""
 
-import ast
 import json
 import re
 import warnings
@@ -9,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from rl_rewards.errors import UsageError
+from rl_rewards.runtime.parsing import parse_literal
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
 _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
@@ -56,4 +56,4 @@ def spelt_list(cell: Any) -> Any:
 
 def _printed_list(text: str) -> Any:
     """NumPy leaves out the commas, and Python would then read ['a' 'b'] as ['ab']."""
-    return ast.literal_eval(_ENTRY.sub(lambda entry: entry[0] + ("," if entry["gap"] else ""), text))
+    return parse_literal(_ENTRY.sub(lambda entry: entry[0] + ("," if entry["gap"] else ""), text))

@@ -1,12 +1,12 @@
 """Lists and objects, as data sets store them."""
 
-import ast
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from rl_rewards.plain import from_array
+from rl_rewards.runtime.parsing import parse_literal
 
 MAX_LITERAL = 200_000  # characters; Python's parser is slow, and fragile on much more
 
@@ -19,7 +19,7 @@ def unpacked(value: Any) -> Any:
         return None if is_padding(value) else value
     text = value.strip()
     if text.startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval) if len(text) <= MAX_LITERAL else (json.loads,):
+        for parse in (json.loads, parse_literal) if len(text) <= MAX_LITERAL else (json.loads,):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return parse(text)
     return value if text else None

@@ -16,3 +16,8 @@ def parse_python(source: str, filename: str = "<unknown>", mode: str = "exec") -
         with suppress(SystemError):
             return ast.parse(source, filename, mode)
     return ast.parse(source, filename, mode)
+
+
+def parse_literal(text: str) -> Any:
+    """As `ast.literal_eval`."""
+    return ast.literal_eval(parse_python(text.lstrip(" \t"), mode="eval"))

@@ -1,6 +1,5 @@
 """References, as data sets store them."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from rl_rewards.rules.verifier.extract.turn import own_words
 from rl_rewards.rules.verifier.limits import cached
 from rl_rewards.rules.verifier.parse.grammar import read
 from rl_rewards.rules.verifier.parse.notation import as_text, normalize
+from rl_rewards.runtime.parsing import parse_literal
 
 _ANY_KIND: tuple[Kind, ...] = ("choice", "math", "text")
 _QUOTED = r"""(?:"[^"]*"|'[^']*')"""
@@ -70,7 +70,7 @@ def _in_text(reference: str) -> tuple[str, ...]:
     reference = reference.strip(" \r\n")
     if target := _PRINTED_TARGET.fullmatch(reference):  # as a table's cell holds it
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            parse = json.loads if '"target"' in reference[:20] else ast.literal_eval
+            parse = json.loads if '"target"' in reference[:20] else parse_literal
             return tuple(reference_answers(parse(target[1])))
     if _PRINTED_LIST.fullmatch(reference):
         items = (item[1:-1].replace("\\\\", "\\") for item in re.findall(_QUOTED, reference))
