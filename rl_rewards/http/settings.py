@@ -25,8 +25,11 @@ class HttpSettings(Reward):
     requests_per_second: PositiveFloat | None = None
     api_key_env: str | None = None
 
-    def _connect(self, urls: Sequence[URL], retry_seconds: float | None, usual_key_env: str) -> Client:
-        transport = Transport(urls, self._api_key(usual_key_env), self.max_in_flight, self.timeout)
+    def _connect(
+        self, urls: Sequence[URL], retry_seconds: float | None, usual_key_env: str, in_flight: int = 0
+    ) -> Client:
+        key = self._api_key(usual_key_env)
+        transport = Transport(urls, key, in_flight or self.max_in_flight, self.timeout)
         return Client(urls, transport, retry_seconds, self.requests_per_second)
 
     def _is_set(self, name: str) -> bool:

@@ -25,7 +25,6 @@ from rl_rewards.http.client import Client
 from rl_rewards.http.faults import Fault, TooLong
 from rl_rewards.http.replicas import Preference, Replica
 from rl_rewards.http.settings import HttpSettings
-from rl_rewards.http.transport import Transport
 from rl_rewards.http.urls import parse_urls
 from rl_rewards.models.check.published import published_rows
 from rl_rewards.models.engine_reward import ModelName
@@ -140,8 +139,7 @@ class RemoteReward(HttpSettings):
 
     def _new_client(self, max_in_flight: int) -> Client:
         urls = [self._protocol.base_url(url) for url in parse_urls(self.url)]
-        transport = Transport(urls, self._api_key("RL_REWARDS_TOKEN"), max_in_flight, self.timeout)
-        return Client(urls, transport, self.retry_seconds, self.requests_per_second)
+        return self._connect(urls, self.retry_seconds, "RL_REWARDS_TOKEN", max_in_flight)
 
     def setup(self) -> None:
         _ = self._client

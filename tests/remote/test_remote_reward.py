@@ -133,6 +133,13 @@ def test_a_completion_too_long_for_the_server_is_shortened(serve):
     assert "cut from 8,000 to 1,000 characters" in long.reason
 
 
+def test_a_score_that_is_not_valid_is_not_quoted(serve, monkeypatch):
+    monkeypatch.setenv("RL_REWARDS_TOKEN", "s3cret")
+    server = serve(lambda _: {"scores": [{"score": 1, "status": "s3cret"}]})
+    [result] = score(server, BATCH[:1], "/v1/rewards", protocol="native")
+    assert result.status == "failed" and "not valid" in result.reason and "s3cret" not in result.reason
+
+
 def test_native_sends_whole_samples_and_returns_whole_scores(serve):
     expected = [
         Score(1.0, "ok", "why", {"part": Score(None, "skipped")}),

@@ -1,6 +1,7 @@
 """`POST /v1/rewards` of `rl-rewards serve`: whole samples out, whole scores back."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from yarl import URL
@@ -45,9 +46,7 @@ class NativeProtocol(Protocol):
 
 
 def _score(data: Any) -> Score:
-    try:
-        if isinstance(data["score"], bool):
-            raise ValueError("true or false is not a number")
-        return Score.from_dict(data)
-    except (ValueError, OverflowError) as error:
-        return Score.failed(f"the server sent a score that is not valid: {str(error)[:200]}")
+    with suppress(ValueError, OverflowError):  # its message would quote the reply, which may echo the key
+        if not isinstance(data["score"], bool):
+            return Score.from_dict(data)
+    return Score.failed("the server sent a score that is not valid: an unknown status, or not a number")
