@@ -1,6 +1,6 @@
 """trlX-style reward models, such as Dahoas/gptj-rm-static: a raw state dict, read at a closing EOS."""
 
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.data.rrhf import SEPARATOR_COLUMN
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
@@ -37,8 +37,10 @@ class Trlx(Family):
         if self.tokenizer.has_template or isinstance(sample.prompt, str):
             return super()._text(sample)
         # Messages are laid out as in Anthropic's HH dialogues, on which these models were trained.
-        dialogue = "".join(
+        reply = read(sample).for_template()
+        if not any(turn["role"] == "user" for turn in reply):
+            reply = turns(plain_completion(sample), "assistant")
+        return "".join(
             f"\n\n{'Assistant' if turn['role'] == 'assistant' else 'Human'}: {turn['content']}"
-            for turn in turns(sample.prompt, "user")
+            for turn in (*turns(sample.prompt, "user"), *self.tokenizer.quote(reply))
         )
-        return f"{dialogue}\n\nAssistant: {self.tokenizer.quote(plain_completion(sample))}"

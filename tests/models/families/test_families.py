@@ -91,6 +91,14 @@ def test_trlx_takes_a_separator_and_lays_out_messages_as_dialogue(tiny):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
+def test_trlx_names_the_speakers_in_a_completion_of_several_turns(tiny):
+    checkpoint = tiny("trlx")
+    prompt, *completion = *checkpoints.chat("Hi", "Hello"), *checkpoints.chat("Well?", "Yes")
+    expected = checkpoint.expected("\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Well?\n\nAssistant: ", "Yes")
+    found = values(RewardModel(**checkpoint.settings), [([prompt], completion)])
+    assert found == pytest.approx([expected], abs=1e-4)
+
+
 def test_openrlhf_normalises_when_asked(tiny):
     checkpoint = tiny("openrlhf")
     expected = [(checkpoint.expected(*pair) - 0.5) / 2 for pair in PAIRS]
