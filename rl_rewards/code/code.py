@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import ByteSize, Field, NonNegativeFloat, PositiveInt, TypeAdapter
 
-from rl_rewards.code import cheats, guards, local
+from rl_rewards.code import cheats, formats, guards, local
 from rl_rewards.code.exercise import Exercise, Exercises, unreadable_row
 from rl_rewards.code.fusion import COMPILE_SECONDS, Submission
 from rl_rewards.code.sandbox import Isolation, Sandbox
@@ -18,6 +18,7 @@ from rl_rewards.code.suites import BadTests
 from rl_rewards.code.verdict import Checker, Results
 from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.check import Check
+from rl_rewards.core.columns import REFERENCE_COLUMNS
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -90,7 +91,10 @@ class Code(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, parts=(), audit=self._audit_plan, per_caller=True)
+        columns = [name for name in formats.COLUMNS if name not in REFERENCE_COLUMNS]
+        return Traits(
+            needs_reference=None, row_columns=columns, parts=(), audit=self._audit_plan, per_caller=True
+        )
 
     @cached_property
     def _memory_bytes(self) -> int:

@@ -12,6 +12,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import STATUSES, Score, Status, walk_parts
 from rl_rewards.core.tree import Tree
 from rl_rewards.errors import RewardError, UsageError, excerpt
+from rl_rewards.plain import from_array
 from rl_rewards.runtime.groups import split_groups
 
 WHOLE = ""  # the path of the score itself, among its parts
@@ -27,14 +28,22 @@ class Outcome(NamedTuple):
 
 
 def outcomes(tree: Tree, samples: Sequence[Sample], scores: Sequence[Score]) -> list[Outcome]:
-    columns = tree.columns
-    return [_outcome(sample, score, columns) for sample, score in zip(samples, scores, strict=True)]
+    routes = [column for node in tree for column in node.traits.columns]
+    optional = [column for node in tree for column in node.traits.row_columns]
+
+    def task(sample: Sample) -> str:
+        """One prompt sent down two routes, or with and without its tests, is two tasks."""
+        if not routes and not optional:
+            return group_key(sample)
+        # Only whether they are there, since a row's tests can run to megabytes.
+        present = [bool(from_array(value)) for value in values_of(sample.info, optional)]
+        return group_key(sample) + digest([values_of(sample.info, routes), present])
+
+    return [_outcome(sample, score, task(sample)) for sample, score in zip(samples, scores, strict=True)]
 
 
-def _outcome(sample: Sample, score: Score, columns: Sequence[str]) -> Outcome:
+def _outcome(sample: Sample, score: Score, group: str) -> Outcome:
     scores = {WHOLE: score, **dict(walk_parts(score))}
-    # One prompt sent down two routes is two tasks, and one of them may well be skipped.
-    group = group_key(sample) + (digest(values_of(sample.info, columns)) if columns else "")
     return Outcome(
         group,
         sample.question[:80],

@@ -16,6 +16,7 @@ from rl_rewards.core.tree import Tree
 from rl_rewards.data.rows import read_rows
 from rl_rewards.data.samples import Columns, read_samples
 from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.plain import from_array
 
 # A file, references by question, or rows such as a data set's.
 Source = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
@@ -92,6 +93,7 @@ def _alias(key: str) -> str:
 
 
 def _differ(first: Any, second: Any) -> bool:
+    first, second = from_array(first), from_array(second)
     return first != second and str(first).strip() != str(second).strip()
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rl_rewards import Route, Sum, Verifier
+from rl_rewards import Code, Instructions, Route, Sum, ToolCalls, Verifier
 from rl_rewards.errors import UsageError
 from rl_rewards.trainers.reader import RolloutReader
 from tests.support.server import Echo, chatml
@@ -90,6 +90,14 @@ def test_two_references_for_one_question(reader):
 def test_two_routes_for_one_question(reader):
     with pytest.raises(UsageError, match="two different values of 'task'"):
         reader("two.csv", "prompt,task\nHi,a\nHi,b\n", Route("task", {"a": Echo()}))
+
+
+@pytest.mark.parametrize(
+    ("reward", "name"), [(Code(), "test_list"), (Instructions(), "kwargs"), (ToolCalls(), "answers")]
+)
+def test_two_tasks_for_one_question_under_a_heading_in_capitals(reader, reward, name):
+    with pytest.raises(UsageError, match=f"two different values of '{name}'"):
+        reader("two.csv", f"prompt,{name.upper()}\nHi,[1]\nHi,[2]\n", reward)
 
 
 def test_questions_that_differ_only_in_spaces_are_not_confused():

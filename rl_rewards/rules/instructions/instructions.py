@@ -14,7 +14,7 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.rules.format import ANSWER_CLOSE, ANSWER_OPEN
 from rl_rewards.rules.instructions import if_rlvr, ifeval, rlvr_ifeval
 from rl_rewards.rules.instructions.cheats import audit_plan
-from rl_rewards.rules.instructions.rows import Constraint, Table, constraints_of
+from rl_rewards.rules.instructions.rows import COLUMNS, Constraint, Table, constraints_of
 from rl_rewards.rules.instructions.text import LETTER
 from rl_rewards.runtime.loop import in_thread
 
@@ -55,7 +55,7 @@ class Instructions(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, audit=self._audit_plan)
+        return Traits(needs_reference=None, row_columns=COLUMNS, audit=self._audit_plan)
 
     @cached_property
     def _table(self) -> Table:

@@ -17,6 +17,7 @@ Table = Mapping[str, Callable[..., Any]]
 
 _ID_KEYS = ("instruction_id_list", "instruction_id", "func_name")
 _NESTED = "verifier_metadata"  # Nemotron's
+COLUMNS = (*_ID_KEYS, "kwargs", _NESTED)
 
 
 class Constraint(NamedTuple):

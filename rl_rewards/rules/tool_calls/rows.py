@@ -17,6 +17,7 @@ MAX_CALLS = 256
 _CALL_COLUMNS = ("answers", "expected_answers", "expected_action", "reward_model.ground_truth")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")  # the last is Gemini's and LangChain's
 _TOOL_COLUMNS = ("tools", "function", "functions", "responses_create_params.tools")
+COLUMNS = (*_CALL_COLUMNS, *_TOOL_COLUMNS)
 
 
 class Allowed(NamedTuple):
