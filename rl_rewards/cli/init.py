@@ -45,7 +45,7 @@ STARTERS = {
 def init(
     name: Annotated[
         str | None,
-        typer.Argument(metavar="[NAME]", help=f"{', '.join(STARTERS)}. Without it, they are listed."),
+        typer.Argument(metavar="NAME", help=f"{', '.join(STARTERS)}. Without it, they are listed."),
     ] = None,
     output: Annotated[
         Path,

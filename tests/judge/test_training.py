@@ -42,7 +42,7 @@ os._exit(0)  # the trainer keeps gloo's threads alive, and on a busy machine the
 def test_rewards_equal_the_one_process_values(tmp_path, name):
     config = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
     config["judge"] |= {
-        "model": language_model(tmp_path / "judge", max_position_embeddings=2048),
+        "model": language_model(tmp_path / "judge", max_position_embeddings=4096),
         "min_label_probability": 0,
     }
     (tmp_path / "reward.json").write_text(json.dumps(config))

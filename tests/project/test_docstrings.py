@@ -20,3 +20,8 @@ def test_examples_run(name, tmp_path, monkeypatch):
         for line in docstring.examples:
             compile(line.source, name, "exec")  # also those skipped for lack of a model or a server
         assert runner.run(docstring).failed == 0
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_has_an_example(name):
+    assert doctest.DocTestParser().get_examples(PUBLIC[name].__doc__ or "")

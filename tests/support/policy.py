@@ -51,6 +51,7 @@ def tiny_judge(folder):
     from transformers import LlamaForCausalLM
 
     model = LlamaForCausalLM.from_pretrained(tiny_policy(folder)).requires_grad_(False)
+    model.config.max_position_embeddings = 4096
     model.model.embed_tokens.weight[:, 0] = 1  # a feature that every position has
     model.lm_head.weight[byte_tokenizer().convert_tokens_to_ids(["y", "n"]), 0] = 2
     model.save_pretrained(folder)

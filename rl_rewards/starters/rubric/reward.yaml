@@ -2,4 +2,5 @@
 type: rubric
 judge:
   type: judge
-  model: ${JUDGE_MODEL:-Qwen/Qwen2.5-7B-Instruct}  # it runs here; add url to use a server
+  model: ${JUDGE_MODEL:-Qwen/Qwen2.5-7B-Instruct}  # it runs here; for a server, put url in place of max_length
+  max_length: 4096  # tokens that it reads; the reason says if a sample was cut

@@ -8,5 +8,5 @@ cd "$(dirname "$0")"
 exec "${PYTHON:-python}" trl_grpo.py \
     --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --reward reward.yaml --dataset problems.jsonl \
     --max_steps 12 --per_device_train_batch_size 16 --num_generations 8 --max_completion_length @REPLY_TOKENS@ \
-    --learning_rate 2e-5 --lr_scheduler_type constant --gradient_checkpointing false --logging_steps 2 \
+    --learning_rate 2e-5 --lr_scheduler_type constant --logging_steps 2 \
     --held_out 4 --held_out_measure reward --output_dir runs/first "$@"

@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from rl_rewards import RemoteReward, RewardModel, Sample, load
-from tests.support import checkpoints
+from tests.support import checkpoints, commands
 from tests.support.docs import ROOT, runs_example
 from tests.support.openrlhf import launch, serve_rm
 from tests.support.server import chatml, rollouts, serve_command
@@ -91,6 +91,26 @@ def test_the_recipes_flags_pass_the_parser_of_each_version(openrlhf, tmp_path, r
     )
     assert url == [f"http://127.0.0.1:{run.port}/get_reward"]
     assert share == (0.5 if recipe == "resident_model" else 0.6)
+
+
+def test_a_starters_flags_and_rows_pass_through_its_parser_reader_and_client(openrlhf, tmp_path):
+    from openrlhf.datasets import PromptDataset
+    from openrlhf.datasets.utils import blending_datasets
+
+    commands.run(*commands.COMMAND, "init", "tools", "--trainer", "openrlhf", "-o", tmp_path, check=True)
+    with launch(tmp_path / "train.sh", tmp_path) as started:
+        args = openrlhf.parse(started.flags)
+        strategy = SimpleNamespace(args=args, print=print, is_rank_0=lambda: True)
+        data = blending_datasets(str(tmp_path / args.data.prompt_dataset), None, strategy)
+        labels = PromptDataset(data, openrlhf.tokenizer, strategy).labels
+        rows = [
+            (row["prompt"], completion, label)
+            for row, label in zip(data, labels, strict=True)
+            for completion in row["completions"]
+        ]
+        results = openrlhf.roll_out(args.reward.remote_url, rows)
+    assert [result["reward"][0] for result in results] == [1, 0] * len(data)
+    assert args.rollout.batch_size <= len(data)
 
 
 def test_a_prompt_that_the_client_cuts_and_labels_that_it_lacks(openrlhf, url):
