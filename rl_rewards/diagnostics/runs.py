@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rl_rewards.core.score import Score
 from rl_rewards.data.log import read_score
-from rl_rewards.errors import UsageError
+from rl_rewards.errors import UsageError, excerpt
 
 GROUP_GAP_SECONDS = 300  # with no steps, a prompt that comes back later than this starts a new group
 NO_STEPS = (
@@ -18,6 +18,7 @@ NO_STEPS = (
 IN_ORDER_MADE = "CASE WHEN step IS NULL THEN time ELSE rank END, rowid"
 
 _REMEMBERED_STEPS = 100_000  # a restart goes back less far than this
+_LARGEST = 2**53  # a float holds every whole number below it
 
 
 class Record(NamedTuple):
@@ -40,13 +41,19 @@ class RecordReader:
 
     def record(self, row: dict[str, Any]) -> Record:
         step = row.get("step")  # a data set's own column can be called that too, and hold anything
-        step = int(step) if isinstance(step, int | float) and abs(step) < 2**53 else None
+        step = int(step) if isinstance(step, int | float) and abs(step) < _LARGEST else None
         if step is not None and step != self._at_step:
             self._at_step = step
             self._visits[step % _REMEMBERED_STEPS] += 1
         repeat = 0 if step is None else self._visits[step % _REMEMBERED_STEPS] - 1
-        rank = int(row.get("rank") or 0)
-        return Record(str(row["reward"]), float(row["time"]), rank, step, repeat, read_score(row))
+        reward, rank = str(row["reward"]), int(_in_range("rank", row.get("rank") or 0))
+        return Record(reward, _in_range("time", row["time"]), rank, step, repeat, read_score(row))
+
+
+def _in_range(key: str, value: Any) -> float:
+    if abs(number := float(value)) < _LARGEST:  # false for NaN too
+        return number
+    raise ValueError(f"its '{key}' is {excerpt(value, 80)}")
 
 
 @contextmanager

@@ -248,6 +248,11 @@ def test_any_log_makes_a_small_page(tmp_path, rows):
             "line 2: this is not a line that Log wrote: it has no 'prompt'",
         ),
         (json.dumps(row("high")), "line 1: this is not a line that Log wrote"),
+        *(
+            (json.dumps(row(1) | {key: value}), f"line 1: .* its '{key}' is")
+            for key in ("time", "rank")
+            for value in (float("nan"), float("inf"), -1e308, 10**30)
+        ),
     ],
 )
 def test_what_is_not_a_log_is_refused(tmp_path, text, message):
