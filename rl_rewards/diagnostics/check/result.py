@@ -10,7 +10,7 @@ from rl_rewards.diagnostics.pages.text import plural
 CHECK_VERSION = 1
 
 _MARKS = {True: ("ok", None), False: ("FAULT", "red"), None: ("", None)}
-_MARGIN = 28
+_MARGIN = 29
 
 
 def table_line(row: Check) -> tuple[str, str | None]:

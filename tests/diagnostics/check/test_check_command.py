@@ -50,8 +50,8 @@ def test_a_reward_inside_another_adds_its_rows(tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines()[2:] == [
         "own",
-        "  ok     ready              \\x1b[2J[red]yes",
-        "         note               only informs",
+        "  ok     ready               \\x1b[2J[red]yes",
+        "         note                only informs",
         "No faults.",
     ]
     assert "closed well" in result.stderr
