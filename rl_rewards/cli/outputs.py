@@ -52,9 +52,9 @@ class Outputs:
 
 def _prepare(path: Path) -> None:
     # `--html *.jsonl`, with the page's name forgotten, would hand over a log.
-    if path.suffix.lower() in (".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".yaml", ".yml"):
+    if path.suffix.lower() in (".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".yaml", ".yml", ".py"):
         raise UsageError(
-            f"{path} is named like data or a config, so it will not be written. Choose another name."
+            f"{path} is named like data, code or a config, so it will not be written. Choose another name."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -110,11 +110,24 @@ def test_the_input_stays_text_on_a_terminal(tmp_path):
             [],
             "line 1: this is not a line that Log wrote",
         ),
+        (
+            [{"log_version": 1, "prompt": "q", "completion": "1", "reward": "r", "time": float("inf")}],
+            [],
+            "line 1: .* its 'time' is inf",
+        ),
     ],
 )
 def test_bad_input(tmp_path, rows, options, message):
     with pytest.raises(UsageError, match=message):
         compare(tmp_path, rows, *options)
+
+
+def test_a_rewards_code_is_never_overwritten(tmp_path):
+    rows, code = write_rows(tmp_path / "rows.json", ROWS), tmp_path / "reward.py"
+    code.write_text("kept")
+    with pytest.raises(UsageError, match="will not be written"):
+        command("compare", "verifier", rows, "--json", code)
+    assert code.read_text() == "kept"
 
 
 def test_arguments_in_the_wrong_place(tmp_path):
