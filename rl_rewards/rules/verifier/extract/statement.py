@@ -82,7 +82,9 @@ def _results(reply: Reply, values: list[Mark]) -> list[Mark]:
         return values
     before = text[max(0, values[0].start - MAX_STATEMENT) : values[0].start]
     given = set() if "choice" in reply.kinds else set(_NUMBER.findall(reply.question[-MAX_STATEMENT:]))
-    known = given.union(_NUMBER.findall(before)).difference(_NUMBER.findall(before.rpartition("=")[2])[:1])
+    # A result may be said again: that of the last sum, or else the number that the reply opened with.
+    result = set(_NUMBER.findall(before.rpartition("=")[2])[:1])
+    known = given.union(_NUMBER.findall(before)) - (result if "=" in before else result - given)
     sums = [value.start for value in values if "=" in value.answer and not _ASIDE.match(text, value.start)]
     so = _SO.search(text, values[0].start, values[-1].start)
     preferences: tuple[Callable[[Mark], object], ...] = (  # each one that some value meets, in turn
