@@ -39,19 +39,18 @@ class Lanes:
         """The same as `forward` on all the rows."""
         meeting = _Meeting(len(self._workers), exchange)
 
-        def run_lane(lane: int, rows: slice) -> Tensor | Exception:
+        def run_lane(lane: int, rows: slice) -> Tensor | BaseException:
             try:
                 with torch.inference_mode():
                     return forward(rows, meeting.exchange_for(lane))
-            except Exception as error:
+            except BaseException as error:
                 meeting.cancel()
                 return error  # raised only when no lane is using the model any more
 
         jobs = (self._workers[lane].run(run_lane, lane, rows) for lane, rows in enumerate(self._split(pack)))
         results = run_sync(together(jobs))
-        for result in results:
-            if isinstance(result, Exception) and not isinstance(result, threading.BrokenBarrierError):
-                raise result
+        if errors := [result for result in results if isinstance(result, BaseException)]:
+            raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))  # the cause
         return torch.cat([result for result in results if isinstance(result, Tensor)])
 
     def close(self) -> None:
