@@ -85,7 +85,7 @@ def matmul_rate(dtype: torch.dtype, device: str) -> float:
     size = 2048 if device == "cpu" else 8192
     a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
     times = []
-    for _ in range(10):
+    for _ in range(200):  # so many that a shared machine is quiet for one of them
         start = time.perf_counter()
         torch.mm(a, b.T, out=product)[0, 0].item()
         times.append(time.perf_counter() - start)
