@@ -94,9 +94,7 @@ def score(
                 _score_into(writer, reward, items, source, summary, resume)
             except (RewardError, KeyboardInterrupt):
                 if scores_path and scores_path.is_file() and summary.rows:
-                    common.say(
-                        f"{summary.rows:,} rows are in {scores_path}. Add --resume to go on from there."
-                    )
+                    common.say(f"Rows in {scores_path}: {summary.rows:,}. Add --resume to go on from there.")
                 raise
             if selected:
                 file.writelines(map(json_line, selected.rows()))
