@@ -2,7 +2,7 @@
 pip install -q torch==2.13.0
 pip install -q transformers==5.15.0 ray==2.55.0 accelerate datasets einops fastapi peft pillow pylatexenc \
     requests torchdata uvicorn codetiming hydra-core tensordict==0.10.0 \
-    aiohttp mpmath prometheus-client regex rich typer psutil pytest pytest-timeout hypothesis sentencepiece uv \
+    psutil pytest pytest-timeout hypothesis sentencepiece uv \
     cryptography dacite json-repair msgspec
 DS_BUILD_OPS=0 pip install -q --no-build-isolation deepspeed==0.19.6
 pip install -q --no-deps openrlhf==0.11.2 trl==1.12.0 verl==0.9.1 ms-swift==4.6.0 modelscope modelscope-hub
