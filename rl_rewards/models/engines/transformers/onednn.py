@@ -1,7 +1,7 @@
 """Linear layers on a CPU, with their weights laid out once for oneDNN.
 
 torch lays a bf16 weight out again for every product. It gives fp32 products to MKL, which on AMD's CPUs is
-half as fast.
+as little as half as fast.
 """
 
 import platform
