@@ -1,6 +1,7 @@
 """Judging a whole batch of scores: what stops a run, and what is logged about it."""
 
 import math
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -35,9 +36,9 @@ def outcomes(tree: Tree, samples: Sequence[Sample], scores: Sequence[Score]) -> 
         """One prompt sent down two routes, or with and without its tests, is two tasks."""
         if not routes and not optional:
             return group_key(sample)
-        # Only whether they are there, since a row's tests can run to megabytes.
-        present = [bool(from_array(value)) for value in values_of(sample.info, optional)]
-        return group_key(sample) + digest([values_of(sample.info, routes), present])
+        # Abridged, since a row's tests can run to megabytes.
+        abridged = [reprlib.repr(from_array(value)) for value in values_of(sample.info, optional)]
+        return group_key(sample) + digest([values_of(sample.info, routes), abridged])
 
     return [_outcome(sample, score, task(sample)) for sample, score in zip(samples, scores, strict=True)]
 
