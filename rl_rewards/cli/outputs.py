@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,7 +37,8 @@ class Outputs:
 
     def show(self, line: str, style: str | None = None) -> None:
         """As plain text, since it may quote a completion."""
-        self._console.out(visible(line), style=style, highlight=False)
+        with suppress(BrokenPipeError, SystemExit):  # rich exits at `| head`, which would lose the files
+            self._console.out(visible(line), style=style, highlight=False)
 
     def write_json(self, result: Any) -> None:
         if self._json_to_stdout:
