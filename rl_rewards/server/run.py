@@ -1,6 +1,7 @@
 """The server's life: listen, load the reward, serve, and finish what was accepted."""
 
 import asyncio
+import gc
 import logging
 import signal
 from contextlib import closing, suppress
@@ -92,6 +93,9 @@ def _catch_signals(signals: asyncio.Queue[int]) -> None:
 async def _load(service: Service, url: str, signals: asyncio.Queue[int]) -> None:
     logger.info("Listening on %s and loading '%s'.", url, service.reward.__name__)
     await service.start()
+    # A full collection stops every request while it walks the heap. What is loaded stays, so leave it out.
+    gc.collect()
+    gc.freeze()
     _catch_signals(signals)  # again: Ray has put in its own, which aborts 3 s after a SIGTERM
     logger.info("Ready: %s/get_reward", url)
 

@@ -71,6 +71,17 @@ def test_health_waits_for_the_load_and_sigterm_for_the_accepted_requests(folder)
     assert "Traceback" not in server.log
 
 
+def test_the_garbage_collector_does_not_walk_what_was_loaded(tmp_path):
+    (tmp_path / "heavy.py").write_text(
+        "import gc\n"
+        "LOADED = [[] for _ in range(100_000)]\n"
+        "def objects_walked(sample): return len(gc.get_objects())\n"
+    )
+    (tmp_path / "heavy.yaml").write_text("{type: python, path: 'heavy:objects_walked'}")
+    with serve_command(tmp_path, "heavy.yaml") as server:
+        assert 0 < server.request("/get_reward", rollouts(("q", "a")))[1]["rewards"][0] < 50_000
+
+
 def test_sigterm_does_not_wait_for_a_half_sent_body(tmp_path):
     with serve_command(tmp_path, "verifier") as server:
         port = int(server.url.rpartition(":")[2])
