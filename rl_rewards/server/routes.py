@@ -21,6 +21,7 @@ from rl_rewards.server.uploads import STOPPING, Uploads
 logger = logging.getLogger(__name__)
 
 _REPEAT_SECONDS = 10  # a thousand requests that fail alike are one line in the log
+_STARTS_A_TURN = 8  # starting a whole rollout in one turn of the loop would hold up every reply
 _NO_TOKEN = "the token is missing or wrong. Add ?token=... to the URL, or send Authorization: Bearer ..."
 
 Answer = Callable[[bytearray], Awaitable[dict[str, Any]]]
@@ -31,6 +32,7 @@ class Routes:
         self._service, self._options = service, options
         self._uploads = Uploads(options.max_body_mb)
         self._open_requests = 0
+        self._starts = asyncio.Semaphore(_STARTS_A_TURN)
         self._stopping = False
         self._logged: dict[str, float] = {}
 
@@ -86,6 +88,8 @@ class Routes:
         self._open_requests += 1
         try:
             async with self._uploads.body(request) as body:
+                async with self._starts:
+                    await asyncio.sleep(0)
                 return await answer(body)
         finally:
             self._open_requests -= 1

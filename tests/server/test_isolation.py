@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import tracemalloc
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -143,6 +144,26 @@ async def test_requests_that_meet_at_a_new_judge_probe_it_once():
         async with serving(Judge("judge", server.url, TEMPLATE)) as client:
             assert await statuses(client, range(30)) == [200] * 30
     assert asked == ["/v1/models"]
+
+
+@asynchronous
+async def test_a_burst_of_requests_is_spread_over_turns_of_the_loop():
+    echo, body = Echo(), json.dumps(rollouts(("q", 1))).encode()
+    echo.gate.clear()
+    async with serving(echo) as client:
+        connections = [await half_sent(client.url, len(body), 0) for _ in range(100)]
+        await until(lambda: client.routes._open_requests == 100)
+        for _, writer in connections:
+            writer.write(body)
+        started = [0]
+        while started[-1] < 100:
+            await asyncio.sleep(0)
+            started.append(client.service._awaited)
+        echo.gate.set()
+        for reader, writer in connections:
+            assert b" 200 " in await reader.readline()
+            writer.close()
+    assert max(after - before for before, after in pairwise(started)) <= 8
 
 
 @asynchronous
