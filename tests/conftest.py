@@ -1,4 +1,6 @@
+import gc
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -15,6 +17,18 @@ os.environ.update(
     DO_NOT_TRACK="1",
     TOKENIZERS_PARALLELISM="false",
 )
+
+with suppress(ModuleNotFoundError):  # the integration environments have no property tests
+    import hypothesis
+
+    hypothesis.settings.load_profile("ci")  # seeded, and with no limits on time
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """With torch and the trainers imported, a full garbage collection outlasts a test's short timeout."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
