@@ -77,6 +77,11 @@ _PHRASE = regex.compile(
 )
 _PHRASE_CUES = ("answer", "Answer", "ANSWER", "答", "故选", "ct option", "ct choice")
 _IS_SUBJECT = re.compile(r"\** (?!because|since|as\b)(?=[a-z$\\\d])[^.\n]*\d")  # Answer: 225 has 9 divisors
+_ARITHMETIC = re.compile(r"[$\\(-]*\d[\d.,() ]*(?:(?:[+*×÷·]|- |\\times|\\div|\\cdot)[\d.,() ]+)+[$\\)]*")
+_WORKED_OUT = re.compile(  # a bare number only: "30 + 30, which is 1 hour" is still 60
+    r",? (?:which|that) (?:is(?: equal to)?|equals|gives|makes|(?:comes|simplifies) to) "
+    r"(?:\$|\\\()?(-?\d+(?:[.,]\d+)*)(?:\$|\\\))?(?=\.?(?:\n|$)|\. )"
+)
 _BOLD = re.compile(
     r"\*\*(?<![\w)]..)(?![\s*])([^*\n]{1,200})(?<![:：])\*\*(?![:：\d])|\\(?:text|math)bf\{([^{}]+)\}"
 )
@@ -142,7 +147,14 @@ def _after_phrase(reply: Reply, place: int) -> Iterator[Mark]:
     if (phrase := _PHRASE.match(reply.text, place)) and (value := value_at(reply.text, phrase.end(), kinds)):
         is_subject = phrase["label"] and value.kind == "math" and _IS_SUBJECT.match(reply.text, value.end)
         if not is_subject and "answer" not in value.answer.lower():
-            yield value
+            yield _with_result(reply.text, value)
+
+
+def _with_result(text: str, value: Mark) -> Mark:
+    """Reads "3 + 4, which is 8" as "3 + 4 = 8", so that the result is what counts."""
+    if (result := _WORKED_OUT.match(text, value.end)) and _ARITHMETIC.fullmatch(value.answer):
+        return value._replace(end=result.end(), answer=f"{value.answer} = {result[1]}")
+    return value
 
 
 def _in_sentence(reply: Reply, place: int) -> Iterator[Mark]:
