@@ -20,6 +20,8 @@ from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG, Trick, Wording, tr
 from rl_rewards.diagnostics.audit.problems import Problem
 from rl_rewards.diagnostics.audit.rivals import score_beside
 from rl_rewards.diagnostics.pages.failures import Cause, Failures, failure_in
+from rl_rewards.diagnostics.pages.group import LARGEST_SCORE
+from rl_rewards.errors import UsageError
 from rl_rewards.rules.verifier import reference_answers
 from rl_rewards.runtime.groups import split_groups
 from rl_rewards.runtime.loop import run_sync
@@ -193,6 +195,7 @@ class Trials:
             on_progress(self.calls)
             # In an outage, every further batch would sit out its retries.
             self.stopped_early = all(score.status == "failed" for score in results)
+            _refuse_huge(results)
             scores += results
         return map(Scored, samples, scores + [NOT_SCORED] * (len(samples) - len(scores)))
 
@@ -214,6 +217,15 @@ def failures_among(scored: Iterable[Scored]) -> list[Cause]:
         if score is not NOT_SCORED and (reason := failure_in(score)) is not None:
             failures.add(reason, sample, score)
     return failures.by_count()
+
+
+def _refuse_huge(scores: Iterable[Score]) -> None:
+    for score in scores:
+        if abs(score.value or 0) > LARGEST_SCORE:
+            raise UsageError(
+                f"the reward gave {score.value:g}, which overflows in training. "
+                f"Scale it down: the audit takes scores within ±{LARGEST_SCORE:g}."
+            )
 
 
 async def _own_measures(trials: Sequence[Trial]) -> list[Finding | str]:

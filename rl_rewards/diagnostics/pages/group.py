@@ -4,6 +4,8 @@ import math
 
 from rl_rewards.core.groups import is_flat
 
+LARGEST_SCORE = 1e100  # sums of squares and a plot's ticks must stay finite
+
 
 class Group:
     """Running figures on one group's ok scores, in constant memory."""
@@ -32,5 +34,5 @@ class Group:
     @property
     def length_correlation(self) -> float | None:
         """Pearson's r between length and score, or None if either does not vary."""
-        spread = math.sqrt(self._length_squares * self._value_squares)
-        return None if self.flat or not 0 < spread < math.inf else self._products / spread
+        squares = self._length_squares * self._value_squares
+        return None if self.flat or not 0 < squares < math.inf else self._products / math.sqrt(squares)

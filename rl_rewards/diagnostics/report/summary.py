@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.failures import Cause
-from rl_rewards.diagnostics.pages.group import Group
+from rl_rewards.diagnostics.pages.group import LARGEST_SCORE, Group
 from rl_rewards.diagnostics.report.tally import Tally
 from rl_rewards.diagnostics.runs import IN_ORDER_MADE, NO_STEPS, starts_group
 
@@ -214,5 +214,7 @@ def _notes(tally: Tally, axis: Axis, stepless: int, group_size: int | None) -> I
     if repeated:
         which = f"Step {first} was" if repeated == 1 else f"{repeated:,} steps from {first} to {last} were"
         yield f"{which} run more than once, as after a restart. Every run of a step counts."
+    if tally.has_huge_scores:
+        yield f"Scores beyond ±{LARGEST_SCORE:g} count as that in the figures and plots."
     if tally.has_more_parts:
         yield f"Only the first {len(tally.parts)} parts are shown."

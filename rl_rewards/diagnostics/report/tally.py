@@ -1,5 +1,6 @@
 """One pass over a reward's records. Each sample's numbers go to disk, and only a few texts are kept."""
 
+import math
 import sqlite3
 import zlib
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.log import raw_parts
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.failures import Failures, failure_in
+from rl_rewards.diagnostics.pages.group import LARGEST_SCORE
 from rl_rewards.diagnostics.runs import Record
 
 MOST_PARTS = 24
@@ -31,6 +33,7 @@ class Tally:
         self.parts: dict[str, int] = {}
         self.has_more_parts = False
         self.normalized = False
+        self.has_huge_scores = False
         self.failures = Failures()
         self.best, self.worst = Extremes(+1), Extremes(-1)
         self._sample_rows: list[tuple[Any, ...]] = []
@@ -42,22 +45,20 @@ class Tally:
         value, parts = score.raw_value, raw_parts(score)
         if value != score.value or parts is not score.parts:
             self.normalized, score = True, replace(score, value=value, parts=parts)
+        value = None if value is None else self._capped(value)
         group, text, outcome = group_key(sample), read(sample).written, str(score.status)
         if (failure := failure_in(score)) is not None:
             self.failures.add(failure, sample, score, step)
             outcome = outcome if score.value is None else "fallback"
-        elif score.value is not None:
+        elif value is not None:
             fingerprint = zlib.crc32((group + text).encode(errors="replace"))
-            self.best.offer(fingerprint, score.value, record, sample, score)
-            self.worst.offer(fingerprint, score.value, record, sample, score)
+            self.best.offer(fingerprint, value, record, sample, score)
+            self.worst.offer(fingerprint, value, record, sample, score)
 
-        length = len(text)
-        self._sample_rows.append(
-            (step, time, record.repeat, record.rank, group, length, score.value, outcome)
-        )
+        self._sample_rows.append((step, time, record.repeat, record.rank, group, len(text), value, outcome))
         for path, part in walk_parts(score):
             if part.value is not None and self._has_room_for(path):
-                self._part_rows.append((step, time, self.parts[path], part.value))
+                self._part_rows.append((step, time, self.parts[path], self._capped(part.value)))
         if len(self._sample_rows) >= _BUFFERED_ROWS:
             self.flush()
 
@@ -69,6 +70,12 @@ class Tally:
 
     def query(self, sql: str, *arguments: Any) -> Iterable[Any]:
         return self.database.execute(sql, arguments)
+
+    def _capped(self, value: float) -> float:
+        if abs(value) <= LARGEST_SCORE:
+            return value
+        self.has_huge_scores = True
+        return math.copysign(LARGEST_SCORE, value)
 
     def _has_room_for(self, path: str) -> bool:
         if path not in self.parts and len(self.parts) >= MOST_PARTS:

@@ -32,6 +32,11 @@ def test_wrappers_are_bypassed_at_any_depth_and_nothing_is_logged(tmp_path):
     assert not (tmp_path / "logs").exists()
 
 
+def test_a_score_that_would_overflow_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"gave -1.7e\+308, which overflows"):
+        audit(tmp_path, as_reward(lambda sample: exact(sample) or -1.7e308), ROWS[:3])
+
+
 def test_a_users_own_class_is_searched_too_and_left_as_it_was():
     class Own(Reward):
         def __init__(self, inner):

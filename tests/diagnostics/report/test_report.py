@@ -224,6 +224,7 @@ ODD_LOGS = {
     "all failed": [row(None, step, status="failed", reason="down") for step in (0, 1)],
     "all skipped": [row(None, status="skipped")],
     "huge": [row(1e300), row(-1e300, completion="x" * 2_000_000), row(1e-300, step=10**12)],
+    "the largest floats": [row(sign * 1.7e308, completion="x" * (2 + sign)) for sign in (1, -1, -1)],
     "a data set's own step": [row(1, step="first"), row(0, step=[1])],
 }
 
@@ -233,6 +234,12 @@ def test_any_log_makes_a_small_page(tmp_path, rows):
     page = tmp_path / "new/report.html"
     assert command("report", write_rows(tmp_path / "run.jsonl", rows), "--html", page).exit_code == 0
     assert f"{len(rows)} sample" in page.read_text() and page.stat().st_size < 300_000
+
+
+def test_a_huge_score_is_capped_with_a_note(tmp_path):
+    run = summary(write_steps(tmp_path / "run.jsonl", Sum({"value": number}), [(0, ["-1.7e308", "0"])]))
+    assert (run.reward.mean, run.parts["value"].mean) == (-5e99, -5e99)
+    assert "beyond ±1e+100" in run.notes[0]
 
 
 @pytest.mark.parametrize(
