@@ -14,7 +14,7 @@ from rl_rewards.rules.verifier.extract.statement import stated
 from rl_rewards.rules.verifier.limits import MAX_ANSWER, MAX_MARKERS, MAX_TOKENS
 from rl_rewards.rules.verifier.parse.notation import GREEK, normalize
 from rl_rewards.rules.verifier.parse.units import read_unit
-from rl_rewards.rules.verifier.words import FUNCTION
+from rl_rewards.rules.verifier.words import FUNCTION, SCALES
 
 CUT_OFF = "\0cut off"  # the answer of a box or a tag that never closes
 
@@ -63,6 +63,7 @@ _UNIT = regex.compile(
     r"(?P<typeset>(?:(?:[ ~/]|\\[ ,;]){0,4}\\(?:text|mathrm)\{[^{}]{1,40}\}(?:\^(?:\d|\{-?\d\}))?){1,4})"
     rf"|\$*(?:\\[)\]])?(?:(?P<percent>\\?%)|(?P<words>{NOUNS})(?![$\\]))"
 )
+_SCALE = re.compile(rf"(?:[ ~$]|\\[ ,;)]|\\text\{{){{0,5}}({'|'.join(SCALES)})(?![a-z-])")
 _PHRASE = regex.compile(
     r"""(?ix)
     (?: (?<!(?:this|your|wrong|incorrect|(?:check|verify)(?:ing)?\ (?:the|our|my))\ ) answers?
@@ -79,7 +80,7 @@ _PHRASE_CUES = ("answer", "Answer", "ANSWER", "答", "故选", "ct option", "ct 
 _IS_SUBJECT = re.compile(r"\** (?!because|since|as\b)(?=[a-z$\\\d])[^.\n]*\d")  # Answer: 225 has 9 divisors
 _ARITHMETIC = re.compile(r"[$\\(-]*\d[\d.,() ]*(?:(?:[+*×÷·]|- |\\times|\\div|\\cdot)[\d.,() ]+)+[$\\)]*")
 _WORKED_OUT = re.compile(  # a bare number only: "30 + 30, which is 1 hour" is still 60
-    r",? (?:which|that) (?:is(?: equal to)?|equals|gives|makes|(?:comes|simplifies) to) "
+    r",? (?:(?:which|that) (?:is(?: equal to)?|equals|gives|makes|(?:comes|simplifies) to)|i\.e\.|so),? "
     r"(?:\$|\\\()?(-?\d+(?:[.,]\d+)*)(?:\$|\\\))?(?=\.?(?:\n|$)|\. )"
 )
 _BOLD = re.compile(
@@ -109,25 +110,30 @@ def _box(reply: Reply, place: int) -> Iterator[Mark]:
         depth += (brace[0] == "{") - (brace[0] == "}")
         if depth == 0:
             if "phantom" not in (inside := text[box.end() : brace.start()].strip()):  # a blank to fill in
-                yield _in_its_formula(text, Mark(start, brace.end(), inside, "box"))
+                yield _in_its_formula(reply, Mark(start, brace.end(), inside, "box"))
             return
     yield Mark(start, box.end(), CUT_OFF, "box")
 
 
-def _in_its_formula(text: str, box: Mark) -> Mark:
+def _in_its_formula(reply: Reply, box: Mark) -> Mark:
     """\\boxed{2}\\pi is not 2, nor is -\\boxed{2}."""
+    text = reply.text
     if factor := _FACTOR.search(text, max(0, box.start - 12), box.start):
         box = box._replace(answer=f"{factor[1]}{{{box.answer}}}")
     if is_last(text, box.end):
         return box
     if (rest := _FORMULA.match(text, box.end)) and not re.search("[A-J]", box.answer):
         return box._replace(end=rest.end(), answer=f"{{{box.answer}}}{rest[0]}")
-    return _with_unit(text, box)
+    return _with_unit(reply, box)
 
 
-def _with_unit(text: str, value: Mark) -> Mark:
-    """With the kg of "$\\boxed{8}$ kg"."""
-    if not value.answer[-1:].isdigit() or not (found := _UNIT.match(text, value.end, value.end + 200)):
+def _with_unit(reply: Reply, value: Mark) -> Mark:
+    """With the kg of "$\\boxed{8}$ kg", or a "million" unless the question may count in millions."""
+    if not value.answer[-1:].isdigit():
+        return value
+    if (scale := _SCALE.match(reply.text, value.end)) and scale[1] not in reply.question.lower():
+        return value._replace(answer=rf"{value.answer}\text{{ {scale[1]}}}")
+    if not (found := _UNIT.match(reply.text, value.end, value.end + 200)):
         return value
     unit = found["typeset"] or found["percent"] or rf"\text{{{found['words']}}}"
     known = found["percent"] or read_unit(found["words"] or normalize(unit), nouns_allowed=False)
@@ -176,7 +182,7 @@ def _stressed(pattern: re.Pattern[str], reply: Reply, place: int) -> Iterator[Ma
         if value and (value.end == len(inside) or value.kind == "choice"):
             like_a_title = pattern is _BOLD and (value.kind == "text" or found[0].endswith(".**"))
             if not (like_a_title and opens_line and found.end() < len(text) - 1):
-                yield _with_unit(text, value._replace(start=place, end=found.end()))
+                yield _with_unit(reply, value._replace(start=place, end=found.end()))
 
 
 # Each looks only past what those above it found.
