@@ -14,6 +14,7 @@ _FRACTION = re.compile(r"-?\d+/\d+")
 _SCALE = re.compile(rf"(?i)({'|'.join(SCALES)})s?\b")
 _ASKS_IN = re.compile(rf"\b(?:how many|number of|in) ({'|'.join(SCALES)})")
 _ASKS_FOR = re.compile(r"(?i)(?:find|compute|evaluate|determine|whatis|valueof|求)(?:\\\()?$")
+_CONSTANT = re.compile(r"\+ ?([cC])[$ ]*$")  # of integration, in either case
 _GOES_ON = re.compile(r"[-+*/^=\d]")
 _WANTS_A_RANGE = re.compile(
     r"(?i)interval|inequality|\brange\b|domain|(?:in|de)creasing|converge|区间|范围|解集|solve[^=]*(?:[<>≤≥]|\\[lg][eqt])"
@@ -22,6 +23,8 @@ _WANTS_A_RANGE = re.compile(
 
 def as_asked(answer: str, reference: str, question: str) -> str:
     """The reference as the question means it: 5 is 5 dozen after "How many dozen?"."""
+    if (constant := _CONSTANT.search(reference[-20:])) and (given := _CONSTANT.search(answer[-20:])):
+        reference = given[1].join(reference.rsplit(constant[1], 1))
     if "=" in reference and "=" not in answer:  # x + y = 8 is 8 after "Find x + y"
         name, _, value = reference.replace("$", "").partition("=")
         asked = _without_spaces(question[-MAX_STATEMENT:])

@@ -52,7 +52,7 @@ class Extractor(NamedTuple):
 
 _BOX = re.compile(r"(?:boxed|fbox)\s{0,9}\{|(?<=\\)boxed(?:$| ([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
-_FACTOR = re.compile(r"(?:[$(]|= )(-|-?\d+)$")
+_FACTOR = re.compile(r"(?:[$(]|= )(-|-?\d+|±|\\p[im] ?)$|\bis (?:negative|minus) \$?$")
 _FORMULA = regex.compile(  # the rest of a formula, unless that goes on to an equals sign
     rf"(?:\$(?=[π√]))?(?=(?:[ ~]|\\[ ,;!]){{0,3}}(?:\\(?:{FUNCTION}|{GREEK}|d?frac|times|cdot|pm)(?![a-z])"
     r"|[π√²³×]|[-+*/^] ?\{?(?:\d|\\(?:pi|sqrt|d?frac|boxed)|[a-z]\b(?! [a-z]{2})))"
@@ -118,8 +118,8 @@ def _box(reply: Reply, place: int) -> Iterator[Mark]:
 def _in_its_formula(reply: Reply, box: Mark) -> Mark:
     """\\boxed{2}\\pi is not 2, nor is -\\boxed{2}."""
     text = reply.text
-    if factor := _FACTOR.search(text, max(0, box.start - 12), box.start):
-        box = box._replace(answer=f"{factor[1]}{{{box.answer}}}")
+    if factor := _FACTOR.search(text, max(0, box.start - 14), box.start):
+        box = box._replace(answer=f"{factor[1] or '-'}{{{box.answer}}}")
     if is_last(text, box.end):
         return box
     if (rest := _FORMULA.match(text, box.end)) and not re.search("[A-J]", box.answer):
