@@ -36,12 +36,19 @@ def ended(pid):
         return True
 
 
+def both_workers():
+    """One of them may take a whole batch before the other wakes."""
+    pids = set()
+    wait_until(lambda: pids.update(values(worker, samples(*"1111"))) or len(pids) >= 2)
+    return pids
+
+
 def test_a_stall_or_a_crash_fails_alone_and_the_worker_is_replaced():
     with worker:
-        first = set(values(worker, samples(*"1111")))
+        first = both_workers()
         stalled, crashed, raised, fine = worker.score(samples("stall", "crash", "0", "1"))
-        later = set(values(worker, samples(*"1111")))
-    assert len(first) == 2 and len(later) >= 2 and fine.status == "ok"
+        later = both_workers()
+    assert len(first) == len(later) == 2 and None not in first | later and fine.status == "ok"
     assert "no result within 2 s" in stalled.reason
     assert "died" in crashed.reason
     assert "os.getpid() / int(" in "".join(traceback.format_exception(raised.error))
