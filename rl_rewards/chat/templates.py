@@ -9,6 +9,7 @@ from typing import Any
 import regex
 
 from rl_rewards.chat.messages import Message
+from rl_rewards.runtime.process import fork_safe
 
 # Tokens that end a text in one tokenizer or another, and with them those that begin or pad one.
 ENDS = (
@@ -26,6 +27,7 @@ _SPARE_TOKEN = r"<\|(?:\w{0,20}(?:pad|PAD)\w{0,20}|(?:reserved_special_token|dum
 _LONGEST_HEADER = 200  # characters
 
 
+@fork_safe
 @dataclass(frozen=True)
 class Template:
     """`header` matches the start of a message, in a group named after its role."""

@@ -3,14 +3,14 @@
 import atexit
 import logging
 import os
-import threading
 from contextlib import ExitStack
 
 from rl_rewards.cluster.local_ray import local_ray
 from rl_rewards.core.lifetime import close_all
 from rl_rewards.errors import FatalError, require
+from rl_rewards.runtime.process import ProcessLock
 
-_lock = threading.Lock()
+_lock = ProcessLock()
 _pools = 0
 _ours = ExitStack()  # what we opened; a connection that the user made stays theirs
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from rl_rewards.core.groups import digest
 from rl_rewards.errors import UsageError, describe, suggest
+from rl_rewards.runtime.process import fork_safe
 
 
 def import_named(path: str, folder: Path) -> Any:
@@ -30,6 +31,7 @@ def import_named(path: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
+@fork_safe
 @dataclass(frozen=True)
 class NamedFunction:
     """A setting that is a function. Only the path is pickled; each process imports it."""

@@ -11,6 +11,7 @@ from rl_rewards.core.check import Check
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
+from rl_rewards.runtime.process import fork_safe
 
 
 @settings
@@ -25,6 +26,10 @@ class BaseReward(ABC):
     # Each may be a class attribute, an instance's, or a property.
     scope: ClassVar[Any] = "call"  # what `evaluate` gets: any "sample"s, one "call", or one whole "group"
     traits: ClassVar[Any]  # a `Traits`, if it has any to declare
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        fork_safe(cls)
 
     @abstractmethod
     async def evaluate(self, samples: Sequence[Sample]) -> Sequence[Score | float | None]:

@@ -11,6 +11,7 @@ from typing import Any
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError, suggest
+from rl_rewards.runtime.process import fork_safe
 
 REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
 ABSENT: Any = object()
@@ -70,6 +71,7 @@ def without(what: str, sample: Sample, need: Need, error: str) -> Sample:
     return replace(sample, info=info)
 
 
+@fork_safe
 @dataclass(frozen=True)
 class ColumnReader:
     """Builds the samples for one tree of rewards."""

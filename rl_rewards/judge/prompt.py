@@ -22,6 +22,7 @@ from rl_rewards.judge.templates import section_tags
 from rl_rewards.judge.turns import Passage, Piece
 from rl_rewards.plain import json_line
 from rl_rewards.rules.stored import is_padding
+from rl_rewards.runtime.process import fork_safe
 
 View = Literal["final", "last_line", "full"]
 Messages = list[dict[str, Any]]
@@ -29,6 +30,7 @@ Messages = list[dict[str, Any]]
 MAX_TEMPLATE_CHARS = 1_000_000
 
 
+@fork_safe
 @dataclass(frozen=True, eq=False)
 class Prompt:
     template: str

@@ -11,6 +11,7 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
 from rl_rewards.judge import placeholders, templates
 from rl_rewards.judge.placeholders import INFO, OF_A_PAIR, OF_A_RESPONSE, OF_A_ROW
+from rl_rewards.runtime.process import fork_safe
 
 _KEY = "judge_task"  # in a sample's `info`
 _KINDS = {
@@ -20,6 +21,7 @@ _KINDS = {
 }
 
 
+@fork_safe
 @dataclass(frozen=True)
 class Task:
     kind: Literal["response", "criterion", "pair"]

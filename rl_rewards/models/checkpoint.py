@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rl_rewards.errors import UsageError, require
 from rl_rewards.models.tensor_files import read_shapes, read_tensors
+from rl_rewards.runtime.process import fork_safe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +26,7 @@ _RAW_WEIGHTS = ("*.safetensors", "*.pt", "*.pth", "*.bin")
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "value_head")
 
 
+@fork_safe
 @dataclass(frozen=True)
 class Checkpoint:
     """`name` is a folder, one file of weights or a Hub name. `base` supplies the config if given."""

@@ -4,10 +4,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_RLock = type(threading.RLock())
 _registered: weakref.WeakSet["PerProcess[Any]"] = weakref.WeakSet()
 _inherited: list[Any] = []  # never freed: closing a loop or a session would hang up on the parent
 
@@ -36,6 +38,18 @@ class ProcessLock(PerProcess[threading.RLock]):
 
     def __exit__(self, *exception: object) -> None:
         self.value.release()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessLock, ()  # a script's own class goes to Ray with its properties' locks
+
+
+def fork_safe(cls: type[T]) -> type[T]:
+    """Before Python 3.12, a `cached_property` has one lock for all instances, which a fork can leave held."""
+    for base in cls.__mro__:
+        for attribute in vars(base).values():
+            if isinstance(attribute, cached_property) and isinstance(vars(attribute).get("lock"), _RLock):
+                vars(attribute)["lock"] = ProcessLock()
+    return cls
 
 
 def finalize(owner: Any, close: Callable[..., Any], *resources: Any) -> "weakref.finalize[Any, Any]":

@@ -11,6 +11,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError
 from rl_rewards.plain import from_array
 from rl_rewards.runtime.loop import run_async, run_sync
+from rl_rewards.runtime.process import fork_safe
 from rl_rewards.trainers.limits import refuse_groups, refuse_sleeping, tree_of
 from rl_rewards.trainers.numbers import Numbers
 from rl_rewards.trainers.scorer import SharedScorer
@@ -55,6 +56,7 @@ class _Result(dict[str, float]):
         raise KeyError(key)
 
 
+@fork_safe
 class _Adapter:
     def __init__(self, reward: Reward, skipped: float | None, result: type = dict) -> None:
         self._arguments, self._result = (reward, skipped), result

@@ -2,18 +2,24 @@
 
 import json
 import multiprocessing
+import pickle
 import threading
 from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
 
+import cloudpickle
 import pytest
 
-from rl_rewards import Log, Sample, Verifier
+import rl_rewards
+from rl_rewards import Log, Reward, Sample, Verifier
 from rl_rewards.data import log_files
 from rl_rewards.models.colocate import host
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.rules.verifier.compare.arithmetic import Calculator
-from rl_rewards.runtime.process import PerProcess, finalize
-from tests.support.rewards import number, samples
+from rl_rewards.runtime.process import PerProcess, ProcessLock, finalize
+from tests.support.rewards import number, samples, values
 
 fork = multiprocessing.get_context("fork")
 
@@ -80,6 +86,61 @@ def test_a_lock_that_a_thread_of_the_parent_holds_is_free(lock):
 
     with held_by_another_thread(lock()):
         assert in_child(take) == "taken"
+
+
+def test_a_child_loads_a_users_reward_while_its_parent_is_loading():
+    loading, loaded = threading.Event(), threading.Event()
+
+    class Slow(Reward):
+        @cached_property
+        def model(self):
+            if not loading.is_set():
+                loading.set()
+                loaded.wait()
+            return 7
+
+        def setup(self):
+            assert self.model
+
+        async def evaluate(self, batch):
+            return [self.model] * len(batch)
+
+    threading.Thread(target=(reward := Slow()).start).start()
+    loading.wait()
+    try:
+        assert in_child(lambda: values(reward, samples("a"))) == [7]
+    finally:
+        loaded.set()
+
+
+def test_no_cached_property_of_ours_has_a_lock_that_a_fork_can_leave_held():
+    package = Path(rl_rewards.__file__).parent
+    modules = [
+        import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
+        for path in package.rglob("*.py")
+        if "@cached_property" in path.read_text()
+    ]
+    properties = {
+        f"{cls.__name__}.{name}": attribute
+        for module in modules
+        for cls in vars(module).values()
+        if isinstance(cls, type) and cls.__module__ == module.__name__
+        for name, attribute in vars(cls).items()
+        if isinstance(attribute, cached_property)
+    }
+    locks = {name: getattr(attribute, "lock", None) for name, attribute in properties.items()}
+    assert "Log._file" in locks
+    assert [name for name, lock in locks.items() if not isinstance(lock, ProcessLock | None)] == []
+
+
+def test_a_class_with_a_cached_property_can_be_sent_by_its_code():
+    class Own(Reward):
+        model = cached_property(lambda self: 7)
+
+        async def evaluate(self, batch):
+            return [self.model] * len(batch)
+
+    assert values(pickle.loads(cloudpickle.dumps(Own())), samples("a")) == [7]
 
 
 def test_a_child_verifies_while_its_parent_calculates():

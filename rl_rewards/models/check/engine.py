@@ -18,6 +18,7 @@ from rl_rewards.models.colocate.gpu import GIB, gibibytes
 from rl_rewards.models.host import Host
 from rl_rewards.models.network import Tokens
 from rl_rewards.runtime.loop import run_sync
+from rl_rewards.runtime.process import fork_safe
 from rl_rewards.runtime.ranks import with_ranks
 
 # Of the largest output, or of 1. Half precision rounds differently from one kernel to another.
@@ -29,6 +30,7 @@ _TEXT = "the sea is wide and we first add two numbers then check each step of a 
 Rows = list[list[float]]  # one for each input
 
 
+@fork_safe
 class EngineCheck:
     """`encode` gives a sample's tokens. With `token_ids`, the outputs are their log-probabilities."""
 

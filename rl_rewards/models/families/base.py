@@ -13,6 +13,7 @@ from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.families.layout import chat_text, plain_completion, plain_text
 from rl_rewards.models.network import Network, Outputs, Tokens
 from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
+from rl_rewards.runtime.process import fork_safe
 
 Reduction = Literal["min", "mean", "product", "last"]
 LabelChoice = int | str | Mapping[int | str, float]  # one of a classifier's labels, or weights over them
@@ -37,6 +38,7 @@ class FamilyOptions:
     reduce: Reduction | None = None
 
 
+@fork_safe
 class Family(ABC):
     """Only `network` needs torch and the weights."""
 

@@ -14,10 +14,12 @@ from rl_rewards.models.families.layout import plain_completion, plain_text
 from rl_rewards.models.families.text_pair import PairLayout
 from rl_rewards.models.families.weights import backbone, take_head
 from rl_rewards.models.network import Classifier, Network, Outputs, Tokens
+from rl_rewards.runtime.process import fork_safe
 
 _HEAD = re.compile(r"(^|\.)score(\.\d)?\.weight$")
 
 
+@fork_safe
 class SequenceClassifier(Family):
     own_options = ("label",)
 
