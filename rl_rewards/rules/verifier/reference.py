@@ -26,16 +26,17 @@ _PRINTED_TARGET = re.compile(
 _LETTERS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}|[\u4e00-\u9fff]")
 
 
-def reference_answers(reference: Any) -> list[str]:
+def reference_answers(reference: Any, question: str = "") -> list[str]:
     """The short answers that a stored reference stands for, any of which is right; none if it is missing."""
     if isinstance(reference, str):
-        return list(_in_text(reference))
+        # Only a box is read by the question, whose length would keep short references out of the cache.
+        return list(_in_text(reference, question if "box" in reference else ""))
     if hasattr(reference, "tolist"):  # numpy and torch
-        return reference_answers(reference.tolist())
+        return reference_answers(reference.tolist(), question)
     if isinstance(reference, list | tuple | set | frozenset):
-        return [answer for item in reference for answer in reference_answers(item)]
+        return [answer for item in reference for answer in reference_answers(item, question)]
     if isinstance(reference, Mapping) and "target" in reference:  # verl's search data sets
-        return reference_answers(reference["target"])
+        return reference_answers(reference["target"], question)
     if isinstance(reference, Mapping | bytes):
         raise UsageError(
             f"Verifier cannot read the reference {excerpt(reference, 80)}. "
@@ -66,18 +67,19 @@ def kind_of(answer: str) -> Kind:
 
 
 @cached
-def _in_text(reference: str) -> tuple[str, ...]:
+def _in_text(reference: str, question: str) -> tuple[str, ...]:
     reference = reference.strip(" \r\n")
     if target := _PRINTED_TARGET.fullmatch(reference):  # as a table's cell holds it
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             parse = json.loads if '"target"' in reference[:20] else parse_literal
-            return tuple(reference_answers(parse(target[1])))
+            return tuple(reference_answers(parse(target[1]), question))
     if _PRINTED_LIST.fullmatch(reference):
         items = (item[1:-1].replace("\\\\", "\\") for item in re.findall(_QUOTED, reference))
-        return tuple(answer for item in items for answer in _in_text(item))
+        return tuple(answer for item in items for answer in _in_text(item, question))
     if "\n#### " in f"\n{reference}" and "\n" not in (last := reference.rpartition("#### ")[2]):
         return (last.strip(),) if last.strip() else ()
-    if len(reference) > 4 and is_marked(solution := Reply(own_words(reference, ""), _ANY_KIND, "")):
+    solution = Reply(own_words(reference, ""), _ANY_KIND, question, is_reference=True)
+    if len(reference) > 4 and is_marked(solution):
         with suppress(NoAnswer):
             return (", ".join(final_answer(solution, strict=True).values),)
     return (reference,) if reference.strip() else ()

@@ -74,7 +74,8 @@ class Verifier(Reward):
             cancelled.set()
 
     def _score(self, sample: Sample) -> Score:
-        references = reference_answers(sample.reference)
+        asked = sample.question.strip()
+        references = reference_answers(sample.reference, asked)
         if not references:
             return Score(None, "skipped", "no reference")
         try:
@@ -83,7 +84,6 @@ class Verifier(Reward):
             raise
         except Exception as error:
             return Score.failed(error)
-        asked = sample.question.strip()
         options = options_in(asked)
         reply = "" if self.extract else own_words(sample.final_text, asked)  # ours is no fallback for theirs
         scores = []

@@ -110,7 +110,8 @@ def _box(reply: Reply, place: int) -> Iterator[Mark]:
         depth += (brace[0] == "{") - (brace[0] == "}")
         if depth == 0:
             if "phantom" not in (inside := text[box.end() : brace.start()].strip()):  # a blank to fill in
-                yield _in_its_formula(reply, Mark(start, brace.end(), inside, "box"))
+                widen = _with_unit if reply.is_reference else _in_its_formula
+                yield widen(reply, Mark(start, brace.end(), inside, "box"))
             return
     yield Mark(start, box.end(), CUT_OFF, "box")
 

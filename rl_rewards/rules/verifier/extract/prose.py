@@ -25,6 +25,7 @@ class Reply(NamedTuple):
     text: str
     kinds: Sequence[Kind]  # the sorts of answer to look for, the likeliest first
     question: str
+    is_reference: bool = False  # a data set's worked solution, whose box holds all that was asked for
 
     @property
     def value_kinds(self) -> list[Kind]:
