@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
+# Unlike --constraint, these variables also pin the tools with which pip builds a package.
+PINS := PIP_CONSTRAINT="$(CURDIR)/constraints.txt" PIP_BUILD_CONSTRAINT="$(CURDIR)/constraints.txt"
+INSTALL := DS_BUILD_OPS=0 $(PINS) $(BIN)/pip install --quiet
 # vLLM first: it needs the most memory, and CI then runs it beside the quick tests.
 # Training with OpenRLHF takes too long for every run: scripts/integration.sh openrlhf
 INTEGRATIONS := vllm trainers

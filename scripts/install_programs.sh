@@ -33,6 +33,6 @@ has_seccomp || missing+=(libseccomp2)
 # These need no root.
 has_browser || .venv/bin/playwright install chromium || lacks Chromium "Install your system's package."
 has bwrap || from_conda_forge bubblewrap || lacks bubblewrap "Install your system's package, or micromamba."
-has llama-server || from_conda_forge 'llama.cpp=*=cpu*' ||
+has llama-server || from_conda_forge 'llama.cpp=9222=cpu*' ||
     lacks llama.cpp "Put its llama-server on the path, or install micromamba."
 has_seccomp || lacks libseccomp "Install your system's package."

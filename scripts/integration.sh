@@ -1,23 +1,26 @@
 #!/usr/bin/env bash
 # Usage: scripts/integration.sh NAME [pytest arguments]
-# Runs tests/integration/NAME in an environment of its own, which that folder's install.sh fills.
-# The environment is kept outside the checkout and is rebuilt when install.sh changes.
+# Runs tests/integration/NAME in an environment of its own. That folder's requirements.txt names every package
+# in it, so that no new release can change a result, and its install.sh does what a list cannot.
+# The environment is kept outside the checkout, and is rebuilt when either file changes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 name=$1
 shift
-installer=tests/integration/$name/install.sh
+folder=tests/integration/$name
 environment=${RL_REWARDS_ENVS:-${XDG_CACHE_HOME:-$HOME/.cache}/rl-rewards-envs}/$name
 export PATH=$environment/bin:$PATH
 
-if ! cmp -s "$installer" "$environment/installed.sh"; then
+recipe() { cat "$folder/requirements.txt" "$folder/install.sh"; }
+
+if ! recipe | cmp -s - "$environment/installed.txt"; then
     rm -rf "$environment"
     "${PYTHON:-python3}" -m venv "$environment"
-    bash -euo pipefail "$installer"
-    cp "$installer" "$environment/installed.sh"
+    # torch is not in the list, because what it needs depends on the build that this machine gets.
+    pip install -q --constraint "$folder/requirements.txt" torch==2.13.0
+    pip install -q --no-deps --no-build-isolation -r "$folder/requirements.txt"
+    bash -euo pipefail "$folder/install.sh"
+    recipe > "$environment/installed.txt"
 fi
-# The package comes from the checkout, and its base dependencies from pyproject.toml.
-sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml |
-    pip install -q --disable-pip-version-check -r /dev/stdin
-[ $# -gt 0 ] || set -- "tests/integration/$name"
+[ $# -gt 0 ] || set -- "$folder"
 PYTHONPATH=$PWD exec "$environment/bin/python" -m pytest "$@"

@@ -57,12 +57,14 @@ def test_the_tutorial_from_a_wheel(user, tmp_path):
 @pytest.mark.parametrize("source", ["sdist", "git"])
 def test_an_install_works_with_no_torch(repository, tmp_path, source):
     def installed(program, *arguments, **options):
-        return run(tmp_path / "env/bin" / program, *arguments, cwd=tmp_path, env=OUTSIDE, **options)
+        return run(
+            tmp_path / "env/bin" / program, *arguments, cwd=tmp_path, env=OUTSIDE | wheels.PINS, **options
+        )
 
     (sdist,) = repository.glob("dist/*.tar.gz")
     target = sdist if source == "sdist" else f"git+{repository.as_uri()}"
     run(sys.executable, "-m", "venv", tmp_path / "env", check=True)
-    installed("pip", "install", "--constraint", ROOT / "constraints.txt", target, check=True)
+    installed("pip", "install", target, check=True)
 
     version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
     assert installed("rl-rewards", "--version", check=True).stdout == f"rl-rewards {version}\n"

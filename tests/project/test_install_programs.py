@@ -31,7 +31,7 @@ def install(tmp_path):
 
 
 RECORD = 'echo "${0##*/} $*" >> calls'
-LLAMA_CPP = CONDA.format("llama.cpp", "llama.cpp=*=cpu*")
+LLAMA_CPP = CONDA.format("llama.cpp", "llama.cpp=9222=cpu*")
 
 
 def test_nothing_is_installed_twice(install):

@@ -11,6 +11,9 @@ from packaging.requirements import Requirement
 from tests.support.commands import run
 from tests.support.docs import ROOT
 
+# As in the Makefile: these also pin the tools that build the package.
+PINS = dict.fromkeys(["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], str(ROOT / "constraints.txt"))
+
 
 def build(folder):
     """Make `folder` a repository of the package, with an sdist and a wheel built from that in dist/."""
@@ -20,7 +23,7 @@ def build(folder):
         shutil.copy(ROOT / name, folder)
     for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
         run("git", *command.split(), cwd=folder, check=True)
-    run(sys.executable, "-m", "build", cwd=folder, check=True)
+    run(sys.executable, "-m", "build", cwd=folder, env=PINS, check=True)
     return folder
 
 
@@ -29,7 +32,7 @@ def install(wheel, extras, folder):
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     (metadata,) = [path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info")]
-    for library in _needed(PathDistribution(metadata), extras):
+    for library in needed(PathDistribution(metadata), extras):
         for name in {file.parts[0] for file in library.files} - {"..", "__pycache__"}:
             if not (packages / name).is_symlink():
                 (packages / name).symlink_to(library.locate_file(name))
@@ -37,7 +40,7 @@ def install(wheel, extras, folder):
     run(*pip, "install", "--no-index", f"{wheel}[{','.join(extras)}]", env={"PYTHONPATH": ""}, check=True)
 
 
-def _needed(ours, extras):
+def needed(ours, extras):
     found, waiting = {}, [(ours, extra) for extra in ["", *extras]]
     while waiting:
         library, extra = waiting.pop()

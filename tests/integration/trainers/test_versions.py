@@ -32,7 +32,9 @@ def pins_of(trainer, extra):
 def test_our_ranges_resolve_beside_the_trainers_pins(tmp_path, trainer, theirs, ours, resolved):
     (tmp_path / "pins.txt").write_text("\n".join(pins_of(trainer, theirs)))
     command = ["uv", "pip", "compile", ROOT / "pyproject.toml", "--constraint", tmp_path / "pins.txt"]
-    result = run(*command, *(f"--extra={extra}" for extra in ours), "--native-tls", check=True)
+    # The cut-off date keeps a later release of any package from changing the result.
+    command += ["--exclude-newer=2026-12-31", "--system-certs"]
+    result = run(*command, *(f"--extra={extra}" for extra in ours), check=True)
     assert set(resolved) <= set(result.stdout.split())
 
 
