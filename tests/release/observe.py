@@ -4,7 +4,6 @@ Only public names and the command are used, so nothing here depends on where a m
 """
 
 import asyncio
-import dataclasses
 import inspect
 import json
 import os
@@ -81,6 +80,28 @@ def audit(release):
     return run(release, "audit", "inputs/flawed.yaml", "inputs/problems.jsonl", "--json", "-", status=1)
 
 
+def compare_labelled(release):
+    rewards = ["verifier", "inputs/flawed.yaml"]
+    return run(release, "compare", *rewards, "inputs/problems.jsonl", "--json", "-", status=1)
+
+
+def compare_log(release):
+    return run(release, "compare", "verifier", "stored/rewards.jsonl", "--json", "-")
+
+
+def check(release):
+    return run(release, "check", "inputs/checked.yaml", "--json", "-")
+
+
+# The results that the commands write with --json. Each is stored under its name.
+RESULTS = {
+    "audit.json": audit,
+    "compare.json": compare_labelled,
+    "compare_log.json": compare_log,
+    "check.json": check,
+}
+
+
 def plain(value, release):
     """A setting as JSON. A mapping becomes pairs, so that it cannot gain an entry unnoticed."""
     if isinstance(value, Reward):
@@ -95,56 +116,15 @@ def plain(value, release):
         return [plain(item, release) for item in value]
     if isinstance(value, Path):
         return str(value.relative_to(release) if value.is_absolute() else value)
+    if callable(value):
+        return "a function"
     return json.loads(json.dumps(value))  # a size in bytes is a subclass of int
 
 
 def settings(release):
-    configs = [*release.glob("configs/**/*.yaml"), *release.glob("inputs/every.*")]
+    configs = [*release.glob("configs/**/*.yaml"), *release.glob("inputs/every*")]
     found = {str(path.relative_to(release)): plain(load(path), release) for path in sorted(configs)}
     return found | {"as_reward": plain(as_reward(len), release)}
-
-
-def parameters(function):
-    fields = dataclasses.fields(function) if dataclasses.is_dataclass(function) else ()
-    made = {f.name: f.default_factory() for f in fields if f.default_factory is not dataclasses.MISSING}
-    found, position = {}, 0
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            found["*" if parameter.kind is parameter.VAR_POSITIONAL else "**"] = {}
-        elif name != "self":
-            found[name] = {"required": parameter.default is parameter.empty}
-            if parameter.default is not parameter.empty:
-                found[name]["default"] = repr(made.get(name, parameter.default))
-            # Only what is allowed is noted, so that allowing more stays compatible.
-            if parameter.kind is not parameter.POSITIONAL_ONLY:
-                found[name]["keyword"] = True
-            if parameter.kind is not parameter.KEYWORD_ONLY:
-                found[name]["position"], position = position, position + 1
-    return found
-
-
-def signature(function):
-    return {"async": inspect.iscoroutinefunction(function), "parameters": parameters(function)}
-
-
-def api(release):
-    found = {}
-    for module in (rl_rewards, trainers):
-        for name in module.__all__:
-            path, item = f"{module.__name__}.{name}", getattr(module, name)
-            if not inspect.isclass(item):
-                found[path] = signature(item)
-                continue
-            bases = {base.__name__: True for base in (Reward, Exception) if issubclass(item, base)}
-            found[path] = {"bases": bases} | ({} if "Exception" in bases else signature(item))
-            for member in sorted(set(dir(item)) - set(dir(Exception))):
-                if member[0] == "_" and member not in ("__call__", "__enter__", "__exit__", "__name__"):
-                    continue
-                if inspect.isroutine(getattr(item, member)):
-                    found[f"{path}.{member}"] = signature(getattr(item, member))
-                elif isinstance(inspect.getattr_static(item, member), property):
-                    found[f"{path}.{member}"] = {"property": True}
-    return found
 
 
 def help_rows(release, *command):
@@ -250,7 +230,6 @@ def adapters(release):
             "verl, by position": verl(*row.values()),
             "verl, asynchronous": asyncio.run(verl_async(**row)),
             "openrlhf": openrlhf(QUERIES, [PROMPT] * 2, ["42"] * 2),
-            "openrlhf signature": signature(openrlhf),
             "Score.to_dict": Score.from_dict(score.to_dict()).to_dict(),
         }
 
@@ -286,6 +265,4 @@ def log_audited(release):
 
 
 # Each is stored as expected/NAME.json.
-OBSERVERS = {
-    f.__name__: f for f in (settings, api, cli, server, adapters, log_report, log_scored, log_audited)
-}
+OBSERVERS = {f.__name__: f for f in (settings, cli, server, adapters, log_report, log_scored, log_audited)}

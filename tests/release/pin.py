@@ -3,11 +3,12 @@
     mkdir tests/release/NEW && cp -r tests/release/PREVIOUS/inputs tests/release/NEW
     python -m tests.release.pin tests/release/NEW
 
-Before the second command, add the release's new types and keys to inputs/every.*.
+Before the second command, add the release's new types and keys to inputs/every*.
 """
 
 import inspect
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from pathlib import Path
 import yaml
 
 import rl_rewards
-from tests.release import observe
+from tests.release import manual, observe
 
 
 def keys_by_type(spec, found):
@@ -29,9 +30,15 @@ def keys_by_type(spec, found):
 
 
 def unused_settings(inputs):
-    specs = [yaml.safe_load((inputs / "every.yaml").read_text()), observe.read_rows(inputs / "every.json")]
+    specs = [yaml.safe_load(path.read_text()) for path in inputs.glob("every*.yaml")]
+    specs.append(observe.read_rows(inputs / "every.json"))
     used = keys_by_type(specs, {})
-    types = {"RayPool": "ray_pool", "RemoteReward": "remote", "RewardModel": "model"}
+    types = {
+        "RayPool": "ray_pool",
+        "RemoteReward": "remote",
+        "RewardModel": "model",
+        "ToolCalls": "tool_calls",
+    }
     return [
         f"{name}.{key}"
         for name in rl_rewards.__all__
@@ -49,10 +56,22 @@ def write(release):
     log.write_bytes(log.read_bytes()[:-100])  # as a crash leaves it
     for name in observe.SCORE_FILES:
         observe.write_scores(release, stored / name)
-    (stored / "audit.json").write_text(json.dumps(json.loads(observe.audit(release))) + "\n")
+    for name, produce in observe.RESULTS.items():
+        (stored / name).write_text(json.dumps(json.loads(produce(release))) + "\n")
     expected.mkdir()
     for name, observer in observe.OBSERVERS.items():
         (expected / f"{name}.json").write_text(line_an_entry(observer(release)))
+
+
+def write_manual(folder):
+    folder.mkdir()
+    (folder / "signatures.txt").write_text("\n".join(manual.signatures()) + "\n")
+    for page in manual.pages():
+        name = "_".join(page.relative_to(manual.ROOT).with_suffix("").parts).removeprefix("docs_")
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            manual.write_program(page, folder / f"{name.lower().replace('-', '_')}.py")
+            os.chdir(folder)
 
 
 def line_an_entry(data):
@@ -65,14 +84,15 @@ def main(folder):
     if (folder / "stored").exists():
         sys.exit(f"{folder} is already pinned. A later version must not write it again.")
     if unused := unused_settings(folder / "inputs"):
-        sys.exit(f"Add these to inputs/every.yaml or every.json: {', '.join(unused)}")
+        sys.exit(f"Add these to a file named inputs/every*: {', '.join(unused)}")
     with tempfile.TemporaryDirectory() as scratch:
         release = Path(scratch).resolve()
         shutil.copytree(folder / "inputs", release / "inputs")
         write(release)
         for name in ("configs", "stored", "expected"):
             shutil.copytree(release / name, folder / name)
+    write_manual(folder / "manual")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]).resolve())

@@ -7,15 +7,24 @@ from pathlib import Path
 
 import pytest
 
-from tests.release import observe
+from tests.release import manual, observe
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/inputs"))
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/inputs"))
 FREE = {"reason", "reasons", "input_reason", "error", "time"}  # wording and clocks: only the type is kept
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def release(request, tmp_path):
     return shutil.copytree(request.param, tmp_path.resolve() / "release")
+
+
+def label(path):
+    return f"{path.parents[1].name}-{path.stem}"
+
+
+def stored_results():
+    return [path for name in observe.RESULTS for path in sorted(HERE.glob(f"*/stored/{name}"))]
 
 
 def json_type(value):
@@ -60,8 +69,8 @@ def key_types(value, path=""):
     return found
 
 
-def test_a_release_is_pinned():
-    assert RELEASES
+def test_the_releases_are_pinned():
+    assert {"3143136", "45f76ab"} <= {folder.name for folder in RELEASES}
 
 
 @pytest.mark.parametrize("name", observe.OBSERVERS)
@@ -99,30 +108,43 @@ def test_a_score_file_resumes(release, name, killed):
     assert_kept(whole, observe.read_rows(file))
 
 
-def test_a_new_audit_has_the_same_keys(release):
-    old, new = observe.read_rows(release / "stored/audit.json"), json.loads(observe.audit(release))
-    assert new["audit_version"] == old["audit_version"]
+@pytest.mark.parametrize("stored", stored_results(), ids=label)
+def test_a_new_result_has_the_same_keys(stored, tmp_path):
+    release = shutil.copytree(stored.parents[1], tmp_path.resolve() / "release")
+    old, new = observe.read_rows(stored), json.loads(observe.RESULTS[stored.name](release))
+    (version,) = [key for key in old if key.endswith("_version")]
+    assert new[version] == old[version]
     assert sorted(key_types(old) - key_types(new)) == []
     assert {path for path, _ in key_types(new) - key_types(old)}.isdisjoint(dict(key_types(old)))
-    for key, name in (("cheats", "name"), ("findings", "check")):
-        assert {item[name] for item in old[key]} <= {item[name] for item in new[key]}
+    for key, name in (("cheats", "name"), ("findings", "check"), ("checks", "name")):
+        assert {item[name] for item in old.get(key, ())} <= {item[name] for item in new.get(key, ())}
+
+
+@pytest.mark.parametrize("program", sorted(HERE.glob("*/manual/*.py")), ids=label)
+def test_the_manuals_examples_still_run(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(program.read_text(), program, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("listing", sorted(HERE.glob("*/manual/signatures.txt")), ids=label)
+def test_the_manuals_signatures_are_kept(listing):
+    shown = listing.read_text().splitlines()
+    assert shown
+    assert [fault for line in shown for fault in manual.signature_faults(line)] == []
 
 
 @pytest.mark.parametrize(
     ("now", "compatible"),
     [
-        (lambda a, b=1, *, c=2: None, True),
-        (lambda a=0, b=1, c=2, d=3: None, True),
-        (lambda x, b=1, *, c=2: None, False),
-        (lambda a, b=5, *, c=2: None, False),
-        (lambda a, b=True, *, c=2: None, False),
-        (lambda a, d=3, b=1, *, c=2: None, False),
-        (lambda a, *, b=1, c=2: None, False),
-        (lambda a, /, b=1, *, c=2: None, False),
-        (lambda a, b, *, c=2: None, False),
-        (lambda a, b=1, *, c=2, d: None, False),
+        (lambda a, b=1: None, True),
+        (lambda a=0, b=1, c=2: None, True),
+        (lambda x, b=1: None, False),
+        (lambda a, b=5: None, False),
+        (lambda a, d=3, b=1: None, False),
+        (lambda a, b: None, False),
+        (lambda a, b=1, *, d: None, False),
     ],
 )
-def test_which_signatures_count_as_kept(now, compatible):
-    before = observe.signature(lambda a, b=1, *, c=2: None)
-    assert (not list(breaks(before, observe.signature(now)))) is compatible
+def test_which_signatures_count_as_kept(now, compatible, monkeypatch):
+    monkeypatch.setitem(manual.PUBLIC, "Example", now)
+    assert (not any(manual.signature_faults("Example(a, b=1)"))) is compatible

@@ -1,0 +1,3 @@
+# Also Athene-RM-70B.
+type: model
+model: Nexusflow/Athene-RM-8B

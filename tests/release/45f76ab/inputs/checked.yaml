@@ -1,0 +1,1 @@
+{type: python, path: "own.py:SelfChecking", args: {odds: 3}}

@@ -1,0 +1,1 @@
+{type: python, path: "own.py:Contains", args: {odds: 2}}

@@ -1,0 +1,18 @@
+type: log
+path: ${OUT}/rewards.jsonl
+reward:
+  type: normalize
+  group_size: 3
+  reward:
+    type: sum
+    name: total
+    weights: {format: 0.1, brief: 0.5, runs: 0}
+    parts:
+      correct:
+        type: cascade
+        stages:
+          - {type: verifier, name: marked, strict: true}
+          - verifier
+      format: format
+      brief: {type: tolerate, fallback: -1, reward: {type: python, path: "own.py:brief"}}
+      runs: {type: tolerate, reward: {type: python, path: "own.py:sandbox"}}
