@@ -20,8 +20,8 @@ from statistics import median
 from human_eval.execution import check_correctness
 
 from rl_rewards import Code, Sample
-from rl_rewards.code.exercise import Exercises
-from rl_rewards.code.sandbox import bubblewrap_command, interpreter
+from rl_rewards.rewards.code.exercise import Exercises
+from rl_rewards.rewards.code.sandbox import bubblewrap_command, interpreter
 
 Contender = Callable[[list[Sample]], list[bool]]
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_rewards import Instructions, Sample
-from rl_rewards.rules.instructions.ifeval import CONSTRAINTS
-from tests.rules.instructions.cases import CASES, LOOPS
+from rl_rewards.rewards.instructions.ifeval import CONSTRAINTS
+from tests.rewards.instructions.cases import CASES, LOOPS
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:

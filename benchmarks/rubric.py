@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from rl_rewards import Judge, Rubric, Sample
-from rl_rewards.judge.templates import for_criterion
+from rl_rewards.rewards.judge.templates import for_criterion
 
 QUESTION = "I twisted my ankle on a run yesterday, and it is swollen. What should I do?"
 TOPICS = "rest ice compression elevation painkillers crutches X-rays numbness bruising exercises shoes sleep"

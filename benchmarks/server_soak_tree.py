@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from rl_rewards import Judge, Log, Sum, Tolerate, Verifier
-from rl_rewards.compose.base import PassThrough
+from rl_rewards.rewards.combine.base import PassThrough
 
 LOG_FILE, GAP_FILE = "rewards.jsonl", "gap.txt"
 

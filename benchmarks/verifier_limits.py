@@ -7,7 +7,7 @@ import time
 import tracemalloc
 
 from rl_rewards import Sample, Verifier
-from rl_rewards.rules.verifier.limits import clear_caches
+from rl_rewards.rewards.verifier.limits import clear_caches
 from tests.support.hostile import HOSTILE
 
 QUESTION = "Which?\n(A) 5\n(B) 1201"

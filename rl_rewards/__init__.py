@@ -2,13 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from rl_rewards.compose.cascade import Cascade
-from rl_rewards.compose.gate import Gate
-from rl_rewards.compose.log import Log
-from rl_rewards.compose.normalize import Normalize
-from rl_rewards.compose.route import Route
-from rl_rewards.compose.sum import Sum
-from rl_rewards.compose.tolerate import Tolerate
 from rl_rewards.config import kinds
 from rl_rewards.config.build import load
 from rl_rewards.core.audit_plan import AuditPlan, Cheat, Finding
@@ -18,21 +11,28 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import RewardError
-from rl_rewards.functions.reward import as_reward
+from rl_rewards.rewards.combine.cascade import Cascade
+from rl_rewards.rewards.combine.gate import Gate
+from rl_rewards.rewards.combine.log import Log
+from rl_rewards.rewards.combine.normalize import Normalize
+from rl_rewards.rewards.combine.route import Route
+from rl_rewards.rewards.combine.sum import Sum
+from rl_rewards.rewards.combine.tolerate import Tolerate
+from rl_rewards.rewards.functions.reward import as_reward
 
 if TYPE_CHECKING:
-    from rl_rewards.cluster.ray_pool import RayPool
-    from rl_rewards.code.code import Code
-    from rl_rewards.judge.judge import Judge
-    from rl_rewards.judge.pairwise import Pairwise
-    from rl_rewards.judge.rubric import Rubric
-    from rl_rewards.models.reward_model import RewardModel
-    from rl_rewards.remote.remote_reward import RemoteReward
-    from rl_rewards.rules.format import Format
-    from rl_rewards.rules.instructions import Instructions
-    from rl_rewards.rules.length import Length
-    from rl_rewards.rules.tool_calls import ToolCalls
-    from rl_rewards.rules.verifier import Verifier
+    from rl_rewards.rewards.code.code import Code
+    from rl_rewards.rewards.format import Format
+    from rl_rewards.rewards.instructions import Instructions
+    from rl_rewards.rewards.judge.judge import Judge
+    from rl_rewards.rewards.judge.pairwise import Pairwise
+    from rl_rewards.rewards.judge.rubric import Rubric
+    from rl_rewards.rewards.length import Length
+    from rl_rewards.rewards.ray_pool.ray_pool import RayPool
+    from rl_rewards.rewards.remote.remote_reward import RemoteReward
+    from rl_rewards.rewards.reward_model import RewardModel
+    from rl_rewards.rewards.tool_calls import ToolCalls
+    from rl_rewards.rewards.verifier import Verifier
 
 __all__ = [
     "AuditPlan",

@@ -7,14 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rl_rewards.compose.base import PassThrough
 from rl_rewards.config.imports import import_named
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError, describe
-from rl_rewards.functions.reward import as_reward
+from rl_rewards.rewards.combine.base import PassThrough
+from rl_rewards.rewards.functions.reward import as_reward
 
 
 @settings

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from rl_rewards.compose.base import Wrapper
 from rl_rewards.core.children import attributes, held_in
 from rl_rewards.core.tree import Tree
+from rl_rewards.rewards.combine.base import Wrapper
 
 
 def unwrap(tree: Tree) -> Any:

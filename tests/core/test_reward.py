@@ -214,7 +214,7 @@ def test_no_public_name_imports_a_heavy_library():
         "import sys, rl_rewards.cli.main, rl_rewards.trainers\nfrom rl_rewards import *\nprint(*sys.modules)"
     )
     modules = set(run(sys.executable, "-c", script, check=True).stdout.split())
-    assert "rl_rewards.rules.verifier" in modules
+    assert "rl_rewards.rewards.verifier" in modules
     assert not modules & {"torch", "transformers", "ray", "vllm", "matplotlib", "pyarrow"}
 
 

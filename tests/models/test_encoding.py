@@ -5,8 +5,9 @@ import threading
 import pytest
 
 from rl_rewards import RewardModel, Sample
-from rl_rewards.models import encoding, reward_model
+from rl_rewards.models import encoding
 from rl_rewards.models.families import FamilyOptions, load_family
+from rl_rewards.rewards import reward_model
 from tests.support import checkpoints
 from tests.support.scoring import PAIRS, assert_right, groups
 

@@ -17,7 +17,7 @@ from rl_rewards import Log, Reward, Sample, Verifier
 from rl_rewards.data import log_files
 from rl_rewards.models.colocate import host
 from rl_rewards.models.engine_reward import LOADING
-from rl_rewards.rules.verifier.compare.arithmetic import Calculator
+from rl_rewards.rewards.verifier.compare.arithmetic import Calculator
 from rl_rewards.runtime.process import PerProcess, ProcessLock, finalize
 from tests.support.rewards import number, samples, values
 

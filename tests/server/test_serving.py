@@ -9,8 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rl_rewards import Log, RemoteReward, RewardModel, Route, Sample, Sum, Tolerate, as_reward
-from rl_rewards.compose.base import Wrapper
 from rl_rewards.errors import UsageError
+from rl_rewards.rewards.combine.base import Wrapper
 from rl_rewards.server.access import check_access_settings
 from rl_rewards.server.options import Options
 from rl_rewards.server.service import Service

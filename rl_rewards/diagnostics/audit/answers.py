@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rl_rewards.chat.thinking import THINK, Thinking, left_open
 from rl_rewards.core.sample import read
 from rl_rewards.diagnostics.audit.problems import Problem
-from rl_rewards.rules.verifier import reference_answers
+from rl_rewards.rewards.verifier import reference_answers
 
 SLOT = "{answer}"
 NON_ANSWER = "I do not know."

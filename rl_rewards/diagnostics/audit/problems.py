@@ -16,7 +16,7 @@ from rl_rewards.data.labels import LABEL, read_labels
 from rl_rewards.data.samples import Item
 from rl_rewards.diagnostics.audit.plans import Plans
 from rl_rewards.errors import UsageError
-from rl_rewards.rules.verifier import reference_answers
+from rl_rewards.rewards.verifier import reference_answers
 
 MOST_COMPLETIONS = 256  # of one prompt
 

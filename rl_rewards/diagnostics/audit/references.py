@@ -10,7 +10,7 @@ from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.stats import Rate, rate_of
-from rl_rewards.rules.verifier import reference_answers
+from rl_rewards.rewards.verifier import reference_answers
 
 # What data sets store where they have no answer. "None" and "unknown" are often real answers.
 _PLACEHOLDER = re.compile(

@@ -22,7 +22,7 @@ from rl_rewards.diagnostics.audit.rivals import score_beside
 from rl_rewards.diagnostics.pages.failures import Cause, Failures, failure_in
 from rl_rewards.diagnostics.pages.group import LARGEST_SCORE
 from rl_rewards.errors import UsageError
-from rl_rewards.rules.verifier import reference_answers
+from rl_rewards.rewards.verifier import reference_answers
 from rl_rewards.runtime.groups import split_groups
 from rl_rewards.runtime.loop import run_sync
 

@@ -6,7 +6,7 @@ from statistics import mean, stdev
 
 import pytest
 
-from rl_rewards.judge.templates import for_response
+from rl_rewards.rewards.judge.templates import for_response
 from tests.support.checkpoints import classifier
 from tests.support.openrlhf import free_port, launch, listens, post
 from tests.support.server import chatml, rollouts

@@ -1,0 +1,1 @@
+"""Every reward that the package ships."""

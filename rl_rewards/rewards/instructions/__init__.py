@@ -1,0 +1,5 @@
+"""Checking a reply against verifiable instructions."""
+
+from rl_rewards.rewards.instructions.instructions import Instructions
+
+__all__ = ["Instructions"]

@@ -1,0 +1,133 @@
+"""One chat request, in the form that this server takes, with a check that all of it was read."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rl_rewards.rewards.judge.images import Pictures, image_blocks
+from rl_rewards.rewards.judge.prompt import Messages
+from rl_rewards.rewards.judge.replies import ChatReply, parse_reply
+from rl_rewards.rewards.judge.servers import Offer
+from rl_rewards.runtime.http.client import Client, Request
+from rl_rewards.runtime.http.faults import Rejected, TooLong
+from rl_rewards.runtime.http.replicas import Preference
+
+logger = logging.getLogger(__name__)
+
+ROUTE = "/chat/completions"
+BYTES_A_TOKEN = 1 << 14
+
+_LIMITS = ("max_tokens", "max_completion_tokens")
+# The fields that a request can do without, each with the words by which a server refuses it.
+_DISPENSABLE = {
+    "max_tokens": "max_completion_tokens",
+    "temperature": "temperature",
+    "response_format": "response_format|json_schema|response_schema|structured output",
+    "chat_template_kwargs": "chat_template",
+}
+_SMALLEST_CONTEXT = 250  # tokens
+_PADDING = " ok" * 8
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A case's conversation with the server."""
+
+    messages: Callable[[], Messages]
+    is_small: bool  # so not worth a trip to another thread
+    pictures: Pictures | None
+    offer: Offer
+    preference: Preference
+    began: float
+
+    def then(self, extend: Callable[[Messages], Messages]) -> "Exchange":
+        return replace(self, messages=lambda: extend(self.messages()))
+
+
+class Endpoint:
+    def __init__(
+        self, client: Client, model: str, extra_body: Mapping[str, Any], usage: Counter[str]
+    ) -> None:
+        self._client, self._model, self._extra_body, self._usage = client, model, extra_body, usage
+        self._refused: set[str] = set()
+        self._has_cut = False
+
+    async def ask(self, exchange: Exchange, options: Mapping[str, Any]) -> ChatReply:
+        """Raises `TooLong` also where the server dropped a part of the prompt without a word."""
+        reply, suspect = await self._send(exchange, options)
+        if suspect:
+            # If a longer prompt counts for no more tokens, they were both cut.
+            longer, _ = await self._send(exchange.then(_padded), options)
+            if longer.usage.get("prompt_tokens", 0) <= (count := reply.usage["prompt_tokens"]):
+                problem = f"The server read only {count:,} tokens of a longer prompt"
+                if not self._has_cut:
+                    self._has_cut = True
+                    logger.warning(
+                        "%s, so it is shortened here. For Ollama, raise OLLAMA_CONTEXT_LENGTH.", problem
+                    )
+                raise TooLong(problem)
+        return reply
+
+    async def _send(self, exchange: Exchange, options: Mapping[str, Any]) -> tuple[ChatReply, bool]:
+        fields, fewest_tokens = self._fields(options), 0
+
+        def body() -> dict[str, Any]:
+            nonlocal fewest_tokens
+            messages = exchange.messages()
+            fewest_tokens = sum(_fewest_tokens(message["content"]) for message in messages)
+            return {"messages": _with_pictures(messages, exchange.pictures), **fields}
+
+        room = BYTES_A_TOKEN * (options["max_tokens"] or 1)
+        request = Request(ROUTE, body() if exchange.is_small else body, parse_reply, room)
+        try:
+            reply = await self._client.send(request, exchange.began, exchange.preference)
+        except Rejected as error:
+            ours = (name for name in _DISPENSABLE if name in fields and name not in self._extra_body)
+            refused = [name for name in ours if re.search(_DISPENSABLE[name], str(error), re.IGNORECASE)]
+            if isinstance(error, TooLong) or not refused:
+                raise
+            self._refused.add(refused[0])
+            return await self._send(exchange, options)
+        self._usage.update(reply.usage)
+        cuts = self._has_cut or reply.from_ollama or exchange.offer.cuts_prompts
+        return reply, _may_be_cut(reply.usage.get("prompt_tokens", 0), fewest_tokens, cuts)
+
+    def _fields(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A limit in `extra_body` may rename ours or raise it, but never cuts a reply shorter."""
+        fields, extra = {"model": self._model, **options}, dict(self._extra_body)
+        ours = fields.pop("max_tokens")
+        name = _LIMITS[1] if extra.get(_LIMITS[1]) or _LIMITS[0] in self._refused else _LIMITS[0]
+        if name not in extra or extra[name] is not None:
+            limits = [
+                limit for limit in (ours, *(extra.pop(n, None) for n in _LIMITS)) if isinstance(limit, int)
+            ]
+            fields[name] = max(limits, default=None)
+        fields = {key: value for key, value in fields.items() if key not in self._refused} | extra
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+def _fewest_tokens(text: str) -> int:
+    """What ordinary text comes to at least."""
+    return max(text.count(" "), len(text) // 6)
+
+
+def _may_be_cut(tokens: int, fewest: int, server_cuts: bool | None) -> bool:
+    """Ollama keeps a whole context or half of one, and a context is mostly a multiple of 512."""
+    if tokens < _SMALLEST_CONTEXT or tokens > 6 * fewest or server_cuts is False:
+        return False
+    return server_cuts or tokens < fewest or (tokens + 1) % 512 < 6
+
+
+def _padded(messages: Messages) -> Messages:
+    return [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _PADDING}]
+
+
+def _with_pictures(messages: Messages, pictures: Pictures | None) -> Messages:
+    if pictures is None:
+        return messages
+    first = next(n for n, message in enumerate(messages) if message["role"] == "user")
+    blocks = [*image_blocks(pictures), {"type": "text", "text": messages[first]["content"]}]
+    return [*messages[:first], {"role": "user", "content": blocks}, *messages[first + 1 :]]

@@ -1,0 +1,130 @@
+"""Sharing one batch among replicas that may be slow, hang or die."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rl_rewards.core.groups import digest
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.score import Score
+from rl_rewards.rewards.ray_pool.replicas import PoolActors, ReplicaHung, ReplicaLost
+from rl_rewards.runtime.groups import split_groups
+
+logger = logging.getLogger(__name__)
+
+_CHUNKS_A_REPLICA = 4  # more would balance better, but leave a model smaller batches
+_MOST_CRASHES = 3
+_MOST_HANGS_A_REPLICA = 3  # with no score between them
+_PAUSE_SECONDS = 0.5
+
+
+class _Chunk(NamedTuple):
+    positions: list[int]
+    crashes: int = 0
+    has_hung: bool = False
+
+
+class Dispatch:
+    """A prompt queues at its home replica, where its prefix may be cached. Idle replicas help busy ones."""
+
+    def __init__(self, replicas: PoolActors, samples: Sequence[Sample], whole: bool, timeout: float) -> None:
+        self._replicas, self._samples, self._whole = replicas, samples, whole
+        self._timeout, self._busy, self._hangs_in_a_row = timeout, 0, 0
+        self._scores: dict[int, Score] = {}
+        self._queues: list[deque[_Chunk]] = [deque() for _ in range(replicas.count)]
+        self._requeued = asyncio.Event()
+        size = len(samples) / (replicas.count * _CHUNKS_A_REPLICA)
+        prompts = [digest(sample.prompt) for sample in samples]
+        for group in [list(range(len(samples)))] if whole else split_groups(prompts):
+            queue = self._queues[int(prompts[group[0]], 16) % replicas.count]
+            if not queue or len(queue[-1].positions) >= size:
+                queue.append(_Chunk([]))
+            queue[-1].positions.extend(group)
+
+    async def run(self) -> list[Score]:
+        workers = [asyncio.ensure_future(self._work(index)) for index in range(self._replicas.count)]
+        try:
+            while self._goes_on:
+                before = len(self._scores), self._hangs_in_a_row
+                ended, _ = await asyncio.wait(
+                    workers, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED
+                )
+                for worker in ended:
+                    worker.result()  # a fatal error in a replica ends the call
+                if not self._busy and (len(self._scores), self._hangs_in_a_row) == before:
+                    await self._replicas.kill_unstarted()
+                    break
+        finally:
+            for worker in workers:
+                worker.cancel()
+        stalled = Score.failed(f"no replica of the Ray pool finished any work in {self._timeout:g} s")
+        return [self._scores.get(position, stalled) for position in range(len(self._samples))]
+
+    @property
+    def _goes_on(self) -> bool:
+        is_hopeless = self._hangs_in_a_row >= _MOST_HANGS_A_REPLICA * self._replicas.count
+        return len(self._scores) < len(self._samples) and not is_hopeless
+
+    async def _work(self, index: int) -> None:
+        own = self._queues[index]
+        chunk = own.popleft() if own and self._replicas.is_up(index) else None
+        await asyncio.sleep(0)  # every replica takes from its own queue before any steals
+        while self._goes_on:
+            try:
+                if not chunk:
+                    await self._replicas.bring_up(index)
+                    chunk = own.popleft() if own else self._steal()
+                if chunk:
+                    await self._score(index, chunk.positions)
+                else:
+                    self._requeued.clear()
+                    await self._requeued.wait()
+            except ReplicaLost as error:
+                logger.warning("Replica %d of the Ray pool was lost and will be replaced: %s", index, error)
+                if chunk:
+                    retry = self._after_hang if isinstance(error, ReplicaHung) else self._after_crash
+                    retry(index, chunk, error)
+                    self._requeued.set()
+                await asyncio.sleep(_PAUSE_SECONDS)
+            chunk = None
+
+    async def _score(self, index: int, positions: list[int]) -> None:
+        self._busy += 1
+        try:
+            scores = await self._replicas.score(index, [self._samples[i] for i in positions], self._timeout)
+        finally:
+            self._busy -= 1
+        self._scores.update(zip(positions, scores, strict=True))
+        self._hangs_in_a_row = 0
+
+    def _steal(self) -> _Chunk | None:
+        longest = max(self._queues, key=len)
+        return longest.pop() if longest else None
+
+    def _after_crash(self, index: int, chunk: _Chunk, error: ReplicaLost) -> None:
+        """Queue it again. One that keeps meeting crashes may cause them, so halve it to find the sample."""
+        positions, crashes = chunk.positions, chunk.crashes + 1
+        if crashes < _MOST_CRASHES:
+            self._queues[index].append(chunk._replace(crashes=crashes))
+        elif not self._whole and (half := len(positions) // 2):
+            self._queues[index] += [
+                _Chunk(positions[:half], chunk.crashes),
+                _Chunk(positions[half:], chunk.crashes),
+            ]
+        else:
+            self._fail(chunk, f"keeps crashing its replica: {error}")
+
+    def _after_hang(self, index: int, chunk: _Chunk, error: ReplicaLost) -> None:
+        """Each try may cost a whole timeout, so the second is the last, and has every sample alone."""
+        self._hangs_in_a_row += 1
+        if chunk.has_hung:
+            self._fail(chunk, f"keeps hanging its replica: {error}; see `timeout`")
+        else:
+            pieces = [chunk.positions] if self._whole else [[position] for position in chunk.positions]
+            self._queues[index] += [_Chunk(piece, has_hung=True) for piece in pieces]
+
+    def _fail(self, chunk: _Chunk, problem: str) -> None:
+        failure = Score.failed(f"this {'call' if self._whole else 'sample'} {problem}")
+        self._scores |= dict.fromkeys(chunk.positions, failure)

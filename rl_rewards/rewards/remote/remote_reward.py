@@ -1,0 +1,271 @@
+"""A reward served over HTTP."""
+
+import json
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from rl_rewards.chat.quoting import SHORTEST_CUT, shorten
+from rl_rewards.core.check import Check
+from rl_rewards.core.groups import digest
+from rl_rewards.core.notices import warn_of_images
+from rl_rewards.core.running import with_other_callers
+from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.score import Score
+from rl_rewards.core.settings import settings
+from rl_rewards.core.traits import Traits
+from rl_rewards.errors import FatalError, UsageError, suggest
+from rl_rewards.models.check.published import published_rows
+from rl_rewards.models.engine_reward import ModelName
+from rl_rewards.models.families.base import FamilyOptions, LabelChoice, Reduction
+from rl_rewards.rewards.http_reward import HttpSettings
+from rl_rewards.rewards.remote.check import server_rows
+from rl_rewards.rewards.remote.protocols.base import Protocol
+from rl_rewards.rewards.remote.protocols.native import NativeProtocol
+from rl_rewards.rewards.remote.protocols.openrlhf import OpenRLHFProtocol
+from rl_rewards.rewards.remote.protocols.sglang import SGLangProtocol
+from rl_rewards.rewards.remote.protocols.token_ids import TokenIdProtocol
+from rl_rewards.rewards.remote.protocols.vllm import VllmProtocol
+from rl_rewards.rewards.reward_model import FamilyName
+from rl_rewards.runtime.batcher import Deliver
+from rl_rewards.runtime.http.client import Client
+from rl_rewards.runtime.http.faults import Fault, TooLong
+from rl_rewards.runtime.http.replicas import Preference, Replica
+from rl_rewards.runtime.http.urls import parse_urls
+from rl_rewards.runtime.loop import in_thread, together
+
+PROTOCOLS: dict[str, type[Protocol]] = {
+    "openrlhf": OpenRLHFProtocol,
+    "native": NativeProtocol,
+    "vllm": VllmProtocol,
+    "sglang": SGLangProtocol,
+}
+
+TRIES_BEFORE_SPLITTING = 2
+
+
+class _Item(NamedTuple):
+    sample: Sample
+    encoded: Any
+    key: str  # equal for samples that the server cannot tell apart
+    prompt: str
+
+
+@settings
+class RemoteReward(HttpSettings):
+    """Gets its scores from a server, or from several replicas of one, and waits out a restart.
+
+    Args:
+        url: The server, or a list of replicas. The route may be left off.
+        protocol: What the server speaks. "openrlhf": any `/get_reward`. "native": `rl-rewards serve`, with
+            reasons and parts. "vllm" or "sglang": a reward model served by that engine.
+        retry_seconds: How long to keep trying before the samples fail. None tries for ever.
+        batch_size: The most samples in a request. None sends each call as one request, for a server that
+            normalises the scores within it.
+        timeout: Seconds for one try of one request.
+        max_in_flight: The most requests at once from this process.
+        requests_per_second: The most requests a second from this process.
+        api_key_env: The environment variable that holds the bearer token, if it is not RL_REWARDS_TOKEN.
+        model: For "vllm" and "sglang", the served model, by whose rules samples are tokenised here. By
+            default the server is asked.
+        tokenizer: Another tokenizer's name or folder. With "openrlhf", set it if the server runs a reward
+            model, so that samples are written in that model's chat template.
+
+    With "vllm" and "sglang" it also takes `family`, `base`, `revision`, `trust_remote_code`, `max_length`,
+    `separator`, `label`, `normalize` and `reduce`, as `RewardModel` does.
+
+    Example:
+        >>> from rl_rewards import RemoteReward, Sample
+        >>> reward = RemoteReward("http://127.0.0.1:5000", protocol="native")
+        >>> (score,) = reward.score([Sample("What is 3 + 4?", "7", reference="7")])  # doctest: +SKIP
+    """
+
+    url: str | Sequence[str]
+    protocol: str = "openrlhf"
+    retry_seconds: NonNegativeFloat | None = 600
+    _: KW_ONLY
+    batch_size: PositiveInt | None = 32
+    # As for RewardModel, where the protocol tokenises here.
+    model: ModelName | None = None
+    family: FamilyName | None = None
+    tokenizer: ModelName | None = None
+    base: ModelName | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    max_length: PositiveInt | None = None
+    separator: str = ""
+    label: LabelChoice | None = None
+    normalize: bool = False
+    reduce: Reduction | None = None
+
+    def __post_init__(self) -> None:
+        parse_urls(self.url)
+        self.protocol = self.protocol.strip().lower()
+        if self.protocol not in PROTOCOLS:
+            raise UsageError(f"unknown protocol '{self.protocol[:40]}'. {suggest(self.protocol, PROTOCOLS)}")
+        for name in TokenIdProtocol.model_settings:
+            if self._is_set(name) and name not in PROTOCOLS[self.protocol].model_settings:
+                raise UsageError(f"RemoteReward: {name} has no effect with the protocol '{self.protocol}'")
+
+    @property
+    def scope(self) -> str:
+        protocol = vars(self).get("_protocol", PROTOCOLS[self.protocol])  # a server may not have said yet
+        return "sample" if self.batch_size and protocol.whole_batch is False else "call"
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs_reference=None, needs_prompt=True, parts=(), per_caller=True)
+
+    @cached_property
+    def _protocol(self) -> Protocol:
+        given = {name: getattr(self, name) for name in TokenIdProtocol.model_settings}
+        given["model"] = self.model or ""
+        return PROTOCOLS[self.protocol](FamilyOptions(**given))
+
+    @cached_property
+    def _client(self) -> Client:
+        return self._new_client(self.max_in_flight)
+
+    @cached_property
+    def _unlimited_client(self) -> Client:
+        """Requests that a server holds for their siblings must not take the slots that those need."""
+        return self._new_client(sys.maxsize)
+
+    def _new_client(self, max_in_flight: int) -> Client:
+        urls = [self._protocol.base_url(url) for url in parse_urls(self.url)]
+        return self._connect(urls, self.retry_seconds, "RL_REWARDS_TOKEN", max_in_flight)
+
+    def setup(self) -> None:
+        _ = self._client
+
+    def teardown(self) -> None:
+        vars(self).pop("_protocol", None)
+        for name in ("_client", "_unlimited_client"):
+            if client := vars(self).pop(name, None):
+                client.transport.close()
+
+    def self_check(self) -> Iterator[Check]:
+        rows = list(server_rows(self, reads_columns=self.protocol == "native"))
+        yield from rows
+        if self.model and all(row.passed for row in rows):
+            yield from published_rows(self, self._protocol.options)
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        if self.protocol != "native":  # there, the server's reward knows what it can see
+            warn_of_images(self, samples)
+        call = _Exchange(self._client, self._protocol)
+        await call.protocol.prepare(call.client, call.began)
+        if call.protocol.holds_requests:
+            call.client = self._unlimited_client
+        encoded = await in_thread(lambda: [call.encode(sample) for sample in samples])
+        items = [item for item in encoded if isinstance(item, _Item)]
+        if self.batch_size is None or call.protocol.whole_batch:
+            scores = iter(await call.score_whole(items))
+        else:
+            scores = iter(await with_other_callers(partial(self._score_in_batches, self.batch_size), items))
+        return [next(scores) if isinstance(item, _Item) else item for item in encoded]
+
+    async def _score_in_batches(
+        self, size: int, items: Sequence[_Item], deliver: Deliver[Score]
+    ) -> list[Score]:
+        return await _Exchange(self._client, self._protocol).score_in_batches(items, size, deliver)
+
+
+class _Exchange:
+    """Requests that share a start, and so give up together in an outage."""
+
+    def __init__(self, client: Client, protocol: Protocol) -> None:
+        self.client, self.protocol = client, protocol
+        self.began = time.monotonic()
+
+    def encode(self, sample: Sample) -> _Item | Score:
+        try:
+            data = self.protocol.encode(sample)
+            return _Item(sample, data, json.dumps(data), digest(sample.prompt))
+        except FatalError:
+            raise
+        except Exception as error:  # it fails alone
+            return Score.failed(error)
+
+    async def score_whole(self, items: Sequence[_Item]) -> list[Score]:
+        if not items:
+            return []
+        (preference,) = self.client.replicas.assign([items[0].prompt])
+        request = self.protocol.request([item.encoded for item in items])
+        return await self.client.send(request, self.began, preference)
+
+    async def score_in_batches(
+        self, items: Sequence[_Item], size: int, deliver: Deliver[Score]
+    ) -> list[Score]:
+        positions, scores = defaultdict(list), {}
+        for position, item in enumerate(items):
+            positions[item.key].append(position)
+
+        def note(item: _Item, score: Score) -> None:
+            scores[item.key] = score
+            for position in positions[item.key]:
+                deliver(position, score)
+
+        distinct = [items[first] for first, *_ in positions.values()]
+        batches = _pack(distinct, self.client.replicas.assign([item.prompt for item in distinct]), size)
+        await together(self._score(batch, preference, note) for batch, preference in batches)
+        return [scores[item.key] for item in items]
+
+    async def _score(
+        self, batch: Sequence[_Item], preference: Preference, note: Callable[[_Item, Score], None]
+    ) -> None:
+        """A batch that goes wrong is halved until the bad sample is alone."""
+        request = self.protocol.request([item.encoded for item in batch])
+        if len(batch) > 1:
+            request = replace(request, tries=TRIES_BEFORE_SPLITTING)
+        try:
+            scores = await self.client.send(request, self.began, preference)
+        except Fault as fault:
+            if fault.suspect and (half := len(batch) // 2):
+                await together(self._score(part, preference, note) for part in (batch[:half], batch[half:]))
+                return
+            if isinstance(fault, TooLong):
+                scores = [await self._score_shortened(batch[0].sample, preference, fault)]
+            else:
+                scores = [Score.failed(fault)] * len(batch)
+        for item, score in zip(batch, scores, strict=True):
+            note(item, score)
+
+    async def _score_shortened(self, sample: Sample, preference: Preference, fault: Fault) -> Score:
+        text = read(sample).written
+        limit = len(text)
+        while isinstance(fault, TooLong) and limit > SHORTEST_CUT:
+            limit = max(limit // 2, SHORTEST_CUT)
+            shorter = await in_thread(self.protocol.encode, replace(sample, completion=shorten(text, limit)))
+            try:
+                (score,) = await self.client.send(self.protocol.request([shorter]), self.began, preference)
+            except Fault as error:
+                fault = error
+            else:
+                note = f"completion cut from {len(text):,} to {limit:,} characters to fit the server"
+                return replace(score, reason=f"{score.reason}; {note}".removeprefix("; "))
+        return Score.failed(fault)
+
+
+def _pack(
+    items: Sequence[_Item], preferences: Sequence[Preference], size: int
+) -> Iterator[tuple[list[_Item], Preference]]:
+    """Batches of up to `size`, each for one replica. A prompt's samples stay together if they fit."""
+    groups = defaultdict(list)
+    for item, preference in zip(items, preferences, strict=True):
+        groups[item.prompt, preference].append(item)
+    filling: dict[Replica, tuple[list[_Item], Preference]] = {}
+    for (_, preference), group in groups.items():
+        replica = preference[0]
+        for start in range(0, len(group), size):
+            piece = group[start : start + size]
+            if replica in filling and len(filling[replica][0]) + len(piece) > size:
+                yield filling.pop(replica)
+            filling.setdefault(replica, ([], preference))[0].extend(piece)
+    yield from filling.values()

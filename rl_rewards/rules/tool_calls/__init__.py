@@ -1,5 +1,0 @@
-"""Comparing the policy's tool calls with the expected ones."""
-
-from rl_rewards.rules.tool_calls.tool_calls import ToolCalls
-
-__all__ = ["ToolCalls"]
