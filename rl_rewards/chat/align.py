@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from rl_rewards.chat.templates import Template
 
-_LEAST_OVERLAP = 4  # characters; fewer could match by chance
+_MIN_OVERLAP = 4  # characters; fewer could match by chance
 
 
 def completion_after(prompt: str, query: str, template: Template) -> str:
@@ -29,7 +29,7 @@ def completion_after(prompt: str, query: str, template: Template) -> str:
     if prompt in query:  # behind padding that we do not know
         return query.partition(prompt)[2]
     length = shared_length(_squeeze(prompt), seen)
-    return _skip(query, length) if length >= _LEAST_OVERLAP else query
+    return _skip(query, length) if length >= _MIN_OVERLAP else query
 
 
 def shared_length(first: Sequence[str], second: Sequence[str]) -> int:
@@ -53,7 +53,7 @@ def _skip(text: str, length: int) -> str:
 
 def _overlap(prompt: str, query: str) -> int:
     """The length of the longest end of the prompt that the query starts with."""
-    tail = prompt[-_LEAST_OVERLAP:]
+    tail = prompt[-_MIN_OVERLAP:]
     stop = len(prompt)
     while tail and (found := query.rfind(tail, 0, stop)) >= 0:
         length = found + len(tail)

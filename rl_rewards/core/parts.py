@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rl_rewards.core.tree import Tree
 
-MOST_LEARNT = 64  # a name can come from a completion, and each is a curve in the trainer's logs
+MAX_LEARNT = 64  # a name can come from a completion, and each is a curve in the trainer's logs
 
 
 class PartPaths:
@@ -14,7 +14,7 @@ class PartPaths:
         found = list(tree.part_paths())
         self.paths = [path for path, declared in found if declared]
         self._open_prefixes = tuple(start for start, declared in found if not declared)
-        self._most = len(self.paths) + MOST_LEARNT
+        self._most = len(self.paths) + MAX_LEARNT
 
     @property
     def can_learn(self) -> bool:

@@ -14,14 +14,14 @@ from rl_rewards.errors import UsageError
 logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
-_MOST_TITLE_LINES = 20
+_MAX_TITLE_LINES = 20
 
 
 def table_rows(head: str, file: TextIO, name: str, expected: Collection[str]) -> Iterator[Row]:
     """`head` is what has already been read from `file`. The header is the line with `expected` names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     first_lines = list(io.StringIO(head + file.readline(), newline=""))
-    skipped, delimiter = _find_header(first_lines[:_MOST_TITLE_LINES], expected)
+    skipped, delimiter = _find_header(first_lines[:_MAX_TITLE_LINES], expected)
     records = _records(first_lines[skipped:], file, delimiter, name, skipped)
     place, cells = next(records, (name, []))
     header = [cell.strip() for cell in cells]

@@ -13,7 +13,7 @@ from rl_rewards.models.network import Tokens
 Encoded = dict[int, Tokens | Score]  # by place in the call
 
 _SLICE_SAMPLES = 256
-_LEAST_THREADED_SAMPLES = 16
+_MIN_THREADED_SAMPLES = 16
 
 
 def in_slices(samples: Sequence[Sample]) -> list[dict[int, Sample]]:
@@ -32,7 +32,7 @@ def in_slices(samples: Sequence[Sample]) -> list[dict[int, Sample]]:
 
 
 def encode_slice(family: Family, samples: Mapping[int, Sample]) -> Encoded:
-    threaded = len(samples) >= _LEAST_THREADED_SAMPLES and family.tokenizer.has_template
+    threaded = len(samples) >= _MIN_THREADED_SAMPLES and family.tokenizer.has_template
     with family.tokenizer.expecting(_chat_texts(family, samples.values()) if threaded else ()):
         return {place: _encode(family, sample) for place, sample in samples.items()}
 

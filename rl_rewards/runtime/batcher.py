@@ -16,7 +16,7 @@ R = TypeVar("R")
 MAX_BATCH = 1024
 
 # A batch waits for more calls for a share of the time that the last batch took, within these seconds.
-_LINGER_SHARE, _LEAST_LINGER, _MOST_LINGER = 0.1, 0.001, 0.05
+_LINGER_SHARE, _MIN_LINGER, _MAX_LINGER = 0.1, 0.001, 0.05
 _OVERLAP = 2  # one batch runs while the next is prepared
 _PATIENCE_SECONDS = 1.0  # after this, or twice the last batch's time, those running may be stuck
 
@@ -54,7 +54,7 @@ class Batcher(Generic[T, R]):
         self._waiting_samples = 0
         self._running: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._last_seconds = _MOST_LINGER / _LINGER_SHARE if lingers else 0.0
+        self._last_seconds = _MAX_LINGER / _LINGER_SHARE if lingers else 0.0
 
     def submit(
         self, samples: Sequence[T], check: Callable[[list[R]], None] | None = None
@@ -94,7 +94,7 @@ class Batcher(Generic[T, R]):
     def _longest_wait(self) -> float:
         if len(self._running) >= _OVERLAP:
             return max(_PATIENCE_SECONDS, min(2 * self._last_seconds, 10 * _PATIENCE_SECONDS))
-        return min(max(_LINGER_SHARE * self._last_seconds, _LEAST_LINGER), _MOST_LINGER)
+        return min(max(_LINGER_SHARE * self._last_seconds, _MIN_LINGER), _MAX_LINGER)
 
     def _next_batch(self) -> list[_Call]:
         calls = [self._waiting.popleft()]

@@ -18,7 +18,7 @@ from rl_rewards.runtime.process import PerProcess
 T = TypeVar("T")
 
 _UNWIND_SECONDS = 0.5  # what cancelled work gets to clean up after Ctrl-C
-_MOST_IDLE = 16  # threads that outlive a burst of work
+_MAX_IDLE = 16  # threads that outlive a burst of work
 
 _lock = PerProcess(threading.Lock)
 _loops: PerProcess[list[asyncio.AbstractEventLoop]] = PerProcess(list)
@@ -68,7 +68,7 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
     def give_back() -> None:
         if once.acquire(blocking=False):
-            if len(idle) < _MOST_IDLE:
+            if len(idle) < _MAX_IDLE:
                 idle.append(worker)
             else:
                 worker.stop()

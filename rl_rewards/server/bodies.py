@@ -11,7 +11,7 @@ from rl_rewards.server.refusal import Refusal
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 
 _SAMPLE_FIELDS = ("prompt", "completion", "reference", "group", "info", "prefill")
-_GROWTH, _LEAST_ROOM_MB = 2, 64  # what parsing may take: this many times --max-body-mb
+_GROWTH, _MIN_ROOM_MB = 2, 64  # what parsing may take: this many times --max-body-mb
 
 
 def read_openrlhf(body: bytearray, reader: RolloutReader, options: Options) -> list[Sample]:
@@ -44,7 +44,7 @@ def read_native(body: bytearray, reader: RolloutReader, options: Options) -> lis
 
 def _object_with(field: str, body: bytearray, options: Options) -> dict[str, Any]:
     """`field` has the samples, which are counted before any is read."""
-    room = max(_GROWTH * options.max_body_mb, _LEAST_ROOM_MB)
+    room = max(_GROWTH * options.max_body_mb, _MIN_ROOM_MB)
     if outgrows(body, room << 20):
         raise Refusal(
             413,

@@ -18,7 +18,7 @@ KEEP_SECONDS = 900  # OpenRLHF's five tries of 180 s
 KEEP_BYTES = 32 << 20
 
 _BYTES_AN_ENTRY = 500  # beside its scores
-_MOST_MARKS = 65_536
+_MAX_MARKS = 65_536
 
 Work = asyncio.Future[list[Score]]
 
@@ -116,7 +116,7 @@ class Retries:
     def _mark(self, samples: Sequence[Sample]) -> None:
         for mark in map(_mark_of, samples):
             self._marks[mark] = self._marks.pop(mark, 0) + 1
-        while len(self._marks) > _MOST_MARKS:
+        while len(self._marks) > _MAX_MARKS:
             self._marks.popitem(last=False)
 
     def _unmark(self, samples: Sequence[Sample]) -> bool:

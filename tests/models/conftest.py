@@ -24,7 +24,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def forward_passes(monkeypatch):
     """Lists the ids that any model embeds inside the block. `before` sees them first, and may raise."""
-    monkeypatch.setattr(lanes, "_MOST_LANES", 1)  # so that a batch is one pass
+    monkeypatch.setattr(lanes, "_MAX_LANES", 1)  # so that a batch is one pass
 
     @contextmanager
     def watch(before=lambda ids: None):

@@ -21,7 +21,7 @@ from rl_rewards.errors import UsageError
 TOLERATED_REFERENCES = 0.02
 TOLERATED_ACCEPTS, TOLERATED_REJECTS = 0.10, 0.20
 LOWEST_AUC = 0.75
-LEAST_LEAD = 0.2  # of the way from chance to 100%: an accuracy of 60% on pairs
+MIN_LEAD = 0.2  # of the way from chance to 100%: an accuracy of 60% on pairs
 MOSTLY_FLAT, FOLLOWS_LENGTH, ENOUGH_GROUPS = 0.5, 0.3, 10
 
 
@@ -200,7 +200,7 @@ def on_preferences(fit: PreferenceFit | None) -> Remarks:
         f"({percent(accuracy.rate)}){ties}. Random scores would get {percent(chance)}."
     )
     unproven = "That could be luck: audit more rows."
-    if accuracy.rate < chance + LEAST_LEAD * (1 - chance):
+    if accuracy.rate < chance + MIN_LEAD * (1 - chance):
         remedy = "See the worst rows, with --html or --json: the reward or the labels are at fault."
         yield Finding("preferences", message, remedy)
     elif accuracy.low <= chance:

@@ -18,7 +18,7 @@ from rl_rewards.diagnostics.audit.plans import Plans
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 
-MOST_COMPLETIONS = 256  # of one prompt
+MAX_COMPLETIONS = 256  # of one prompt
 
 
 class Completion(NamedTuple):
@@ -42,8 +42,8 @@ class Problem:
     def offer(self, completion: Completion, rng: random.Random) -> None:
         """Reservoir sampling that keeps the order, which `group_size` goes by."""
         self.offered += 1
-        if len(self.completions) == MOST_COMPLETIONS:
-            if (leaving := rng.randrange(self.offered)) >= MOST_COMPLETIONS:
+        if len(self.completions) == MAX_COMPLETIONS:
+            if (leaving := rng.randrange(self.offered)) >= MAX_COMPLETIONS:
                 return
             del self.completions[leaving]
         self.completions.append(completion)
@@ -87,7 +87,7 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
                 problems[lot].offer(Completion(sample, label, chosen, rows, item.row.place), rng)
     if not problems:
         raise UsageError("the input has no prompts to audit")
-    complete = complete and all(problem.offered <= MOST_COMPLETIONS for problem in problems.values())
+    complete = complete and all(problem.offered <= MAX_COMPLETIONS for problem in problems.values())
     return Selection([problems[lot] for lot in sorted(lots, reverse=True)], rows, complete)
 
 

@@ -5,7 +5,7 @@ from rl_rewards.diagnostics.compare.result import Measurements
 from rl_rewards.diagnostics.compare.store import Store
 from rl_rewards.diagnostics.pages.html import render
 
-MOST_POINTS = 600
+MAX_POINTS = 600
 _PLOTTABLE = 1e150  # matplotlib overflows near the end of the floats
 
 
@@ -15,7 +15,7 @@ def comparison_page(result: Measurements, store: Store) -> str:
         return store.query(
             f"SELECT value{first}, value{second}, label FROM samples "
             f"WHERE max(abs(value{first}), abs(value{second})) < ? ORDER BY group_number LIMIT ?",
-            *(_PLOTTABLE, MOST_POINTS),
+            *(_PLOTTABLE, MAX_POINTS),
         ).fetchall()
 
     return render("compare.html", result=result, tables=tables, plots=plots, points=points)

@@ -22,7 +22,7 @@ from rl_rewards.diagnostics.compare.store import Facts, Store, Texts
 from rl_rewards.diagnostics.runs import Record, RecordReader, reading_line
 from rl_rewards.errors import UsageError, excerpt, suggest
 
-MOST_SUBSETS = 200
+MAX_SUBSETS = 200
 NO_SUBSET = "(none)"
 
 
@@ -156,8 +156,8 @@ class InputReader:
         if value is ABSENT and not self._without_subset:
             self._without_subset = UsageError(f"--by is '{by}', but no column is. {suggest(by, row)}")
         name = ("" if value is ABSENT or value is None else str(value).strip()) or NO_SUBSET
-        if name not in self.subsets and len(self.subsets) == MOST_SUBSETS:
-            raise item.row.error(f"--by {by} has over {MOST_SUBSETS} values. Choose a column with fewer.")
+        if name not in self.subsets and len(self.subsets) == MAX_SUBSETS:
+            raise item.row.error(f"--by {by} has over {MAX_SUBSETS} values. Choose a column with fewer.")
         return self.subsets.setdefault(name, len(self.subsets))
 
     def _admits(self, lot: int) -> bool:

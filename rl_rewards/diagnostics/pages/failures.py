@@ -8,7 +8,7 @@ from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.text import clip
 
-MOST_CAUSES = 20
+MAX_CAUSES = 20
 
 # What differs between two failures of one kind: quoted text, ids and numbers. An HTTP status stays.
 _PARTICULARS = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")|(?<![\w.])(?!(?<=HTTP )\d{3}\b)[\w.-]*\d[\w.-]*""")
@@ -37,7 +37,7 @@ class Failures:
     def add(self, reason: str, sample: Sample, score: Score, step: int | None = None) -> None:
         reason = clip(reason, 400)
         kind = _PARTICULARS.sub("#", reason)
-        if kind not in self._causes and len(self._causes) >= MOST_CAUSES:
+        if kind not in self._causes and len(self._causes) >= MAX_CAUSES:
             kind = reason = "other causes"
         if kind not in self._causes:
             self._causes[kind] = Cause(reason, 0, Example.of(sample, score, step))

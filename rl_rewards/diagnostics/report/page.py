@@ -12,7 +12,7 @@ from rl_rewards.diagnostics.report.tally import Tally
 from rl_rewards.diagnostics.scratch import scratch_database
 from rl_rewards.errors import UsageError
 
-MOST_REWARDS = 16
+MAX_REWARDS = 16
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ def read_report(
     with ExitStack() as stack:
         for count, (sample, record) in enumerate(reader.records(), 1):
             if record.reward not in tallies:
-                if len(tallies) == MOST_REWARDS:
-                    raise UsageError(f"the logs are of over {MOST_REWARDS} rewards. Report on fewer files.")
+                if len(tallies) == MAX_REWARDS:
+                    raise UsageError(f"the logs are of over {MAX_REWARDS} rewards. Report on fewer files.")
                 tallies[record.reward] = Tally(stack.enter_context(scratch_database()))
             tallies[record.reward].add(sample, record)
             if count % 1000 == 0:

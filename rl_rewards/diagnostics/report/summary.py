@@ -12,7 +12,7 @@ from rl_rewards.diagnostics.pages.group import LARGEST_SCORE, Group
 from rl_rewards.diagnostics.report.tally import Tally
 from rl_rewards.diagnostics.runs import IN_ORDER_MADE, NO_STEPS, starts_group
 
-MOST_POINTS = 200
+MAX_POINTS = 200
 LENGTH_BINS = 24
 
 
@@ -27,9 +27,7 @@ class Axis:
     @property
     def width(self) -> float:
         span = self.last - self.first
-        return (
-            math.ceil((span + 1) / MOST_POINTS) if self.column == "step" else span / (MOST_POINTS - 0.5) or 1
-        )
+        return math.ceil((span + 1) / MAX_POINTS) if self.column == "step" else span / (MAX_POINTS - 0.5) or 1
 
     @property
     def bin_sql(self) -> str:

@@ -16,7 +16,7 @@ from rl_rewards.diagnostics.pages.failures import Failures, failure_in
 from rl_rewards.diagnostics.pages.group import LARGEST_SCORE
 from rl_rewards.diagnostics.runs import Record
 
-MOST_PARTS = 24
+MAX_PARTS = 24
 EXAMPLES = 8
 
 _BUFFERED_ROWS = 10_000
@@ -78,7 +78,7 @@ class Tally:
         return math.copysign(LARGEST_SCORE, value)
 
     def _has_room_for(self, path: str) -> bool:
-        if path not in self.parts and len(self.parts) >= MOST_PARTS:
+        if path not in self.parts and len(self.parts) >= MAX_PARTS:
             self.has_more_parts = True
             return False
         self.parts.setdefault(path, len(self.parts))

@@ -24,7 +24,7 @@ from rl_rewards.runtime.ranks import with_ranks
 # Of the largest output, or of 1. Half precision rounds differently from one kernel to another.
 _TOLERANCE = {torch.float32: 0.001, torch.float16: 0.02, torch.bfloat16: 0.08}
 _MEMORY_SLACK = GIB // 16
-_TIMED_SECONDS, _MOST_TIMED_GROUPS = 1.0, 32
+_TIMED_SECONDS, _MAX_TIMED_GROUPS = 1.0, 32
 _TEXT = "the sea is wide and we first add two numbers then check each step of a long answer with care"
 
 Rows = list[list[float]]  # one for each input
@@ -85,7 +85,7 @@ class EngineCheck:
             seconds = time.perf_counter() - began
             if isinstance(self._host, ColocatedHost):
                 seconds = self._host.last_seconds["score"]
-            if seconds > _TIMED_SECONDS or groups == _MOST_TIMED_GROUPS:
+            if seconds > _TIMED_SECONDS or groups == _MAX_TIMED_GROUPS:
                 break
             groups *= 2
         rate = sum(len(tokens.ids) for tokens in inputs) / seconds

@@ -33,7 +33,7 @@ from rl_rewards.runtime.process import finalize
 from rl_rewards.runtime.workers import WorkerPool, share_of_cores
 
 PROGRAM_CHARACTERS = 1 << 20
-LEAST_MEMORY = 64 << 20
+MIN_MEMORY = 64 << 20
 REMOTE_WORKERS = 64
 
 
@@ -82,7 +82,7 @@ class Code(Reward):
     retry_seconds: NonNegativeFloat | None = 600
 
     def __post_init__(self) -> None:
-        if self._memory_bytes < LEAST_MEMORY:
+        if self._memory_bytes < MIN_MEMORY:
             raise UsageError("Code: memory must be at least 64MiB. Give it a unit, as in '2GiB'.")
         if self.url is not None:
             parse_urls(self.url)

@@ -18,8 +18,8 @@ from rl_rewards.rewards.code.suites import BadTests, Kind, Suite
 from rl_rewards.rewards.stored import is_padding
 from rl_rewards.runtime.parsing import parse_literal
 
-MOST_BYTES = 1 << 30  # of a row's tests, once decompressed
-_MOST_WRAPPERS = 10
+MAX_BYTES = 1 << 30  # of a row's tests, once decompressed
+_MAX_WRAPPERS = 10
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{16,}={0,2}\s*")
 _PYTEST = re.compile(r"^(?:(?:async )?def test|class Test|class \w+\([\w.]*TestCase\))", re.MULTILINE)
 _FUNCTION_KEYS = ("fn_name", "func_name", "entry_point")
@@ -65,8 +65,8 @@ def read_suite(reference: Any, row: Mapping[str, Any]) -> Suite | None:
 
 def _read(value: Any, details: Mapping[str, Any], depth: int = 0) -> Suite:
     """`details` are those of the wrappers around `value`."""
-    if depth > _MOST_WRAPPERS:
-        raise BadTests(f"they are inside more than {_MOST_WRAPPERS} wrappers")
+    if depth > _MAX_WRAPPERS:
+        raise BadTests(f"they are inside more than {_MAX_WRAPPERS} wrappers")
     value = _unpack(value)
     if isinstance(value, Mapping):
         present = {key: item for key, item in value.items() if not is_blank(item)}
@@ -245,7 +245,7 @@ def _json_with_long_integers(text: str) -> Any:
 
 def _unpack(value: Any) -> Any:
     """What JSON text, or base64 of a compressed pickle, stands for. Anything else is returned as it is."""
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPERS):
         if _is_list(value):
             return list(value)
         if isinstance(value, bytes):
@@ -277,9 +277,9 @@ def _unpickle(data: bytes) -> Any:
     try:
         if data.startswith(b"x"):
             decompressor = zlib.decompressobj()
-            data = decompressor.decompress(data, MOST_BYTES)
+            data = decompressor.decompress(data, MAX_BYTES)
             if not decompressor.eof:
-                raise BadTests(f"they are cut short, or over {MOST_BYTES >> 30} GiB once decompressed")
+                raise BadTests(f"they are cut short, or over {MAX_BYTES >> 30} GiB once decompressed")
         return data.decode() if data.startswith((b"[", b"{")) else _DataUnpickler(io.BytesIO(data)).load()
     except BadTests:
         raise

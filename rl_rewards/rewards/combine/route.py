@@ -21,7 +21,7 @@ from rl_rewards.runtime.loop import together
 logger = logging.getLogger(__name__)
 
 _DEFAULT = "default"  # its name among the parts
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 
 @settings
@@ -92,7 +92,7 @@ class Route(Reward):
 
     def _skip(self, label: str) -> Score:
         reason = f"no route for {self.column} = {excerpt(label, 80)}"
-        if reason not in self._unrouted and len(self._unrouted) < _MOST_WARNINGS:
+        if reason not in self._unrouted and len(self._unrouted) < _MAX_WARNINGS:
             self._unrouted.add(reason)
             logger.warning("Skipping samples: %s. The routes are: %s.", reason, ", ".join(self._named))
         return Score(None, "skipped", reason)

@@ -8,7 +8,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.errors import RewardError, excerpt
 
 LOG_ODDS_LIMIT = 30.0  # stands in for infinity, when a label is not among a server's top tokens
-_MOST_LISTED = 11  # labels in a reason; of a longer scale, the likeliest
+_MAX_LISTED = 11  # labels in a reason; of a longer scale, the likeliest
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Scoring:
             return Score.failed(self._no_verdict(total, reading.written))
         top = max(raw.values())
         weights = self._calibrated(raw) if (self.scale, self.bias) != (1, 0) else raw
-        listed = sorted(raw, key=raw.__getitem__)[-_MOST_LISTED:]
+        listed = sorted(raw, key=raw.__getitem__)[-_MAX_LISTED:]
         reason = ", ".join(
             f"P({label}) = {raw[label]:.3g}" for label in reversed(list(raw)) if label in listed
         )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MOST_LISTED = 11  # labels; a longer scale is given by its ends
+_MAX_LISTED = 11  # labels; a longer scale is given by its ends
 
 
 class BuiltIn(NamedTuple):
@@ -114,7 +114,7 @@ def verdict_request(labels: Sequence[str]) -> str:
 
 
 def _choices(labels: Sequence[str], test: str | None) -> str:
-    if len(labels) > _MOST_LISTED and [*labels] == [str(n) for n in range(len(labels))]:
+    if len(labels) > _MAX_LISTED and [*labels] == [str(n) for n in range(len(labels))]:
         return f"a whole number from 0 to {labels[-1]}"
     if len(labels) > 2:
         return f"{', '.join(labels[:-1])} or {labels[-1]}"

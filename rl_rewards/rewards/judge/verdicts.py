@@ -12,7 +12,7 @@ from rl_rewards.rewards.judge.scoring import Reading
 from rl_rewards.runtime.loop import together
 
 TOP_LOGPROBS = 20  # the most that OpenAI gives, and vLLM by default
-LEAST_FOLLOWED = 1e-3  # a fork that is less likely is not worth a request
+MIN_FOLLOWED = 1e-3  # a fork that is less likely is not worth a request
 SHORT_REPLY_TOKENS = 64
 
 
@@ -38,7 +38,7 @@ class ByLogprobs:
     async def _with_forks(self, exchange: Exchange, tokens: list[ReplyToken]) -> Reading:
         labels = exchange.offer.labels
         after, written = along_the_verdict(tokens, labels)
-        while exchange.offer.continuing is not None and (forks := labels.open_forks(after, LEAST_FOLLOWED)):
+        while exchange.offer.continuing is not None and (forks := labels.open_forks(after, MIN_FOLLOWED)):
             after |= zip(
                 forks, await together(self._after(exchange, labels.forks[f]) for f in forks), strict=True
             )

@@ -15,8 +15,8 @@ from rl_rewards.runtime.groups import split_groups
 logger = logging.getLogger(__name__)
 
 _CHUNKS_A_REPLICA = 4  # more would balance better, but leave a model smaller batches
-_MOST_CRASHES = 3
-_MOST_HANGS_A_REPLICA = 3  # with no score between them
+_MAX_CRASHES = 3
+_MAX_HANGS_A_REPLICA = 3  # with no score between them
 _PAUSE_SECONDS = 0.5
 
 
@@ -64,7 +64,7 @@ class Dispatch:
 
     @property
     def _goes_on(self) -> bool:
-        is_hopeless = self._hangs_in_a_row >= _MOST_HANGS_A_REPLICA * self._replicas.count
+        is_hopeless = self._hangs_in_a_row >= _MAX_HANGS_A_REPLICA * self._replicas.count
         return len(self._scores) < len(self._samples) and not is_hopeless
 
     async def _work(self, index: int) -> None:
@@ -106,7 +106,7 @@ class Dispatch:
     def _after_crash(self, index: int, chunk: _Chunk, error: ReplicaLost) -> None:
         """Queue it again. One that keeps meeting crashes may cause them, so halve it to find the sample."""
         positions, crashes = chunk.positions, chunk.crashes + 1
-        if crashes < _MOST_CRASHES:
+        if crashes < _MAX_CRASHES:
             self._queues[index].append(chunk._replace(crashes=crashes))
         elif not self._whole and (half := len(positions) // 2):
             self._queues[index] += [

@@ -8,7 +8,7 @@ import pytest
 
 from rl_rewards import Gate, Log, Normalize, Reward, Sum, Tolerate, Verifier, as_reward
 from rl_rewards.core.tree import Tree
-from rl_rewards.diagnostics.audit.problems import MOST_COMPLETIONS
+from rl_rewards.diagnostics.audit.problems import MAX_COMPLETIONS
 from rl_rewards.diagnostics.audit.trials import BATCH
 from rl_rewards.diagnostics.unwrap import unwrap
 from rl_rewards.errors import UsageError
@@ -100,8 +100,8 @@ def test_the_sample_depends_on_the_seed_and_not_on_the_order(tmp_path):
 def test_one_prompts_completions_are_sampled_too(tmp_path):
     rows = [{"prompt": "q", "completion": "a", "correct": n < 500} for n in range(1000)]
     labels = audit(tmp_path, exact, rows)["labels"]
-    assert labels["false_accepts"]["total"] + labels["false_rejects"]["total"] == MOST_COMPLETIONS
-    assert labels["false_accepts"]["total"] == pytest.approx(MOST_COMPLETIONS / 2, rel=0.2)
+    assert labels["false_accepts"]["total"] + labels["false_rejects"]["total"] == MAX_COMPLETIONS
+    assert labels["false_accepts"]["total"] == pytest.approx(MAX_COMPLETIONS / 2, rel=0.2)
 
 
 def test_cheats_carry_the_rows_columns_but_not_its_tokens(tmp_path):

@@ -12,7 +12,7 @@ from rl_rewards import Log, Normalize, Sample, Score, Sum, Tolerate, as_reward
 from rl_rewards.data.log_files import find_logs
 from rl_rewards.diagnostics.report import tally
 from rl_rewards.diagnostics.report.page import read_report
-from rl_rewards.diagnostics.report.summary import MOST_POINTS
+from rl_rewards.diagnostics.report.summary import MAX_POINTS
 from rl_rewards.errors import UsageError
 from tests.support.commands import COMMAND
 from tests.support.commands import run as run_process
@@ -176,7 +176,7 @@ def test_a_servers_log_goes_by_time(tmp_path):
 def test_a_long_run_is_binned(tmp_path):
     rows = [row(step, step=step) for step in range(1000)] + [row(5000, step=None)]
     run = summary(write_rows(tmp_path / "run.jsonl", rows))
-    assert len(run.reward.bins) == MOST_POINTS
+    assert len(run.reward.bins) == MAX_POINTS
     assert means(run.reward) == [run.axis.position(index) for index in run.reward.bins]
     assert run.reward.ends == (99.5, 899.5)
     assert [e.score for e in run.worst] == [0] and run.best[0].score == 5000

@@ -30,7 +30,7 @@ Take = Callable[[Iterable[Tokens], int], Any]  # the inputs that are left and a 
 # A CPU wants activations that stay in its caches, and a GPU enough work to hide the launches.
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 8192
 _CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 2**29, 2**30
-_MOST_CACHED_TOKENS = 32_768  # by default; a small model needs no more than a large one
+_MAX_CACHED_TOKENS = 32_768  # by default; a small model needs no more than a large one
 _GENERATION_BUDGETS = 4  # generating holds only keys and values, so more tokens fit
 
 
@@ -65,7 +65,7 @@ class TransformersEngine(Engine):
         self._cache, self._cache_tokens, self._token_bytes = PrefixCache(0), 0, 1
         if can_pack(self.model.config) and not remote and not isinstance(network, Classifier):
             size = self._token_bytes = bytes_per_token(self.model.config, dtype)
-            default = min(_CPU_CACHE_BYTES if on_cpu else _GPU_CACHE_BYTES, _MOST_CACHED_TOKENS * size)
+            default = min(_CPU_CACHE_BYTES if on_cpu else _GPU_CACHE_BYTES, _MAX_CACHED_TOKENS * size)
             self._cache_tokens = (default if options.cache_bytes is None else options.cache_bytes) // size
             self._cache = PrefixCache(self._cache_tokens)
             if on_cpu and not options.device_map and not options.colocate:  # those move the weights

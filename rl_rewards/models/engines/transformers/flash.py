@@ -20,7 +20,7 @@ from rl_rewards.models.network import Tokens
 logger = logging.getLogger(__name__)
 
 # Merging two results moves about eight times as many bytes for a row as copying moves for a key.
-_LEAST_PREFIX_PER_ROW, _LEAST_PREFIX = 8, 256
+_MIN_PREFIX_PER_ROW, _MIN_PREFIX = 8, 256
 _CAUSAL, _UNMASKED = (-1, 0), (-1, -1)
 
 
@@ -71,7 +71,7 @@ class SharedPrefixAttention:
 
 def prefix_groups(pack: Pack) -> list[list[int]]:
     """The stretches of runs that are short beside what each shares with the run before it."""
-    least = np.maximum(_LEAST_PREFIX_PER_ROW * np.diff(pack.run_ends, prepend=0), _LEAST_PREFIX)
+    least = np.maximum(_MIN_PREFIX_PER_ROW * np.diff(pack.run_ends, prepend=0), _MIN_PREFIX)
     stretches = itertools.groupby(range(len(least)), lambda run: pack.shared[run] >= least[run])
     return [list(runs) for is_short, runs in stretches if is_short]
 
@@ -142,8 +142,8 @@ def flash_works(kernel: FlashKernel, shape: Shape) -> bool:
 
 def flash_fault(kernel: FlashKernel, shape: Shape) -> str | None:
     ends = [(prompt, branch) for prompt in (1, 2) for branch in (3, 5, 9)]
-    inputs = [Tokens.read_at_end([prompt] * _LEAST_PREFIX + [branch] * branch) for prompt, branch in ends]
-    pack, window = Pack(inputs, 4 * _LEAST_PREFIX, PrefixCache(0)), 5 if shape.windowed else None
+    inputs = [Tokens.read_at_end([prompt] * _MIN_PREFIX + [branch] * branch) for prompt, branch in ends]
+    pack, window = Pack(inputs, 4 * _MIN_PREFIX, PrefixCache(0)), 5 if shape.windowed else None
     rows, generator = np.arange(len(pack.ids)), torch.Generator().manual_seed(0)
     query, key, value = (
         torch.randn(len(rows), heads, shape.head_size, generator=generator).to(shape.device, shape.dtype)

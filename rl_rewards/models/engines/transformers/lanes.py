@@ -16,8 +16,8 @@ from rl_rewards.models.engines.transformers.forward_pass import Exchange
 from rl_rewards.models.engines.transformers.pack import Pack
 from rl_rewards.runtime.loop import Worker, run_sync, together
 
-_MOST_LANES = 4  # they take turns at Python's interpreter lock
-_LEAST_ROWS = 128  # each lane reads all the weights, which must be worth it
+_MAX_LANES = 4  # they take turns at Python's interpreter lock
+_MIN_ROWS = 128  # each lane reads all the weights, which must be worth it
 _KEYS_PER_WIDTH = 3  # a row's attention costs as much as the rest when it sees this many times the width
 
 
@@ -26,14 +26,14 @@ class Lanes:
 
     def __init__(self, width: int) -> None:
         cores = torch.get_num_threads()
-        count = max(n for n in range(1, _MOST_LANES + 1) if cores % n == 0)
+        count = max(n for n in range(1, _MAX_LANES + 1) if cores % n == 0)
         self._keys_per_row = _KEYS_PER_WIDTH * width
         self._workers = [Worker() for _ in range(count)] if count > 1 else []
         run_sync(together(worker.run(_use_cores, cores // count) for worker in self._workers))
         torch.set_num_threads(cores)  # the last setting is also the default for the process's new threads
 
     def suit(self, pack: Pack) -> bool:
-        return bool(self._workers) and len(pack.ids) >= _LEAST_ROWS * len(self._workers)
+        return bool(self._workers) and len(pack.ids) >= _MIN_ROWS * len(self._workers)
 
     def run(self, forward: Callable[[slice, Exchange], Tensor], pack: Pack, exchange: Exchange) -> Tensor:
         """The same as `forward` on all the rows."""

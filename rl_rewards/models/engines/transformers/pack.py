@@ -15,7 +15,7 @@ from rl_rewards.models.network import Tokens
 
 # An input costs more than its new tokens: the keys gathered for it, and a judge's row of logits.
 _SHARED_TOKENS_PER_TOKEN = 16
-_LEAST_COST = 16
+_MIN_COST = 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Run:
     @property
     def cost(self) -> int:
         length = len(self.tokens.ids)
-        return max(length - self.start, length // _SHARED_TOKENS_PER_TOKEN, _LEAST_COST)
+        return max(length - self.start, length // _SHARED_TOKENS_PER_TOKEN, _MIN_COST)
 
 
 class Pack:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rl_rewards.models.engines.transformers.readout import Readout
 from rl_rewards.models.network import Tokens
 
-_MOST_PADDING = 0.25  # of a row
+_MAX_PADDING = 0.25  # of a row
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class PaddedRunner:
         width = len(batch[0].ids)
         for tokens in inputs:
             length = len(tokens.ids)
-            fits = (len(batch) + 1) * width <= budget and length >= (1 - _MOST_PADDING) * width
+            fits = (len(batch) + 1) * width <= budget and length >= (1 - _MAX_PADDING) * width
             if self._one_at_a_time or not fits or length <= self._switch < width:
                 break
             batch.append(tokens)

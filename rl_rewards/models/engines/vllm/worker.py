@@ -19,7 +19,7 @@ import numpy
 
 Sequences = Sequence[Sequence[int]]
 
-_MOST_TOKEN_IDS = 128  # that vLLM gives log-probabilities for in one request
+_MAX_TOKEN_IDS = 128  # that vLLM gives log-probabilities for in one request
 
 
 class Vllm:
@@ -62,8 +62,8 @@ class Vllm:
 
     def logprobs(self, prompts: Sequences, token_ids: list[int]) -> list[list[float]]:
         rows: list[list[float]] = [[] for _ in prompts]
-        for start in range(0, len(token_ids), _MOST_TOKEN_IDS):
-            wanted = token_ids[start : start + _MOST_TOKEN_IDS]
+        for start in range(0, len(token_ids), _MAX_TOKEN_IDS):
+            wanted = token_ids[start : start + _MAX_TOKEN_IDS]
             completions = self._complete(prompts, max_tokens=1, logprob_token_ids=list(set(wanted)))
             for row, completion in zip(rows, completions, strict=True):
                 row += [completion.logprobs[0][token].logprob for token in wanted]

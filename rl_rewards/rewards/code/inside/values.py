@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
-_MOST_DECIMAL_BITS = 2000  # under 640 digits, the lowest limit that a process can set
+_MAX_DECIMAL_BITS = 2000  # under 640 digits, the lowest limit that a process can set
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
 
 
@@ -115,7 +115,7 @@ def long_integers_in_hex(data: Any) -> Any:
     """Encoded data for the trainer's process, where Python refuses an integer of many decimal digits."""
     if type(data) is list:
         return list(map(long_integers_in_hex, data))
-    return ["hex", hex(data)] if type(data) is int and data.bit_length() > _MOST_DECIMAL_BITS else data
+    return ["hex", hex(data)] if type(data) is int and data.bit_length() > _MAX_DECIMAL_BITS else data
 
 
 def decode(data: Any, other: Callable[..., Any]) -> Any:

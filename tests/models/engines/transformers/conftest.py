@@ -9,7 +9,7 @@ from rl_rewards.models.engines.transformers import forward_pass, lanes
 def three_lanes(monkeypatch):
     """Any pack of three rows or more runs in three lanes, however many cores there are."""
     usual = torch.get_num_threads()
-    monkeypatch.setattr(lanes, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(lanes, "_MIN_ROWS", 1)
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(usual)
@@ -22,7 +22,7 @@ def flash_calls(monkeypatch):
     Lists each call's sequences and keys.
     """
     calls = []
-    monkeypatch.setattr(lanes, "_MOST_LANES", 1)
+    monkeypatch.setattr(lanes, "_MAX_LANES", 1)
 
     def kernel(query, key, value, row_offsets, key_offsets, most_rows, most_keys, causal, scale, window, *_):
         calls.append((len(row_offsets) - 1, len(key)))

@@ -138,8 +138,8 @@ def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, k
         request.getfixturevalue("flash_calls")
     elif architecture == "llama":
         request.getfixturevalue("three_lanes")
-    monkeypatch.setattr(flash, "_LEAST_PREFIX", 2)
-    monkeypatch.setattr(flash, "_LEAST_PREFIX_PER_ROW", 1)
+    monkeypatch.setattr(flash, "_MIN_PREFIX", 2)
+    monkeypatch.setattr(flash, "_MIN_PREFIX_PER_ROW", 1)
     monkeypatch.setattr(forward_pass, "products_pay", lambda *_: kernel == "products")
     monkeypatch.setattr(products, "_largest", lambda scores: scores.abs().max() * 8)  # some blocks go twice
     monkeypatch.setattr(products, "_SHORT_BLOCK_ROWS", 16)
