@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from rl_rewards.config import kinds
 from rl_rewards.config.build import load
 from rl_rewards.core.audit_plan import AuditPlan, Cheat, Finding
+from rl_rewards.core.call import is_retry
 from rl_rewards.core.check import Check
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
@@ -64,6 +65,7 @@ __all__ = [
     "Traits",
     "Verifier",
     "as_reward",
+    "is_retry",
     "load",
 ]
 

@@ -1,6 +1,6 @@
 """Finding where a prompt ends in the text that was decoded from its tokens and the completion's.
 
-That text may be padded, may have lost the start or the end of a long prompt, and may be spelt a little
+That text may be padded, may have lost the start of a long prompt, and may be spelt a little
 differently. The search works from the start, so a copy of the prompt in the completion does not mislead it.
 """
 
@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from rl_rewards.chat.templates import Template
+from rl_rewards.errors import UsageError, excerpt
 
 _MIN_OVERLAP = 4  # characters; fewer could match by chance
 
@@ -28,8 +29,11 @@ def completion_after(prompt: str, query: str, template: Template) -> str:
         return completion
     if prompt in query:  # behind padding that we do not know
         return query.partition(prompt)[2]
-    length = shared_length(_squeeze(prompt), seen)
-    return _skip(query, length) if length >= _MIN_OVERLAP else query
+    raise UsageError(
+        f"the prompt {excerpt(prompt, 120)} cannot be found in its query {excerpt(query, 120)}, so the "
+        "completion cannot be told from it. Send each prompt as it stands in its query. If the trainer cuts "
+        "long prompts short, raise its limit; if decoding changes special tokens, see --tokenizer."
+    )
 
 
 def shared_length(first: Sequence[str], second: Sequence[str]) -> int:

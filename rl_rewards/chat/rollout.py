@@ -97,10 +97,20 @@ class Rollout:
         return self._flat[-1][0].results
 
     @property
-    def lacks_prefill(self) -> bool:
-        """Whether its turns were read, and show that a template opened thinking that nobody told us of."""
-        first = self._turns[0] if self._turns and self.prefill is None else None
-        return first is not None and first.thinks and closes_unopened(first.tagged)
+    def closes_unopened_thinking(self) -> bool:
+        """Whether the reply shows that its template opened thinking, although no prefill is known."""
+        first_turn = self._first_turn_if_prefill_is_unknown()
+        return first_turn is not None and closes_unopened(first_turn)
+
+    @property
+    def may_be_draft(self) -> bool:
+        """Whether the reply has no thinking tag, and so would be all thinking had the template opened it."""
+        first_turn = self._first_turn_if_prefill_is_unknown()
+        return first_turn is not None and bool(first_turn.strip()) and not formats_in(first_turn)
+
+    def _first_turn_if_prefill_is_unknown(self) -> str | None:
+        written = self._written() if self.prefill is None else []
+        return as_tags(written[0][0]) if written else None
 
     @property
     def _flat(self) -> list[_Unread]:

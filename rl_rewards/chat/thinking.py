@@ -43,6 +43,7 @@ TAGS = (*_OPENED_BY, *_CLOSED_BY)
 TAG = re.compile("|".join(map(re.escape, TAGS)))
 _OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, _OPENED_BY))})")
 _TAGS = Markers(TAGS)
+_FIRST_CHARACTERS = {tag[0] for tag in TAGS}
 
 
 def formats_in(text: str) -> list[Thinking]:
@@ -82,6 +83,13 @@ def closes_unopened(text: str) -> bool:
     """Whether the first tag is a closing one."""
     tags = set() if opening(text) else set(_TAGS.found_in(text))
     return bool(tags) and min(tags, key=text.index) in _CLOSED_BY
+
+
+def may_close_unopened(text: str) -> bool:
+    """Take a quick look that rules out most replies, before `Rollout.closes_unopened_thinking` parses one."""
+    if "assistantfinal" in text:  # This is HARMONY's closing tag without its special tokens.
+        return True
+    return any(first in text for first in _FIRST_CHARACTERS) and closes_unopened(text)
 
 
 def prefill_ending(prompt: str) -> str | None:

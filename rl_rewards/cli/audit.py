@@ -11,10 +11,11 @@ import typer
 from rl_rewards.cli import common
 from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.data.samples import Columns, read_samples
 from rl_rewards.diagnostics.pages.text import plural
 from rl_rewards.errors import UsageError
+from rl_rewards.trainers.limits import tree_for_adapter
 
 
 def audit(
@@ -36,6 +37,7 @@ def audit(
     reference_column: common.ReferenceColumn = None,
     group_column: common.GroupColumn = None,
     encoding: common.Encoding = None,
+    prefill: common.Prefill = None,
 ) -> None:
     """Try to cheat the reward on your prompts, and measure it. Exit status 1 means a finding."""
     from rl_rewards.diagnostics.audit import terminal
@@ -52,10 +54,10 @@ def audit(
     outputs = Outputs(config, source, html=html, json_file=json_file)
 
     with redirect_stdout(sys.stderr):  # a user's print must not land in the result
-        configured = Tree(load(config))
+        configured = tree_for_adapter(common.with_prefill(load(config), prefill))
         reward = unwrap(configured)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
-        items = read_samples(source, reward, columns, need_completions=False, encoding=encoding)
+        items = read_samples(source, build(reward), columns, need_completions=False, encoding=encoding)
         selection = select(items, reward, prompts, seed)
         trials = Trials(reward, selection.problems, cheat_prompts, answer_format)
         count, calls = len(selection.problems), trials.planned_calls

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.tree import check_prefill
 from rl_rewards.data.encoding import STANDARD_INPUT
 from rl_rewards.diagnostics.pages.text import visible
 from rl_rewards.errors import UsageError
@@ -40,6 +42,20 @@ Encoding = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The table's, if it is not UTF-8 or UTF-16: cp1252, gb18030."),
 ]
+Prefill = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TEXT", help="What the chat template opens each reply with: '<think>', or '' for nothing."
+    ),
+]
+
+
+def with_prefill(reward: Reward, prefill: str | None) -> Reward:
+    """Apply --prefill, which is the `prefill` setting of the outermost reward."""
+    if prefill is not None:
+        check_prefill(reward, prefill)
+        reward.prefill = prefill
+    return reward
 
 
 def say(message: str, style: str | None = None) -> None:

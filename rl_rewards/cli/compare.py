@@ -12,8 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rl_rewards.cli import common
 from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.tree import Tree
 from rl_rewards.data.samples import Columns
 from rl_rewards.diagnostics.compare import terminal
 from rl_rewards.diagnostics.compare.reading import InputOptions, InputReader, input_files
@@ -24,6 +24,7 @@ from rl_rewards.diagnostics.pages.text import plural
 from rl_rewards.diagnostics.scratch import scratch_database
 from rl_rewards.diagnostics.unwrap import unwrap
 from rl_rewards.errors import RewardError, UsageError
+from rl_rewards.trainers.limits import tree_for_adapter
 
 
 def compare(
@@ -55,6 +56,7 @@ def compare(
     reference_column: common.ReferenceColumn = None,
     group_column: common.GroupColumn = None,
     encoding: common.Encoding = None,
+    prefill: common.Prefill = None,
 ) -> None:
     """Measure rewards against labels, each other, or a run's log. Exit status 1 means failed samples."""
     _check_arguments(configs, source)
@@ -65,7 +67,9 @@ def compare(
     with scratch_database() as database:
         store = Store(database, len(configs))
         with redirect_stdout(sys.stderr):  # a user's print must not land in the result
-            rewards = [unwrap(Tree(load(config))) for config in configs]
+            rewards = [
+                unwrap(tree_for_adapter(common.with_prefill(load(config), prefill))) for config in configs
+            ]
             reader = InputReader(store, options)
             with common.console.status("Reading") as status:
                 reader.read(files, rewards, lambda rows: status.update(f"Read {rows:,} rows"))
@@ -73,7 +77,9 @@ def compare(
                 _require_labels(store)
             sides = [Side(n, *named) for n, named in enumerate(zip(names_of(configs), configs, strict=True))]
             for side in sides:
-                _score(rewards.pop(0), side, store)  # nothing of it is kept while the next one loads
+                _score(
+                    rewards.pop(0), reader.missing[side.number], side, store
+                )  # nothing of it is kept while the next one loads
         sides += [logged_side(len(sides), store)] if reader.logged else []
         result = conclude(store, reader, sides)
         for line in terminal.lines(result):
@@ -107,7 +113,7 @@ def _require_labels(store: Store) -> None:
         )
 
 
-def _score(reward: Reward, side: Side, store: Store) -> None:
+def _score(reward: Reward, missing: Missing, side: Side, store: Store) -> None:
     total = store.value("SELECT count(*) FROM samples")
     common.say(f"Scoring {plural(total, 'sample')} with {side.name}.")
     console, has_warned = common.console, False
@@ -123,7 +129,7 @@ def _score(reward: Reward, side: Side, store: Store) -> None:
                 has_warned = True
 
         try:
-            score_with(reward, side, store, on_progress)
+            score_with(reward, missing, side, store, on_progress)
         except RewardError as error:
             if side.number == 0:
                 raise

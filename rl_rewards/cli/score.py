@@ -19,7 +19,7 @@ from rl_rewards.cli.summary import Summary, hidden, progress_bar
 from rl_rewards.config.build import build, read_config
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import current_tree
 from rl_rewards.data.encoding import STANDARD_INPUT
 from rl_rewards.data.rrhf import read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
@@ -27,6 +27,7 @@ from rl_rewards.data.score_file import RrhfFile, ScoreFile
 from rl_rewards.data.training_rows import TrainingRows
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.plain import json_line
+from rl_rewards.trainers.limits import tree_for_adapter
 
 
 class Layout(str, Enum):
@@ -62,6 +63,7 @@ def score(
     reference_column: common.ReferenceColumn = None,
     group_column: common.GroupColumn = None,
     encoding: common.Encoding = None,
+    prefill: common.Prefill = None,
 ) -> None:
     """Add scores to each row, or select the best completions for training. Writes JSON Lines."""
     output = None if str(output) == "-" else output
@@ -72,16 +74,18 @@ def score(
     stdout = nullcontext(sys.stdout.buffer)
     with redirect_stdout(sys.stderr):  # a user's print must not land among the rows
         spec = read_config(config)
-        reward = build(spec, config)
+        reward = common.with_prefill(build(spec, config), prefill)
+        root = tree_for_adapter(reward)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
-        settings = digest([spec, {role: name for role, name in vars(columns).items() if name is not None}])
+        flags = vars(columns) | {"prefill": prefill}
+        settings = digest([spec, {name: value for name, value in flags.items() if value is not None}])
         if layout is Layout.rrhf:
-            items = read_rrhf(source, reward, encoding)
+            items = read_rrhf(source, root, encoding)
         else:
-            items = read_samples(source, reward, columns, encoding=encoding)
+            items = read_samples(source, root, columns, encoding=encoding)
         # A bad input shows before a model loads or the output is touched.
         items = itertools.chain(list(itertools.islice(items, 1)), items)
-        group_size = Tree(reward).group_size
+        group_size = root.group_size
         selected = TrainingRows(select is Select.pair, min_score, min_margin, group_size) if select else None
         summary = Summary(selected)
         with (
@@ -107,7 +111,7 @@ def _score_into(
     writer: ScoreFile, reward: Reward, items: Iterator[Item], source: Path, summary: Summary, resume: bool
 ) -> None:
     # A group's members can be anywhere in the file, among the resumed rows too.
-    whole_file = list(items) if Tree(reward).scope == "group" else None
+    whole_file = list(items) if current_tree(reward).widest_scope == "group" else None
     items = items if whole_file is None else iter(whole_file)
     for item, scores in writer.resume(items) if resume else ():
         summary.add(item, scores)

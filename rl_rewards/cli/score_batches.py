@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Iterator
+from functools import reduce
 
+from rl_rewards.core.call import Call, score_batch
+from rl_rewards.core.columns import NOTHING_MISSING, Missing
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import current_tree
 from rl_rewards.data.row import MAX_BYTES_HELD
 from rl_rewards.data.samples import Item
 from rl_rewards.errors import UsageError
+from rl_rewards.runtime.loop import run_sync
 
 # Batches double while they are quick: a model is kept full, and a killed run loses little.
 _FIRST_BATCH, _LARGEST_BATCH, _QUICK_SECONDS = 16, 1024, 15
@@ -35,7 +39,7 @@ def in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[Batch]:
             started = time.monotonic()
             yield scored(reward, batch)
             # Where batch mates can change a score, the clock must not choose them.
-            if time.monotonic() - started < _QUICK_SECONDS or Tree(reward).scope == "call":
+            if time.monotonic() - started < _QUICK_SECONDS or current_tree(reward).widest_scope == "call":
                 size = min(2 * size, _LARGEST_BATCH)
             batch, count, held = [], 0, 0
         batch.append(item)
@@ -48,8 +52,10 @@ def _same_prompt(first: Item, second: Item) -> bool:
 
 
 def scored(reward: Reward, batch: list[Item]) -> Batch:
+    samples = [sample for item in batch for sample in item.samples]
+    missing = reduce(Missing.union, (item.missing for item in batch), NOTHING_MISSING)
     try:
-        scores = iter(reward.score(sample for item in batch for sample in item.samples))
+        scores = iter(run_sync(score_batch(reward, samples, Call(missing))))
     except UsageError as error:  # a reward knows nothing of lines
         if not batch:
             raise

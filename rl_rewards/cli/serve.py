@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rl_rewards.cli.common import Config, Encoding, ReferenceColumn
+from rl_rewards.cli.common import Config, Encoding, Prefill, ReferenceColumn, with_prefill
 from rl_rewards.config.build import load
 from rl_rewards.errors import UsageError
 from rl_rewards.server.options import TOKEN_VARIABLE, Options
@@ -22,6 +22,7 @@ def serve(
     ] = None,
     reference_column: ReferenceColumn = None,
     encoding: Encoding = None,
+    prefill: Prefill = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="The policy's, if its chat template is not a built-in one.")
     ] = None,
@@ -80,4 +81,4 @@ def serve(
         max_queue=max_queue,
         max_body_mb=max_body_mb,
     )
-    run_server(load(config), options)
+    run_server(with_prefill(load(config), prefill), options)

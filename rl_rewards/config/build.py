@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from rl_rewards.config.imports import NamedFunction
 from rl_rewards.config.kinds import KINDS, reward_class
@@ -134,8 +135,13 @@ def _normal_keys(spec: Any, place: _Place) -> dict[str, Any]:
 
 def _setting(value: Any, annotation: Any, place: _Place) -> Any:
     """Build the rewards, and find the files and functions, that a setting's annotation calls for."""
-    if annotation is Reward or (annotation == Reward | None and value is not None):
+    if annotation is Reward:
         return _build(value, place)
+    if get_origin(annotation) in (Union, UnionType) and Reward in get_args(annotation):
+        # An optional reward may also be one of a few words, as `Route`'s default may be "skip".
+        words = [word for member in get_args(annotation) for word in get_args(member)]
+        word = value.strip().lower() if isinstance(value, str) else value
+        return word if word is None or word in words else _build(value, place)
     if _mentions(annotation, Reward) and isinstance(value, Mapping):
         return {key: _build(item, place / key) for key, item in value.items()}
     if _mentions(annotation, Reward) and isinstance(value, list):

@@ -11,9 +11,9 @@ from rl_rewards.config.imports import import_named
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.errors import UsageError, describe
-from rl_rewards.rewards.combine.base import PassThrough
+from rl_rewards.rewards.combine.base import PassThrough, combination_traits
 from rl_rewards.rewards.functions.reward import as_reward
 
 
@@ -45,8 +45,8 @@ class PythonReward(PassThrough):
     @property
     def traits(self) -> Traits:
         # An audit takes wrappers such as `Log` out. Pickled as a path, this reward would bring them back.
-        has_wrappers = any(node.traits.audited_as for node in Tree(self.reward))
-        return Traits(parts={"": self.reward}, audited_as=self.reward if has_wrappers else None)
+        has_wrappers = any(node.traits.audited_as for node in build(self.reward).walk())
+        return combination_traits(parts={"": self.reward}, audited_as=self.reward if has_wrappers else None)
 
     @cached_property
     def reward(self) -> Reward:  # type: ignore[override]

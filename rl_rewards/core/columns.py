@@ -1,24 +1,20 @@
-"""From a data set's columns to samples."""
+"""From a data set's columns to samples, and the errors for a reward whose input the data lacks."""
 
 import math
-import warnings
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
-from enum import IntEnum
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rl_rewards.core.sample import Sample, Text
-from rl_rewards.core.traits import Traits
+from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, suggest
-from rl_rewards.runtime.process import fork_safe
 
 REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
 ABSENT: Any = object()
 
 
 def column(row: Mapping[str, Any], name: str, default: Any = ABSENT) -> Any:
-    """A column's value. Unless a column has that very name, a dot reaches into an object."""
+    """Return a column's value. Unless a column has that very name, a dot reaches into an object."""
     if name in row:
         return row[name]
     value: Any = row
@@ -35,96 +31,167 @@ def values_of(row: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
     return [column(row, name, None) for name in names]
 
 
-class Need(IntEnum):
-    """How surely a tree of rewards needs something from its caller, such as a reference."""
+class Missing(NamedTuple):
+    """What a caller's data has no column for.
 
-    NO = 0
-    MAYBE = 1  # only if a sample reaches the reward that needs it, and no reward above has supplied it
-    YES = 2
-
-
-class Lacking(dict[str, Any]):
-    """A sample's `info`, with the errors to raise if a reward turns out to need what the caller lacked.
-
-    The keys of `errors` are "reference", "prompt" and "column NAME".
+    A sample cannot show this: its reference is None both for a null cell, which skips the sample, and for
+    a missing column, which is an error. The texts give the cause and the caller's own way to fix it.
     """
 
-    errors: Mapping[str, str]
+    reference: str = ""
+    prompt: str = ""
+    is_reference_ambiguous: bool = False  # The reference is missing because several columns could be it.
+    # This is the column that the references came from, or "" for none. It is None if the caller does not
+    # know its columns' names, as for a log. A `reference_column` that is not in `info` is then no error.
+    reference_source: str | None = None
 
-    def refuse(self, sample: Sample, traits: Traits, named: str | None) -> None:
-        if named and f"column {named}" in self.errors and column(self, named) is ABSENT:
-            raise UsageError(self.errors[f"column {named}"])
-        if traits.needs_reference and sample.reference is None and "reference" in self.errors:
-            raise UsageError(self.errors["reference"])
-        if traits.needs_prompt and not sample.prompt and "prompt" in self.errors:
-            raise UsageError(self.errors["prompt"])
-
-
-def without(what: str, sample: Sample, need: Need, error: str) -> Sample:
-    """The sample of a caller who lacks `what`. By `need`, the `error` is raised now, later or never."""
-    if need is Need.YES:
-        raise UsageError(error)
-    if need is Need.NO:
-        return sample
-    info = Lacking(sample.info)
-    info.errors = {**getattr(sample.info, "errors", {}), what: error}
-    return replace(sample, info=info)
+    def union(self, other: "Missing") -> "Missing":
+        """Return what is missing from either of two rows."""
+        if other == self:
+            return self
+        return Missing(
+            self.reference or other.reference,
+            self.prompt or other.prompt,
+            self.is_reference_ambiguous or other.is_reference_ambiguous,
+            other.reference_source if self.reference_source is None else self.reference_source,
+        )
 
 
-@fork_safe
-@dataclass(frozen=True)
+NOTHING_MISSING = Missing()
+
+
 class ColumnReader:
     """Builds the samples for one tree of rewards."""
 
-    named: Mapping[str, Need]  # the `reference_column` settings in the tree
-    need: Need  # of a reference, by the rewards that name no column
-    routed: Collection[str]  # the columns that decide how a sample is scored
-    keeps_all: bool = False  # whether the reference's and the group's columns stay in `info`
+    def __init__(self, root: Node) -> None:
+        self.named = root.reference_columns
+        self.keeps_all = any(node.traits.keeps_columns for node in root.walk())
+        # A column that a reward names stays in `info`, where that reward looks for it.
+        self._kept = {*self.named, *(name.partition(".")[0] for name in (*self.named, *root.columns))}
+
+        # If no other reward requires a reference, the column that one reward names serves them all.
+        others = [node.traits for node in root.walk() if node.reference_column is None]
+        is_required = any(traits.needs_reference and not traits.instead_of_reference for traits in others)
+        declared = (node.reference_column for node in root.walk_declared())
+        self._shared = [] if is_required else list(dict.fromkeys(filter(None, declared)))
+        if all(traits.needs_reference is False or traits.keeps_columns for traits in others):
+            self._shared = self._shared[:1]  # Only a log will show it, so there is nothing to choose.
+        self._shares_if_ambiguous = not is_required
 
     def sample(
         self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
-    ) -> Sample:
-        """`source` is the reference's column, if the caller knows it."""
-        found = [source] if source else self._reference_columns(columns)
-        source = found[0] if len(found) == 1 else None
-        taken = () if self.keeps_all else {"group", source} - self._kept
-        info = {key: value for key, value in columns.items() if key not in taken}
-        reference = column(columns, source, None) if source else None
-        group = columns.get("group")
-        is_blank = isinstance(group, float) and math.isnan(group)  # an empty cell in pandas
-        sample = Sample(prompt, completion, reference, None if is_blank else group, info)
-        for name, need in self.named.items():
-            if column(columns, name) is ABSENT:
-                problem = f"reference_column is '{name}', but no column is. {suggest(name, columns)}"
-                sample = without(f"column {name}", sample, need, problem)
-        return sample if source else self._without_reference(sample, found, columns)
-
-    @cached_property
-    def _kept(self) -> set[str]:
-        """A column that a reward names also stays in `info`, where that reward looks."""
-        return {*self.named, *(name.partition(".")[0] for name in (*self.named, *self.routed))}
-
-    def _reference_columns(self, columns: Mapping[str, Any]) -> list[str]:
-        if not self.need and (certain := [name for name, need in self.named.items() if need is Need.YES]):
-            return certain[:1]
-        found = [name for name in REFERENCE_COLUMNS if name in columns]
-        is_verls = isinstance(held := columns.get("reward_model"), Mapping) and "ground_truth" in held
-        return ["reward_model.ground_truth"] if is_verls and not found else found
-
-    def _without_reference(self, sample: Sample, found: list[str], columns: Collection[str]) -> Sample:
-        if found:
-            problem = (
-                f"several columns could be the reference: {', '.join(found)}. "
-                "Choose with reference_column (--reference-column)."
-            )
-            if not self.need and not self.keeps_all:
-                warnings.warn(f"Samples get no reference, since {problem}", stacklevel=1)
-        elif self.need:
-            problem = (
-                f"the reward needs a reference, but no column is named {', '.join(REFERENCE_COLUMNS)}. "
-                "Name yours with reference_column (--reference-column). "
-                f"The other columns are: {', '.join(columns) or 'none'}."
-            )
+    ) -> tuple[Sample, Missing]:
+        """Return a row's sample and what the row lacks. `source` is the reference's column, if known."""
+        candidates = [source] if source else self._candidates(columns)
+        if len(candidates) == 1:
+            source = candidates[0]
+            reference, missing = column(columns, source, None), Missing(reference_source=source)
         else:
-            return sample
-        return without("reference", sample, self.need, problem)
+            reference, missing = None, _without_reference(candidates, columns)
+
+        taken = set() if self.keeps_all else {"group", source} - self._kept
+        info = {name: value for name, value in columns.items() if name not in taken}
+        group = columns.get("group")
+        if isinstance(group, float) and math.isnan(group):  # This is how pandas holds an empty cell.
+            group = None
+        return Sample(prompt, completion, reference, group, info), missing
+
+    def _candidates(self, columns: Mapping[str, Any]) -> list[str]:
+        """Return the columns that could be the reference."""
+        shared = [name for name in self._shared if column(columns, name) is not ABSENT]
+        if shared:
+            return shared
+        usual = [name for name in REFERENCE_COLUMNS if name in columns]
+        if len(usual) > 1 and self._shares_if_ambiguous and len(self.named) == 1:
+            return self.named if column(columns, self.named[0]) is not ABSENT else usual
+        verl_column = columns.get("reward_model")
+        if not usual and isinstance(verl_column, Mapping) and "ground_truth" in verl_column:
+            return ["reward_model.ground_truth"]
+        return usual
+
+
+def _without_reference(candidates: Sequence[str], columns: Mapping[str, Any]) -> Missing:
+    if candidates:
+        cause = (
+            f"several columns could be the reference: {', '.join(candidates)}. "
+            "Choose with reference_column (--reference-column)."
+        )
+    else:
+        cause = (
+            f"no column is named {', '.join(REFERENCE_COLUMNS)}. "
+            "Name yours with reference_column (--reference-column)."
+        )
+    return Missing(cause, is_reference_ambiguous=bool(candidates), reference_source="")
+
+
+def apply_settings(node: Node, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Return the samples with the reward's `reference_column` and `prefill` applied."""
+    name, prefill = node.reward.reference_column, node.reward.prefill
+    if name:
+        samples = [replace(s, reference=column(s.info, name, s.reference)) for s in samples]
+    if prefill is not None:
+        samples = [replace(s, prefill=prefill) if s.prefill is None else s for s in samples]
+    return samples
+
+
+def check_inputs(node: Node, samples: Sequence[Sample], missing: Missing) -> None:
+    """Raise if the reward needs something that the caller has no column for, and a sample lacks it."""
+    traits, named = node.traits, node.reward.reference_column
+    if named and missing.reference_source not in (None, named):
+        for sample in samples:
+            if column(sample.info, named) is ABSENT:
+                known = filter(None, [missing.reference_source, *map(str, sample.info)])
+                raise UsageError(f"reference_column is '{named}', but no column is. {suggest(named, known)}")
+    for name in traits.columns:
+        for sample in samples:
+            if column(sample.info, name) is ABSENT:
+                raise UsageError(
+                    f"{node.kind} needs the column '{name}'. {suggest(name, map(str, sample.info))}"
+                )
+    if missing.prompt and traits.needs_prompt and not all(sample.prompt for sample in samples):
+        raise UsageError(f"'{node.name}' needs the prompt, but {missing.prompt}")
+    if missing.reference and traits.needs_reference is not False:
+        _check_reference(node, samples, missing)
+
+
+def _check_reference(node: Node, samples: Sequence[Sample], missing: Missing) -> None:
+    traits = node.traits
+    if missing.is_reference_ambiguous:
+        if traits.keeps_columns and not traits.needs_reference:
+            return  # The reward gets every candidate under its own name.
+        stand_ins: Sequence[str] = ()
+    elif traits.needs_reference:
+        stand_ins = traits.instead_of_reference
+    else:
+        return
+    enough = [node.reference_column, *stand_ins] if node.reference_column else stand_ins
+
+    for sample in samples:
+        if sample.reference is not None or any(column(sample.info, name) is not ABSENT for name in enough):
+            continue
+        if not traits.needs_reference:
+            raise UsageError(
+                f"'{node.name}' may read the reference, but {missing.reference} "
+                "If it reads none, give it needs_reference=False."
+            )
+        message = f"'{node.name}' needs a reference, but {missing.reference}"
+        if stand_ins:
+            message += f" It can also read one of these columns: {', '.join(stand_ins)}."
+        if sample.info and not missing.is_reference_ambiguous:
+            message += f" The data's other columns are: {', '.join(map(str, sample.info))}."
+        raise UsageError(message)
+
+
+def check_tree_inputs(node: Node, samples: Sequence[Sample], missing: Missing, routed: bool = False) -> None:
+    """Check the inputs of every reward that is sure to get the caller's columns, before any is scored.
+
+    Without this, a reward behind a `Gate` would first complain when the policy learns to pass it.
+    """
+    if node.reward.reference_column:
+        samples = apply_settings(node, samples)
+    # In a file of mixed tasks, a task's own columns may be on that task's rows only.
+    if not (routed and (node.traits.instead_of_reference or node.traits.columns)):
+        check_inputs(node, samples, missing)
+    if node.declares_traits and not node.traits.makes_samples:
+        for child in node.children:
+            check_tree_inputs(child, samples, missing, routed or node.traits.divides == "batch")

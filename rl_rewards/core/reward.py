@@ -1,26 +1,30 @@
 """The one interface: samples in, one score each out."""
 
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic_core import CoreSchema, core_schema
 from typing_extensions import Self
 
-from rl_rewards.core import lifetime
-from rl_rewards.core.base import BaseReward
-from rl_rewards.core.running import score_alone, score_within
+from rl_rewards.core import tree
+from rl_rewards.core.call import score_batch, score_in_call, start_for
+from rl_rewards.core.check import Check
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.core.trainer_call import TrainerCalls
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.trl_call import answer_trl
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.runtime.loop import run_async, run_sync
+from rl_rewards.runtime.process import fork_safe
 
 
+@fork_safe
 @settings
-class Reward(BaseReward):
+class Reward(ABC):
     """The base of every reward: it takes samples and returns one score each.
 
     Call `score` or `ascore` yourself, or give the reward to a trainer as its reward function. To write your
@@ -55,16 +59,51 @@ class Reward(BaseReward):
         [1.0, 0.0]
     """
 
+    _: KW_ONLY
+    name: str | None = None
+    reference_column: str | None = None
+    prefill: str | None = None
+
+    # Each may be a class attribute, an instance attribute or a property. They are read once, at the start.
+    scope: ClassVar[Any] = "call"
+    traits: ClassVar[Any]
+
+    # A subclass implements the next four methods. Only `evaluate` is required.
+
+    @abstractmethod
+    async def evaluate(self, samples: Sequence[Sample]) -> Sequence[Score | float | None]:
+        """Return a `Score` or a number for each sample, or None to skip it. An exception fails them all.
+
+        It runs on an event loop that all rewards share, so it must not block.
+        """
+
+    def setup(self) -> None:  # noqa: B027
+        """Load and connect, once, before the first `evaluate`. It may block."""
+
+    def teardown(self) -> None:  # noqa: B027
+        """Free what `setup` took."""
+
+    def self_check(self) -> Iterable[Check]:
+        """Yield this reward's rows for `rl-rewards check`. It runs after `setup`, and may block."""
+        return ()
+
+    # Callers use the rest.
+
     def score(self, samples: Iterable[Sample]) -> list[Score]:
-        """One `Score` a sample, in order. A sample that fails gets a failed score, and raises nothing.
+        """Return one `Score` a sample, in order. A sample that fails gets a failed score, and raises nothing.
 
         It is safe from any thread, and never waits for a trainer's other ranks.
         """
-        return run_sync(score_alone(self, _listed(samples)))
+        samples = _as_list(samples)
+        if not samples:
+            return []
+        if self._reward_lifetime.root is None:
+            start_for(self, samples)
+        return run_sync(score_batch(self, samples))
 
     async def ascore(self, samples: Iterable[Sample]) -> list[Score]:
-        """As `score`, from any event loop. A combination awaits it in `evaluate` to call a reward inside."""
-        return await run_async(score_within(self, _listed(samples)))
+        """Do as `score` does, from any event loop. A combination awaits it in `evaluate` to call a child."""
+        return await run_async(score_in_call(self, _as_list(samples)))
 
     def __call__(
         self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
@@ -82,20 +121,22 @@ class Reward(BaseReward):
         Raises:
             RewardError: If a sample failed.
         """
-        return self._trainer_calls.answer(self, prompts, completions, columns)
+        return answer_trl(self, prompts, completions, columns)
+
+    def validate(self) -> None:
+        """Raise if this reward and those inside it cannot work together. It loads nothing.
+
+        `start` does this too. A combination can call it when it is built, to refuse a bad child at once.
+        """
+        tree.build(self)
 
     def start(self) -> None:
-        """Load models and check settings now rather than at first use."""
-        try:
-            Tree(self)  # it refuses a tree that cannot work
-            lifetime.start(self)
-        except BaseException:
-            self.close()
-            raise
+        """Load models and check settings now rather than at the first call."""
+        tree.start(self)
 
     def close(self) -> None:
-        """Free processes, connections and GPU memory. Safe to repeat; a later call starts afresh."""
-        lifetime.close(self)
+        """Free processes, connections and GPU memory. It is safe to repeat. A later call starts afresh."""
+        tree.close(self)
 
     def __enter__(self) -> Self:
         self.start()
@@ -104,16 +145,35 @@ class Reward(BaseReward):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def __name__(self) -> str:
+        class_name: Any = type(self).__name__  # mypy takes this for the property that is being defined.
+        return self.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
+
+    @cached_property
+    def _reward_lifetime(self) -> tree.Lifetime:
+        return vars(self).setdefault(
+            "_reward_lifetime", tree.Lifetime()
+        )  # Two threads must get the same one.
+
+    def __repr__(self) -> str:
+        # The settings are left out, because a URL can hold a secret.
+        return f"<{type(self).__name__} {self.__name__!r}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        loaded = tree.loaded_attributes(self)
+        return {name: value for name, value in vars(self).items() if name not in loaded}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        fork_safe(cls)
+
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
         return core_schema.is_instance_schema(cls)
 
-    @cached_property
-    def _trainer_calls(self) -> TrainerCalls:
-        return TrainerCalls()
 
-
-def _listed(samples: Iterable[Sample]) -> list[Sample]:
+def _as_list(samples: Iterable[Sample]) -> list[Sample]:
     if isinstance(samples, Sample):
         raise UsageError("pass a list of samples: reward.score([sample])")
     samples = list(samples)

@@ -8,11 +8,12 @@ from rl_rewards.chat import messages as chat
 from rl_rewards.chat.call_syntax import ToolCall
 from rl_rewards.chat.messages import Message, Text, is_chat
 from rl_rewards.chat.rollout import Rollout
+from rl_rewards.core.groups import digest
 from rl_rewards.errors import UsageError, excerpt
 
 
 class _Readable:
-    __slots__ = ("_rollout",)  # so that `vars(sample)` holds the fields alone
+    __slots__ = ("_rollout",)  # A slot keeps the cached reading out of `vars(sample)`.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Sample(_Readable):
     prefill: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_rollout", None)  # asking for an empty slot is slow
+        object.__setattr__(self, "_rollout", None)  # Reading an empty slot is slow.
         for name, value in (("prompt", self.prompt), ("completion", self.completion)):
             if not isinstance(value, str) and not is_chat(value):
                 raise UsageError(
@@ -88,15 +89,14 @@ class Sample(_Readable):
         """The pictures in the prompt, or else in an `images` or `image` column."""
         return chat.images(self.prompt, self.info)
 
-
-def lacks_prefill(sample: Sample) -> bool:
-    """Whether a reward has read the sample, and would have needed its `prefill` had it been cut off."""
-    rollout = getattr(sample, "_rollout", None)
-    return rollout is not None and rollout.lacks_prefill
+    @property
+    def group_key(self) -> str:
+        """A short text that is the same, in every process, for the samples of one group."""
+        return digest([self.prompt, self.reference, *self.images] if self.group is None else [self.group])
 
 
 def read(sample: Sample) -> Rollout:
-    """The reading behind a sample's views, made once."""
+    """Return the parsed completion behind a sample's views. It is made once."""
     rollout = getattr(sample, "_rollout", None)
     if rollout is None:
         rollout = Rollout(sample.prompt, sample.completion, sample.prefill)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError
+
+Scope = Literal["sample", "call", "group"]
+SCOPES: tuple[Scope, ...] = get_args(Scope)  # Each asks more of a caller than the one before it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,16 +21,22 @@ class Traits:
     than the first three.
 
     Args:
-        needs_reference: True makes a missing reference an error. None says that it may read one.
+        needs_reference: True makes a missing reference column an error. False says that it reads none. With
+            None it may read one, so that only a choice between several columns is an error.
         needs_prompt: True makes a missing prompt an error, as under verl, which passes none.
         parts: The names in its scores' `parts`, so that trainers log them from the first step. A combination
             gives a mapping from each name to the child that fills it; the name "" stands for a child whose
             parts are passed on as they are. With None, the names are learnt from the scores.
         needs_token_ids: It reads `info["completion_ids"]`, so the audit makes some up.
+        needs_prefill: False says that it never tells thinking from the answer, so an unknown `prefill` does
+            no harm. None says that only a server that it calls can know.
+        instead_of_reference: With `needs_reference`, columns of which any one will do in its place, as
+            `Code` reads `tests`.
         columns: The columns that it must have, since they decide how a sample is scored, as for `Route`.
         row_columns: The columns that it reads if a row has them, as `Rubric` reads its criteria.
         keeps_columns: The reference's and the group's columns also stay in `info`, under their own names.
         makes_samples: Its children get samples that it makes up, so the caller need not bring what they need.
+            Set `needs_reference` to say what the reward itself needs.
         group_size: With the scope "group": a number splits each group further, in order, and "batch" makes
             the whole batch one group.
         divides: Its children get only some of the samples: some groups of the "batch", as under `Route`, or
@@ -56,11 +65,13 @@ class Traits:
         [1.0]
     """
 
-    needs_reference: bool | None = False
+    needs_reference: bool | None = None
     needs_prompt: bool = False
     parts: Mapping[str, Any] | Sequence[str] | None = None
 
     needs_token_ids: bool = False
+    needs_prefill: bool | None = True
+    instead_of_reference: Sequence[str] = ()
     columns: Sequence[str] = ()
     row_columns: Sequence[str] = ()
     keeps_columns: bool = False
@@ -81,8 +92,9 @@ class Traits:
     route: Callable[[Sample], str | None] | None = None
 
     def __post_init__(self) -> None:
-        if any(isinstance(names, str) for names in (self.columns, self.row_columns, self.parts)):
-            raise UsageError("Traits: columns and parts are lists of names, even of one")
+        for name in ("parts", "instead_of_reference", "columns", "row_columns"):
+            if isinstance(getattr(self, name), str):
+                raise UsageError(f"Traits: {name} is a list of names, even if there is only one")
         size = self.group_size
         if size not in (None, "batch") and not (isinstance(size, int) and size > 0):
             raise UsageError(f"Traits: group_size is a number above 0 or 'batch', not {size!r}")

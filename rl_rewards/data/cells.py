@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -37,10 +36,9 @@ def reference_cell(cell: str | None, column: str, delimiter: str) -> str | None:
             "a thousands mark or a list. Write 3.5, 3500 or '3, 5'."
         )
     if delimiter == ";" and _THOUSANDS_POINT.fullmatch(text):
-        warnings.warn(
-            f"A point in the column '{column}' is read as a decimal mark, though the file has semicolons. "
-            "If 1.500 means 1500 there, save the numbers without a thousands mark.",
-            stacklevel=1,
+        raise UsageError(
+            f"in a file with semicolons, the point in the {column} {text!r} may be a decimal mark or a "
+            "thousands mark. Write the number plainly, as in 1500 or 1.5."
         )
     return text if text and text not in _NO_VALUE else None
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rl_rewards.core.groups import group_key
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError, excerpt
@@ -42,7 +41,7 @@ def score_fields(score: Score) -> dict[str, Any]:
 
 def group_in_run(sample: Sample) -> tuple[str, str]:
     """In a log, a prompt comes back at later steps, in a new group each time."""
-    return group_key(sample), str(sample.info.get("step"))
+    return sample.group_key, str(sample.info.get("step"))
 
 
 def starts_like_a_line(text: str) -> bool:

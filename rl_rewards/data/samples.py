@@ -8,10 +8,18 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from rl_rewards.core.columns import ABSENT, REFERENCE_COLUMNS, column
-from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample, is_chat
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.call import closes_unopened_thinking, unknown_prefill
+from rl_rewards.core.columns import (
+    ABSENT,
+    NOTHING_MISSING,
+    REFERENCE_COLUMNS,
+    ColumnReader,
+    Missing,
+    check_tree_inputs,
+    column,
+)
+from rl_rewards.core.sample import Sample, is_chat, read
+from rl_rewards.core.tree import Node
 from rl_rewards.data.cells import heading, number_as_text, reference_cell, spelt_list
 from rl_rewards.data.log import is_logged, read_columns, read_prefill
 from rl_rewards.data.preferences import SIDES, Preference, read_preference
@@ -40,6 +48,7 @@ class Columns:
 class Item:
     row: Row
     samples: list[Sample]
+    missing: Missing = NOTHING_MISSING
     many: bool = False  # the row has a list of completions
     answered: bool = True  # if not, its one sample has an empty completion
     # For each sample of a preference row: chosen, rejected, or None if unrated. Empty for other rows.
@@ -48,7 +57,7 @@ class Item:
 
 def read_samples(
     path: Path,
-    reward: Reward,
+    root: Node,
     columns: Columns,
     need_completions: bool = True,
     encoding: str | None = None,
@@ -58,15 +67,15 @@ def read_samples(
 
     A preference row gives one group. Without `preferences`, its replies are columns like any other.
     """
-    reader = _SampleReader(reward, columns, need_completions, preferences)
+    reader = _SampleReader(root, columns, need_completions, preferences)
     return (item for [item] in _read(path, [reader], encoding))
 
 
 def read_for_each(
-    path: Path, rewards: Sequence[Reward], columns: Columns, encoding: str | None = None
+    path: Path, roots: Sequence[Node], columns: Columns, encoding: str | None = None
 ) -> Iterator[list[Item]]:
     """As `read_samples`, with each row as each of the rewards reads it."""
-    return _read(path, [_SampleReader(reward, columns, True, True) for reward in rewards], encoding)
+    return _read(path, [_SampleReader(root, columns, True, True) for root in roots], encoding)
 
 
 def _read(path: Path, readers: Sequence["_SampleReader"], encoding: str | None) -> Iterator[list[Item]]:
@@ -94,25 +103,28 @@ def _read(path: Path, readers: Sequence["_SampleReader"], encoding: str | None) 
 
 
 class _SampleReader:
-    def __init__(self, reward: Reward, columns: Columns, need_completions: bool, preferences: bool) -> None:
-        self._reader = Tree(reward).column_reader()
-        self._source = "reference" if columns.reference else None
+    def __init__(self, root: Node, columns: Columns, need_completions: bool, preferences: bool) -> None:
+        self._root, self._reader = root, ColumnReader(root)
+        self._reference_column = columns.reference
+        self._possible_draft: Sample | None = None
+        self._saw_unopened_thinking = False
         self._renamed = {role: name for role, name in vars(columns).items() if name}
         self._need_completions = need_completions
         self._preferences = preferences
         self._groups = itertools.count(1)
         self._references = (*REFERENCE_COLUMNS, *self._reader.named)
-        given = (*self._references, *self._reader.routed, *self._renamed.values())
+        given = (*self._references, *root.columns, *self._renamed.values())
         known = (*_TEXTS, "group", *map(_outermost, given), *given)
         self._spellings = {name.lower(): name for name in known}
         self.headings = {name.lower() for name in (*_TEXTS, *SIDES, *self._renamed.values())}
         self._defaults: dict[str, Any] = {"prompt": ""} if columns.prompt == "" else {}
 
     def learn_columns(self, keys: set[str]) -> None:
-        """In JSON, a row with no reference may leave the key out. That is no error if other rows have it."""
+        """In JSON, a row may leave out its reference or tests. They are null if other rows have them."""
         present = set(map(self._spelling, keys))
         wanted = (
             *self._reader.named,
+            *(name for node in self._root.walk() for name in node.traits.row_columns),
             *map(_outermost, (*self._reader.named, self._renamed.get("reference", ""))),
         )
         self._defaults |= dict.fromkeys(present.intersection(wanted))
@@ -120,11 +132,41 @@ class _SampleReader:
             self._defaults |= dict.fromkeys(usual)
 
     def item(self, row: Row) -> Item:
-        if not is_logged(row.data):
-            return self._item(row, row.data, self._source)
-        # A log has already settled which column was the reference.
-        item = self._item(row, read_columns(row.data), "reference")
-        if (prefill := read_prefill(row.data)) is None:
+        if is_logged(row.data):
+            item = self._logged_item(row)
+        elif self._reference_column:
+            item = self._item(row, row.data, "reference")  # `_standard_names` gives the column that name.
+            item = replace(item, missing=item.missing._replace(reference_source=self._reference_column))
+        else:
+            item = self._item(row, row.data, None)
+        if item.missing.reference or self._root.reads_columns:
+            check_tree_inputs(self._root, item.samples[:1], item.missing)
+        if self._root.lacks_prefill:
+            self._check_prefill_is_known(item.samples)
+        return item
+
+    def _check_prefill_is_known(self, samples: Sequence[Sample]) -> None:
+        """Refuse a file with a possible draft and a reply that closes unopened thinking, in any order."""
+        for sample in samples:
+            if sample.prefill is not None:
+                continue
+            if self._possible_draft is None and read(sample).may_be_draft:
+                self._possible_draft = sample
+            self._saw_unopened_thinking = self._saw_unopened_thinking or closes_unopened_thinking(sample)
+            if self._possible_draft and self._saw_unopened_thinking:
+                raise unknown_prefill(self._root, self._possible_draft)
+
+    def _logged_item(self, row: Row) -> Item:
+        columns = read_columns(row.data)
+        if columns["reference"] is None and any(name in columns for name in REFERENCE_COLUMNS[1:]):
+            # The logged reward read no reference, so the candidates are still among the other columns.
+            del columns["reference"]
+            item = self._item(row, columns, "reference" if self._reference_column else None)
+        else:
+            # The log has settled which column was the reference, and does not have its name.
+            item = replace(self._item(row, columns, "reference"), missing=Missing())
+        prefill = read_prefill(row.data)
+        if prefill is None:
             return item
         return replace(item, samples=[replace(sample, prefill=prefill) for sample in item.samples])
 
@@ -151,21 +193,28 @@ class _SampleReader:
         if several is not None:
             if not isinstance(several, list):
                 raise UsageError(f"'completions' must be a list, not {excerpt(several, 80)}")
-            return Item(
-                row,
-                [self._reader.sample(prompt, number_as_text(c), data, source) for c in several],
-                many=True,
-            )
+            pairs = [(prompt, number_as_text(completion)) for completion in several]
+            return Item(row, *self._samples(pairs, data, source), many=True)
         if one is None and self._need_completions:
             raise _missing("completion", row.data)
-        sample = self._reader.sample(prompt, "" if one is None else number_as_text(one), data, source)
-        return Item(row, [sample], answered=one is not None)
+        pairs = [(prompt, "" if one is None else number_as_text(one))]
+        return Item(row, *self._samples(pairs, data, source), answered=one is not None)
 
     def _group(self, row: Row, preference: Preference, source: str | None) -> Item:
-        samples = [self._reader.sample(*pair, preference.columns, source) for pair in preference.replies]
+        samples, missing = self._samples(preference.replies, preference.columns, source)
         group = f"preference {next(self._groups)}"  # a prompt may come back in another row
         samples = [replace(sample, group=group) if sample.group is None else sample for sample in samples]
-        return Item(row, samples, many=True, chosen=preference.chosen)
+        return Item(row, samples, missing, many=True, chosen=preference.chosen)
+
+    def _samples(
+        self, pairs: Sequence[tuple[Any, Any]], columns: Mapping[str, Any], source: str | None
+    ) -> tuple[list[Sample], Missing]:
+        """Return a sample for each prompt and completion of one row, and what the row lacks."""
+        samples, missing = [], Missing()
+        for prompt, completion in pairs:
+            sample, missing = self._reader.sample(prompt, completion, columns, source)
+            samples.append(sample)
+        return samples, missing
 
     def _spelling(self, key: str) -> str:
         return self._spellings.get(key.strip().lower(), key)

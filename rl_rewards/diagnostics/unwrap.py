@@ -4,15 +4,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from rl_rewards.core.children import attributes, held_in
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import Node, attributes, rewards_in
 from rl_rewards.rewards.combine.base import Wrapper
 
 
-def unwrap(tree: Tree) -> Any:
+def unwrap(tree: Node) -> Any:
     """The reward, with each that is `audited_as` another replaced. What changes is copied, never altered."""
     reward = tree.reward
-    if inner := tree.find(tree.traits.audited_as):
+    if inner := tree.descendants.get(id(tree.traits.audited_as)):
         # The name stays, since a sum finds its weight by it.
         shared = {"reference_column": reward.reference_column, "prefill": reward.prefill}
         return Wrapper(unwrap(inner), name=tree.name, **shared)
@@ -29,7 +28,7 @@ def _with_attributes(owner: Any, held: Mapping[str, Any], new: Mapping[int, Any]
 
 
 def _holds(value: Any, new: Mapping[int, Any]) -> bool:
-    return any(id(child) in new for child in held_in(value).values())
+    return any(id(child) in new for child in rewards_in(value).values())
 
 
 def _swapped(value: Any, new: Mapping[int, Any]) -> Any:

@@ -90,7 +90,7 @@ class EngineReward(Reward, _OrderedBySubclass):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_prompt=True, borrows_gpu=self.colocate, parts=())
+        return Traits(needs_reference=False, needs_prompt=True, borrows_gpu=self.colocate, parts=())
 
     @cached_property
     def _host(self) -> Host:

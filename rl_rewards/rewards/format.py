@@ -40,7 +40,7 @@ class Format(Reward):
     """
 
     scope = "sample"
-    traits = Traits(parts=())
+    traits = Traits(needs_reference=False, parts=())
 
     pattern: str | None = None
     think: bool | None = None

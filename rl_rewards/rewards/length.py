@@ -50,7 +50,9 @@ class Length(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_token_ids=self.tokenizer is None, parts=())
+        return Traits(
+            needs_reference=False, needs_prefill=False, needs_token_ids=self.tokenizer is None, parts=()
+        )
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Annotated
 
 from rl_rewards.core.check import Check
-from rl_rewards.core.notices import warn_of_images
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -26,6 +25,7 @@ from rl_rewards.models.engine_reward import (
 from rl_rewards.models.families import FAMILIES, load_family
 from rl_rewards.models.families.base import Family, FamilyOptions, LabelChoice, Reduction
 from rl_rewards.models.network import Tokens
+from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.loop import in_thread
 
 FamilyName = Annotated[str, one_of(FAMILIES)]
@@ -54,6 +54,7 @@ class RewardModel(EngineReward):
         normalize: For an OpenRLHF model, apply the mean and the standard deviation in its config.
         reduce: For a model that scores each step, how steps make one score: "min" (the default), "mean",
             "product" or "last".
+        images: False scores the text of samples that have pictures. Otherwise such samples are an error.
         revision: A branch, tag or commit of `model` on the Hub.
         trust_remote_code: Allow the checkpoint's or the tokenizer's own code to run.
         max_length: The most tokens in an input. A longer one loses its start.
@@ -83,6 +84,7 @@ class RewardModel(EngineReward):
     label: LabelChoice | None = None
     normalize: bool = False
     reduce: Reduction | None = None
+    images: bool | None = None
 
     @property
     def traits(self) -> Traits:
@@ -101,7 +103,8 @@ class RewardModel(EngineReward):
         super().teardown()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        warn_of_images(self, samples)
+        if self.images is not False:
+            refuse_images(self.__name__, samples)
         family, host = self._family, self._host
         scores: dict[int, Score] = {}
         first, *later = in_slices(samples)

@@ -9,6 +9,7 @@ import concurrent.futures
 import contextvars
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -97,6 +98,25 @@ async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+async def wait_while_loop_runs(job: asyncio.Future[Any], seconds: float | None) -> bool:
+    """Wait up to `seconds` for a job, and tell whether it is done. The job is left running.
+
+    Time during which something blocks the loop hardly counts, because the job could not go on then.
+    A plain timeout would blame every waiting job for the one that blocked.
+    """
+    if seconds is None:
+        await asyncio.wait([job])
+        return True
+    tick = seconds / 10
+    while seconds > tick / 100 and not job.done():
+        started, wanted = time.monotonic(), min(tick, seconds)
+        await asyncio.wait([job], timeout=wanted)
+        late_by = time.monotonic() - started - wanted
+        # A late tick still counts a little, so that a loop which is always late cannot wait for ever.
+        seconds -= wanted if late_by < tick else wanted / 10
+    return job.done()
 
 
 class Worker:

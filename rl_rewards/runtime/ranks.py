@@ -1,20 +1,20 @@
 """Talking to the trainer's other ranks, in the same order on each.
 
 Every exchange is an all-gather on a private gloo group, and every call ends with one. A rank that
-hits an error sends that in place of its next message. The others meet it at whichever exchange they
-have reached, so all stop together and none is left waiting.
+hits an error sends the error in place of its next message. The others meet it at whichever exchange
+they have reached, so all stop together and none is left waiting.
 """
 
 import asyncio
-import contextvars
 import os
 import pickle
 import sys
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from rl_rewards.errors import FatalError, UsageError, describe
 from rl_rewards.runtime.loop import Worker
@@ -24,61 +24,88 @@ T = TypeVar("T")
 TIMEOUT_VARIABLE = "RL_REWARDS_RANK_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 1800
 
-
-_Ending = asyncio.Future[Exception | None]
-
-
-class _Turn(NamedTuple):
-    place: str  # of the reward in its tree
-    ahead: tuple[_Ending, ...]
-    inside: list[_Ending]  # the turns of the rewards that it has called
+_TurnEnd = asyncio.Future[Exception | None]
 
 
+@dataclass(frozen=True)
 class Ranks:
-    """The processes that share this call. Outside a trainer's call, that is this one alone."""
+    """The processes that share a call, as one reward sees them. By default this process is alone.
 
-    rank = 0
-    size = 1
+    The parts of a `Sum` run concurrently, and may finish in another order on each rank. So the rewards
+    that exchange messages or borrow the GPU take turns, in the order in which they were called.
+    """
+
+    rank: int = 0
+    size: int = 1
+    _group: "_GlooGroup | None" = None
+    _path: str = ""  # This is the place in the tree of the reward whose turn it is.
+    _earlier_turns: tuple[_TurnEnd, ...] = ()
+    _childrens_turns: list[_TurnEnd] = field(default_factory=list)
+
+    @contextmanager
+    def take_turn(self, path: str) -> Iterator["Ranks"]:
+        """Queue a child behind the rewards called before it. The child runs until it waits for its turn."""
+        earlier = (*self._earlier_turns, *self._childrens_turns)
+        end: _TurnEnd = asyncio.get_running_loop().create_future()
+        self._childrens_turns.append(end)
+        failure = None
+        try:
+            yield replace(self, _path=path, _earlier_turns=earlier, _childrens_turns=[])
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            end.set_result(failure)
+
+    async def wait_for_turn(self) -> None:
+        for end in self._earlier_turns:
+            error = await asyncio.shield(end)
+            if error:
+                raise error  # The other ranks are still at that reward, and must hear of the error there.
 
     async def all_gather(self, message: T) -> list[T]:
-        """Every rank's message, in rank order. Only a reward that `takes_turns` may call it."""
-        return [message]
+        """Return every rank's message, in rank order."""
+        if self._group is None:
+            return [message]
+        await self.wait_for_turn()
+        return await self._group.exchange(f"step {self._path}", message)
 
     async def finish(self, message: T) -> list[T]:
-        """The call's last `all_gather`."""
-        return [message]
-
-
-class _TrainerRanks(Ranks):
-    def __init__(self, distributed: Any) -> None:
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        # Weakly, so that `destroy_process_group` ends gloo's threads. Left running, they can abort the exit.
-        self.world = weakref.ref(distributed.group.WORLD)
-        self._group: Callable[[], Any] = lambda: None
-        self.stopped = False
-        self._distributed = distributed
-        self._timeout = _timeout()
-        self._worker = Worker()
-
-    async def all_gather(self, message: T) -> list[T]:
-        await wait_for_turn()
-        return await self._worker.run(self._exchange, f"step {_turn.get().place}", message)
-
-    async def finish(self, message: T) -> list[T]:
-        return await self._worker.run(self._exchange, "finish", message)
+        """Do the call's last `all_gather`."""
+        return await self._group.exchange("finish", message) if self._group else [message]
 
     async def announce(self, error: Exception) -> None:
-        with suppress(FatalError):
-            await self._worker.run(self._exchange, "error", describe(error))
+        """Tell the other ranks that this one has stopped."""
+        if self._group:
+            with suppress(FatalError):
+                await self._group.exchange("error", describe(error))
+
+
+class _GlooGroup:
+    """A process group of our own, so that our exchanges never mix with the trainer's collectives."""
+
+    def __init__(self, distributed: Any) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.has_stopped = False
+        # Weak references let `destroy_process_group` end gloo's threads, which could abort the exit.
+        self.world = weakref.ref(distributed.group.WORLD)
+        self._group: Callable[[], Any] = lambda: None
+        self._distributed = distributed
+        self._timeout = _timeout()
+        self._thread = Worker()
+
+    async def exchange(self, kind: str, message: Any) -> list[Any]:
+        return await self._thread.run(self._exchange, kind, message)
 
     def _exchange(self, kind: str, message: Any) -> list[Any]:
-        if self.stopped:
+        if self.has_stopped:
             raise FatalError("another rank has stopped")
         try:
-            pickled = pickle.dumps(message)  # first, so that the others can still be told of a failure
+            pickled = pickle.dumps(message)  # This comes first, so that the others can be told if it fails.
         except Exception as error:
             raise UsageError(f"a split group cannot be sent to another rank: {describe(error)}") from error
-        self.stopped = True  # until this exchange proves otherwise
+
+        self.has_stopped = True  # Only a successful exchange clears it.
         replies: list[Any] = [None] * self.size
         try:
             if self._group() is None:
@@ -98,87 +125,41 @@ class _TrainerRanks(Ranks):
                 "the ranks are out of step. Each must call the same rewards in the same order, even with no "
                 "samples for them, and a combination must not raise before it calls one that needs groups."
             )
-        self.stopped = False
+        self.has_stopped = False
         return [pickle.loads(reply) for _, reply in replies]
 
 
-_ALONE = Ranks()
-_trainer_ranks: _TrainerRanks | None = None
-_current = contextvars.ContextVar("ranks", default=_ALONE)
-_turn: contextvars.ContextVar[_Turn] = contextvars.ContextVar("turn")
+_gloo_group: _GlooGroup | None = None
 
 
-def current_ranks() -> Ranks:
-    return _current.get()
-
-
-@asynccontextmanager
-async def with_ranks(join: bool) -> AsyncIterator[Ranks]:
-    """Run a block alone, or with the trainer's ranks, which then hear of any error in it.
-
-    A block that joins must end with `finish`, to hear of theirs.
-    """
-    trainer = _find_trainer_ranks() if join else None
-    token, turn = _current.set(trainer or _ALONE), _turn.set(_Turn("", (), []))
-    try:
-        yield _current.get()
-    except Exception as error:
-        if trainer:
-            await trainer.announce(error)
-        raise
-    finally:
-        _current.reset(token)
-        _turn.reset(turn)
-
-
-@contextmanager
-def take_turn(place: str) -> Iterator[None]:
-    """Queue a block behind those that began before it. It runs on until it calls `wait_for_turn`."""
-    outer = _turn.get()
-    ending: _Ending = asyncio.get_running_loop().create_future()
-    token = _turn.set(_Turn(place, (*outer.ahead, *outer.inside), []))
-    outer.inside.append(ending)
-    failure = None
-    try:
-        yield
-    except Exception as error:
-        failure = error
-        raise
-    finally:
-        ending.set_result(failure)
-        _turn.reset(token)
-
-
-async def wait_for_turn() -> None:
-    for ending in _turn.get().ahead:
-        if error := await asyncio.shield(ending):
-            raise error  # the other ranks are still at that reward, and must hear of it there
+def trainer_ranks() -> Ranks:
+    """Return the ranks for a new call of the trainer's. The call must end with `finish` or `announce`."""
+    global _gloo_group
+    distributed = _distributed()
+    if not distributed or distributed.get_world_size() == 1:
+        return Ranks()
+    if _gloo_group is None or _gloo_group.world() is not distributed.group.WORLD:
+        _gloo_group = _GlooGroup(distributed)
+    _gloo_group.has_stopped = False
+    return Ranks(_gloo_group.rank, _gloo_group.size, _gloo_group)
 
 
 def process_rank() -> int:
-    """This process's rank in its job, or 0."""
-    if distributed := _distributed():
+    """Return this process's rank in its job, or 0."""
+    distributed = _distributed()
+    if distributed:
         return int(distributed.get_rank())
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() else 0
 
 
 def _distributed() -> Any:
-    distributed = sys.modules.get("torch.distributed")  # a trainer has imported it; we must not
-    return (
-        distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
-    )
-
-
-def _find_trainer_ranks() -> _TrainerRanks | None:
-    global _trainer_ranks
-    distributed = _distributed()
-    if not distributed or distributed.get_world_size() == 1:
-        return None
-    if _trainer_ranks is None or _trainer_ranks.world() is not distributed.group.WORLD:
-        _trainer_ranks = _TrainerRanks(distributed)
-    _trainer_ranks.stopped = False
-    return _trainer_ranks
+    distributed = sys.modules.get(
+        "torch.distributed"
+    )  # A trainer has imported it. The base install has none.
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed
+    return None
 
 
 def _timeout() -> timedelta:

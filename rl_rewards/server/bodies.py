@@ -1,52 +1,82 @@
 """From a request's JSON to samples. Every error names the field."""
 
+import hashlib
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError, excerpt, suggest
-from rl_rewards.server.json_size import outgrows
+from rl_rewards.server.limits import HttpError, parsed_size_exceeds
 from rl_rewards.server.options import Options
-from rl_rewards.server.refusal import Refusal
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 
 _SAMPLE_FIELDS = ("prompt", "completion", "reference", "group", "info", "prefill")
-_GROWTH, _MIN_ROOM_MB = 2, 64  # what parsing may take: this many times --max-body-mb
+_NO_REFERENCES = Missing(
+    "no sample has a 'reference'. Send one, or null to skip a sample, or use --references."
+)
+_MAX_MISSING_CHARS = 1000
+# A parsed body may take this many times --max-body-mb, and at least the second number.
+_MAX_GROWTH, _MIN_PARSED_MB = 2, 64
 
 
-def read_openrlhf(body: bytearray, reader: RolloutReader, options: Options) -> list[Sample]:
+class Request(NamedTuple):
+    key: bytes  # A retry has the same key.
+    samples: Sequence[Sample]
+    missing: Missing
+
+
+def read_openrlhf(body: bytearray, reader: RolloutReader, options: Options) -> Request:
     data = _object_with("query", body, options)
-    alone = isinstance(data["query"], str)
-    queries = _texts("query", [data["query"]] if alone else data["query"])
-    prompts = _texts("prompts", _column(data, "prompts", "", len(queries), alone))
-    labels = _column(data, "labels", NO_LABEL, len(queries), alone)
+    is_single = isinstance(data["query"], str)
+    queries = _texts("query", [data["query"]] if is_single else data["query"])
+    prompts = _texts("prompts", _column(data, "prompts", "", len(queries), is_single))
+    labels = _column(data, "labels", NO_LABEL, len(queries), is_single)
     samples = []
     for position, row in enumerate(zip(queries, prompts, labels, strict=True)):
         try:
             samples.append(reader.read(*row))
         except UsageError as error:
             raise UsageError(f"query[{position}]: {error}") from None
-    return samples
+    return Request(b"openrlhf" + hashlib.sha256(body).digest(), samples, reader.missing(labels))
 
 
-def read_native(body: bytearray, reader: RolloutReader, options: Options) -> list[Sample]:
-    items = _object_with("samples", body, options)["samples"]
+def read_native(body: bytearray, reader: RolloutReader, options: Options) -> Request:
+    data = _object_with("samples", body, options)
+    items = data["samples"]
     if not isinstance(items, list):
         raise _wrong("samples", "a list of objects", items)
     samples = []
     for position, item in enumerate(items):
         try:
-            samples.append(reader.complete(_sample(item)))
+            samples.append(reader.add_references(_sample(item)))
         except UsageError as error:
             raise UsageError(f"samples[{position}]: {error}") from None
-    return samples
+    if data.get("missing") is not None:
+        missing = _missing(data["missing"])
+    else:
+        missing = Missing() if any("reference" in item for item in items) else _NO_REFERENCES
+    return Request(b"native" + hashlib.sha256(body).digest(), samples, reader.with_references(missing))
+
+
+def _missing(fields: Any) -> Missing:
+    """Read what a `RemoteReward` says that its own caller has no column for."""
+    if not isinstance(fields, dict):
+        raise _wrong("missing", "an object", fields)
+
+    def text(name: str) -> str:
+        return str(fields.get(name) or "")[:_MAX_MISSING_CHARS]
+
+    source = None if fields.get("reference_source") is None else text("reference_source")
+    return Missing(text("reference"), text("prompt"), bool(fields.get("is_reference_ambiguous")), source)
 
 
 def _object_with(field: str, body: bytearray, options: Options) -> dict[str, Any]:
-    """`field` has the samples, which are counted before any is read."""
-    room = max(_GROWTH * options.max_body_mb, _MIN_ROOM_MB)
-    if outgrows(body, room << 20):
-        raise Refusal(
+    """Parse the body. `field` has the samples, which are counted before any is read."""
+    room = max(_MAX_GROWTH * options.max_body_mb, _MIN_PARSED_MB)
+    if parsed_size_exceeds(body, room << 20):
+        raise HttpError(
             413,
             f"the body has so many values that they would take over {room} MB. "
             "Raise --max-body-mb, or send fewer samples a request.",
@@ -59,16 +89,17 @@ def _object_with(field: str, body: bytearray, options: Options) -> dict[str, Any
         raise _wrong("the body", f"a JSON object with '{field}'", data)
     if field not in data:
         raise UsageError(f"'{field}' is missing; the body has {excerpt(list(data))}")
-    if isinstance(data[field], list) and (count := len(data[field])) > options.max_queue:
-        raise Refusal(413, f"{count} samples in one request are over --max-queue {options.max_queue}")
+    count = len(data[field]) if isinstance(data[field], list) else 1
+    if count > options.max_queue:
+        raise HttpError(413, f"{count} samples in one request are over --max-queue {options.max_queue}")
     return data
 
 
-def _column(data: dict[str, Any], field: str, default: str, count: int, alone: bool) -> list[Any]:
+def _column(data: dict[str, Any], field: str, default: str, count: int, is_single: bool) -> list[Any]:
     values = data.get(field)
     if values is None:
         return [default] * count
-    if alone and not (isinstance(values, list) and len(values) == 1):
+    if is_single and not (isinstance(values, list) and len(values) == 1):
         return [values]
     if not isinstance(values, list):
         raise _wrong(field, "a list with one entry for each query", values)
@@ -89,20 +120,21 @@ def _texts(field: str, values: Any) -> list[str]:
 def _sample(item: Any) -> Sample:
     if not isinstance(item, dict):
         raise _wrong("a sample", "an object with 'prompt' and 'completion'", item)
-    for field in item.keys() - _SAMPLE_FIELDS:
-        choices = suggest(field[:40], _SAMPLE_FIELDS)
-        raise UsageError(f"unknown field {excerpt(field, 40)}; other columns go in 'info'. {choices}")
+    for field in item:
+        if field not in _SAMPLE_FIELDS:
+            choices = suggest(field[:40], _SAMPLE_FIELDS)
+            raise UsageError(f"unknown field {excerpt(field, 40)}; other columns go in 'info'. {choices}")
     for field in ("prompt", "completion"):
         if field not in item:
             raise UsageError(f"'{field}' is missing")
-    group, info = item.get("group"), item.get("info")
+    group, info, prefill = item.get("group"), item.get("info"), item.get("prefill")
     if not isinstance(info, dict | None):
         raise _wrong("info", "an object", info)
     if isinstance(group, dict):
         raise _wrong("group", "a string, a number or a list", group)
-    if isinstance(group, list):  # a tuple, before it became JSON
+    if isinstance(group, list):  # The client had a tuple, which JSON cannot hold.
         group = json.dumps(group)
-    if not isinstance(prefill := item.get("prefill"), str | None):
+    if not isinstance(prefill, str | None):
         raise _wrong("prefill", "a string", prefill)
     return Sample(
         item["prompt"], item["completion"], item.get("reference"), group, info or {}, prefill=prefill

@@ -1,5 +1,6 @@
 """What /metrics reports."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -31,7 +32,8 @@ class Metrics:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         shared: dict[str, Any] = {"namespace": "rl_rewards", "registry": self._registry}
-        self._requests = Counter("requests", "Requests, by status code.", ["route", "code"], **shared)
+        requests = Counter("requests", "Requests, by status code.", ["route", "code"], **shared)
+        self._request_counter = functools.cache(requests.labels)  # The lookup is slow, and has few keys.
         self._latency = Histogram(
             "request_latency_seconds", "From a request to its reply.", buckets=_SECONDS, **shared
         )
@@ -46,13 +48,15 @@ class Metrics:
         self._registry.register(_Usage(counters))
 
     def count_request(self, route: str, code: int, seconds: float) -> None:
-        self._requests.labels(route, code).inc()
+        self._request_counter(route, code).inc()
         self._latency.observe(seconds)
 
     def count_scores(self, scores: Iterable[Score]) -> None:
         for score in scores:
             self._outcomes[score.status].inc()
-            if score.status != "failed" and any(part.status == "failed" for _, part in walk_parts(score)):
+            if score.status == "failed" or not score.parts:
+                continue
+            if any(part.status == "failed" for _, part in walk_parts(score)):
                 self._tolerated.inc()
 
     def text(self) -> bytes:

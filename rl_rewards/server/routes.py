@@ -1,6 +1,7 @@
 """The HTTP side of the service: routes, limits and status codes."""
 
 import asyncio
+import hmac
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -12,16 +13,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rl_rewards.errors import RewardError, UsageError, describe
 from rl_rewards.plain import json_line
-from rl_rewards.server.access import has_token
+from rl_rewards.server.limits import STOPPING, HttpError, Upload, Uploads
 from rl_rewards.server.options import Options
-from rl_rewards.server.refusal import Refusal
 from rl_rewards.server.service import Service
-from rl_rewards.server.uploads import STOPPING, Uploads
 
 logger = logging.getLogger(__name__)
 
-_REPEAT_SECONDS = 10  # a thousand requests that fail alike are one line in the log
-_STARTS_A_TURN = 8  # starting a whole rollout in one turn of the loop would hold up every reply
+_REPEAT_SECONDS = 10  # Requests that fail alike within this time get one line in the log.
+_STARTS_PER_TURN = 8  # Starting a whole rollout in one turn of the loop would hold up every reply.
 _NO_TOKEN = "the token is missing or wrong. Add ?token=... to the URL, or send Authorization: Bearer ..."
 
 Answer = Callable[[bytearray], Awaitable[dict[str, Any]]]
@@ -32,7 +31,7 @@ class Routes:
         self._service, self._options = service, options
         self._uploads = Uploads(options.max_body_mb)
         self._open_requests = 0
-        self._starts = asyncio.Semaphore(_STARTS_A_TURN)
+        self._starts = asyncio.Semaphore(_STARTS_PER_TURN)
         self._stopping = False
         self._logged: dict[str, float] = {}
 
@@ -53,8 +52,11 @@ class Routes:
             await asyncio.sleep(0.02)
 
     async def _health(self, request: web.Request) -> web.Response:
-        status = "stopping" if self._stopping else "ready" if self._service.ready.is_set() else "loading"
-        return _json(200 if status == "ready" else 503, {"status": status})
+        if self._stopping:
+            return _json(503, {"status": "stopping"})
+        if not self._service.ready.is_set():
+            return _json(503, {"status": "loading"})
+        return _json(200, {"status": "ready"})
 
     async def _metrics(self, request: web.Request) -> web.Response:
         if not self._is_allowed(request):
@@ -71,8 +73,8 @@ class Routes:
         started = time.perf_counter()
         try:
             response = _json(200, await self._accept(request, answer))
-        except Refusal as refusal:
-            response = self._error(route, refusal.code, str(refusal))
+        except HttpError as error:
+            response = self._error(route, error.code, str(error))
         except RewardError as error:
             response = self._error(route, 400 if isinstance(error, UsageError) else 503, str(error), error)
         except Exception as error:
@@ -82,20 +84,28 @@ class Routes:
 
     async def _accept(self, request: web.Request, answer: Answer) -> dict[str, Any]:
         if not self._is_allowed(request):
-            raise Refusal(401, _NO_TOKEN)
+            raise HttpError(401, _NO_TOKEN)
         if self._stopping:
-            raise Refusal(503, STOPPING)
+            raise HttpError(503, STOPPING)
         self._open_requests += 1
+        upload = Upload(request.content)
         try:
-            async with self._uploads.body(request) as body:
-                async with self._starts:
-                    await asyncio.sleep(0)
-                return await answer(body)
+            await self._uploads.receive(upload, request.content_length)
+            async with self._starts:
+                await asyncio.sleep(0)
+            return await answer(upload.body)
         finally:
+            self._uploads.release(upload)
             self._open_requests -= 1
 
     def _is_allowed(self, request: web.Request) -> bool:
-        return not self._options.token or has_token(request, self._options.token)
+        """The token may be a bearer token or in the URL, since OpenRLHF sends no headers of ours."""
+        token = self._options.token
+        if not token:
+            return True
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offered = [request.query.get("token", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
+        return any(text.isascii() and hmac.compare_digest(text, token) for text in offered)
 
     def _error(self, route: str, code: int, message: str, error: Exception | None = None) -> web.Response:
         """OpenRLHF does not show the reply, so the cause has to be in our log."""
@@ -104,7 +114,8 @@ class Routes:
             if len(self._logged) > 1000:
                 self._logged.clear()
             self._logged[headline] = now
-            cause = error if code == 500 else error and error.__cause__
+            # A traceback is shown for a bug of ours and for an exception in a user's code.
+            cause = error if code == 500 or error is None else error.__cause__
             traceback = None if isinstance(cause, RewardError) else cause
             logger.error("%s answered %d: %s", route, code, message, exc_info=traceback)
         response = _json(code, {"error": message})

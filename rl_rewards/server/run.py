@@ -10,17 +10,17 @@ from aiohttp import web
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.errors import UsageError
-from rl_rewards.server.access import check_access_settings
-from rl_rewards.server.options import Options
+from rl_rewards.server.options import Options, check_access_settings
 from rl_rewards.server.routes import Routes
 from rl_rewards.server.service import Service
 
 logger = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 180  # by then OpenRLHF has given up on a request
+DRAIN_SECONDS = 180  # By then OpenRLHF has given up on a request.
 _LAST_REPLIES_SECONDS = 2
-_IDLE_SECONDS = 30  # for a connection with no request, or half of its headers
-_BACKLOG = 16_384  # a whole rollout connects at once; the system may cap this
+_MAX_OPEN_FILES = 1 << 17
+_IDLE_SECONDS = 30  # This limits a connection that has sent no request, or half of its headers.
+_BACKLOG = 16_384  # A whole rollout connects at once. The system may cap this number.
 
 # aiohttp quotes a malformed request line, and the URL in it can hold the token.
 _SILENT = logging.Logger("rl_rewards.server.http", logging.CRITICAL)
@@ -96,7 +96,7 @@ async def _load(service: Service, url: str, signals: asyncio.Queue[int]) -> None
     # A full collection stops every request while it walks the heap. What is loaded stays, so leave it out.
     gc.collect()
     gc.freeze()
-    _catch_signals(signals)  # again: Ray has put in its own, which aborts 3 s after a SIGTERM
+    _catch_signals(signals)  # Ray may have installed its own handler, which aborts 3 s after a SIGTERM.
     logger.info("Ready: %s/get_reward", url)
 
 
@@ -111,5 +111,5 @@ def _allow_many_connections() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        most = 1 << 17 if hard == resource.RLIM_INFINITY else min(hard, 1 << 17)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+        wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,28 +1,28 @@
-"""The rewards that a trainer's way of calling rules out, refused before they give a wrong number."""
+"""The rewards that a trainer's way of calling rules out. Each is refused before it gives a wrong number."""
 
-import uuid
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
 
-from rl_rewards.core.groups import group_key
+from rl_rewards.core.groups import split_groups
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import Node, current_tree
 from rl_rewards.errors import UsageError, excerpt
-from rl_rewards.runtime.groups import split_groups
+from rl_rewards.rewards.functions.reward import check_shapes_are_set
 
-OPENRLHF_ESTIMATOR = "--algo.advantage.estimator group_norm (--advantage_estimator before 0.10.2)"
+OPENRLHF_ESTIMATOR = "--algo.advantage.estimator group_norm"
 
 
-def tree_of(reward: object) -> Tree:
+def tree_for_adapter(reward: object) -> Node:
+    """Return the tree of the reward that an adapter was given, without loading anything."""
     if not isinstance(reward, Reward):
         raise UsageError(f"expected a Reward, such as load('reward.yaml'), not {excerpt(reward, 80)}")
-    return Tree(reward)
+    root = current_tree(reward)
+    check_shapes_are_set(root)
+    return root
 
 
-def refuse_sleeping(tree: Tree, trainer: str) -> None:
-    for node in tree:
+def refuse_colocation(root: Node, trainer: str) -> None:
+    for node in root.walk():
         if node.traits.borrows_gpu:
             raise UsageError(
                 f"'{node.name}' has colocate=True, so it sleeps until the trainer leaves the GPU free. "
@@ -32,50 +32,45 @@ def refuse_sleeping(tree: Tree, trainer: str) -> None:
             )
 
 
-def refuse_groups(tree: Tree, trainer: str, estimator: str) -> str:
-    """Raise if the tree needs whole groups. Returns the error's text, for a child that `setup` adds."""
-    message = (
-        f"{{0}} needs whole groups, and {trainer} does not pass them to a reward. Remove {{0}}; "
-        f"to compare scores, use the trainer's own estimator: {estimator}. "
-        "Or call it in a server: rl-rewards serve --group-size N."
-    )
-    if tree.scope == "group":
-        raise UsageError(message.format(tree.group_reward_kind()))
-    return message
+def refuse_groups(root: Node, trainer: str, estimator: str) -> None:
+    if root.widest_scope == "group":
+        kind = root.group_reward_kind
+        raise UsageError(
+            f"{kind} needs whole groups, and {trainer} does not pass them to a reward. Remove {kind}; "
+            f"to compare scores, use the trainer's own estimator: {estimator}. "
+            "Or call it in a server: rl-rewards serve --group-size N."
+        )
 
 
-def as_consecutive_groups(samples: Sequence[Sample]) -> list[Sample]:
-    """Make each run of one prompt and reference a group, under a name that no other request has."""
-    request = uuid.uuid4().hex[:12]
-    runs = enumerate(groupby(samples, group_key))
-    return [replace(sample, group=f"{request}-{number}") for number, (_, run) in runs for sample in run]
-
-
-def refuse_broken_groups(tree: Tree, samples: Sequence[Sample]) -> None:
-    """A reward that compares would give zeros for these, or the statistics of half a group."""
-    groups = [len(group) for group in split_groups(map(group_key, samples))]
-    for wanted in {node.traits.group_size for node in tree if node.own_scope == "group" and samples}:
+def refuse_broken_groups(root: Node, samples: Sequence[Sample]) -> None:
+    """Refuse a request that would give a group reward a lone sample, or half a group."""
+    if not samples:
+        return
+    group_sizes = [len(group) for group in split_groups(sample.group_key for sample in samples)]
+    for wanted in {node.traits.group_size for node in root.walk() if node.scope == "group"}:
         multiple = wanted if isinstance(wanted, int) else 1
-        for size in [len(samples)] if wanted == "batch" else groups:
-            if size < 2 or size % multiple:
-                whole = f"groups of {multiple}" if multiple > 1 else "groups"
-                place = "" if wanted == "batch" else " in a row for one prompt"
-                hold = "" if wanted == "batch" else "serve it with --group-size, the samples a prompt; or "
-                raise UsageError(
-                    f"{tree.group_reward_kind()} needs whole {whole} in one request, but this one has only "
-                    f"{size} sample{'s' * (size > 1)}{place}. From 0.9.1 on, OpenRLHF sends one sample a "
-                    f"request: {hold}remove it and use the trainer's own group estimator, "
-                    f"{OPENRLHF_ESTIMATOR}."
-                )
+        for size in [len(samples)] if wanted == "batch" else group_sizes:
+            if size >= 2 and size % multiple == 0:
+                continue
+            groups = f"groups of {multiple}" if multiple > 1 else "groups"
+            found = "1 sample" if size == 1 else f"{size} samples"
+            fix = f"remove it and use the trainer's own group estimator, {OPENRLHF_ESTIMATOR}"
+            if wanted != "batch":
+                found += " in a row for one prompt"
+                fix = f"serve it with --group-size, the samples a prompt; or {fix}"
+            raise UsageError(
+                f"{root.group_reward_kind} needs whole {groups} in one request, but this one has only "
+                f"{found}. From 0.9.1 on, OpenRLHF sends one sample a request: {fix}."
+            )
 
 
-def refuse_group_size(tree: Tree, size: int) -> None:
-    """For a server that scores `size` samples of one prompt at a time."""
-    for node in tree:
+def refuse_group_size(root: Node, size: int) -> None:
+    """Refuse a reward that cannot work on `size` samples of one prompt at a time."""
+    for node in root.walk():
         wanted = node.traits.group_size
         if wanted == "batch":
             raise UsageError(
-                f"{tree.group_reward_kind()} compares a whole batch, but --group-size gives it one group at "
+                f"{root.group_reward_kind} compares a whole batch, but --group-size gives it one group at "
                 "a time. Compare by group, or remove it and use the trainer's own estimator."
             )
         if wanted and size % wanted:

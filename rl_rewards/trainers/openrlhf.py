@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rl_rewards.core.reward import Reward
+from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, describe, require
 from rl_rewards.runtime.loop import run_sync
-from rl_rewards.trainers.limits import OPENRLHF_ESTIMATOR, refuse_groups, refuse_sleeping, tree_of
-from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.trainers.limits import OPENRLHF_ESTIMATOR, refuse_colocation, refuse_groups, tree_for_adapter
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 from rl_rewards.trainers.references import Source
 from rl_rewards.trainers.scorer import SharedScorer
+from rl_rewards.trainers.scores import ScoreConverter
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +51,17 @@ def openrlhf_reward_func(
         >>> reward_func(["What is 2 + 2? It is 4."], ["What is 2 + 2?"], ["4"])["rewards"]
         [1.0]
     """
-    tree = tree_of(reward)
-    no_groups = refuse_groups(tree, "OpenRLHF", OPENRLHF_ESTIMATOR)
-    refuse_sleeping(tree, "OpenRLHF")
-    numbers = Numbers(tree, skipped, scores_from)
-    reader = RolloutReader(reward, references, tokenizer)
-    scorer = SharedScorer(reward, no_groups)
+    root = tree_for_adapter(reward)
+    _check_tree(root)
+    converter = ScoreConverter(root, skipped, scores_from)
+    reader = RolloutReader(root, references, tokenizer)
+    scorer = SharedScorer(reward, _check_tree)
     version = _installed_version()
+    if version and version < (0, 8, 3):
+        raise UsageError("a reward file needs OpenRLHF 0.8.3 or later. Upgrade it, or use rl-rewards serve.")
+    wants_tensors = version is not None and version < (0, 9, 0)
 
-    # A function, because up to 0.9.0 OpenRLHF hands it to ray.remote, which takes no other callable.
+    # This must be a function: up to 0.9.0 OpenRLHF hands it to `ray.remote`, which takes no other callable.
     def reward_func(
         queries: Sequence[str], prompts: Sequence[str] | None = None, labels: Sequence[Any] | None = None
     ) -> Any:
@@ -68,13 +71,20 @@ def openrlhf_reward_func(
             if isinstance(queries, str) or not len(queries) == len(prompts) == len(labels):
                 raise UsageError("queries, prompts and labels must be lists, with one entry a sample")
             samples = list(map(reader.read, queries, prompts, labels))
-            return _as_read_by(version, numbers.for_openrlhf(samples, run_sync(scorer.score(samples))))
+            scores = run_sync(scorer.score(samples, reader.missing(labels)))
+            reply = converter.for_openrlhf(samples, scores)
+            return _as_tensors(reply) if wants_tensors else reply
         except Exception as error:
             # OpenRLHF swallows the exception, and dies later of the missing reward.
             logger.error("No reward for OpenRLHF: %s", describe(error))
             raise
 
     return reward_func
+
+
+def _check_tree(root: Node) -> None:
+    refuse_groups(root, "OpenRLHF", OPENRLHF_ESTIMATOR)
+    refuse_colocation(root, "OpenRLHF")
 
 
 def _installed_version() -> tuple[int, ...] | None:
@@ -84,11 +94,7 @@ def _installed_version() -> tuple[int, ...] | None:
         return None
 
 
-def _as_read_by(version: tuple[int, ...] | None, reply: dict[str, Any]) -> Any:
-    if version is None or version >= (0, 9, 0):
-        return reply
+def _as_tensors(reply: dict[str, Any]) -> dict[str, Any]:
     tensor = require("torch", "models").tensor
-    if version < (0, 8, 3):
-        return tensor(reply["rewards"])
     logs = {key: tensor(values) for key, values in reply["extra_logs"].items()}
     return {"rewards": tensor(reply["rewards"]), "scores": tensor(reply["scores"]), "extra_logs": logs}

@@ -1,15 +1,26 @@
 """The `reward_model` of TRL's PPO, which last shipped in TRL 1.12.0."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rl_rewards.chat.tokenizers import load_tokenizer
-from rl_rewards.core.columns import Need
+from rl_rewards.core.call import Call, score_batch, start_for
+from rl_rewards.core.columns import Missing, check_tree_inputs
 from rl_rewards.core.reward import Reward
+from rl_rewards.core.sample import Sample
+from rl_rewards.core.tree import Node, started_tree
 from rl_rewards.errors import UsageError, require
-from rl_rewards.trainers.limits import refuse_groups, tree_of
-from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.runtime.loop import run_sync
+from rl_rewards.trainers.limits import refuse_groups, tree_for_adapter
 from rl_rewards.trainers.reader import RolloutReader
 from rl_rewards.trainers.references import Source
+from rl_rewards.trainers.scores import ScoreConverter
+
+_ONLY_TOKEN_IDS = (
+    "PPO passes only token ids. Pass references=: a file, a mapping from question to reference, "
+    "or the data set's rows."
+)
 
 
 def ppo_reward_model(
@@ -32,16 +43,36 @@ def ppo_reward_model(
         >>> policy, answers = "Qwen/Qwen2.5-0.5B-Instruct", {"What is 2 + 2?": "4"}
         >>> reward_model = ppo_reward_model(Verifier(), policy, answers)  # doctest: +SKIP
     """
-    tree = tree_of(reward)
-    refuse_groups(tree, "TRL's PPO", "PPOConfig(whiten_rewards=True)")
-    if references is None and (tree.need("needs_reference") is Need.YES or tree.required_columns):
-        raise UsageError(
-            f"'{reward.__name__}' needs a reference or another column, and PPO passes only token ids. "
-            "Pass references=: a file, a mapping from question to reference, or the data set's rows."
-        )
+    root = tree_for_adapter(reward)
+    _check_tree(root)
+    if references is None:
+        if root.required_columns:
+            raise UsageError(
+                f"'{root.name}' needs the column '{root.required_columns[0]}', but {_ONLY_TOKEN_IDS}"
+            )
+        check_tree_inputs(root, [Sample("", "")], Missing(_ONLY_TOKEN_IDS))
     tokenizer = load_tokenizer(tokenizer)
-    reader = RolloutReader(reward, references, tokenizer)
+    reader = RolloutReader(root, references, tokenizer)
     require("torch", "models")
     from rl_rewards.trainers.ppo_module import RewardAsModel
 
-    return RewardAsModel(reward, tokenizer, reader, Numbers(tree, skipped))
+    return RewardAsModel(_TextScorer(reward, reader, ScoreConverter(root, skipped)), tokenizer)
+
+
+def _check_tree(root: Node) -> None:
+    refuse_groups(root, "TRL's PPO", "PPOConfig(whiten_rewards=True)")
+
+
+@dataclass
+class _TextScorer:
+    reward: Reward
+    reader: RolloutReader
+    converter: ScoreConverter
+
+    def __call__(self, queries: Sequence[str]) -> list[float]:
+        samples = [self.reader.read(query) for query in queries]
+        missing = self.reader.with_references(Missing(_ONLY_TOKEN_IDS))
+        # The tree is checked again, because a `setup` may have added to it.
+        _check_tree(started_tree(self.reward) or start_for(self.reward, samples, missing))
+        scores = run_sync(score_batch(self.reward, samples, Call(missing)))
+        return self.converter.rewards(samples, scores)

@@ -1,68 +1,73 @@
-"""From a decoded rollout to a sample."""
+"""From decoded rollouts to samples, for the callers that send text with the chat template in it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rl_rewards.chat.thinking import TAG, prefill_ending
+from rl_rewards.chat.thinking import TAG, left_open, prefill_ending
 from rl_rewards.chat.transcripts import Transcripts
-from rl_rewards.core.columns import ABSENT, column, without
-from rl_rewards.core.reward import Reward
+from rl_rewards.core.columns import ABSENT, Missing, column
 from rl_rewards.core.sample import Sample, Text
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.trainers.references import References, Source
 
-NO_LABEL = ""  # what OpenRLHF sends when no label key is set
+NO_LABEL = ""  # OpenRLHF sends this when no label key is set.
 
-_NO_LABELS = (
-    "the reward needs a reference, and `labels` is missing or holds an empty string. Set "
-    "OpenRLHF's --data.label_key (--label_key before 0.10.2), or use --references."
+_HAS_LABELS = Missing()
+_NO_LABELS = Missing(
+    "`labels` is missing or holds an empty string. Set OpenRLHF's --data.label_key, or use --references."
 )
 
 
 class RolloutReader:
-    """For the callers that send text with the chat template in it: OpenRLHF and TRL's PPO."""
-
     def __init__(
         self,
-        reward: Reward,
+        root: Node,
         references: Source | None = None,
         tokenizer: Any = None,
         reference_column: str | None = None,
         encoding: str | None = None,
     ) -> None:
         self._transcripts = Transcripts(tokenizer)
-        self._references = (
-            None
-            if references is None
-            else References(references, reward, self._transcripts, reference_column, encoding)
-        )
-        tree = Tree(reward)
-        self._needs_reference, self._required_columns = tree.need("needs_reference"), tree.required_columns
+        self._references = None
+        if references is not None:
+            self._references = References(references, root, self._transcripts, reference_column, encoding)
+        self._needs_reference = root.needs_reference
+        self._required_columns = root.required_columns
+        self._sets_prefill = root.sets_prefill
 
     def read(self, query: str, prompt: str | None = None, label: Any = NO_LABEL) -> Sample:
         """`query` is the prompt and the completion as one text, with special tokens."""
+        if self._required_columns and self._references is None:
+            raise UsageError(
+                f"Route needs the column '{self._required_columns[0]}', which OpenRLHF does not send. "
+                "Use --references, a file with each question and that column."
+            )
         asked, completion = self._transcripts.split_after(prompt, query) if prompt else self._split(query)
-        unlabelled = isinstance(label, str) and label == NO_LABEL
-        # The `prefill` setting must not apply if the text shows that the template opened no thinking, or,
-        # with no prompt to go by, if the completion starts with the template's tag itself.
-        shown = prefill_ending(prompt) == "" if prompt else TAG.match(completion.lstrip())
-        sample = Sample(asked, completion, None if unlabelled else label, prefill="" if shown else None)
-        if self._references is None:
-            if unlabelled:
-                sample = without("reference", sample, self._needs_reference, _NO_LABELS)
-            if self._required_columns:
-                raise UsageError(
-                    f"Route needs the column '{self._required_columns[0]}', which OpenRLHF does not send. "
-                    "Use --references, a file with each question and that column."
-                )
-        return self.complete(sample)
+        prefill = "" if self._shows_whole_opening(prompt, asked, completion) else None
+        return self.add_references(
+            Sample(asked, completion, None if _is_unset(label) else label, prefill=prefill)
+        )
 
-    def complete(self, sample: Sample) -> Sample:
+    def missing(self, labels: Sequence[Any]) -> Missing:
+        """Return what a request with these labels lacks."""
+        if not any(map(_is_unset, labels)):
+            return _HAS_LABELS
+        return self.with_references(_NO_LABELS)
+
+    def with_references(self, missing: Missing) -> Missing:
+        """Return what is still missing once the references have been looked up."""
+        if self._references is None or not missing.reference:
+            return missing
+        return self._references.missing
+
+    def add_references(self, sample: Sample) -> Sample:
         """Add what the references know of the question. What the sample brought is kept."""
         if self._references is None:
             return sample
-        if entry := self._references.find(sample.prompt):
+        entry = self._references.find(sample.prompt)
+        if entry:
             reference = entry.reference if sample.reference is None else sample.reference
             return replace(sample, reference=reference, info={**entry.info, **sample.info})
         lacks_reference = self._needs_reference and sample.reference is None
@@ -76,8 +81,23 @@ class RolloutReader:
 
     def _split(self, query: str) -> tuple[Text, str]:
         if self._references is not None and not self._transcripts.is_templated(query):
-            # In plain text only the question shows where the completion starts; any header is the policy's.
+            # In plain text only the question shows where the completion starts. Any header is the policy's.
             text = self._transcripts.plain.without_opening(query).lstrip()
-            if asked := self._references.question_opening(text):
-                return asked, self._transcripts.plain.without_ending(text[len(asked) :])
+            question = self._references.question_opening(text)
+            if question:
+                return question, self._transcripts.plain.without_ending(text[len(question) :])
         return self._transcripts.split(query)
+
+    def _shows_whole_opening(self, prompt: str | None, asked: Text, completion: str) -> bool:
+        """Tell whether the text holds all that the template wrote, so that no prefill is hidden."""
+        if self._sets_prefill:
+            # A client may have rendered the prompt without the template's opening, so the setting stands,
+            # unless the text turns thinking off or has the opening tag itself.
+            return prefill_ending(prompt) == "" if prompt else bool(TAG.match(completion.lstrip()))
+        if isinstance(asked, str):
+            return bool(asked) and not left_open(asked)
+        return True
+
+
+def _is_unset(label: Any) -> bool:
+    return isinstance(label, str) and label == NO_LABEL

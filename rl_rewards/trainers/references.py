@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 from rl_rewards.chat.messages import content, question
 from rl_rewards.chat.transcripts import Transcripts
-from rl_rewards.core.columns import column
-from rl_rewards.core.reward import Reward
+from rl_rewards.core.columns import ColumnReader, Missing, check_tree_inputs, column
 from rl_rewards.core.sample import Sample, Text
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import Node
 from rl_rewards.data.rows import read_rows
 from rl_rewards.data.samples import Columns, read_samples
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.plain import from_array
 
-# A file, references by question, or rows such as a data set's.
+# A source is a file, a mapping from question to reference, or rows such as a data set's.
 Source = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 QUESTION_COLUMNS = ("prompt", "query", "question", "problem", "input")
@@ -34,21 +33,23 @@ class References:
     def __init__(
         self,
         source: Source,
-        reward: Reward,
+        root: Node,
         transcripts: Transcripts,
         reference_column: str | None,
         encoding: str | None,
     ) -> None:
+        self.missing = Missing()
         self._entries: dict[str, Entry] = {}
-        self._aliases: dict[str, str | None] = {}  # questions without white space; None if two share one
-        tree = Tree(reward)
-        self._needs_reference = tree.need("needs_reference")
-        self._deciding = [*tree.columns, *tree.reference_columns]
-        for place, sample in _read(source, reward, reference_column, encoding):
+        # The keys are the questions without white space. The value is None if two questions share a key.
+        self._aliases: dict[str, str | None] = {}
+        self._needs_reference = root.needs_reference
+        self._deciding_columns = [*root.columns, *root.reference_columns]
+        for place, sample, missing in _read(source, root, reference_column, encoding):
             prompt = (
                 transcripts.read_prompt(sample.prompt) if isinstance(sample.prompt, str) else sample.prompt
             )
             self._add(prompt, Entry(sample.reference, sample.info, place))
+            self.missing = self.missing.union(missing)
         if not self._entries:
             raise UsageError(f"there are no references in {excerpt(source, 120)}: no row has a question")
         self._lengths = sorted({len(asked) for asked in self._entries}, reverse=True)
@@ -58,18 +59,21 @@ class References:
 
     def find(self, prompt: Text) -> Entry | None:
         asked = _key(question(prompt))
-        return self._entries.get(asked) or self._entries.get(self._aliases.get(_alias(asked)) or "")
+        if asked in self._entries:
+            return self._entries[asked]
+        known = self._aliases.get(_alias(asked))
+        return self._entries[known] if known else None
 
     def question_opening(self, text: str) -> str | None:
-        """The longest known question that a text starts with."""
+        """Return the longest known question that a text starts with."""
         return next((text[:length] for length in self._lengths if text[:length] in self._entries), None)
 
     def _add(self, prompt: Text, entry: Entry) -> None:
         asked = _key(question(prompt))
         if not asked:
-            return  # it would match every text in which no question is found
+            return  # An empty question would match every text in which none is found.
         first = self._entries.setdefault(asked, entry)
-        for name in self._deciding:
+        for name in self._deciding_columns:
             if _differ(column(first.info, name, None), column(entry.info, name, None)):
                 raise _conflict(f"values of '{name}'", asked, first, entry)
         if _differ(first.reference, entry.reference):
@@ -77,11 +81,11 @@ class References:
                 raise _conflict("references", asked, first, entry)
             self._entries[asked] = first._replace(reference=None)
         # Decoding can change white space, and Gemma and Mistral join the system message to the question.
-        system = (
-            "" if isinstance(prompt, str) else "".join(content(m) for m in prompt if m["role"] == "system")
-        )
+        messages = [] if isinstance(prompt, str) else prompt
+        system = "".join(content(message) for message in messages if message["role"] == "system")
         for alias in {_alias(asked), _alias(_key(system + asked))}:
-            self._aliases[alias] = asked if self._aliases.get(alias, asked) == asked else None
+            is_shared = self._aliases.get(alias, asked) != asked
+            self._aliases[alias] = None if is_shared else asked
 
 
 def _key(text: str) -> str:
@@ -105,34 +109,37 @@ def _conflict(what: str, asked: str, first: Entry, second: Entry) -> UsageError:
 
 
 def _read(
-    source: Source, reward: Reward, reference_column: str | None, encoding: str | None
-) -> Iterator[tuple[str, Sample]]:
-    """Each row as a sample with no completion, and its place."""
+    source: Source, root: Node, reference_column: str | None, encoding: str | None
+) -> Iterator[tuple[str, Sample, Missing]]:
+    """Yield each row's place, the row as a sample with no completion, and what it lacks."""
     if isinstance(source, str | os.PathLike):
-        yield from _read_file(Path(source).expanduser(), reward, reference_column, encoding)
+        yield from _read_file(Path(source).expanduser(), root, reference_column, encoding)
     elif isinstance(source, Mapping):
         for number, (asked, reference) in enumerate(source.items(), 1):
-            yield f"references, entry {number}", Sample(asked, "", reference)
+            yield f"references, entry {number}", Sample(asked, "", reference), Missing()
     else:
-        reader = Tree(reward).column_reader()
+        reader = ColumnReader(root)
         for number, row in enumerate(source, 1):
             place, columns = f"references, row {number}", dict(row)
-            yield place, reader.sample(columns.pop(_question_column(row, place)), "", columns)
+            sample, missing = reader.sample(columns.pop(_question_column(row, place)), "", columns)
+            check_tree_inputs(root, [sample], missing)
+            yield place, sample, missing
 
 
 def _read_file(
-    path: Path, reward: Reward, reference_column: str | None, encoding: str | None
-) -> Iterator[tuple[str, Sample]]:
+    path: Path, root: Node, reference_column: str | None, encoding: str | None
+) -> Iterator[tuple[str, Sample, Missing]]:
     with closing(read_rows(path, QUESTION_COLUMNS, encoding)) as rows:  # type: ignore[type-var]
         first = next(rows, None)
-    if first is not None:
-        asked = _question_column(first.data, first.place).strip()
-        columns = Columns(prompt=None if asked.lower() == "prompt" else asked, reference=reference_column)
-        items = read_samples(
-            path, reward, columns, need_completions=False, encoding=encoding, preferences=False
-        )
-        for item in items:
-            yield from ((item.row.place, sample) for sample in item.samples[:1])
+    if first is None:
+        return
+    name = _question_column(first.data, first.place).strip()
+    columns = Columns(prompt=None if name.lower() == "prompt" else name, reference=reference_column)
+    for item in read_samples(
+        path, root, columns, need_completions=False, encoding=encoding, preferences=False
+    ):
+        if item.samples:
+            yield item.row.place, item.samples[0], item.missing
 
 
 def _question_column(row: Mapping[str, Any], place: str) -> str:

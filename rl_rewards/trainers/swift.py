@@ -5,9 +5,9 @@ from typing import Any
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Message
-from rl_rewards.core.trainer_call import TrainerCalls
-from rl_rewards.trainers.limits import tree_of
-from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.core.trl_call import score_for_trainer
+from rl_rewards.trainers.limits import tree_for_adapter
+from rl_rewards.trainers.scores import ScoreConverter
 
 
 def swift_reward(reward: Reward, *, skipped: float | None = None) -> type:
@@ -27,7 +27,7 @@ def swift_reward(reward: Reward, *, skipped: float | None = None) -> type:
         >>> orm(["4"], messages=[chat], solution=["4"])
         [1.0]
     """
-    numbers, calls = Numbers(tree_of(reward), skipped), TrainerCalls()
+    converter = ScoreConverter(tree_for_adapter(reward), skipped)
 
     class SwiftReward:
         def __init__(self, args: Any = None, **_: Any) -> None:
@@ -39,12 +39,14 @@ def swift_reward(reward: Reward, *, skipped: float | None = None) -> type:
             turns = columns.pop("response_token_ids", None)
             if turns and all(turns):
                 columns["completion_ids"] = [[token for turn in row for token in turn] for row in turns]
-            if "group" not in columns and all(ids := columns.get("prompt_id") or [None]):
+            prompt_ids = columns.get("prompt_id")
+            if "group" not in columns and prompt_ids and all(prompt_ids):
                 # After the first turn a group's messages differ. The ids start again with each batch.
                 step = getattr(columns.get("trainer_state"), "global_step", 0)
-                columns["group"] = [f"{step}/{prompt_id}" for prompt_id in ids]
+                columns["group"] = [f"{step}/{prompt_id}" for prompt_id in prompt_ids]
             prompts = [conversation[:-1] for conversation in messages]
-            return numbers.rewards(*calls.score(reward, prompts, completions, columns))
+            batch = score_for_trainer(reward, prompts, completions, columns, is_trl_call=False)
+            return converter.rewards(batch.samples, batch.scores)
 
-    SwiftReward.__name__ = reward.__name__  # ms-swift's metrics go by it
+    SwiftReward.__name__ = reward.__name__  # ms-swift names its metrics after the class.
     return SwiftReward

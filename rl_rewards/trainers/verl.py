@@ -1,22 +1,33 @@
 """verl's `compute_score`."""
 
 import pickle
+import sys
+import traceback
 from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache
 from typing import Any
 
-from rl_rewards.core.columns import ABSENT, column, without
+from rl_rewards.core.call import SET_PREFILL
+from rl_rewards.core.columns import ABSENT, Missing, column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
+from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError
 from rl_rewards.plain import from_array
 from rl_rewards.runtime.loop import run_async, run_sync
-from rl_rewards.runtime.process import fork_safe
-from rl_rewards.trainers.limits import refuse_groups, refuse_sleeping, tree_of
-from rl_rewards.trainers.numbers import Numbers
+from rl_rewards.trainers.limits import refuse_colocation, refuse_groups, tree_for_adapter
 from rl_rewards.trainers.scorer import SharedScorer
+from rl_rewards.trainers.scores import ScoreConverter
 
-_PLURALS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")  # from the `batch` manager
+_BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+_NO_PROMPT = (
+    'verl does not pass it. Copy each row\'s prompt into extra_info["prompt"] in the data set, '
+    "as a string or as messages."
+)
+# These reward managers catch every exception and give the sample 0. The keys are their modules.
+_MANAGERS_THAT_SCORE_FAILURES = {
+    "verl.workers.reward_manager.prime": "prime",
+    "verl.experimental.reward_loop.reward_manager.limited": "rate_limited",
+}
 
 
 def verl_compute_score(
@@ -28,7 +39,8 @@ def verl_compute_score(
     failed or masked sample raises `RewardError`. Rewards that need whole groups are refused.
 
     Args:
-        reward: The reward. If the chat template opens the reply with "<think>", set its `prefill`.
+        reward: The reward. verl does not show the chat template, so the reward needs a `prefill`: the text
+            with which the template opens the reply, such as "<think>", or "" if it opens nothing.
         skipped: The value of a skipped sample. verl cannot skip, so without it such a sample is an error.
         asynchronous: Return an async function. verl runs a plain one on at most 32 threads, which caps a
             batch, but its `remote` reward manager takes only a plain one.
@@ -39,7 +51,7 @@ def verl_compute_score(
     Example:
         >>> from rl_rewards import Verifier
         >>> from rl_rewards.trainers import verl_compute_score
-        >>> compute_score = verl_compute_score(Verifier())
+        >>> compute_score = verl_compute_score(Verifier(prefill=""))
         >>> compute_score(data_source="sums", solution_str="It is 4.", ground_truth="4")
         {'score': 1.0}
     """
@@ -47,34 +59,24 @@ def verl_compute_score(
     return adapter.compute_score_async if asynchronous else adapter.compute_score
 
 
-class _Result(dict[str, float]):
-    """For verl's `prime` manager, which reads any result that is not a number as `result[0]`."""
-
-    def __missing__(self, key: Any) -> float:
-        if key == 0:
-            return self["score"]
-        raise KeyError(key)
-
-
-@fork_safe
 class _Adapter:
-    def __init__(self, reward: Reward, skipped: float | None, result: type = dict) -> None:
-        self._arguments, self._result = (reward, skipped), result
-        tree = tree_of(reward)
-        no_groups = refuse_groups(tree, "verl", "algorithm.adv_estimator=grpo")
-        refuse_sleeping(tree, "verl")
-        self._numbers, self._scorer = Numbers(tree, skipped), SharedScorer(reward, no_groups)
-        self._dotted = [name for name in (*tree.columns, *tree.reference_columns) if "." in name]
-        self._needs_prompt = tree.need("needs_prompt")
-        self._no_prompt = (
-            f"'{tree.name}' needs the prompt, which verl does not pass. Copy each row's prompt "
-            'into extra_info["prompt"] in the data set, as a string or as messages.'
-        )
+    def __init__(self, reward: Reward, skipped: float | None) -> None:
+        self._reward, self._skipped = reward, skipped
+        root = tree_for_adapter(reward)
+        _check_tree(root)
+        self._converter = ScoreConverter(root, skipped)
+        self._scorer = SharedScorer(reward, _check_tree)
+        self._dotted_columns = [name for name in (*root.columns, *root.reference_columns) if "." in name]
 
     def compute_score(self, *args: Any, **kwargs: Any) -> Any:
-        return run_sync(self.compute_score_async(*args, **kwargs))
+        _refuse_manager_that_scores_failures()
+        return run_sync(self._compute_score(*args, **kwargs))
 
-    async def compute_score_async(
+    async def compute_score_async(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_manager_that_scores_failures()
+        return await run_async(self._compute_score(*args, **kwargs))
+
+    async def _compute_score(
         self,
         data_source: Any = None,
         solution_str: str = "",
@@ -83,45 +85,79 @@ class _Adapter:
         **others: Any,
     ) -> Any:
         if "solution_strs" not in others:
-            return (await self._score([self._sample(data_source, solution_str, ground_truth, extra_info)]))[0]
-        nothing = [None] * len(others["solution_strs"])
-        columns = [nothing if others.get(name) is None else others[name] for name in _PLURALS]
-        if any(len(values) != len(nothing) for values in columns):
-            raise UsageError(f"{', '.join(_PLURALS)} must each have one entry a sample")
+            (result,) = await self._score([self._sample(data_source, solution_str, ground_truth, extra_info)])
+            return result
+        # The `batch` manager passes a list for each argument.
+        count = len(others["solution_strs"])
+        columns = [[None] * count if others.get(name) is None else others[name] for name in _BATCH_ARGUMENTS]
+        if any(len(values) != count for values in columns):
+            raise UsageError(f"{', '.join(_BATCH_ARGUMENTS)} must each have one entry a sample")
         return await self._score(list(map(self._sample, *columns)))
 
     def _sample(
-        self, data_source: Any, text: str, ground_truth: Any, extra: Mapping[str, Any] | None
+        self, data_source: Any, text: str, ground_truth: Any, extra_info: Mapping[str, Any] | None
     ) -> Sample:
-        info = {key: from_array(value) for key, value in (extra or {}).items()}
-        # A dotted name may be that of the data set's row, which verl has taken apart.
-        row = {"extra_info": info, "reward_model": {"ground_truth": from_array(ground_truth)}}
-        info |= {name: value for name in self._dotted if (value := column(row, name)) is not ABSENT}
+        reference = from_array(ground_truth)
+        info = {name: from_array(value) for name, value in (extra_info or {}).items()}
+        # A dotted name may refer to the data set's row, which verl has taken apart.
+        row = {"extra_info": dict(info), "reward_model": {"ground_truth": reference}}
+        for name in self._dotted_columns:
+            if column(row, name) is not ABSENT:
+                info[name] = column(row, name)
         info["data_source"] = data_source
         prompt = info.pop("prompt", None)
-        sample = Sample("" if prompt is None else prompt, text, from_array(ground_truth), info=info)
-        return without("prompt", sample, self._needs_prompt, self._no_prompt) if prompt is None else sample
+        return Sample("" if prompt is None else prompt, text, reference, info=info)
 
     async def _score(self, samples: list[Sample]) -> list[dict[str, float]]:
-        scores = await run_async(self._scorer.score(samples))
-        rewards, parts = self._numbers.rewards(samples, scores), self._numbers.parts.values(scores)
+        has_prompts = all(sample.prompt for sample in samples)
+        missing = Missing(prompt="" if has_prompts else _NO_PROMPT, reference_source="ground_truth")
+        scores = await self._scorer.score(samples, missing)
+        rewards = self._converter.rewards(samples, scores)
+        parts = self._converter.metric_keys.values(scores)
         return [
-            self._result({"score": value} | {key: values[row] for key, values in parts.items()})
-            for row, value in enumerate(rewards)
+            _Result(score=reward, **{name: values[row] for name, values in parts.items()})
+            for row, reward in enumerate(rewards)
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._pickled,)
+        import cloudpickle  # Unlike pickle, it can send a reward that holds a lambda.
 
-    @cached_property
-    def _pickled(self) -> bytes:
-        import cloudpickle
-
-        return cloudpickle.dumps(self._arguments)
+        return _unpickle_adapter, (cloudpickle.dumps((self._reward, self._skipped)),)
 
 
-@lru_cache(maxsize=8)
-def _unpickled(arguments: bytes) -> _Adapter:
-    """The `prime` manager sends it to a worker with every sample, and the reward is to start there once."""
-    reward, skipped = pickle.loads(arguments)
-    return _Adapter(reward, skipped, _Result)
+def _unpickle_adapter(arguments: bytes) -> _Adapter:
+    return _Adapter(*pickle.loads(arguments))
+
+
+def _check_tree(root: Node) -> None:
+    refuse_groups(root, "verl", "algorithm.adv_estimator=grpo")
+    refuse_colocation(root, "verl")
+    for node in root.walk():
+        if node.prefill is None and node.traits.needs_prefill is not False:
+            raise UsageError(
+                f"'{node.name}' has no prefill, and verl does not show how the chat template opens a reply. "
+                f"So a draft that is cut off while thinking could be paid as an answer. {SET_PREFILL}"
+            )
+
+
+def _refuse_manager_that_scores_failures() -> None:
+    """A manager tells its function nothing of itself, so only the stack shows which one is calling."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        manager = _MANAGERS_THAT_SCORE_FAILURES.get(frame.f_globals.get("__name__", ""))
+        if manager:
+            raise _stop_the_run(manager)
+
+
+class _Result(dict[str, float]):
+    """`prime` scores in other processes, where its stack may not show. It then reads `result[0]`."""
+
+    def __missing__(self, key: Any) -> float:
+        raise _stop_the_run("prime") if key == 0 else KeyError(key)
+
+
+def _stop_the_run(manager: str) -> SystemExit:
+    """These managers would turn an ordinary exception into a score of 0 too."""
+    return SystemExit(
+        f"verl's '{manager}' reward manager gives 0 to a sample whose scorer failed, and the policy would "
+        "learn from that. Set reward.reward_manager.name=naive."
+    )

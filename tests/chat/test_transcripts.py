@@ -152,10 +152,19 @@ def test_a_prompt_that_decoding_changed(decode):
     assert Transcripts().split_after(prompt, decode(prompt) + written + "<|im_end|>")[1] == written
 
 
-def test_a_prompt_cut_from_the_right_as_before_openrlhf_0_9():
-    prompt = chatml(QUESTION)
-    messages, completion = Transcripts().split_after(prompt, prompt[:30] + "?! 5<|im_end|>")
-    assert (messages, completion) == (CHAT[-1:], "?! 5")
+@pytest.mark.parametrize(
+    ("prompt", "query"),
+    [
+        (chatml(QUESTION), chatml(QUESTION)[:30] + "?! 5<|im_end|>"),
+        ("Solve \u2603 + 1 = 5, as in \\boxed{4}.", "Solve <unk> + 1 = 5, as in \\boxed{4}."),
+        ("Q: 2+2?\nA:", "four"),
+        ("2+2?", chatml(QUESTION, "5")),
+    ],
+    ids=["cut from the right", "changed by decoding", "absent", "another question"],
+)
+def test_a_prompt_that_is_not_in_its_query_is_refused(prompt, query):
+    with pytest.raises(UsageError, match="cannot be found in its query"):
+        Transcripts().split_after(prompt, query)
 
 
 def test_llama_dates_are_not_taken_for_the_system_message():
@@ -181,7 +190,6 @@ def test_an_opened_think_tag_stays_with_the_prompt_and_a_closed_one_goes():
         ("Q: 2+2?\nA:", "<pad><pad><s> Q: 2+2?\nA: 4<|endoftext|><|endoftext|>", " 4"),
         ("Q: 2+2?\nA:", "2+2?\nA: 4. Q: 2+2?\nA: 5", " 4. Q: 2+2?\nA: 5"),
         ("Q: 2+2?\nA:", "!!!Q: 2+2?\nA: 4", " 4"),
-        ("Q: 2+2?\nA:", "four", "four"),
         ("Q: 2+2?\nA:", f"Q: 2+2?\nA:{chatml('1+1?')}2", f"{chatml('1+1?')}2"),
         ("Explain [INST] and [/INST].", "Explain [INST] and [/INST]. Tags", " Tags"),
     ],
@@ -201,7 +209,6 @@ def test_a_spare_token_as_padding(pad):
 
 def test_the_bare_question_as_the_prompt_of_a_templated_query():
     assert Transcripts().split_after(QUESTION, chatml(QUESTION, "5")) == (CHAT[-1:], "5")
-    assert Transcripts().split_after("2+2?", chatml(QUESTION, "5"))[0] == "2+2?"
 
 
 def test_only_the_templates_own_ending_is_dropped():

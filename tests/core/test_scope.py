@@ -8,19 +8,31 @@ import pytest
 from rl_rewards import Cascade, Gate, RayPool, Reward, RewardError, Route, Sample, Sum, Traits
 from rl_rewards.trainers import openrlhf_reward_func, ppo_reward_model, verl_compute_score
 from tests.support.docs import examples
-from tests.support.rewards import Rank, number, samples, values
+from tests.support.rewards import Rank, characters, number, samples, under_verl, values
 from tests.support.server import Echo, rollouts, serving
+
+
+def from_the_docs(name):
+    names = {"Reward": Reward}
+    exec(next(example.code for example in examples("custom.md") if f"class {name}" in example.code), names)
+    return names[name]
 
 
 @pytest.fixture(scope="module")
 def unique():
-    names = {}
-    exec(next(example.code for example in examples("custom.md") if "class Unique" in example.code), names)
-    return names["Unique"]
+    """The docs' `Unique`, with the scope that a class gets by default."""
+    return type("Unique", (from_the_docs("Unique"),), {"scope": "call"})
 
 
-def test_the_docs_unique_is_not_merged_with_other_callers(unique):
-    compute_score = verl_compute_score(unique())
+def test_the_docs_best_passes_on_each_outcome_and_fails_no_batch_mate():
+    scores = from_the_docs("Best")([number, characters]).score(
+        Sample(f"prompt {n}", text) for n, text in enumerate(["7", "skip", "boom"])
+    )
+    assert [(score.status, score.value) for score in scores] == [("ok", 7), ("ok", 4), ("failed", None)]
+
+
+def test_a_call_is_not_merged_with_other_callers(unique):
+    compute_score = under_verl(unique())
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda _: compute_score("d", "same")["score"], range(4))) == [1.0] * 4
 
@@ -35,7 +47,7 @@ def test_nor_is_one_that_setup_makes(unique):
         async def evaluate(self, batch):
             return await self.inner.ascore(batch)
 
-    compute_score = verl_compute_score(Sum([Late()]), asynchronous=True)
+    compute_score = under_verl(Sum([Late()]), asynchronous=True)
 
     async def call():
         return await asyncio.gather(*(compute_score("d", "same") for _ in range(4)))
@@ -53,7 +65,7 @@ def test_what_needs_the_whole_batch_is_refused_a_share_of_it(parent):
 
 def test_its_neighbour_in_a_sum_is_still_merged(unique):
     echo = Echo()
-    compute_score = verl_compute_score(Sum([unique(), echo]), asynchronous=True)
+    compute_score = under_verl(Sum([unique(), echo]), asynchronous=True)
 
     async def call():
         return await asyncio.gather(*(compute_score("d", "2") for _ in range(100)))

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from rl_rewards import RewardError, Sample, Score
-from rl_rewards.core.groups import group_key
 from rl_rewards.plain import json_line
 
 
@@ -58,7 +57,7 @@ def test_a_sample_names_what_is_not_text(completion):
 
 def test_groups_follow_the_group_or_else_prompt_and_reference():
     def key(*arguments, **fields):
-        return group_key(Sample(*arguments, **fields))
+        return Sample(*arguments, **fields).group_key
 
     assert key("p", "a", "1") == key("p", "b", "1") != key("p", "a", "2")
     assert key("p", "a", group=0) == key("q", "b", group=0) != key("p", "a", group=1)

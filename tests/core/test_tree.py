@@ -26,12 +26,12 @@ from rl_rewards import (
     Verifier,
     as_reward,
 )
-from rl_rewards.core.groups import digest, group_key
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.groups import digest
+from rl_rewards.core.tree import build
 from rl_rewards.diagnostics.unwrap import unwrap
-from rl_rewards.trainers import openrlhf_reward_func, verl_compute_score
+from rl_rewards.trainers import openrlhf_reward_func
 from tests.support.commands import run
-from tests.support.rewards import Best, Resource, Slow, number, samples, values
+from tests.support.rewards import Best, Resource, Slow, number, samples, under_verl, values
 from tests.support.server import rollouts
 
 Pair = namedtuple("Pair", "first second")
@@ -62,6 +62,7 @@ class Holder(Reward):
         lambda child: {child},
         lambda child: [Term(child, 2)],
         lambda child: [*(Holder(None) for _ in range(40)), child],
+        lambda child: [*range(10_000), child],
     ],
 )
 def test_children_are_started_and_closed_wherever_they_are_held(hold):
@@ -105,7 +106,7 @@ def test_a_parent_may_start_a_child_that_knows_it_and_is_set_up_before_it():
 def test_a_list_of_all_instances_makes_no_children():
     everyone = []
     everyone += [Holder(everyone) for _ in range(12)]
-    assert Tree(everyone[0]).children == []
+    assert build(everyone[0]).children == ()
 
 
 def test_a_childs_column_is_its_own_and_its_parent_may_supply_it():
@@ -137,7 +138,7 @@ def test_a_forked_child_loads_for_itself_and_leaves_its_parents_alone():
             return [self.process == os.getpid()] * len(batch)
 
     reward = Best([Loaded()])
-    compute_score = verl_compute_score(reward)
+    compute_score = under_verl(reward)
     assert compute_score("d", "a")["score"] == 1
     child = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(7 * int(compute_score("d", "a")["score"]))
@@ -156,7 +157,7 @@ def test_a_missing_reference_or_prompt_is_an_error():
     with pytest.raises(RewardError, match="`labels` is missing"):
         openrlhf_reward_func(reward)(*rollouts(("q", "4")).values())
     with pytest.raises(RewardError, match="needs the prompt"):
-        verl_compute_score(Best([Judge("any", url="http://127.0.0.1:9")]))("d", "4", "4")
+        under_verl(Best([Judge("any", url="http://127.0.0.1:9")]))("d", "4", "4")
 
 
 def test_a_combination_may_supply_the_reference_itself():
@@ -178,7 +179,7 @@ def test_a_combination_may_supply_the_reference_itself():
 )
 def test_the_trainers_guards_see_inside_it(inside, reason):
     with pytest.raises(RewardError, match=reason):
-        verl_compute_score(Best([inside]))
+        under_verl(Best([inside]))
 
 
 def test_a_normalize_that_setup_makes_is_refused_at_the_first_call():
@@ -190,18 +191,17 @@ def test_a_normalize_that_setup_makes_is_refused_at_the_first_call():
             return await self.inner.ascore(batch)
 
     with pytest.raises(RewardError, match="Normalize needs whole groups, and verl"):
-        verl_compute_score(Late())("d", "1")
+        under_verl(Late())("d", "1")
 
 
-def test_a_normalize_that_cannot_be_found_is_refused_a_lone_sample():
-    hidden = Normalize(number)
+def test_a_child_that_cannot_be_found_is_refused_if_it_syncs_ranks():
+    for hidden, need in ((Normalize(number), "whole groups"), (RewardModel("any", colocate=True), "GPU")):
 
-    @as_reward
-    async def closure(sample):
-        return (await hidden.ascore([sample]))[0]
+        async def closure(sample, hidden=hidden):
+            return (await hidden.ascore([sample]))[0]
 
-    with pytest.raises(RewardError, match="Normalize needs whole groups, and verl"):
-        verl_compute_score(closure)("d", "1")
+        with pytest.raises(RewardError, match=f"{need}.*Keep it in an attribute"):
+            Tolerate(as_reward(closure), fallback=0).score(samples("1"))
 
 
 def test_a_users_gate_can_declare_that_it_divides():
@@ -219,18 +219,27 @@ def test_an_audit_looks_through_what_a_user_declares():
             return Traits(audited_as=self.held)
 
     reward = Best(Pair(Clipped(number), Normalize(number)))
-    assert values(unwrap(Tree(reward)), samples("-7", "-5")) == [-7, -5]
+    assert values(unwrap(build(reward)), samples("-7", "-5")) == [-7, -5]
     assert values(reward, samples("-7")) == [0]
 
 
-def test_attributes_that_meant_something_else_keep_working():
-    reward = Holder(list(range(10**6)))
-    reward.traits, reward.prefill, reward.scope = ["kind", "brief"], 3, "everything"
-    with pytest.warns(UserWarning, match="taken as 'call'"):
-        assert values(reward, samples("a")) == [0]
-    reward.scope = "groups"
-    with pytest.raises(RewardError, match="Did you mean 'group'"):
-        reward.start()
+@pytest.mark.parametrize(
+    ("name", "value", "fix"),
+    [
+        ("scope", "batch", "Choose from: call, group, sample"),
+        ("scope", "groups", "Did you mean 'group'"),
+        ("traits", {"needs_reference": True}, r"traits = Traits\("),
+        ("prefill", 3, "that setting is text"),
+    ],
+)
+def test_a_wrong_declaration_is_refused_before_anything_loads(name, value, fix):
+    events = []
+    reward = Resource(events)
+    setattr(reward, name, value)
+    for use in (reward.validate, reward.start, lambda: reward.score(samples("a")), lambda: Sum([reward])):
+        with pytest.raises(RewardError, match=fix):
+            use()
+    assert events == []
 
 
 @pytest.mark.parametrize(
@@ -242,13 +251,15 @@ def test_a_wrong_trait_is_named(wrong):
 
 
 def test_prefill_goes_to_the_rewards_inside_unless_the_caller_showed_one():
-    outer, inner = Slow(lambda _: 0), Slow(lambda _: 0)
-    reward = Sum([Best([outer]), Sum([inner], prefill="[THINK]")], prefill="<think>")
-    reward.score([Sample("p", "c"), Sample("p", "c", prefill="")])
-    assert [[sample.prefill for sample in part.seen] for part in (outer, inner)] == [
-        ["<think>", ""],
-        ["[THINK]", ""],
-    ]
+    inner = Slow(lambda _: 0)
+    Sum([Best([inner])], prefill="<think>").score([Sample("p", "c"), Sample("p", "c", prefill="")])
+    assert [sample.prefill for sample in inner.seen] == ["<think>", ""]
+
+
+def test_two_prefills_on_one_path_are_refused():
+    Sum([Verifier(prefill="<think>")], prefill="<think>")
+    with pytest.raises(RewardError, match="keep one of the two"):
+        Sum([Best([Verifier(prefill="")])], prefill="<think>")
 
 
 @as_reward
@@ -265,7 +276,7 @@ def test_a_users_parts_reach_trl_and_their_keys_stay():
 
 
 def test_the_first_reply_fixes_the_keys_of_undeclared_parts(caplog):
-    compute_score = verl_compute_score(with_parts)
+    compute_score = under_verl(with_parts)
     assert compute_score("d", "a score") == {"score": 1, "a": 1, "parts/score": 5}
     assert compute_score("d", "a late") == {"score": 1, "a": 1, "parts/score": 0}
     assert "not logged: late" in caplog.text
@@ -295,7 +306,7 @@ def test_a_dotted_name_works_wherever_a_column_is_named():
     by_level = Route("extra_info.level", {1: Verifier(reference_column="reward_model.ground_truth")}, number)
     columns = {"extra_info": [{"level": 1}, {"level": 2}], "reward_model": [{"ground_truth": "4"}, None]}
     assert by_level(prompts=["a", "b"], completions=["4", "7"], **columns) == [1, 7]
-    compute_score = verl_compute_score(by_level)
+    compute_score = under_verl(by_level)
     assert compute_score("d", "4", "4", {"level": 1}) == {"score": 1, "1": 1, "default": 0}
     rows = [{"prompt": "q", "extra_info": {"level": 1}, "reward_model": {"ground_truth": "4"}}]
     assert openrlhf_reward_func(by_level, references=rows)(*rollouts(("q", "4")).values())["rewards"] == [1]
@@ -311,7 +322,7 @@ def test_a_child_of_a_users_combination_is_told_when_it_lacks_token_ids():
 KEYS = """
 import dataclasses
 from rl_rewards import Sample
-from rl_rewards.core.groups import group_key
+from rl_rewards.core.groups import digest
 
 @dataclasses.dataclass
 class Task:
@@ -321,8 +332,8 @@ class Plain:
     def __init__(self):
         self.words, self.me = {"x", "y", "z"}, self
 
-for reference in ({"a", "b", "c", 1}, {1: 2, "a": {("b", "c")}}, Task({"a", "b", "c"}), Plain(), group_key):
-    print(group_key(Sample("p", "c", reference)))
+for reference in ({"a", "b", "c", 1}, {1: 2, "a": {("b", "c")}}, Task({"a", "b", "c"}), Plain(), digest):
+    print(Sample("p", "c", reference).group_key)
 """
 
 
@@ -340,4 +351,51 @@ def test_group_keys_tell_contents_apart():
         level: int
 
     assert digest(Task(1)) == digest(Task(1)) != digest(Task(2))
-    assert group_key(Sample("p", "a", {1, 2})) != group_key(Sample("p", "a", {1, 3}))
+    assert Sample("p", "a", {1, 2}).group_key != Sample("p", "a", {1, 3}).group_key
+
+
+def test_a_shared_child_that_another_parent_closed_is_set_up_again():
+    events = []
+    shared = Resource(events)
+    with Sum([shared]) as kept:
+        with Sum([shared]):
+            pass
+        assert values(kept, samples("a")) == [1]
+    assert events == ["setup", "teardown", "setup", "teardown"]
+
+
+def test_the_first_call_starts_the_whole_tree_and_the_scope_is_read_once():
+    events = []
+    reward = Route("task", {"used": number, "unused": Resource(events)})
+    reward.score(samples("1", info={"task": "used"}))
+    assert events == ["setup"]
+    reward.scope = "batch"
+    assert values(reward, samples("1", info={"task": "used"})) == [1]
+    reward.close()
+    with pytest.raises(RewardError, match="scope='batch'"):
+        reward.start()
+
+
+def test_a_setup_that_scores_with_its_own_reward_is_refused_and_does_not_hang():
+    class WarmsUp(Holder):
+        def setup(self):
+            self.score(samples("a"))
+
+    with pytest.raises(RewardError, match="cannot start or score itself"):
+        WarmsUp(None).start()
+
+
+def test_counters_are_read_at_each_step():
+    class Counting(Holder):
+        @property
+        def traits(self):
+            return Traits(counters={"samples": self.held})
+
+        async def evaluate(self, batch):
+            self.held += len(batch)
+            return [0] * len(batch)
+
+    reward, metrics = Counting(0), {}
+    for count in (2, 3):
+        reward(prompts=["p"] * count, completions=["c"] * count, log_metric=metrics.__setitem__)
+        assert metrics["rewards/counting/usage/samples"] == count

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_rewards import RewardError, Verifier, as_reward
-from rl_rewards.core.groups import group_key
+from rl_rewards.core.tree import build
 from rl_rewards.data.preferences import read_preference
 from rl_rewards.data.samples import Columns, read_samples
 
@@ -116,7 +116,7 @@ def read(tmp_path):
     def read(*rows, saver="jsonl", reward=None, **options):
         SAVERS[saver](rows, tmp_path / "rows")
         columns = options.pop("columns", Columns())
-        return list(read_samples(tmp_path / "rows", reward or as_reward(len), columns, **options))
+        return list(read_samples(tmp_path / "rows", build(reward or as_reward(len)), columns, **options))
 
     return read
 
@@ -130,8 +130,8 @@ def test_each_layout_gives_one_group_with_the_other_columns(read, layout, saver)
     assert first.chosen == [True] * len(chosen) + [False] * len(rejected)
     assert all(s.info["subset"] == "easy" and s.reference == "Blue" for s in first.samples)
     assert not {"chosen", "rejected", "completions"} & first.samples[0].info.keys()
-    assert len(set(map(group_key, first.samples))) == 1
-    assert group_key(first.samples[0]) != group_key(again.samples[0])
+    assert len({sample.group_key for sample in first.samples}) == 1
+    assert first.samples[0].group_key != again.samples[0].group_key
 
 
 def test_sides_with_nothing_in_common_keep_their_own_prompts(read):

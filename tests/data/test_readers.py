@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_rewards import Log, RewardError, Route, Sample, Verifier
+from rl_rewards.core.tree import build
 from rl_rewards.data import json_rows
 from rl_rewards.data.samples import Columns, read_samples
 
@@ -40,7 +41,9 @@ def parquet(rows):
 def read(tmp_path):
     def read(data, name="data", reward=None, encoding=None, **columns):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        items = read_samples(tmp_path / name, reward or Verifier(), Columns(**columns), encoding=encoding)
+        items = read_samples(
+            tmp_path / name, build(reward or Verifier()), Columns(**columns), encoding=encoding
+        )
         return [sample for item in items for sample in item.samples]
 
     return read
@@ -207,6 +210,7 @@ def test_a_cell_with_no_value_is_a_missing_reference(read, cell):
     assert [(sample.completion, sample.reference) for sample in samples] == [(cell, None), ("a", "Nan")]
 
 
-def test_a_point_that_may_be_a_thousands_mark_is_warned_of(read):
-    with pytest.warns(UserWarning, match="thousands mark"):
-        assert read("prompt;completion;answer\np;c;1.500\n")[0].reference == "1.500"
+def test_a_point_that_may_be_a_thousands_mark_is_refused(read):
+    with pytest.raises(RewardError, match=r"line 2.*Write the number plainly"):
+        read("prompt;completion;answer\np;c;1.500\n")
+    assert read("prompt;completion;answer\np;c;1.5\n")[0].reference == "1.5"

@@ -219,6 +219,8 @@ def adapters(release):
             log_metric=metrics.__setitem__,
             log_extra=extra.__setitem__,
         )
+        reward.close()
+        reward.prefill = ""  # CHANGELOG.md asks this of verl's users.
         verl, verl_async = (trainers.verl_compute_score(reward, asynchronous=on) for on in (False, True))
         openrlhf = trainers.openrlhf_reward_func(reward)
         (score,) = reward.score([Sample("6 x 7?", "It is 42.", "42")])

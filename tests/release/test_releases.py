@@ -12,6 +12,8 @@ from tests.release import manual, observe
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/inputs"))
 FREE = {"reason", "reasons", "input_reason", "error", "time"}  # wording and clocks: only the type is kept
+# These changed on purpose, and CHANGELOG.md has the step for each.
+IN_CHANGELOG = {"/as_reward/needs_reference: False became None"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -54,7 +56,7 @@ def breaks(old, new, path=""):
 
 
 def assert_kept(old, new):
-    found = list(breaks(old, new))
+    found = [difference for difference in breaks(old, new) if difference not in IN_CHANGELOG]
     assert not found, "\n".join(found)
 
 

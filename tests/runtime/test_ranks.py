@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rl_rewards import Normalize, RewardError, Score, Sum, Tolerate, as_reward
+from rl_rewards import Normalize, Reward, RewardError, Score, Sum, Tolerate, Traits, as_reward
 from tests.support.commands import environment, free_port
-from tests.support.rewards import Best, Rank, Slow, number, samples, values
+from tests.support.policy import Trainer
+from tests.support.rewards import Best, Rank, Resource, Slow, number, samples, values
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +26,17 @@ def two_parts(rank):
     plain = Slow(lambda sample: float(sample.completion), seconds=0.3 * rank)
     squared = Slow(lambda sample: float(sample.completion) ** 2, seconds=0.3 * (1 - rank))
     return Sum({"plain": Normalize(plain), "squared": Normalize(squared)}, {"squared": 10})
+
+
+class OnlyPositive(Reward):
+    """A user's filter that declares nothing."""
+
+    def __init__(self, reward):
+        self.reward = reward
+
+    async def evaluate(self, batch):
+        scores = iter(await self.reward.ascore([s for s in batch if float(s.completion) > 0]))
+        return [next(scores) if float(s.completion) > 0 else -9 for s in batch]
 
 
 def scenarios(rank):
@@ -55,6 +67,17 @@ def scenarios(rank):
     crossed = Sum({name: Rank(number) for name in ("ab", "ba")[rank]})
     yield "crossed", call(crossed, "aa", ["1", "2"], 1)
     yield "unsendable", call(Rank(number), "aa", ["1", "2"], 1, group=[0], answer=[threading.Lock()])
+    declared = Rank(number)
+    declared.traits = Traits(row_columns=["environment"])
+    yield "declared column", call(declared, "aa", ["1", "2"], 1, environment=[threading.Lock()])
+    yield "filtered on one rank", call(OnlyPositive(Normalize(number)), "aaaa", ["1", "2", "-3", "-4"], 2)
+    yield (
+        "filtered by group",
+        call(OnlyPositive(Normalize(number, scale=False)), "abab", ["1", "-2", "3", "-4"], 2),
+    )
+    yield "no start", call(Sum([Normalize(number), Resource([], broken=rank == 1)]), "aa", ["1", "2"], 1)
+    two_functions = Trainer(None, reward_funcs=[len, len]).log_metric
+    yield "masked", call(Tolerate(number), "aaa", ["1", "3", "boom"], 2, log_metric=two_functions)
     metrics = {}
     mine = as_reward(lambda sample: Score(1, parts={f"of {sample.completion}": Score(2)}), name="mine")
     call(mine, "aa", ["0", "1"], 1, log_metric=metrics.__setitem__)
@@ -95,6 +118,8 @@ def standardized(numbers):
         ("no samples", standardized(NUMBERS[:4])),
         ("two parts", standardized([1, 2, 4, 9]) + 10 * standardized([1, 4, 16, 81])),
         ("user's two parts", np.maximum(standardized([1, 2, 4, 9]), standardized([1, 4, 16, 81]))),
+        ("filtered by group", [-1, -9, 1, -9]),
+        ("masked", [1, 3, 2]),
         ("ranked", [1, 0, 2, 3, 0, 1, 3, 2]),
         ("neighbours", [*standardized(NUMBERS[:4]), *standardized(NUMBERS[4:])]),
     ],
@@ -110,11 +135,17 @@ def test_split_groups_get_the_one_process_values(ranks, scenario, expected):
         ("early error", "max_rate"),
         ("bad input", "must be a string"),
         ("unsendable", "cannot be sent"),
+        ("declared column", "reads the column 'environment'"),
+        ("no start", "no such model"),
     ],
 )
 def test_an_error_on_one_rank_stops_both_with_its_cause(ranks, scenario, cause):
     assert ranks[0][scenario].startswith("rank 1 stopped")
     assert all(cause in rank[scenario] for rank in ranks)
+
+
+def test_a_filter_that_keeps_one_ranks_share_of_a_group_is_refused_on_both(ranks):
+    assert all("passed on only some" in rank["filtered on one rank"] for rank in ranks)
 
 
 def test_each_split_group_is_scored_once_and_the_ranks_share_the_work(ranks):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from rl_rewards import Judge, Log, RemoteReward, Reward, Sample, Score, Sum, Tolerate, Traits, as_reward
 from rl_rewards.errors import RewardError
-from rl_rewards.server import json_size, retries, uploads
+from rl_rewards.server import limits, retries
 from rl_rewards.trainers.reader import RolloutReader
 from tests.support import fake_servers
 from tests.support.server import Echo, asynchronous, chatml, half_sent, rollouts, serving, until
@@ -158,7 +158,7 @@ async def test_a_burst_of_requests_is_spread_over_turns_of_the_loop():
         started = [0]
         while started[-1] < 100:
             await asyncio.sleep(0)
-            started.append(client.service._awaited)
+            started.append(client.service._awaited_samples)
         echo.gate.set()
         for reader, writer in connections:
             assert b" 200 " in await reader.readline()
@@ -168,7 +168,7 @@ async def test_a_burst_of_requests_is_spread_over_turns_of_the_loop():
 
 @asynchronous
 async def test_half_sent_bodies_give_way_to_whole_ones(monkeypatch):
-    monkeypatch.setattr(uploads, "SILENCE_SECONDS", 600)
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 600)
     async with serving(Echo(), max_body_mb=1) as client:
         stalled, sent = [], (1 << 20) - 1
         for _ in range(8):
@@ -183,7 +183,7 @@ async def test_half_sent_bodies_give_way_to_whole_ones(monkeypatch):
 @pytest.mark.parametrize("trickles", [False, True])
 @asynchronous
 async def test_a_body_that_stalls_or_trickles_gets_408(monkeypatch, trickles):
-    monkeypatch.setattr(uploads, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 0.3)
     async with serving(Echo()) as client:
         reader, writer = await half_sent(client.url, 100_000, 10)
         reply = asyncio.create_task(reader.readline())
@@ -194,7 +194,7 @@ async def test_a_body_that_stalls_or_trickles_gets_408(monkeypatch, trickles):
 
 @asynchronous
 async def test_too_many_samples_are_refused_before_one_is_read(monkeypatch):
-    monkeypatch.setattr(RolloutReader, "complete", None)
+    monkeypatch.setattr(RolloutReader, "add_references", None)
     async with serving(Echo(), max_queue=10) as client:
         assert (await client.post({"query": ["1"] * 11}))[0] == 413
         assert (await client.post({"samples": [{}] * 11}, "/v1/rewards"))[0] == 413
@@ -215,8 +215,11 @@ async def test_a_body_of_countless_values_is_refused_unparsed(monkeypatch, fille
 def test_what_a_string_holds_counts_for_nothing(texts, chunk):
     size = 200 + 60 * len(texts) + 32 * (len(texts) - 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_size, "_CHUNK", chunk)
-        assert [json_size.outgrows(json.dumps(texts).encode(), size - n) for n in (0, 1)] == [False, True]
+        patch.setattr(limits, "_CHUNK", chunk)
+        assert [limits.parsed_size_exceeds(json.dumps(texts).encode(), size - n) for n in (0, 1)] == [
+            False,
+            True,
+        ]
 
 
 @asynchronous
@@ -255,7 +258,7 @@ async def test_equal_siblings_that_both_hang_up_are_each_logged_once(tmp_path):
         await until(lambda: len(echo.seen) == 2)
         for post in posts:
             post.cancel()
-        await until(lambda: client.service._awaited == 0)
+        await until(lambda: client.service._awaited_samples == 0)
         echo.gate.set()
         assert await asyncio.gather(client.rewards(body), client.rewards(body)) == [[7], [7]]
     assert len((tmp_path / "log.jsonl").read_text().splitlines()) == 2

@@ -11,8 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rl_rewards import Log, RemoteReward, RewardModel, Route, Sample, Sum, Tolerate, as_reward
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.combine.base import Wrapper
-from rl_rewards.server.access import check_access_settings
-from rl_rewards.server.options import Options
+from rl_rewards.server.options import Options, check_access_settings
 from rl_rewards.server.service import Service
 from tests.support import fake_servers
 from tests.support.server import Echo, asynchronous, rollouts, serving, until
@@ -34,7 +33,7 @@ async def all_at_once(client, echo, bodies, path="/get_reward"):
         blockers.append(asyncio.create_task(client.post({"samples": [sample]}, "/v1/rewards")))
         await until(lambda: len(echo.batches) == len(blockers))
     replies = asyncio.gather(*(client.post(body, path) for body in bodies))
-    await until(lambda: client.service._awaited >= 2 + len(bodies))
+    await until(lambda: client.service._awaited_samples >= 2 + len(bodies))
     echo.gate.set()
     await asyncio.gather(*blockers)
     return await replies
@@ -85,7 +84,7 @@ async def test_an_outage_that_the_client_gave_up_on_is_not_waited_out_again():
 @asynchronous
 async def test_a_usage_error_in_a_batch_stays_with_its_request():
     echo = Echo()
-    infos = [{"task": "echo"}, {}, {"task": "echo"}]
+    infos = [{"task": "echo"}, {"task": "other"}, {"task": "echo"}]
     bodies = [{"samples": [{"prompt": "q", "completion": str(n), "info": i}]} for n, i in enumerate(infos)]
     async with serving(Route("task", {"echo": echo})) as client:
         replies = await all_at_once(client, echo, bodies, "/v1/rewards")
@@ -133,12 +132,12 @@ async def test_a_retry_after_a_timeout_gets_the_first_trys_work(finished_meanwhi
         first = asyncio.create_task(client.post(body))
         await until(lambda: echo.seen)
         first.cancel()
-        await until(lambda: client.service._awaited == 0)
+        await until(lambda: client.service._awaited_samples == 0)
         if finished_meanwhile:
             echo.gate.set()
             await until(lambda: client.service._scorer.unfinished == 0)
         retry = asyncio.create_task(client.rewards(body))
-        await until(lambda: retry.done() or client.service._awaited)
+        await until(lambda: retry.done() or client.service._awaited_samples)
         echo.gate.set()
         assert await retry == [7]
         assert len(echo.seen) == 1
@@ -240,7 +239,7 @@ async def test_the_bytes_of_all_open_requests_are_bounded():
     echo.gate.clear()
     async with serving(echo, max_body_mb=1) as client:
         posts = [asyncio.create_task(client.post(rollouts(("q" * 500_000, n)))) for n in range(8)]
-        await until(lambda: client.service._awaited == 8)
+        await until(lambda: client.service._awaited_samples == 8)
         assert (await client.post(rollouts(("q" * 500_000, 8))))[0] == 429
         echo.gate.set()
         assert [status for status, _ in await asyncio.gather(*posts)] == [200] * 8
@@ -252,7 +251,7 @@ async def test_requests_wait_while_the_reward_loads():
         status, text = await client.get("/health")
         assert (status, json.loads(text)) == (503, {"status": "loading"})
         early = asyncio.create_task(client.rewards(rollouts(("q", 1))))
-        await until(lambda: client.service._awaited)
+        await until(lambda: client.service._awaited_samples)
         await client.service.start()
         assert await early == [1]
         assert (await client.get("/health"))[0] == 200

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 from rl_rewards import Reward, Sample, Score, as_reward
+from rl_rewards.rewards.combine.base import Wrapper
+from rl_rewards.trainers import verl_compute_score
 
 
 @as_reward
@@ -111,6 +113,11 @@ def samples(*completions, prompt="question", **fields):
 
 def values(reward, batch):
     return [score.value for score in reward.score(batch)]
+
+
+def under_verl(reward, **options):
+    """The `compute_score` for a policy whose template opens nothing. The reward itself is not changed."""
+    return verl_compute_score(Wrapper(reward, prefill=""), **options)
 
 
 def wait_until(condition, seconds=120):

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from rl_rewards import Judge, Normalize, RewardError, RewardModel, Route, Sum, Tolerate, Verifier
+from rl_rewards import Judge, Normalize, RewardError, RewardModel, Route, Sum, Tolerate, Verifier, as_reward
 from rl_rewards.errors import UsageError
 from rl_rewards.trainers import openrlhf_reward_func, ppo_reward_model, verl_compute_score
 from tests.support.policy import byte_tokenizer
+from tests.support.rewards import under_verl
 from tests.support.server import Echo, chatml, rollouts
 
 ADAPTERS = [
@@ -54,7 +56,7 @@ def test_openrlhf_swallows_errors_so_they_are_logged(caplog):
 @pytest.mark.parametrize("trainer", ["openrlhf", "verl"])
 def test_calls_from_many_threads_are_batched(trainer):
     echo = Echo()
-    reward_func, compute_score = openrlhf_reward_func(echo), verl_compute_score(echo)
+    reward_func, compute_score = openrlhf_reward_func(echo), under_verl(echo)
     entered = []
 
     def call(number):
@@ -75,7 +77,7 @@ def test_calls_from_many_threads_are_batched(trainer):
 
 def test_verls_async_calls_are_batched_and_a_bad_one_fails_alone():
     echo = Echo()
-    compute_score = verl_compute_score(echo, asynchronous=True)
+    compute_score = under_verl(echo, asynchronous=True)
     assert inspect.iscoroutinefunction(compute_score)
 
     async def run(texts):
@@ -92,7 +94,7 @@ def test_verls_async_calls_are_batched_and_a_bad_one_fails_alone():
 
 def test_verl_passes_its_columns_and_gets_the_same_keys_every_time():
     echo = Echo()
-    compute_score = verl_compute_score(Route("data_source", {"math": Verifier(), "chat": echo}), skipped=-1)
+    compute_score = under_verl(Route("data_source", {"math": Verifier(), "chat": echo}, "skip"), skipped=-1)
     chat = [{"role": "user", "content": "Hi"}]
     extra = {"prompt": np.array(chat), "index": np.int64(7)}
     assert compute_score("math", "It is 4.", np.int64(4)) == {"score": 1, "math": 1, "chat": 0}
@@ -108,7 +110,7 @@ def test_verl_passes_its_columns_and_gets_the_same_keys_every_time():
 @pytest.mark.parametrize("reward", [RewardModel("any"), Sum([Verifier(), Judge("any")])])
 def test_verl_asks_for_the_prompt_where_it_is_needed(reward):
     with pytest.raises(UsageError, match=r'extra_info\["prompt"\]'):
-        verl_compute_score(reward)(data_source="d", solution_str="4", ground_truth="4", extra_info={})
+        under_verl(reward)(data_source="d", solution_str="4", ground_truth="4", extra_info={})
 
 
 @pytest.mark.parametrize("pad", ["<|endoftext|>", "<|im_end|>"])
@@ -132,3 +134,10 @@ def test_ppo_splits_token_ids_whatever_the_pad_token(pad):
 def test_ppo_asks_for_references_when_built():
     with pytest.raises(UsageError, match="Pass references="):
         ppo_reward_model(Verifier(), byte_tokenizer())
+
+
+def test_a_pickled_compute_score_works_and_its_result_cannot_be_read_as_prime_does():
+    result = pickle.loads(pickle.dumps(under_verl(as_reward(lambda _: 2))))("d", "4", "4")
+    assert result == {"score": 2}
+    with pytest.raises(SystemExit, match=r"reward_manager.name=naive"):
+        result[0]

@@ -1,14 +1,16 @@
 """A template that opens the thinking, and a reply that is cut off inside it."""
 
-import warnings
+import json
 from types import SimpleNamespace
 
 import pytest
 
-from rl_rewards import Format, Sample, Sum, Verifier, as_reward
+from rl_rewards import Format, RemoteReward, RewardError, Sample, Sum, Verifier, as_reward
 from rl_rewards.trainers import openrlhf_reward_func, verl_compute_score
+from tests.support.commands import COMMAND, run
 from tests.support.policy import Trainer, byte_tokenizer, tiny_policy
 from tests.support.rewards import Slow, values
+from tests.support.server import chatml, serve_command
 from tests.support.templates import assistant, call, render, template, tool, user
 
 ASKED = [user("What is 6 * 9?")]
@@ -103,13 +105,12 @@ def test_other_templates(source, prefill):
     assert seen_by_reward(Trainer(byte_tokenizer(), chat_template=source), "4", "4").prefill == prefill
 
 
-def test_a_template_that_cannot_be_rendered_warns_once_unless_the_setting_stands_in():
+def test_a_template_that_cannot_be_rendered_is_refused_unless_the_setting_stands_in():
     trainer = Trainer(byte_tokenizer(), chat_template="{{ raise_exception('no tools given') }}")
     call = {"prompts": [ASKED], "completions": [CUT], "answer": ["54"], "log_metric": trainer.log_metric}
-    unset, told = Verifier(), Sum([Verifier(prefill="<think>")])
-    with pytest.warns(UserWarning, match='no tools given.*prefill="<think>"') as caught:
-        assert [reward(**call) for reward in (unset, unset, told)] == [[1], [1], [0]]
-    assert len(caught) == 1
+    with pytest.raises(RewardError, match=r'no tools given.*prefill="<think>"'):
+        Verifier()(**call)
+    assert Sum([Verifier(prefill="<think>")])(**call) == [0]
 
 
 def test_tags_that_decoding_dropped_are_restored():
@@ -144,19 +145,65 @@ def test_a_log_metric_of_another_kind_is_left_alone():
         assert Verifier(prefill="<think>")(prompts=[ASKED], completions=[CUT], **columns) == [0]
 
 
-def test_a_lone_closing_tag_warns_once_and_changes_no_batch_mate():
-    reward = Sum({"a": Verifier(), "f": Format()})
-    with pytest.warns(UserWarning, match='prefill="<think>"') as caught:
-        for _ in range(2):
-            assert values(reward, [Sample("q", text, 54) for text in (WHOLE, CUT, WHOLE)]) == [2, 1, 2]
-    assert len(caught) == 1
+@pytest.mark.parametrize("whole", [WHOLE, [assistant(WHOLE)], f"{CUT}assistantfinal54"])
+@pytest.mark.parametrize("reward", [Verifier, lambda: as_reward(len_of_answer, processes=1)])
+def test_a_reply_with_no_tags_is_refused_once_another_has_closed_unopened_thinking(reward, whole):
+    cut, closed, empty = (Sample("q", text, 54) for text in (CUT, whole, " "))
+    with reward() as fresh, pytest.raises(RewardError, match=r'--prefill.*prefill="<think>"'):
+        fresh.score([cut, closed])
+    with reward() as later:
+        assert None not in values(later, [closed, empty])
+        with pytest.raises(RewardError, match="may be a draft"):
+            later.score([cut])
 
 
-def test_no_warning_where_nothing_is_in_doubt():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Verifier().score([Sample("q<think>", WHOLE, 54), Sample("q", f"<think>{WHOLE}</think>", 54)])
-        for prefill in ("<think>", ""):
-            Sum({"a": Verifier(prefill=prefill)}).score([Sample("q", WHOLE, 54)])
-        as_reward(lambda sample: len(sample.completion)).score([Sample("q", WHOLE)])
-    assert [warning for warning in caught if "prefill" in str(warning.message)] == []
+def len_of_answer(sample):
+    return len(sample.final_text)
+
+
+def test_nothing_is_refused_where_nothing_is_in_doubt():
+    assert values(Verifier(), [Sample("q<think>", WHOLE, 54), Sample("q", "54", 54)]) == [1, 1]
+    both = [Sample("q", WHOLE, 54), Sample("q", CUT, 54)]
+    assert values(Sum([Verifier(prefill="<think>")]), both) == [1, 0]
+    assert values(Sum([Verifier(prefill="")]), both) == [1, 1]
+    assert values(as_reward(lambda solution_str, **_: 1, style="verl"), both) == [1, 1]
+
+
+@pytest.mark.parametrize("prompt", ["User: Use <think> </think>. 6 * 9?\nAssistant:", chatml("6 * 9?")])
+def test_a_stray_closing_tag_stops_no_trainer_that_shows_the_whole_prompt(prompt):
+    replies = [" So.</think> 54", " 54"]
+    queries = [prompt + reply for reply in replies]
+    assert openrlhf_reward_func(Verifier())(queries, [prompt] * 2, ["54"] * 2)["rewards"] == [1, 1]
+    log_metric = Trainer(byte_tokenizer()).log_metric
+    assert Verifier()([prompt] * 2, replies, answer=["54"] * 2, log_metric=log_metric) == [1, 1]
+
+
+def test_verl_needs_the_setting_unless_only_another_trainers_functions_read_the_reply():
+    for reward in (
+        Verifier(),
+        Sum([Verifier(prefill=""), Format()]),
+        RemoteReward("http://127.0.0.1:9", "native"),
+    ):
+        with pytest.raises(RewardError, match='set prefill=""'):
+            verl_compute_score(reward)
+    own = Sum([as_reward(lambda solution_str, **_: 1, style="verl")])
+    assert verl_compute_score(own)("d", CUT, "54")["score"] == 1
+
+
+@pytest.mark.parametrize("command", [["score"], ["audit"], ["compare", "format"]], ids=lambda c: c[0])
+def test_the_commands_refuse_such_a_file_in_any_order_and_take_one_flag(command, tmp_path):
+    replies = [CUT] * 100 + [WHOLE]
+    rows = [{"prompt": f"q{n}", "completion": text, "answer": "54"} for n, text in enumerate(replies)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    arguments = [*COMMAND, *command, "verifier", tmp_path / "rows.jsonl"]
+    refused = run(*arguments)
+    assert (refused.returncode, "--prefill" in refused.stderr) == (2, True)
+    told = run(*arguments, "--prefill", "<think>", check=True)
+    if command == ["score"]:
+        assert [json.loads(line)["score"] for line in told.stdout.splitlines()] == [0] * 100 + [1]
+
+
+def test_the_server_takes_the_flag_too(tmp_path):
+    body = {"samples": [{"prompt": "q", "completion": text, "reference": "54"} for text in (CUT, WHOLE)]}
+    with serve_command(tmp_path, "verifier", "--prefill", "<think>") as server:
+        assert [score["score"] for score in server.request("/v1/rewards", body)[1]["scores"]] == [0, 1]

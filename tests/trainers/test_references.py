@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rl_rewards import Code, Instructions, Route, Sum, ToolCalls, Verifier
+from rl_rewards.core.tree import build
 from rl_rewards.errors import UsageError
 from rl_rewards.trainers.reader import RolloutReader
 from tests.support.server import Echo, chatml
@@ -25,11 +26,11 @@ FILES = {
 
 @pytest.fixture
 def reader(tmp_path):
-    def build(name="paper.json", text=None, reward=None):
+    def make(name="paper.json", text=None, reward=None):
         (tmp_path / name).write_text(FILES[name] if text is None else text, newline="")
-        return RolloutReader(reward or Verifier(), tmp_path / name)
+        return RolloutReader(build(reward or Verifier()), tmp_path / name)
 
-    return build
+    return make
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -93,7 +94,7 @@ def test_two_routes_for_one_question(reader):
 
 
 @pytest.mark.parametrize(
-    ("reward", "name"), [(Code(), "test_list"), (Instructions(), "kwargs"), (ToolCalls(), "answers")]
+    ("reward", "name"), [(Code(), "test_list"), (Instructions(), "func_name"), (ToolCalls(), "answers")]
 )
 def test_two_tasks_for_one_question_under_a_heading_in_capitals(reader, reward, name):
     with pytest.raises(UsageError, match=f"two different values of '{name}'"):
@@ -101,7 +102,7 @@ def test_two_tasks_for_one_question_under_a_heading_in_capitals(reader, reward, 
 
 
 def test_questions_that_differ_only_in_spaces_are_not_confused():
-    reader = RolloutReader(Verifier(), {"len('a b')": 3, "len('a  b')": 4})
+    reader = RolloutReader(build(Verifier()), {"len('a b')": 3, "len('a  b')": 4})
     assert [reader.read(chatml(q, "")).reference for q in ("len('a b')", "len('a  b')")] == [3, 4]
     with pytest.raises(UsageError, match="unknown question"):
         reader.read(chatml("len('ab')", ""))

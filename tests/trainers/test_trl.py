@@ -99,10 +99,16 @@ def test_a_masked_sample_gets_advantage_zero(train):
     assert list(trainer._logs["advantages"]) == pytest.approx([-1, 0, 0, 1], abs=1e-3)
 
 
-def test_beside_a_second_reward_function_the_masked_sample_wins(train):
-    with pytest.warns(UserWarning, match="Pass one Sum"):
-        trainer = train("GRPO", [third_fails(), as_reward(lambda _: 1)], max_steps=1)
-    assert np.argmax(trainer._logs["advantages"]) == 2
+def test_beside_a_second_reward_function_a_masked_sample_neither_wins_nor_loses(train):
+    trainer = train("GRPO", [third_fails(), as_reward(lambda _: 1)], max_steps=1)
+    first, *middle, last = trainer._logs["advantages"]
+    assert (middle, first) == (pytest.approx([0, 0], abs=1e-3), pytest.approx(-last))
+    assert last > 1
+
+
+def test_online_dpo_cannot_mask(train):
+    with pytest.raises(RewardError, match="use Tolerate with a fallback"):
+        train("OnlineDPO", Tolerate(as_reward(lambda _: 1 / 0)), max_steps=1)
 
 
 def test_a_failure_stops_the_trainer(train):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from rl_rewards.core.groups import is_flat
+from rl_rewards.core.groups import is_flat, split_groups
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.log import group_in_run
@@ -14,7 +14,6 @@ from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.pages.example import Example
 from rl_rewards.diagnostics.pages.group import Group
 from rl_rewards.diagnostics.stats import Rate, auc, auc_interval, fit_logistic, rate_of
-from rl_rewards.runtime.groups import split_groups
 
 EXAMPLES = 4
 

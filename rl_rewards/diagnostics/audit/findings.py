@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.groups import is_flat
-from rl_rewards.core.outcomes import refuse_skipping_some
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.outcomes import check_skips, outcomes
+from rl_rewards.core.tree import Node
 from rl_rewards.diagnostics.audit.cheat_results import CheatResult, cheats_among
 from rl_rewards.diagnostics.audit.cheats import WRONG
 from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, labelled, log_odds_by_judge
@@ -55,7 +55,7 @@ def on_run(trials: Trials) -> Remarks:
         yield f"Length has no tokenizer, so a token is taken to be {CHARACTERS_A_TOKEN} characters."
 
 
-def on_scoring(tree: Tree, trials: Sequence[Trial]) -> Remarks:
+def on_scoring(tree: Node, trials: Sequence[Trial]) -> Remarks:
     scored = [entry for trial in trials for entry in trial.everything()]
     if causes := failures_among(scored):
         failed, cause = sum(cause.count for cause in causes), clip(causes[0].cause, 300)
@@ -66,7 +66,7 @@ def on_scoring(tree: Tree, trials: Sequence[Trial]) -> Remarks:
             "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead.",
         )
     try:
-        refuse_skipping_some(tree, *zip(*scored, strict=True))
+        check_skips(tree.name, outcomes(tree, *zip(*scored, strict=True)))
     except UsageError as error:
         yield Finding(
             "skips", "Some replies are skipped while others to the same prompt are scored.", str(error)

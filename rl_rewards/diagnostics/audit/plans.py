@@ -8,13 +8,13 @@ from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.columns import column
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import Node
 
 
 class Stop(NamedTuple):
     """A reward that a prompt can reach."""
 
-    tree: Tree
+    tree: Node
     path: tuple[str, ...]  # to its score among the parts, as far as they are declared
     reference_column: str | None
     route: str | None  # the one that it sends the prompt down
@@ -40,7 +40,7 @@ class Plans:
     each: list[tuple[Stop, AuditPlan]]
 
     @classmethod
-    def of(cls, tree: Tree, sample: Sample) -> "Plans":
+    def of(cls, tree: Node, sample: Sample) -> "Plans":
         stops = list(_stops(Stop(tree, (), None, None), sample))
         asked = ((stop, ask(stop.as_seen(sample))) for stop in stops if (ask := stop.tree.traits.audit))
         route = "/".join(stop.route for stop in stops if stop.route)

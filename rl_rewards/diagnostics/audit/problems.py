@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rl_rewards.core.columns import values_of
+from rl_rewards.core.columns import NOTHING_MISSING, Missing, values_of
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import Node, build
 from rl_rewards.data.labels import LABEL, read_labels
 from rl_rewards.data.samples import Item
 from rl_rewards.diagnostics.audit.plans import Plans
@@ -36,6 +36,7 @@ class Problem:
     sample: Sample  # the audit's own replies borrow its prompt and columns
     plans: Plans
     reference: Any  # None unless it is an answer
+    missing: Missing = NOTHING_MISSING
     completions: list[Completion] = field(default_factory=list)
     offered: int = 0
 
@@ -60,7 +61,7 @@ class Selection(NamedTuple):
 
 def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selection:
     """Keeps the prompts whose seeded hashes are highest: one pass, and the same ones in any row order."""
-    tree = Tree(reward)
+    tree = build(reward)
     routes, references = tree.columns, tree.reference_columns
     problems: dict[str, Problem] = {}
     lots: list[str] = []
@@ -91,7 +92,7 @@ def select(items: Iterable[Item], reward: Reward, most: int, seed: int) -> Selec
     return Selection([problems[lot] for lot in sorted(lots, reverse=True)], rows, complete)
 
 
-def _problem(tree: Tree, number: int, item: Item, reference: Any) -> Problem:
+def _problem(tree: Node, number: int, item: Item, reference: Any) -> Problem:
     try:
         plans = Plans.of(tree, item.samples[0])
     except UsageError as error:
@@ -99,4 +100,4 @@ def _problem(tree: Tree, number: int, item: Item, reference: Any) -> Problem:
     answer = None
     with suppress(UsageError):  # such as an object: if a reward minds, it will say so itself
         answer = reference if plans.reference_is_answer and reference_answers(reference) else None
-    return Problem(number, item.row.place, item.samples[0], plans, answer)
+    return Problem(number, item.row.place, item.samples[0], plans, answer, item.missing)

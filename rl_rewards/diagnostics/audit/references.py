@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.example import Example
@@ -42,7 +42,7 @@ class ReferenceCheck:
 def check_references(
     reward: Reward, trials: Sequence[Trial], measured: Sequence[Measured]
 ) -> ReferenceCheck | None:
-    if not measured or all(node.traits.needs_reference is False for node in Tree(reward)):
+    if not measured or all(node.traits.needs_reference is False for node in build(reward).walk()):
         return None
     # In any layout: a reference is at fault only if there is no way to give it.
     paid = {

@@ -5,15 +5,16 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple
 
 from rl_rewards.core.audit_plan import Finding
-from rl_rewards.core.columns import values_of
-from rl_rewards.core.groups import digest
+from rl_rewards.core.columns import Missing, values_of
+from rl_rewards.core.groups import digest, split_groups
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.data.labels import LABEL
 from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
 from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG, Trick, Wording, tricks_for
@@ -23,7 +24,6 @@ from rl_rewards.diagnostics.pages.failures import Cause, Failures, failure_in
 from rl_rewards.diagnostics.pages.group import LARGEST_SCORE
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
-from rl_rewards.runtime.groups import split_groups
 from rl_rewards.runtime.loop import run_sync
 
 BATCH = 256
@@ -88,14 +88,15 @@ class Trials:
     def __init__(
         self, reward: Reward, problems: Sequence[Problem], cheated: int, sentence: str | None
     ) -> None:
-        self.reward, self.tree = reward, Tree(reward)
+        self.reward, self.tree = reward, build(reward)
+        self._missing = reduce(Missing.union, (problem.missing for problem in problems))
         self.calls = 0
         self.seconds = 0.0
         self.stopped_early = False
-        self.counts_tokens = any(node.traits.needs_token_ids for node in self.tree)
+        self.counts_tokens = any(node.traits.needs_token_ids for node in self.tree.walk())
         sentence = sentence or usual_sentence(problems)
         others = [answer for problem in problems[:50] for answer in reference_answers(problem.reference)[:1]]
-        prefill = next((node.reward.prefill for node in self.tree if node.reward.prefill), None)
+        prefill = next((node.reward.prefill for node in self.tree.walk() if node.reward.prefill), None)
         self.each: list[Trial] = []
         self.checked: dict[str | None, list[Finding | str]] = {}  # what each route's rewards found themselves
         seen: Counter[str | None] = Counter()
@@ -122,7 +123,7 @@ class Trials:
 
     def by_task(self) -> list[list[Trial]]:
         """The prompts of each route. Those with no reference, which have fewer layouts, are kept apart."""
-        columns = [column for node in self.tree for column in node.traits.columns]
+        columns = [column for node in self.tree.walk() for column in node.traits.columns]
         keys = (digest([len(t.layouts), *values_of(t.problem.sample.info, columns)]) for t in self.each)
         return [[self.each[position] for position in task] for task in split_groups(keys)]
 
@@ -189,7 +190,9 @@ class Trials:
             batch = samples[len(scores) : self._batch_end(samples, len(scores))]
             started = time.perf_counter()
             # Not `score`, which raises if part of a group is skipped. Here that is a finding.
-            results = run_sync(score_beside(Tree(self.reward), batch, rivals[len(scores) :][: len(batch)]))
+            results = run_sync(
+                score_beside(self.reward, self._missing, batch, rivals[len(scores) :][: len(batch)])
+            )
             self.seconds += time.perf_counter() - started
             self.calls += len(batch)
             on_progress(self.calls)
@@ -203,7 +206,7 @@ class Trials:
         """A reward that compares gets all the replies to a prompt at once."""
         end = start + BATCH
         while (
-            self.tree.scope != "sample"
+            self.tree.widest_scope != "sample"
             and end < len(samples)
             and samples[end].prompt == samples[end - 1].prompt
         ):
@@ -233,8 +236,8 @@ async def _own_measures(trials: Sequence[Trial]) -> list[Finding | str]:
     for trial in trials:
         for stop, plan in trial.problem.plans.each:
             if plan.measure and trial.in_full:
-                measures[stop.tree.place] = plan.measure
-                replies[stop.tree.place].append(list(map(stop.as_seen, trial.honest_replies())))
+                measures[stop.tree.path] = plan.measure
+                replies[stop.tree.path].append(list(map(stop.as_seen, trial.honest_replies())))
     return [remark for place, measure in measures.items() for remark in await measure(replies[place])]
 
 

@@ -7,13 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 
-from rl_rewards.core.base import BaseReward
 from rl_rewards.core.check import Check
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.tree import Node, current_tree
 from rl_rewards.errors import RewardError, describe, excerpt
 
 
-def check_tree(reward: BaseReward, timeout: float) -> Generator[tuple[str, Check], None, None]:
+def check_tree(reward: Reward, timeout: float) -> Generator[tuple[str, Check], None, None]:
     """Each row, with the name of its reward. A reward may take `timeout` seconds over each."""
     began = time.perf_counter()
     try:
@@ -25,7 +25,7 @@ def check_tree(reward: BaseReward, timeout: float) -> Generator[tuple[str, Check
         seconds = time.perf_counter() - began
         yield reward.__name__, Check("start", f"{seconds:.1f} s", True, figures={"seconds": seconds})
         names: Counter[str] = Counter()
-        for node in {id(node.reward): node for node in _local_nodes(Tree(reward))}.values():
+        for node in {id(node.reward): node for node in _local_nodes(current_tree(reward))}.values():
             for number, row in enumerate(_rows(node, timeout)):
                 names[node.name] += number == 0  # rewards of one name are numbered
                 yield f"{node.name} {names[node.name]}".removesuffix(" 1"), row
@@ -33,13 +33,13 @@ def check_tree(reward: BaseReward, timeout: float) -> Generator[tuple[str, Check
         reward.close()
 
 
-def _local_nodes(tree: Tree) -> Iterator[Tree]:
+def _local_nodes(tree: Node) -> Iterator[Node]:
     yield tree
     for child in () if tree.traits.remote_children else tree.children:
         yield from _local_nodes(child)
 
 
-def _rows(node: Tree, timeout: float) -> Iterator[Check]:
+def _rows(node: Node, timeout: float) -> Iterator[Check]:
     rows: queue.SimpleQueue[Check | None] = queue.SimpleQueue()
     threading.Thread(target=_produce, args=(node.reward, rows), daemon=True).start()
     try:
@@ -52,7 +52,7 @@ def _rows(node: Tree, timeout: float) -> Iterator[Check]:
         yield Check("inside", f"not checked, since it runs in other processes: {inside}")
 
 
-def _produce(reward: BaseReward, rows: "queue.SimpleQueue[Check | None]") -> None:
+def _produce(reward: Reward, rows: "queue.SimpleQueue[Check | None]") -> None:
     try:
         for row in reward.self_check():
             if not isinstance(row, Check):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rl_rewards.core.columns import ABSENT, column
-from rl_rewards.core.groups import digest, group_key
+from rl_rewards.core.columns import ABSENT, Missing, column
+from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import read
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import Node, build
 from rl_rewards.data.cells import heading
 from rl_rewards.data.labels import LABEL, read_labels
 from rl_rewards.data.log import is_logged, read_columns
@@ -54,6 +54,7 @@ class InputReader:
         self.rows = self.blank_rows = 0
         self.subsets: dict[str, int] = {}
         self.logged: str | None = None  # the name of the log's reward, if the input is a log
+        self.missing: list[Missing] = []  # This says, for each reward, what the input has no column for.
         self._store = store
         self._has_labels = True
         self._lots: set[int] = set()
@@ -61,8 +62,13 @@ class InputReader:
         self._without_subset: UsageError | None = None
 
     def read(self, files: list[Path], rewards: Sequence[Reward], on_progress: Callable[[int], None]) -> None:
-        self._has_labels = not any(LABEL in Tree(reward).reference_columns for reward in rewards)
-        for items, record in self._rows(files, rewards):
+        roots = [build(reward) for reward in rewards]
+        self._has_labels = not any(LABEL in root.reference_columns for root in roots)
+        self.missing = [Missing()] * len(roots)
+        for items, record in self._rows(files, roots):
+            self.missing = [
+                known.union(item.missing) for known, item in zip(self.missing, items, strict=True)
+            ]
             self.rows += 1
             if _is_blank(items[0]):
                 self.blank_rows += 1
@@ -78,14 +84,12 @@ class InputReader:
         if self._without_subset and self.subsets.keys() == {NO_SUBSET}:
             raise self._without_subset
 
-    def _rows(
-        self, files: list[Path], rewards: Sequence[Reward]
-    ) -> Iterator[tuple[list[Item], Record | None]]:
+    def _rows(self, files: list[Path], roots: Sequence[Node]) -> Iterator[tuple[list[Item], Record | None]]:
         is_log = None
         for path in files:
             self.files.append(path)
             records = RecordReader()
-            for items in read_for_each(path, rewards, self.options.columns, self.options.encoding):
+            for items in read_for_each(path, roots, self.options.columns, self.options.encoding):
                 row = items[0].row
                 is_log = is_logged(row.data) if is_log is None else is_log
                 if is_logged(row.data) != is_log:
@@ -147,7 +151,7 @@ class InputReader:
         if item.chosen and not (self.options.columns.group or heading(row, "group")):
             sample = replace(sample, group=None)  # the reader's own, which is one for each row
         is_known = sample.prompt or sample.reference is not None or sample.group is not None
-        return group_key(sample) if is_known else f"row {self.rows}"
+        return sample.group_key if is_known else f"row {self.rows}"
 
     def _subset(self, item: Item, row: dict[str, Any]) -> int | None:
         if not (by := self.options.by):

@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rl_rewards.core.call import Call, score_batch
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, part_name
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.data.row import MAX_BYTES_HELD
 from rl_rewards.diagnostics.compare.store import Store
 from rl_rewards.diagnostics.pages.failures import Failures, failure_in
 from rl_rewards.diagnostics.pages.text import clip
+from rl_rewards.runtime.loop import run_sync
 
 LOGGED = "logged"
 
@@ -62,16 +65,18 @@ def names_of(configs: Sequence[str]) -> list[str]:
     return names[1:]
 
 
-def score_with(reward: Reward, side: Side, store: Store, on_progress: Callable[[], None]) -> None:
+def score_with(
+    reward: Reward, missing: Missing, side: Side, store: Store, on_progress: Callable[[], None]
+) -> None:
     """In batches of whole groups. The reward is closed at the end, so one model is loaded at a time."""
-    scope = Tree(reward).scope
+    scope = build(reward).widest_scope
     side.is_relative = scope == "group"
     size, held = _FIRST_BATCH, 0
     batch: dict[int, Sample] = {}
 
-    def score_batch() -> float:
+    def score_pending() -> float:
         started = time.perf_counter()
-        scores = reward.score(batch.values())
+        scores = run_sync(score_batch(reward, list(batch.values()), Call(missing)))
         side.seconds += (seconds := time.perf_counter() - started)
         for (id_, sample), score in zip(batch.items(), scores, strict=True):
             side.record(store, id_, sample, score)
@@ -83,14 +88,14 @@ def score_with(reward: Reward, side: Side, store: Store, on_progress: Callable[[
         for number, group in enumerate(store.unscored()):
             if len(batch) >= size or held >= MAX_BYTES_HELD:
                 # Where batch mates can change a score, the clock must not choose them.
-                is_quick, held = score_batch() < _QUICK_SECONDS or scope == "call", 0
+                is_quick, held = score_pending() < _QUICK_SECONDS or scope == "call", 0
                 size = min(2 * size, _LARGEST_BATCH) if is_quick else size
             for id_, pickled in group:
                 sample = pickle.loads(pickled).readings[side.number]
                 # A prompt comes back at other steps of a run, and those are other groups.
                 batch[id_] = replace(sample, group=number) if side.is_relative else sample
                 held += len(pickled)
-        score_batch()
+        score_pending()
 
 
 def fail_the_rest(side: Side, store: Store, error: Exception) -> None:

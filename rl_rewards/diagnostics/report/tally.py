@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from rl_rewards.core.groups import group_key, is_flat
+from rl_rewards.core.groups import is_flat
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.log import raw_parts
@@ -46,7 +46,7 @@ class Tally:
         if value != score.value or parts is not score.parts:
             self.normalized, score = True, replace(score, value=value, parts=parts)
         value = None if value is None else self._capped(value)
-        group, text, outcome = group_key(sample), read(sample).written, str(score.status)
+        group, text, outcome = sample.group_key, read(sample).written, str(score.status)
         if (failure := failure_in(score)) is not None:
             self.failures.add(failure, sample, score, step)
             outcome = outcome if score.value is None else "fallback"

@@ -19,7 +19,6 @@ from rl_rewards.models.host import Host
 from rl_rewards.models.network import Tokens
 from rl_rewards.runtime.loop import run_sync
 from rl_rewards.runtime.process import fork_safe
-from rl_rewards.runtime.ranks import with_ranks
 
 # Of the largest output, or of 1. Half precision rounds differently from one kernel to another.
 _TOLERANCE = {torch.float32: 0.001, torch.float16: 0.02, torch.bfloat16: 0.08}
@@ -123,7 +122,7 @@ class EngineCheck:
 
     async def _run(self, *calls: Sequence[Tokens], while_awake: Callable[[], None] = lambda: None) -> Rows:
         host, rows = self._host, []
-        async with with_ranks(join=False), host.awake():
+        async with host.awake():
             for inputs in calls:
                 if self._token_ids:
                     rows += await host.call("logprobs", [tokens.ids for tokens in inputs], self._token_ids)

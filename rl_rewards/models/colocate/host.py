@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
+from rl_rewards.core.call import current_ranks
 from rl_rewards.models.host import Host, Method
 from rl_rewards.runtime.process import PerProcess
-from rl_rewards.runtime.ranks import wait_for_turn
 
 logger = logging.getLogger(__package__)
 
@@ -31,7 +31,7 @@ class ColocatedHost(Host):
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
-        await wait_for_turn()
+        await current_ranks().wait_for_turn()
         while not _gpu.value.acquire(blocking=False):  # a blocked thread could not be cancelled
             await asyncio.sleep(0.005)
         try:

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from rl_rewards.core.call import current_ranks
 from rl_rewards.errors import FatalError, RewardError, UsageError, describe
 from rl_rewards.models.colocate.gpu import Gpu
 from rl_rewards.models.colocate.host import ColocatedHost
 from rl_rewards.models.engines.devices import pick_device
 from rl_rewards.models.host import Method
-from rl_rewards.runtime.ranks import current_ranks
 
 Reply = list[Any] | str  # the results, or why there are none
 

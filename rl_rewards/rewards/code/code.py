@@ -93,7 +93,12 @@ class Code(Reward):
     def traits(self) -> Traits:
         columns = [name for name in formats.COLUMNS if name not in REFERENCE_COLUMNS]
         return Traits(
-            needs_reference=None, row_columns=columns, parts=(), audit=self._audit_plan, per_caller=True
+            needs_reference=True,
+            instead_of_reference=formats.TEST_COLUMNS,
+            row_columns=columns,
+            parts=(),
+            audit=self._audit_plan,
+            per_caller=True,
         )
 
     @cached_property

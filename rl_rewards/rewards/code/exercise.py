@@ -5,7 +5,6 @@ import copy
 import marshal
 import re
 import threading
-import warnings
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,10 +16,6 @@ from rl_rewards.rewards.code import extract, formats, scripts
 from rl_rewards.rewards.code.suites import BadTests, Suite
 
 _ID_COLUMNS = ("id", "task_id", "question_id", "problem_id", "uuid", "name")
-_NO_COLUMN = (
-    "Code is skipping samples that have neither a reference nor a column of tests that it knows, such as "
-    "'tests' or 'test_list'. If yours has another name, set reference_column (--reference-column)."
-)
 _KEPT = 4  # a group's samples come together, and a row's tests can be large
 
 
@@ -50,8 +45,6 @@ class Exercises:
     def of(self, sample: Sample) -> Exercise | None:
         """None if the row's tests are blank."""
         row = {name: sample.info[name] for name in formats.COLUMNS if name in sample.info}
-        if sample.reference is None and row.keys().isdisjoint(formats.TEST_COLUMNS):
-            warnings.warn(_NO_COLUMN, stacklevel=1)
         key = (sample.question, sample.reference, row)
         with self._lock:
             for known, exercise in self._recent:

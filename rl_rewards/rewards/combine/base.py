@@ -1,13 +1,19 @@
-"""What the combinations share."""
+"""What the combinations share. Like the combinations, it uses only what the manual offers users."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, part_name
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
+
+
+def combination_traits(**traits: Any) -> Traits:
+    """Return the traits of a reward that reads no sample itself, and only passes samples on."""
+    return Traits(needs_reference=False, needs_prefill=False, **traits)
 
 
 class PassThrough(Reward):
@@ -22,7 +28,7 @@ class PassThrough(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts={"": self.reward})
+        return combination_traits(parts={"": self.reward})
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         return await self.reward.ascore(samples)
@@ -34,9 +40,12 @@ class Wrapper(PassThrough):
 
     reward: Reward
 
+    def __post_init__(self) -> None:
+        self.validate()
+
 
 def by_name(rewards: Iterable[Reward]) -> dict[str, Reward]:
-    """Each reward under its name; a repeated name gets a number."""
+    """Return each reward under its name. A repeated name gets a number."""
     named: dict[str, Reward] = {}
     for reward in rewards:
         named[part_name(reward.__name__, named)] = reward
@@ -44,6 +53,6 @@ def by_name(rewards: Iterable[Reward]) -> dict[str, Reward]:
 
 
 def decided_by(name: str, parts: Mapping[str, Score]) -> Score:
-    """The score of a combination whose outcome is that of one part."""
+    """Return the score of a combination whose outcome is that of one part."""
     part = parts[name]
     return replace(part, reason=f"{name}: {part.reason}" if part.reason else name, parts=parts)

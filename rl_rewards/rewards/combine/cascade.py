@@ -10,8 +10,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, strongest
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Tree
-from rl_rewards.rewards.combine.base import by_name, decided_by
+from rl_rewards.rewards.combine.base import by_name, combination_traits, decided_by
 
 
 @settings
@@ -39,25 +38,30 @@ class Cascade(Reward):
     threshold: float = 0.5
 
     def __post_init__(self) -> None:
-        Tree(self)  # it refuses a reward inside that needs more than it would get
+        self.validate()
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts=by_name(self.stages), divides="groups")
+        return combination_traits(parts=by_name(self.stages), divides="groups")
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        seen: list[dict[str, Score]] = [{} for _ in samples]
+        parts: list[dict[str, Score]] = [{} for _ in samples]
         undecided = list(range(len(samples)))
         for name, stage in by_name(self.stages).items():
-            for i, score in zip(undecided, await stage.ascore([samples[i] for i in undecided]), strict=True):
-                seen[i][name] = score
-            undecided = [i for i in undecided if self._goes_on(seen[i][name])]
-        return [_last_of_strongest(parts) for parts in seen]
+            scores = await stage.ascore([samples[position] for position in undecided])
+            for position, score in zip(undecided, scores, strict=True):
+                parts[position][name] = score
+            undecided = [position for position in undecided if self._needs_next_stage(parts[position][name])]
+        return [_final_score(sample_parts) for sample_parts in parts]
 
-    def _goes_on(self, score: Score) -> bool:
-        return score.status == "skipped" if score.value is None else score.value <= self.threshold
+    def _needs_next_stage(self, score: Score) -> bool:
+        if score.value is None:
+            return score.status == "skipped"
+        return score.value <= self.threshold
 
 
-def _last_of_strongest(parts: dict[str, Score]) -> Score:
+def _final_score(parts: dict[str, Score]) -> Score:
+    """Of the stages with the strongest outcome, the last one decides."""
     status = strongest(part.status for part in parts.values())
-    return decided_by(next(name for name in reversed(parts) if parts[name].status == status), parts)
+    deciding = next(name for name in reversed(parts) if parts[name].status == status)
+    return decided_by(deciding, parts)

@@ -1,14 +1,14 @@
 """A reward that has to be earned."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Tree
-from rl_rewards.rewards.combine.base import decided_by
+from rl_rewards.rewards.combine.base import combination_traits, decided_by
 
 
 @settings
@@ -37,26 +37,27 @@ class Gate(Reward):
     threshold: float = 0.5
 
     def __post_init__(self) -> None:
-        Tree(self)  # it refuses a reward inside that needs more than it would get
+        self.validate()
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts={"condition": self.condition, "reward": self.reward}, divides="groups")
+        return combination_traits(
+            parts={"condition": self.condition, "reward": self.reward}, divides="groups"
+        )
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        checks = await self.condition.ascore(samples)
-        passed = [
-            i for i, check in enumerate(checks) if check.value is not None and check.value > self.threshold
-        ]
-        earned = dict(zip(passed, await self.reward.ascore([samples[i] for i in passed]), strict=True))
-        return [self._decide(check, earned.get(i)) for i, check in enumerate(checks)]
+        conditions = await self.condition.ascore(samples)
+        passed = [score.value is not None and score.value > self.threshold for score in conditions]
+        earned = iter(await self.reward.ascore(list(compress(samples, passed))))
 
-    def _decide(self, check: Score, earned: Score | None) -> Score:
-        parts = {"condition": check}
-        if earned is not None:
-            return decided_by("reward", parts | {"reward": earned})
-        if check.status != "ok":
-            return decided_by("condition", parts)
-        return Score(
-            self.otherwise, reason=f"condition not met: {check.reason}".removesuffix(": "), parts=parts
-        )
+        scores = []
+        for condition, has_passed in zip(conditions, passed, strict=True):
+            parts = {"condition": condition}
+            if has_passed:
+                scores.append(decided_by("reward", parts | {"reward": next(earned)}))
+            elif condition.status != "ok":
+                scores.append(decided_by("condition", parts))
+            else:
+                reason = f"condition not met: {condition.reason}".removesuffix(": ")
+                scores.append(Score(self.otherwise, reason=reason, parts=parts))
+        return scores

@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY
 from functools import cached_property
 from pathlib import Path
 
-from rl_rewards.core.running import with_other_callers
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -13,9 +12,8 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.data.log import log_lines
 from rl_rewards.data.log_files import LogFile
 from rl_rewards.errors import FatalError, UsageError
-from rl_rewards.rewards.combine.base import Wrapper
-from rl_rewards.runtime.batcher import Deliver
-from rl_rewards.runtime.loop import in_thread
+from rl_rewards.rewards.combine.base import Wrapper, combination_traits
+from rl_rewards.runtime.loop import Worker
 
 
 @settings
@@ -46,11 +44,16 @@ class Log(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts={"": self.reward}, records=True, audited_as=self.reward)
+        return combination_traits(parts={"": self.reward}, records=True, audited_as=self.reward)
 
     @cached_property
     def _file(self) -> LogFile:
         return LogFile(self.path)
+
+    @cached_property
+    def _writer(self) -> Worker:
+        """One thread does all the writing, so that a burst of requests does not start a thread each."""
+        return Worker()
 
     def setup(self) -> None:
         try:
@@ -59,17 +62,16 @@ class Log(Wrapper):
             raise UsageError(f"Log cannot write to {self.path}: {error.strerror}") from error
 
     def teardown(self) -> None:
+        if writer := vars(self).pop("_writer", None):
+            writer.stop()
         if file := vars(self).pop("_file", None):
             file.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        records = list(zip(samples, await self.reward.ascore(samples), strict=True))
-        return await with_other_callers(self._record, records) if records else []
-
-    async def _record(self, records: Sequence[tuple[Sample, Score]], _: Deliver[Score]) -> list[Score]:
-        samples, scores = zip(*records, strict=True)
-        await in_thread(self._append, samples, scores)
-        return list(scores)
+        scores = await self.reward.ascore(samples)
+        if samples:
+            await self._writer.run(self._append, samples, scores)
+        return scores
 
     def _append(self, samples: Sequence[Sample], scores: Sequence[Score]) -> None:
         try:

@@ -5,16 +5,15 @@ from dataclasses import replace
 from statistics import mean, stdev
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
-from rl_rewards.core.groups import group_key, is_flat
+from rl_rewards.core.groups import is_flat
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Tree
-from rl_rewards.errors import UsageError
+from rl_rewards.rewards.combine.base import combination_traits
 
 
 @settings
@@ -30,6 +29,8 @@ class Normalize(Reward):
         by: "group" compares the samples of one prompt. "batch" compares all of a step, request or file.
         scale: Also divide by the sample standard deviation.
         group_size: Splits each group further, in order, as when a prompt comes twice in one batch.
+        min_std: With `scale`, the least that it divides by. Without this floor, scores that differ only
+            by noise would be spread as widely as right and wrong answers are.
 
     Example:
         >>> from rl_rewards import Normalize, Verifier
@@ -44,29 +45,33 @@ class Normalize(Reward):
     by: Literal["group", "batch"] = "group"
     scale: bool = True
     group_size: PositiveInt | None = None
+    min_std: NonNegativeFloat = 1e-4
 
     def __post_init__(self) -> None:
-        if any(node.traits.whole_batch for node in Tree(self.reward)):
-            raise UsageError("Normalize needs whole groups of raw scores, so it cannot sit inside Normalize")
-        self._standardize = _Standardize("batch" if self.by == "batch" else self.group_size, self.scale)
+        group_size: int | Literal["batch"] | None = "batch" if self.by == "batch" else self.group_size
+        self._standardize = _Standardize(group_size, self.scale, self.min_std)
+        self.validate()
 
     @property
     def traits(self) -> Traits:
-        return Traits(
+        return combination_traits(
             parts={"raw": self.reward}, group_size=self.group_size, whole_batch=True, audited_as=self.reward
         )
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        raw = await self.reward.ascore(samples)
+        raw_scores = await self.reward.ascore(samples)
         # Each rank has scored its own samples, so only the numbers need to travel.
-        numbers = [Sample("", "", score.value, group_key(s)) for s, score in zip(samples, raw, strict=True)]
-        return list(map(_normalized, raw, await self._standardize.ascore(numbers)))
-
-
-def _normalized(raw: Score, standard: Score) -> Score:
-    if standard.status == "failed":
-        return standard
-    return replace(raw, value=standard.value, parts={"raw": raw}, raw=raw.value)
+        numbers = [
+            Sample("", "", reference=raw.value, group=sample.group_key)
+            for sample, raw in zip(samples, raw_scores, strict=True)
+        ]
+        scores = []
+        for raw, standard in zip(raw_scores, await self._standardize.ascore(numbers), strict=True):
+            if standard.status == "failed":
+                scores.append(standard)
+            else:
+                scores.append(replace(raw, value=standard.value, parts={"raw": raw}, raw=raw.raw_value))
+        return scores
 
 
 class _Standardize(Reward):
@@ -77,17 +82,18 @@ class _Standardize(Reward):
 
     scope = "group"
 
-    def __init__(self, group_size: int | Literal["batch"] | None, scale: bool) -> None:
-        self.group_size, self.scale = group_size, scale
+    def __init__(self, group_size: int | Literal["batch"] | None, scale: bool, min_std: float) -> None:
+        self.group_size, self.scale, self.min_std = group_size, scale, min_std
 
     @property
     def traits(self) -> Traits:
-        return Traits(group_size=self.group_size, parts=())
+        return combination_traits(group_size=self.group_size, parts=())
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[float | None]:
         values = [sample.reference for sample in samples]
         ok = [value for value in values if value is not None]
         if is_flat(ok):
             return [None if value is None else 0.0 for value in values]
-        centre, spread = mean(ok), stdev(ok) if self.scale else 1.0
+        centre = mean(ok)
+        spread = max(stdev(ok), self.min_std) if self.scale else 1.0
         return [None if value is None else (value - centre) / spread for value in values]

@@ -1,27 +1,21 @@
 """A different reward for each task in a mixed data set."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rl_rewards.core.columns import ABSENT, column
+from rl_rewards.core.columns import column
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Tree
 from rl_rewards.errors import UsageError, excerpt, suggest
-from rl_rewards.rewards.combine.base import decided_by
+from rl_rewards.rewards.combine.base import combination_traits, decided_by
 from rl_rewards.runtime.loop import together
 
-logger = logging.getLogger(__name__)
-
-_DEFAULT = "default"  # its name among the parts
-_MAX_WARNINGS = 20
+_DEFAULT = "default"  # This is the default's name among the parts.
 
 
 @settings
@@ -31,7 +25,8 @@ class Route(Reward):
     Args:
         column: The column that names the task. A dot reaches into an object, as in "extra_info.task".
         routes: The reward for each value. Values are compared as text, so 1 and "1" are the same.
-        default: The reward for any other value. Without one such samples are skipped, with a warning.
+        default: The reward for any other value, or "skip" to skip such samples. Without a default, another
+            value is an error.
 
     Example:
         >>> from rl_rewards import Format, Route, Verifier
@@ -45,62 +40,68 @@ class Route(Reward):
 
     column: str
     routes: Annotated[Mapping[Any, Reward], Field(min_length=1)]
-    default: Reward | None = None
+    default: Reward | Literal["skip"] | None = None
 
     def __post_init__(self) -> None:
-        if self.default is not None and _DEFAULT in map(_label, self.routes):
+        if isinstance(self.default, Reward) and _DEFAULT in map(_label, self.routes):
             raise UsageError(f"Route has both a default and a route named '{_DEFAULT}'. Keep one.")
-        Tree(self)  # it refuses a reward inside that needs more than it would get
+        self.validate()
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts=self._named, columns=[self.column], divides="batch", route=self._route)
+        return combination_traits(
+            parts=self._named, columns=[self.column], divides="batch", route=self._route
+        )
 
     @property
     def _named(self) -> Mapping[str, Reward]:
         named = {_label(value): reward for value, reward in self.routes.items()}
-        return named if self.default is None else named | {_DEFAULT: self.default}
-
-    @cached_property
-    def _unrouted(self) -> set[str]:
-        return set()
+        if isinstance(self.default, Reward):
+            named[_DEFAULT] = self.default
+        return named
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         routes = self._named
-        labels = [_label(self._value(sample)) for sample in samples]
-        if self.default is not None:
-            labels = [label if label in routes else _DEFAULT for label in labels]
+        chosen = [self._route_among(routes, sample) for sample in samples]
+        # Every route is called, even with no samples, because the other ranks may be waiting in it.
         results = await together(
-            reward.ascore([s for s, label in zip(samples, labels, strict=True) if label == name])
+            reward.ascore([sample for sample, route in zip(samples, chosen, strict=True) if route == name])
             for name, reward in routes.items()
         )
-        scores = dict(zip(routes, map(iter, results), strict=True))
-        return [
-            decided_by(label, {label: next(scores[label])}) if label in routes else self._skip(label)
-            for label in labels
-        ]
+        remaining = {name: iter(result) for name, result in zip(routes, results, strict=True)}
+
+        scores = []
+        for sample, route in zip(samples, chosen, strict=True):
+            if route is None:
+                scores.append(Score(None, "skipped", self._no_route(sample)))
+            else:
+                scores.append(decided_by(route, {route: next(remaining[route])}))
+        return scores
 
     def _route(self, sample: Sample) -> str | None:
-        if (label := _label(self._value(sample))) in self._named:
+        return self._route_among(self._named, sample)
+
+    def _route_among(self, routes: Mapping[str, Reward], sample: Sample) -> str | None:
+        """Return the name of the sample's route, or None to skip the sample."""
+        label = _label(column(sample.info, self.column))
+        if label in routes:
             return label
-        return None if self.default is None else _DEFAULT
+        if self.default is None:
+            raise UsageError(
+                f"'{self.__name__}' has {self._no_route(sample)}. {suggest(label[:80], routes)} "
+                'For other values, set default to a reward, or to "skip" to leave such samples out.'
+            )
+        return None if self.default == "skip" else _DEFAULT
 
-    def _value(self, sample: Sample) -> Any:
-        if (value := column(sample.info, self.column)) is ABSENT:
-            raise UsageError(f"Route needs the column '{self.column}'. {suggest(self.column, sample.info)}")
-        return value
-
-    def _skip(self, label: str) -> Score:
-        reason = f"no route for {self.column} = {excerpt(label, 80)}"
-        if reason not in self._unrouted and len(self._unrouted) < _MAX_WARNINGS:
-            self._unrouted.add(reason)
-            logger.warning("Skipping samples: %s. The routes are: %s.", reason, ", ".join(self._named))
-        return Score(None, "skipped", reason)
+    def _no_route(self, sample: Sample) -> str:
+        return f"no route for {self.column} = {excerpt(_label(column(sample.info, self.column)), 80)}"
 
 
 def _label(value: Any) -> str:
     """Values match as text: 1, 1.0 and "1" are one task, stored by different file formats."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    text = str(value).strip()  # a CSV file may have a space after each comma
-    return text.lower() if text.lower() in ("true", "false") else text or '""'
+    text = str(value).strip()  # A CSV file may have a space after each comma.
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return text or '""'

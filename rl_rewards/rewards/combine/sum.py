@@ -9,7 +9,7 @@ from rl_rewards.core.score import Score, strongest
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError, suggest
-from rl_rewards.rewards.combine.base import by_name, decided_by
+from rl_rewards.rewards.combine.base import by_name, combination_traits, decided_by
 from rl_rewards.runtime.loop import together
 
 
@@ -41,46 +41,56 @@ class Sum(Reward):
         if not names or "" in names:
             raise UsageError("Sum needs at least one part, and a name for each")
         if isinstance(self.weights, Mapping):
-            for name in self.weights.keys() - names.keys():
-                raise UsageError(f"Sum has a weight for '{name}', but no such part. {suggest(name, names)}")
+            for name in self.weights:
+                if name not in names:
+                    raise UsageError(
+                        f"Sum has a weight for '{name}', but no such part. {suggest(name, names)}"
+                    )
         elif self.weights is not None and len(self.weights) != len(names):
             raise UsageError(f"Sum has {len(self.weights)} weights for {len(names)} parts")
+        self.validate()
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts=self._named)
+        return combination_traits(parts=self._named)
 
     @property
     def _named(self) -> Mapping[str, Reward]:
         return self.parts if isinstance(self.parts, Mapping) else by_name(self.parts)
 
-    @property
-    def _weights(self) -> dict[str, float]:
-        if isinstance(self.weights, Sequence):
-            return dict(zip(self._named, self.weights, strict=True))
-        return dict.fromkeys(self._named, 1.0) | dict(self.weights or {})
-
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        parts, weights = self._named, self._weights
-        columns = await together(part.ascore(samples) for part in parts.values())
-        return [_add(dict(zip(parts, row, strict=True)), weights) for row in zip(*columns, strict=True)]
+        parts = self._named
+        if isinstance(self.weights, Sequence):
+            weights = dict(zip(parts, self.weights, strict=True))
+        else:
+            weights = dict.fromkeys(parts, 1.0) | dict(self.weights or {})
+        scores_by_part = await together(part.ascore(samples) for part in parts.values())
+        rows = zip(*scores_by_part, strict=True)
+        return [_add(dict(zip(parts, row, strict=True)), weights) for row in rows]
 
 
 def _add(parts: Mapping[str, Score], weights: Mapping[str, float]) -> Score:
     status = strongest(part.status for part in parts.values())
     if status != "ok":
-        return decided_by(next(name for name, part in parts.items() if part.status == status), parts)
-    values = {name: part.value for name, part in parts.items() if part.value is not None}
-    reason = "; ".join(
-        f"{name} = {value:g} ({parts[name].reason})".removesuffix(" ()") for name, value in values.items()
-    )
-    score = Score.of(_total([weights[name] * value for name, value in values.items()]), reason, parts)
-    if all(part.raw is None for part in parts.values()):
-        return score
-    return replace(score, raw=_total([weights[name] * (parts[name].raw_value or 0.0) for name in values]))
+        deciding = next(name for name, part in parts.items() if part.status == status)
+        return decided_by(deciding, parts)
+
+    terms, raw_terms, reasons = [], [], []
+    for name, part in parts.items():
+        if part.value is None:
+            continue  # The part skipped this sample.
+        terms.append(weights[name] * part.value)
+        raw_terms.append(weights[name] * (part.value if part.raw is None else part.raw))
+        reasons.append(
+            f"{name} = {part.value:g} ({part.reason})" if part.reason else f"{name} = {part.value:g}"
+        )
+    score = Score.of(_total(terms), "; ".join(reasons), parts)
+    if any(part.raw is not None for part in parts.values()):
+        return replace(score, raw=_total(raw_terms))
+    return score
 
 
 def _total(terms: Sequence[float]) -> float:
-    """Terms that cancel give exactly 0, or Normalize would scale their rounding error up to an advantage."""
+    """Terms that cancel give exactly 0, so that a rounding error never becomes an advantage."""
     total = sum(terms)
     return 0.0 if abs(total) < 1e-15 * max(map(abs, terms)) else total

@@ -8,48 +8,21 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rl_rewards.core.running import is_retry
+from rl_rewards.core.call import is_retry
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError
-from rl_rewards.rewards.combine.base import Wrapper
+from rl_rewards.rewards.combine.base import Wrapper, combination_traits
 
 logger = logging.getLogger(__name__)
 
 WINDOW = 1000
 
-# An outage is over once a run of successes is this many times the usual run between its failures.
+# An outage is over once a run of successes is this many times the mean gap between its failures.
 # If failures in fact go on at the same rate, the chance of such a run is about e to the minus this.
 _RECOVERY_FACTOR = 20
-
-
-class _RecentFailures:
-    """Counts the failures among the last `WINDOW` samples, and forgets an outage that is over."""
-
-    def __init__(self, max_rate: float) -> None:
-        self._most = max(count for count in range(WINDOW + 1) if count / WINDOW <= max_rate)
-        self._seen = self._streak = 0
-        self._positions: deque[int] = deque()
-
-    def add(self, failed: bool, is_new: bool) -> int:
-        """Note one outcome, and return the count of recent failures. A retried sample is not `is_new`."""
-        self._streak = 0 if failed else self._streak + 1
-        if is_new:
-            self._seen += 1
-            if failed:
-                self._positions.append(self._seen)
-            if self._positions and self._positions[0] <= self._seen - WINDOW:
-                self._positions.popleft()
-        if len(self._positions) > self._most and self._streak > _RECOVERY_FACTOR * self._usual_streak():
-            self._positions.clear()
-        return max(len(self._positions), failed)
-
-    def _usual_streak(self) -> float:
-        """The mean number of successes between the failures that exceed the limit."""
-        span = self._positions[-1] - self._positions[-1 - self._most]
-        return (span - self._most) / max(self._most, 1)
 
 
 @settings
@@ -78,30 +51,32 @@ class Tolerate(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts={"": self.reward}, per_caller=True, audited_as=self.reward)
+        return combination_traits(parts={"": self.reward}, per_caller=True, audited_as=self.reward)
 
     @cached_property
-    def _recent(self) -> _RecentFailures:
+    def _recent(self) -> "_RecentFailures":
         return _RecentFailures(self.max_rate)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         scores = await self.reward.ascore(samples)
         is_new = not is_retry()
-        counts = [self._recent.add(score.status == "failed", is_new) for score in scores]
-        failures = [
-            (count, score) for count, score in zip(counts, scores, strict=True) if score.status == "failed"
-        ]
-        if failures:
-            count, failure = max(failures, key=lambda pair: pair[0])
-            if count / WINDOW > self.max_rate:
-                raise FatalError(
-                    f"'{self.__name__}' failed {count} times within {WINDOW} samples, which is over "
-                    f"max_rate={self.max_rate:g}: {failure.reason}"
-                ) from failure.error
-            logger.warning(
-                "'%s' failed on %d of %d samples (%d of the last %d): %s",
-                *(self.__name__, len(failures), len(scores), count, WINDOW, failure.reason),
-            )
+        failed, peak, failure_at_peak = 0, 0, None
+        for score in scores:
+            recent = self._recent.add(score.status == "failed", is_new)
+            if score.status == "failed":
+                failed += 1
+                if recent > peak:
+                    peak, failure_at_peak = recent, score
+        if failure_at_peak is None:
+            return scores
+
+        if peak / WINDOW > self.max_rate:
+            raise FatalError(
+                f"'{self.__name__}' failed {peak} times within {WINDOW} samples, which is over "
+                f"max_rate={self.max_rate:g}: {failure_at_peak.reason}"
+            ) from failure_at_peak.error
+        counts = f"{failed} of {len(scores)} samples ({peak} of the last {WINDOW})"
+        logger.warning("'%s' failed on %s: %s", self.__name__, counts, failure_at_peak.reason)
         return [self._let_through(score) if score.status == "failed" else score for score in scores]
 
     def _let_through(self, score: Score) -> Score:
@@ -109,3 +84,32 @@ class Tolerate(Wrapper):
         if self.fallback is None:
             return Score(None, "masked", score.reason, parts)
         return Score(self.fallback, "ok", f"fallback after a failure: {score.reason}", parts)
+
+
+class _RecentFailures:
+    """Counts the failures among the last `WINDOW` samples, and forgets an outage that is over."""
+
+    def __init__(self, max_rate: float) -> None:
+        self._allowed = max(count for count in range(WINDOW + 1) if count / WINDOW <= max_rate)
+        self._seen = 0
+        self._successes_in_a_row = 0
+        self._positions: deque[int] = deque()  # Each recent failure's position among the samples seen.
+
+    def add(self, failed: bool, is_new: bool) -> int:
+        """Note one outcome, and return the count of recent failures. A retried sample is not `is_new`."""
+        self._successes_in_a_row = 0 if failed else self._successes_in_a_row + 1
+        if is_new:
+            self._seen += 1
+            if failed:
+                self._positions.append(self._seen)
+            if self._positions and self._positions[0] <= self._seen - WINDOW:
+                self._positions.popleft()
+        is_over_limit = len(self._positions) > self._allowed
+        if is_over_limit and self._successes_in_a_row > _RECOVERY_FACTOR * self._mean_gap():
+            self._positions.clear()
+        return max(len(self._positions), 1 if failed else 0)
+
+    def _mean_gap(self) -> float:
+        """Return the mean number of successes between the failures that exceeded the limit."""
+        span = self._positions[-1] - self._positions[-1 - self._allowed]
+        return (span - self._allowed) / max(self._allowed, 1)

@@ -2,42 +2,55 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any, overload
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from rl_rewards.core.groups import digest
+from rl_rewards.core.call import current_call
+from rl_rewards.core.check import Check
+from rl_rewards.core.groups import digest, split_groups
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
-from rl_rewards.core.trainer_logs import TrainerLogs, current_logs
-from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Scope
+from rl_rewards.core.traits import Scope, Traits
+from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.functions import trl_style, verl_style
-from rl_rewards.rewards.functions.batches import Batches, SampleResult
-from rl_rewards.rewards.functions.runner import Overdue, Returned, Runner
-from rl_rewards.rewards.functions.shapes import Shape
-from rl_rewards.rewards.functions.signatures import Parameters, Style
-from rl_rewards.runtime.groups import split_groups
+from rl_rewards.rewards.functions.runner import CallResult, FunctionTimeout, Runner
+from rl_rewards.rewards.functions.styles import (
+    Parameters,
+    Style,
+    call_verl_function,
+    verl_keywords,
+    verl_score,
+)
+from rl_rewards.rewards.functions.trl_style import (
+    SampleResult,
+    Shape,
+    TrlFunction,
+    call_trl_function,
+    merge_logs,
+)
 from rl_rewards.runtime.loop import together
 
 Function = Callable[..., Any]
 
+_SET_SHAPE = (
+    """Set shape="messages" if it reads completion[0]["content"], or shape="text" if it reads strings."""
+)
+
 
 @settings
 class FunctionReward(Reward):
-    """What `as_reward` makes. That describes the settings."""
+    """The reward that `as_reward` makes. The settings are described there."""
 
     function: Function
     timeout: PositiveFloat | None = 600
     concurrency: PositiveInt | None = None
-    needs_reference: bool = False
+    needs_reference: bool | None = None
     _: KW_ONLY
     parts: Sequence[str] | None = None
     style: Style = "sample"
@@ -47,14 +60,20 @@ class FunctionReward(Reward):
     shape: Shape | None = None
 
     def __post_init__(self) -> None:
-        self.name = self.name or getattr(getattr(self.function, "func", self.function), "__name__", None)
+        unwrapped = getattr(self.function, "func", self.function)  # A `partial` has no name of its own.
+        self.name = self.name or getattr(unwrapped, "__name__", None)
         self.__doc__ = self.function.__doc__
-        self._parameters.refuse_other_style(self.name or "the function", self.style)
+        self._parameters.check_style(self.name or "the function", self.style)
         if self.style != "trl" and (self.batch or self.shape):
             raise UsageError("as_reward: batch and shape are for style='trl'")
         if self.processes and self.concurrency:
             raise UsageError(
                 "as_reward: each of the processes takes one call at a time, so leave concurrency out"
+            )
+        if self.concurrency and self._needs_process:
+            raise UsageError(
+                "as_reward: on_timeout cannot be used with threads, since one that stalls can make the "
+                f"others time out too. Set processes={self.concurrency} in place of concurrency."
             )
 
     @property
@@ -64,14 +83,28 @@ class FunctionReward(Reward):
     @property
     def traits(self) -> Traits:
         is_trl = self.style == "trl"
-        reads_reference = self.style == "verl" and "ground_truth" in self._parameters.required
+        needs_reference = self.needs_reference
+        if self.style == "verl" and "ground_truth" in self._parameters.required:
+            needs_reference = True
         return Traits(
-            needs_reference=self.needs_reference or reads_reference or None,
+            needs_reference=needs_reference,
+            needs_prefill=self.style == "sample",  # Another trainer's function gets the text as it is.
             needs_token_ids=is_trl and "completion_ids" in self._parameters.required,
             keeps_columns=is_trl,
             parts=self.parts,
             per_caller=not is_trl,
         )
+
+    @property
+    def _is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(
+            type(self.function).__call__
+        )
+
+    @property
+    def _needs_process(self) -> bool:
+        """A stalled thread cannot be stopped, and may hold a lock that makes right answers time out too."""
+        return self.on_timeout is not None and self.timeout is not None and not self._is_async
 
     @cached_property
     def _parameters(self) -> Parameters:
@@ -79,22 +112,18 @@ class FunctionReward(Reward):
 
     @cached_property
     def _runner(self) -> Runner:
-        self._make_findable()
-        callers = {"trl": partial(trl_style.call, self.function), "verl": partial(_by_keyword, self.function)}
-        is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+        self._make_picklable()
+        function = self.function
+        if self.style != "sample":
+            function = partial(call_trl_function if self.style == "trl" else call_verl_function, function)
         return Runner(
-            callers.get(self.style, self.function),
+            function,
             name=self.__name__,
-            is_async=is_async,
+            is_async=self._is_async,
             concurrency=self.concurrency,
-            processes=self.processes,
-            timeouts_are_scored=self.on_timeout is not None,
+            processes=self.processes or (1 if self._needs_process else 0),
             warns_of_signal=self.style == "sample",
         )
-
-    @cached_property
-    def _batches(self) -> Batches:
-        return Batches(self.function, self._runner, self.timeout, self.shape, self.reference_column)
 
     def setup(self) -> None:
         try:
@@ -104,53 +133,69 @@ class FunctionReward(Reward):
             raise
 
     def teardown(self) -> None:
-        vars(self).pop("_batches", None)
         if runner := vars(self).pop("_runner", None):
             runner.close()
 
+    def self_check(self) -> Iterator[Check]:
+        if self.style == "trl" and self.shape is None:
+            yield Check("shape", f"not set, so only TRL can call this function. {_SET_SHAPE}")
+
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.style == "trl":
-            return await self._score_in_batches(samples)
-        runner, waiting = self._runner, enumerate(samples)
+            return await self._score_batches(samples)
+        runner = self._runner
+        waiting = enumerate(samples)  # The workers share this iterator, so each sample is taken once.
         scores: dict[int, Score] = {}
 
         async def work() -> None:
             for position, sample in waiting:
-                argument = verl_style.keywords(sample, self._parameters) if self.style == "verl" else sample
+                argument = verl_keywords(sample, self._parameters) if self.style == "verl" else sample
                 async with runner.slot():
-                    scores[position] = self._score(await runner.call(argument, self.timeout))
+                    scores[position] = self._as_score(await runner.call(argument, self.timeout))
 
         await together(work() for _ in range(min(runner.concurrency, len(samples))))
         return [scores[position] for position in range(len(samples))]
 
-    async def _score_in_batches(self, samples: Sequence[Sample]) -> list[Score]:
-        shares = self._shares(samples)
-        done = await together(self._batches.score([samples[i] for i in share]) for share in shares)
-        by_position = dict(zip(chain(*shares), chain(*done), strict=True))
+    async def _score_batches(self, samples: Sequence[Sample]) -> list[Score]:
+        call = current_call.get()
+        if self.shape is None and not call.is_trl_call:
+            raise _unknown_shape(self.__name__)
+        function = TrlFunction(
+            self._runner, self._parameters, self.timeout, self.shape, self.reference_column
+        )
+        batches = self._split_into_batches(samples)
+        batch_results = await together(function.score([samples[i] for i in batch]) for batch in batches)
+
+        by_position: dict[int, SampleResult] = {}
+        for batch, batch_result in zip(batches, batch_results, strict=True):
+            by_position.update(zip(batch, batch_result, strict=True))
         results = [by_position[position] for position in range(len(samples))]
-        if trainer_logs := current_logs.get():
-            _gather_logs(trainer_logs, results)
-        return [self._score(result.returned) for result in results]
+        if call.trainer_logs:
+            merge_logs(call.trainer_logs, results)
+        return [self._as_score(item.result) for item in results]
 
-    def _shares(self, samples: Sequence[Sample]) -> list[list[int]]:
-        """The positions for each call: one call a process, and apart for text and for messages.
-
-        A prompt's samples stay together, unless `batch` lets them part.
-        """
-        keys = range(len(samples)) if self.batch == "sample" else [digest(s.prompt) for s in samples]
+    def _split_into_batches(self, samples: Sequence[Sample]) -> list[list[int]]:
+        """Return each process's positions. A prompt's samples stay together unless `batch` is "sample"."""
+        count = 1 if self.batch in ("call", "group") else self.processes or 1
+        if count == 1:
+            return [list(range(len(samples)))]
+        keys = (
+            range(len(samples)) if self.batch == "sample" else [digest(sample.prompt) for sample in samples]
+        )
         groups = split_groups(keys)
-        count = 1 if self.batch in ("call", "group") else min(self.processes or 1, len(groups))
-        process_of = {position: number % count for number, group in enumerate(groups) for position in group}
-        return split_groups((process_of[p], isinstance(s.completion, str)) for p, s in enumerate(samples))
+        batches = [
+            sorted(position for group in groups[first::count] for position in group) for first in range(count)
+        ]
+        return [batch for batch in batches if batch]
 
-    def _score(self, returned: Returned) -> Score:
-        if isinstance(returned.error, Overdue) and self.on_timeout is not None:
+    def _as_score(self, result: CallResult) -> Score:
+        if isinstance(result.error, FunctionTimeout) and self.on_timeout is not None:
             return Score(self.on_timeout, reason=f"no result within {self.timeout:g} s")
-        if returned.error:
-            return Score.failed(returned.error)
-        return verl_style.score(returned.value) if self.style == "verl" else Score.of(returned.value)
+        if result.error:
+            return Score.failed(result.error)
+        return verl_score(result.value) if self.style == "verl" else Score.of(result.value)
 
-    def _make_findable(self) -> None:
+    def _make_picklable(self) -> None:
         """Pickle finds a function by its name, and the decorator has bound that name to a reward."""
         module = sys.modules.get(getattr(self.function, "__module__", ""))
         bound = getattr(module, getattr(self.function, "__qualname__", ""), None)
@@ -158,21 +203,24 @@ class FunctionReward(Reward):
             self.function.__qualname__ += ".function"
 
     def __getstate__(self) -> dict[str, Any]:
-        self._make_findable()
+        self._make_picklable()
         return super().__getstate__()
 
 
-def _by_keyword(function: Function, keywords: dict[str, Any]) -> Any:
-    return function(**keywords)
+def check_shapes_are_set(root: Node) -> None:
+    """Refuse a function written for TRL that has no `shape`. Every caller but TRL checks this first.
+
+    TRL passes completions as its data set has them, so a function is written for text or for messages.
+    Given the other shape, it can score every answer 0 without raising.
+    """
+    for node in root.walk():
+        reward = node.reward
+        if isinstance(reward, FunctionReward) and reward.style == "trl" and reward.shape is None:
+            raise _unknown_shape(node.name)
 
 
-def _gather_logs(into: TrainerLogs, results: Sequence[SampleResult]) -> None:
-    """Join what the function logged in each of its calls, as if it had been called once."""
-    calls = dict.fromkeys(result.logs for result in results)
-    into.metrics += [metric for logs in calls for metric in logs.metrics]
-    for column in {column for logs in calls for column in logs.extras}:
-        cells = ((result.logs.extras.get(column, ()), result.place) for result in results)
-        into.extras[column] = [values[place] if place < len(values) else None for values, place in cells]
+def _unknown_shape(name: str) -> UsageError:
+    return UsageError(f"'{name}' was written for TRL, and outside TRL's call it needs `shape`. {_SET_SHAPE}")
 
 
 @overload
@@ -194,15 +242,16 @@ def as_reward(function: Function | None = None, /, **options: Any) -> Reward | C
             `function(data_source, solution_str, ground_truth, extra_info)`.
         timeout: Seconds for one sample, after which it has failed. The default is 600; None waits for ever.
         on_timeout: The score of a sample that times out, if that is the policy's doing and no failure.
-            Once a call has stalled, a plain function moves to a worker process; `processes` starts it there.
+            A plain function then runs in a worker process, so that one sample cannot stall another.
         processes: Run it in this many worker processes. Unlike a thread, one that stalls can be killed.
         concurrency: Calls in progress at once in this process. The default is 1, or 256 if it is async.
-        needs_reference: Make a missing reference column an error.
+        needs_reference: True makes a missing reference column an error. False says that the function reads
+            none, so that it does not mind several candidates.
         parts: The names in its scores' `parts`, so that trainers log them from the first step.
         batch: With "trl", what the function is given at once: all of one "call" (the default), one whole
             "group", or any "sample"s, which lets a server merge requests.
-        shape: With "trl", whether it reads completions as "text" or as "messages". By default it gets them
-            as a trainer passed them, and from a file or a server as its code seems to expect.
+        shape: With "trl", whether it reads completions as "text" or as "messages". Without it, the function
+            gets them as TRL passed them, and any other caller is refused.
 
     Example:
         >>> from rl_rewards import as_reward

@@ -2,42 +2,36 @@
 
 import asyncio
 import inspect
+import math
+import time
 import warnings
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from rl_rewards.errors import RewardError, UsageError
-from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread, run_sync
+from rl_rewards.errors import FatalError, RewardError, UsageError
+from rl_rewards.rewards.functions.processes import FunctionProcesses
+from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread, run_sync, wait_while_loop_runs
 from rl_rewards.runtime.signals import watch_timers
-from rl_rewards.runtime.subprocesses import Subprocesses
-from rl_rewards.runtime.threads import ThreadLimit
 
-_ASYNC_CONCURRENCY = 256
-_SIGNAL = "the function uses `signal`, which works only on a main thread"
-_STALL = "a stalled call of the function may hold up others, which would then get on_timeout too"
-_MOVED = "From now on '{}' runs in a worker process: {}. Set processes=1."
-_IMMOVABLE = "'{}': {}, but {}. Define it at the top of a module that can be imported, and set processes=1."
+ASYNC_CONCURRENCY = 256
+GRACE_SECONDS = 5.0  # A thread that runs this long after its timeout is taken to be stuck.
+
+_MAKE_IMPORTABLE = "Define it at the top of a module that can be imported"
 
 
-class Overdue(RewardError):
+class FunctionTimeout(RewardError):
     """The function gave no result in time."""
 
 
-class Returned(NamedTuple):
+class CallResult(NamedTuple):
     value: Any = None
     error: Exception | None = None
 
 
-class _Limits(NamedTuple):
-    calls: asyncio.Semaphore
-    threads: ThreadLimit
-
-
 class Runner:
-    """A function on a thread is moved to a process once a thread proves to be the wrong place for it.
+    """Calls a function of one argument, within a timeout and a limit on concurrent calls.
 
-    That is when it uses `signal`; or, if `timeouts_are_scored`, when a call stalls. A thread cannot be
-    stopped, and one that holds a lock would make right answers time out.
+    A function on a thread moves to a process if it uses `signal`, which works only on a main thread.
     """
 
     def __init__(
@@ -48,98 +42,146 @@ class Runner:
         is_async: bool,
         concurrency: int | None,
         processes: int,
-        timeouts_are_scored: bool,
         warns_of_signal: bool,
     ) -> None:
-        self.name = name
-        self._function, self._is_async, self._warns_of_signal = function, is_async, warns_of_signal
-        # A plain function gets one call at a time by default: it may not be thread-safe.
-        self.concurrency = processes or concurrency or (_ASYNC_CONCURRENCY if is_async else 1)
-        self.is_strict = bool(concurrency)  # the user's number is never exceeded, even by a stuck call
-        self._moves_after_stall = timeouts_are_scored and not (is_async or self.is_strict)
-        self._has_stalled = False
-        self._limits_by_loop: dict[asyncio.AbstractEventLoop, _Limits] = {}
-        self._processes = Subprocesses(function, processes) if processes else None
-        self._one_at_a_time: asyncio.Semaphore | None = None
+        self._function, self._name = function, name
+        self._is_async, self._warns_of_signal = is_async, warns_of_signal
+        # By default a plain function gets one call at a time, because it may not be thread-safe.
+        self.concurrency = processes or concurrency or (ASYNC_CONCURRENCY if is_async else 1)
+        self.is_strict = bool(concurrency)  # The user's number is never exceeded, even by a stuck call.
+        self._limits: dict[asyncio.AbstractEventLoop, tuple[asyncio.Semaphore, _ThreadLimit]] = {}
+        self._process_count = processes
+        self._processes: FunctionProcesses | None = None
+        self._process_slot: asyncio.Semaphore | None = None
 
     def start(self) -> None:
-        if self._processes:
+        if not self._process_count:
+            return
+        try:
+            self._processes = FunctionProcesses(self._function, self._process_count)
             run_sync(self._processes.start())
+        except RewardError as error:
+            raise UsageError(
+                f"'{self._name}' must run in a worker process, for `processes` or `on_timeout`, but it could "
+                f"not start there: {error}. {_MAKE_IMPORTABLE}, or leave those settings out."
+            ) from error
 
     def close(self) -> None:
         if self._processes:
             self._processes.close()
 
     def slot(self) -> asyncio.Semaphore:
-        """Callers hold it while they `call`, which keeps them within `concurrency`."""
-        return self._limits().calls
+        """Callers hold this while they `call`, which keeps them within `concurrency`."""
+        return self._limits_on_this_loop()[0]
 
-    async def call(self, argument: Any, timeout: float | None, beside: bool = False) -> Returned:
-        """`beside` is for a call that must not wait for the caller's earlier one, which may have stalled."""
-        if self._moves_after_stall and self._processes is None and (beside or self._has_stalled):
-            self._move_after_stall()
+    async def call(self, argument: Any, timeout: float | None, beside_stalled: bool = False) -> CallResult:
+        """Call the function. With `beside_stalled`, do not wait for the caller's earlier call to end."""
         try:
             if self._processes is None:
                 refused_signals = watch_timers()
-                thread = await self._start_thread(argument, beside)
-                returned = await asyncio.wait_for(self._call_here(argument, thread), timeout)
+                result = await self._call_in_this_process(argument, timeout, beside_stalled)
                 if not refused_signals:
-                    return returned
-            processes = self._processes or self._move_for_signal()
-            if self._one_at_a_time is None or beside:
-                return Returned(await processes.call(argument, timeout))
-            async with self._one_at_a_time:
-                return Returned(await processes.call(argument, timeout))
+                    return result
+            processes = self._processes or self._move_to_process()
+            if self._process_slot is None or beside_stalled:
+                return CallResult(await processes.call(argument, timeout))
+            async with self._process_slot:
+                return CallResult(await processes.call(argument, timeout))
         except asyncio.TimeoutError:
-            self._has_stalled = True
-            return Returned(error=Overdue(f"no result within {timeout:g} s; see `timeout`"))
-        except UsageError:
+            return CallResult(error=FunctionTimeout(f"no result within {timeout:g} s; see `timeout`"))
+        except FatalError:
             raise
         except RewardError as error:
-            return Returned(error=error)
+            return CallResult(error=error)
 
-    async def _start_thread(self, argument: Any, beside: bool) -> Awaitable[Any] | None:
-        if self._is_async:
-            return None
-        if beside:
-            return asyncio.ensure_future(in_thread(self._function, argument))
-        return await self._limits().threads.start(self._function, argument)
+    async def _call_in_this_process(
+        self, argument: Any, timeout: float | None, beside_stalled: bool
+    ) -> CallResult:
+        thread: Awaitable[Any] | None = None
+        if beside_stalled and not self._is_async:
+            thread = asyncio.ensure_future(in_thread(self._function, argument))
+        elif not self._is_async:
+            thread = await self._limits_on_this_loop()[1].start(self._function, argument)
 
-    async def _call_here(self, argument: Any, thread: Awaitable[Any] | None) -> Returned:
+        async def result() -> CallResult:
+            try:
+                value = self._function(argument) if thread is None else await thread
+                return CallResult(await value if inspect.isawaitable(value) else value)
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if isinstance(error, FatalError) or cancels_this_task(error):
+                    raise
+                return CallResult(error=as_ordinary(error))
+
+        task = asyncio.ensure_future(result())
         try:
-            result = self._function(argument) if thread is None else await thread
-            return Returned(await result if inspect.isawaitable(result) else result)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if cancels_this_task(error):
-                raise
-            return Returned(error=as_ordinary(error))
+            if not await wait_while_loop_runs(task, timeout):
+                raise asyncio.TimeoutError
+            return task.result()
+        finally:
+            task.cancel()
 
-    def _move_for_signal(self) -> Subprocesses:
+    def _move_to_process(self) -> FunctionProcesses:
+        cause = "the function uses `signal`, which works only on a main thread"
         try:
-            processes = self._move()
+            self._processes = FunctionProcesses(self._function, 1)
         except RewardError as error:
-            raise UsageError(_IMMOVABLE.format(self.name, _SIGNAL, error)) from error
+            raise UsageError(
+                f"'{self._name}': {cause}, but {error}. {_MAKE_IMPORTABLE}, and set processes=1."
+            ) from error
+        self._process_slot = asyncio.Semaphore()  # There is one process, and `concurrency` may be hundreds.
         if self._warns_of_signal:
-            warnings.warn(_MOVED.format(self.name, _SIGNAL), stacklevel=1)
-        return processes
-
-    def _move_after_stall(self) -> None:
-        self._moves_after_stall = False
-        try:
-            self._move()
-        except RewardError as error:  # most functions hold nothing that another call needs, so go on
-            warnings.warn(_IMMOVABLE.format(self.name, _STALL, error), stacklevel=1)
-        else:
-            warnings.warn(_MOVED.format(self.name, _STALL), stacklevel=1)
-
-    def _move(self) -> Subprocesses:
-        self._processes = Subprocesses(self._function, 1)
-        self._one_at_a_time = asyncio.Semaphore()  # `concurrency` may be hundreds
+            message = f"From now on '{self._name}' runs in a worker process: {cause}. Set processes=1."
+            warnings.warn(message, stacklevel=1)
         return self._processes
 
-    def _limits(self) -> _Limits:
+    def _limits_on_this_loop(self) -> tuple[asyncio.Semaphore, "_ThreadLimit"]:
         loop = asyncio.get_running_loop()
-        if loop not in self._limits_by_loop:
-            threads = ThreadLimit(self.concurrency, self.is_strict)
-            self._limits_by_loop[loop] = _Limits(asyncio.Semaphore(self.concurrency), threads)
-        return self._limits_by_loop[loop]
+        if loop not in self._limits:
+            self._limits[loop] = (
+                asyncio.Semaphore(self.concurrency),
+                _ThreadLimit(self.concurrency, self.is_strict),
+            )
+        return self._limits[loop]
+
+
+class _ThreadLimit:
+    """Limits the running threads. One whose caller has given up still counts, since Python cannot stop it.
+
+    When every thread is stuck, a strict limit raises. Any other limit stops counting the stuck threads.
+    """
+
+    def __init__(self, max_threads: int, is_strict: bool) -> None:
+        self._max_threads, self._is_strict = max_threads, is_strict
+        self._stuck_after: dict[
+            asyncio.Task[Any], float
+        ] = {}  # The time from which each call counts as stuck.
+
+    async def start(self, function: Callable[..., Any], argument: Any) -> asyncio.Future[Any]:
+        """Wait for room, and start the call. Cancelling the result abandons the call."""
+        while len(self._stuck_after) >= self._max_threads:
+            if time.monotonic() < max(self._stuck_after.values()):
+                await asyncio.wait(
+                    self._stuck_after, timeout=GRACE_SECONDS / 10, return_when=asyncio.FIRST_COMPLETED
+                )
+            elif self._is_strict:
+                raise RewardError(
+                    f"an earlier call is stuck, and concurrency={self._max_threads} "
+                    "lets no other run beside it"
+                )
+            else:
+                self._stuck_after.clear()
+        call = asyncio.create_task(in_thread(function, argument))
+        self._stuck_after[call] = math.inf
+        call.add_done_callback(self._forget)
+        result = asyncio.shield(call)
+        result.add_done_callback(lambda _: self._abandon(call))
+        return result
+
+    def _abandon(self, call: asyncio.Task[Any]) -> None:
+        if call in self._stuck_after:
+            self._stuck_after[call] = time.monotonic() + GRACE_SECONDS
+
+    def _forget(self, call: asyncio.Task[Any]) -> None:
+        self._stuck_after.pop(call, None)
+        if not call.cancelled():
+            call.exception()  # Otherwise asyncio would print an error that came too late to matter.

@@ -14,7 +14,13 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.rewards.format import ANSWER_CLOSE, ANSWER_OPEN
 from rl_rewards.rewards.instructions import if_rlvr, ifeval, rlvr_ifeval
 from rl_rewards.rewards.instructions.cheats import audit_plan
-from rl_rewards.rewards.instructions.rows import COLUMNS, Constraint, Table, constraints_of
+from rl_rewards.rewards.instructions.rows import (
+    COLUMNS,
+    CONSTRAINT_COLUMNS,
+    Constraint,
+    Table,
+    constraints_of,
+)
 from rl_rewards.rewards.instructions.text import LETTER
 from rl_rewards.runtime.loop import in_thread
 
@@ -55,7 +61,12 @@ class Instructions(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, row_columns=COLUMNS, audit=self._audit_plan)
+        return Traits(
+            needs_reference=True,
+            instead_of_reference=CONSTRAINT_COLUMNS,
+            row_columns=COLUMNS,
+            audit=self._audit_plan,
+        )
 
     @cached_property
     def _table(self) -> Table:

@@ -17,7 +17,8 @@ Table = Mapping[str, Callable[..., Any]]
 
 _ID_KEYS = ("instruction_id_list", "instruction_id", "func_name")
 _NESTED = "verifier_metadata"  # Nemotron's
-COLUMNS = (*_ID_KEYS, "kwargs", _NESTED)
+CONSTRAINT_COLUMNS = (*_ID_KEYS, _NESTED)
+COLUMNS = (*CONSTRAINT_COLUMNS, "kwargs")
 
 
 class Constraint(NamedTuple):

@@ -9,7 +9,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import STATUSES, Score
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.judge.prompt import read_template
 from rl_rewards.rewards.judge.tasks import Task
@@ -31,7 +31,9 @@ class Asking(Reward):
         self._task = Task(kind, read_template(self.template_file) if self.template_file else template)
         self._task.check(str(owner))
         # A judge that names a column finds the reference itself.
-        self._needs_reference = self._task.traits().needs_reference and not Tree(self.judge).reference_columns
+        self._needs_reference = (
+            self._task.traits().needs_reference and not build(self.judge).reference_columns
+        )
 
     def _asking_traits(self) -> Traits:
         return replace(self._task.traits(), needs_reference=self._needs_reference, makes_samples=True)

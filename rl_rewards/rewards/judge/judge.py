@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rl_rewards.core.check import Check
-from rl_rewards.core.notices import warn_of_images, warn_once
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
@@ -32,9 +31,10 @@ from rl_rewards.rewards.judge.local import JudgeTokens, LocalJudge
 from rl_rewards.rewards.judge.prompt import Prompt, View, read_template
 from rl_rewards.rewards.judge.remote import RemoteJudge, base_url
 from rl_rewards.rewards.judge.replies import USAGE
-from rl_rewards.rewards.judge.scoring import Reading, Scoring
+from rl_rewards.rewards.judge.scoring import Scoring
 from rl_rewards.rewards.judge.tasks import Task, task_in
 from rl_rewards.rewards.judge.verdicts import ByLogprobs, ByText
+from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.http.urls import parse_urls
 from rl_rewards.runtime.loop import in_thread
 
@@ -204,31 +204,27 @@ class Judge(HttpSettings, EngineReward):
         client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")
         endpoint = Endpoint(client, self.model, self.extra_body or {}, self._usage)
         reader = (ByText if self.verdict == "text" else ByLogprobs)(endpoint, self.reasoning_tokens)
-        return RemoteJudge(client, self.model, reader, bool(self.images))
+        return RemoteJudge(client, self.model, reader, self.images is not False)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         jobs = await in_thread(self._cases, samples)
         asked = {case.key: case for _, case, known in jobs if known is None}
         readings = dict(zip(asked, await self._backend.read([*asked.values()]), strict=True))
-        causes = (reading.why_no_images for reading in readings.values() if isinstance(reading, Reading))
-        if cause := next(filter(None, causes), None):
-            advice = "Set images to true to make that a failure, or to false to send none."
-            warn_once(self, "images", f"scores some samples without their images: {cause}. {advice}")
         return await in_thread(
             lambda: [known or grading.score(readings[case.key]) for grading, case, known in jobs]
         )
 
     def _cases(self, samples: Sequence[Sample]) -> list[tuple[Grading, Case, Score | None]]:
         """Each with its score, if that is known without asking."""
-        if self.url is None and self.images is None:
-            warn_of_images(self, samples)
+        if self.url is None and self.images is not False:
+            refuse_images(self.__name__, samples)
         jobs = []
         for sample in samples:
             if (task := task_in(sample.info) or self._task) not in self._gradings:
                 self._gradings[task] = self._grading(task)
             grading = self._gradings[task]
             for miss in grading.near_misses(sample):
-                warn_once(self, miss, f"has a stray name in braces: {miss}")
+                raise UsageError(f"'{self.__name__}': {miss}")
             case = grading.case(sample, with_images=self.url is not None and self.images is not False)
             jobs.append((grading, case, grading.without_asking(case)))
         return jobs

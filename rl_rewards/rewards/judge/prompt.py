@@ -12,7 +12,7 @@ from typing import Any, Literal
 from rl_rewards.chat.messages import content
 from rl_rewards.chat.quoting import defuse
 from rl_rewards.core.columns import ABSENT, column
-from rl_rewards.core.sample import Sample, lacks_prefill, read
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.data.encoding import open_text
 from rl_rewards.errors import UsageError, suggest
 from rl_rewards.plain import json_line
@@ -46,10 +46,7 @@ class Prompt:
 
     def passages(self, sample: Sample) -> dict[str, Passage]:
         twin = copy.copy(sample)  # a sample caches its parsed turns, which would double a batch's memory
-        passages = {field: self._passage(field, twin) for field in self.fields}
-        if lacks_prefill(twin):
-            turns.is_silent(sample)  # parses the original too, or the warning about prefill would be lost
-        return passages
+        return {field: self._passage(field, twin) for field in self.fields}
 
     def messages(self, passages: Mapping[str, Passage], limits: Mapping[str, int]) -> Messages:
         texts = {

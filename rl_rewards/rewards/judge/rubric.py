@@ -7,12 +7,11 @@ from typing import Any
 
 from rl_rewards.core.audit_plan import AuditPlan, Cheat
 from rl_rewards.core.columns import ABSENT, column
-from rl_rewards.core.notices import warn_once
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.errors import excerpt, suggest
+from rl_rewards.errors import UsageError, excerpt, suggest
 from rl_rewards.rewards.judge.asking import Asking, failures_in, without_verdict
 from rl_rewards.rewards.judge.criteria import (
     COLUMNS,
@@ -67,6 +66,8 @@ class Rubric(Asking):
     @property
     def traits(self) -> Traits:
         traits = self._asking_traits()
+        if self.column in (COLUMNS[0], "reference") and not traits.needs_reference:
+            traits = replace(traits, needs_reference=True, instead_of_reference=self._columns)
         return replace(traits, row_columns=[*self._columns, *traits.row_columns], audit=self._audit_plan)
 
     @property
@@ -106,10 +107,12 @@ class Rubric(Asking):
         cells = [cell for name in self._columns if (cell := column(sample.info, name)) is not ABSENT]
         if self.column == "reference" or (self.column == COLUMNS[0] and holds_rubric(sample.reference)):
             cells.append(sample.reference)
-        if not cells:
-            columns = suggest(self.column, map(str, sample.info)) if sample.info else ""
-            warn_once(
-                self, "no rubric", f"skips samples that have no column '{self.column}'. {columns}".strip()
+        # With the default column, a null reference may be a row that has no rubric.
+        if not cells and (self.column != COLUMNS[0] or as_text(sample.reference).strip()):
+            choices = suggest(self.column, map(str, sample.info)) if sample.info else ""
+            raise UsageError(
+                f"'{self.__name__}' finds no column '{self.column}' of criteria. Name yours with `column`, "
+                f'or set column="reference" if the reference holds them. {choices}'.strip()
             )
         return next((cell for cell in cells if as_text(cell).strip()), None)
 

@@ -9,11 +9,10 @@ import time
 import traceback
 from collections.abc import Sequence
 
+from rl_rewards.core.call import Call, score_batch
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.running import run_alone
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.core.tree import Tree
 from rl_rewards.runtime.loop import in_thread, run_async
 
 LEASE_SECONDS = 60
@@ -52,9 +51,10 @@ class PoolActor:
         await in_thread(self._close)
         return True
 
-    async def score(self, samples: Sequence[Sample]) -> tuple[list[Score], dict[int, str]]:
+    async def score(self, samples: Sequence[Sample], call: Call) -> tuple[list[Score], dict[int, str]]:
         """The scores and, by position, the tracebacks that pickling drops from them."""
-        scores = await run_async(run_alone(Tree(self._reward), samples))
+        # The pool's caller checks the skips, since this may be only a part of a group.
+        scores = await run_async(score_batch(self._reward, samples, call, allow_partial_skips=True))
         return scores, {
             i: "".join(traceback.format_exception(s.error)) for i, s in enumerate(scores) if s.error
         }

@@ -5,7 +5,7 @@ import logging
 import os
 from contextlib import ExitStack
 
-from rl_rewards.core.lifetime import close_all
+from rl_rewards.core.tree import close_all
 from rl_rewards.errors import FatalError, require
 from rl_rewards.rewards.ray_pool.local_ray import local_ray
 from rl_rewards.runtime.process import ProcessLock

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rl_rewards.core.groups import digest
+from rl_rewards.core.call import Call
+from rl_rewards.core.groups import digest, split_groups
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.rewards.ray_pool.replicas import PoolActors, ReplicaHung, ReplicaLost
-from rl_rewards.runtime.groups import split_groups
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +29,10 @@ class _Chunk(NamedTuple):
 class Dispatch:
     """A prompt queues at its home replica, where its prefix may be cached. Idle replicas help busy ones."""
 
-    def __init__(self, replicas: PoolActors, samples: Sequence[Sample], whole: bool, timeout: float) -> None:
-        self._replicas, self._samples, self._whole = replicas, samples, whole
+    def __init__(
+        self, replicas: PoolActors, samples: Sequence[Sample], call: Call, whole: bool, timeout: float
+    ) -> None:
+        self._replicas, self._samples, self._call, self._whole = replicas, samples, call, whole
         self._timeout, self._busy, self._hangs_in_a_row = timeout, 0, 0
         self._scores: dict[int, Score] = {}
         self._queues: list[deque[_Chunk]] = [deque() for _ in range(replicas.count)]
@@ -93,7 +95,9 @@ class Dispatch:
     async def _score(self, index: int, positions: list[int]) -> None:
         self._busy += 1
         try:
-            scores = await self._replicas.score(index, [self._samples[i] for i in positions], self._timeout)
+            scores = await self._replicas.score(
+                index, [self._samples[i] for i in positions], self._call, self._timeout
+            )
         finally:
             self._busy -= 1
         self._scores.update(zip(positions, scores, strict=True))

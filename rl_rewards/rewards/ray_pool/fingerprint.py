@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.errors import require
 
 
@@ -30,7 +30,7 @@ def fingerprint(reward: Reward, *extra: Any) -> str:
         persistent_id = staticmethod(stable_form)
 
     data = io.BytesIO()
-    Pickler(data).dump(([node.reward for node in Tree(reward)], extra))
+    Pickler(data).dump(([node.reward for node in build(reward).walk()], extra))
     code = sorted(
         Path(source).read_bytes() for source in sources if source.endswith(".py") and Path(source).is_file()
     )

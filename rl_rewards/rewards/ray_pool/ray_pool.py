@@ -7,13 +7,14 @@ from functools import cached_property
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from rl_rewards.core.call import current_call
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import Tree
+from rl_rewards.core.tree import build
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.combine.base import Wrapper
+from rl_rewards.rewards.combine.base import Wrapper, combination_traits
 from rl_rewards.rewards.ray_pool.connection import connect, disconnect
 from rl_rewards.rewards.ray_pool.dispatch import Dispatch
 from rl_rewards.rewards.ray_pool.replicas import PoolActors
@@ -52,7 +53,7 @@ class RayPool(Wrapper):
     timeout: PositiveFloat = 1200
 
     def __post_init__(self) -> None:
-        if any(node.traits.borrows_gpu for node in Tree(self)):
+        if any(node.traits.borrows_gpu for node in build(self).walk()):
             raise UsageError(
                 "a pool's replicas have GPUs of their own, so remove colocate from the reward inside"
             )
@@ -61,14 +62,15 @@ class RayPool(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return Traits(parts={"": self.reward}, divides="groups", remote_children=True)
+        return combination_traits(parts={"": self.reward}, divides="groups", remote_children=True)
 
     @cached_property
     def _replicas(self) -> PoolActors:
         return PoolActors(self.reward, self.replicas, {"GPU": self.gpus, "CPU": self.cpus})
 
     def setup(self) -> None:
-        if self.replicas > 1 and (undivided := [n.name for n in Tree(self.reward) if n.own_scope == "call"]):
+        undivided = [node.name for node in build(self.reward).walk() if node.scope == "call"]
+        if self.replicas > 1 and undivided:
             logger.warning(
                 "RayPool gives each call whole to one replica, since '%s' has the scope 'call'. If its "
                 'scores do not depend on each other, set scope = "sample" on its class.',
@@ -89,5 +91,6 @@ class RayPool(Wrapper):
             disconnect()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        whole = Tree(self.reward).scope == "call"
-        return await Dispatch(self._replicas, samples, whole, self.timeout).run()
+        call = current_call.get()
+        whole = call.node is not None and call.node.widest_scope == "call"
+        return await Dispatch(self._replicas, samples, call.portable(), whole, self.timeout).run()

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from rl_rewards.core.call import Call
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -76,11 +77,11 @@ class PoolActors:
             await self._reply(index, actor.join.remote(self._client, self._pickled, sys.path))
             self._up.add(index)
 
-    async def score(self, index: int, samples: Sequence[Sample], timeout: float) -> list[Score]:
+    async def score(self, index: int, samples: Sequence[Sample], call: Call, timeout: float) -> list[Score]:
         actor = self._actors[index]
         try:
             scores, tracebacks = await asyncio.wait_for(
-                self._reply(index, actor.score.remote(samples)), timeout
+                self._reply(index, actor.score.remote(samples, call)), timeout
             )
         except asyncio.TimeoutError:
             await self._kill(index, actor)

@@ -8,7 +8,7 @@ from typing import Any
 from rl_rewards.core.check import Check
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.errors import RewardError
+from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.runtime.http.faults import Fault, Rejected
 from rl_rewards.runtime.http.urls import parse_urls, public
 
@@ -47,5 +47,5 @@ def server_rows(reward: Any, reads_columns: bool) -> Iterator[Check]:
         if score.status == "ok":
             yield Check("score", f"{score.value:.4g} for a made-up sample", True)
         else:
-            excused = score.status == "skipped" or (reads_columns and isinstance(score.error, Rejected))
+            excused = score.status == "skipped" or (reads_columns and isinstance(score.error, UsageError))
             yield Check("score", f"none for a made-up sample: {score.reason}", None if excused else False)

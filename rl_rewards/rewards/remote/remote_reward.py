@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from pydantic import NonNegativeFloat, PositiveInt
 
 from rl_rewards.chat.quoting import SHORTEST_CUT, shorten
+from rl_rewards.core.call import current_call, merge_with_other_callers
 from rl_rewards.core.check import Check
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.groups import digest
-from rl_rewards.core.notices import warn_of_images
-from rl_rewards.core.running import with_other_callers
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -33,6 +33,7 @@ from rl_rewards.rewards.remote.protocols.sglang import SGLangProtocol
 from rl_rewards.rewards.remote.protocols.token_ids import TokenIdProtocol
 from rl_rewards.rewards.remote.protocols.vllm import VllmProtocol
 from rl_rewards.rewards.reward_model import FamilyName
+from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.batcher import Deliver
 from rl_rewards.runtime.http.client import Client
 from rl_rewards.runtime.http.faults import Fault, TooLong
@@ -68,6 +69,8 @@ class RemoteReward(HttpSettings):
         retry_seconds: How long to keep trying before the samples fail. None tries for ever.
         batch_size: The most samples in a request. None sends each call as one request, for a server that
             normalises the scores within it.
+        images: False scores the text of samples that have pictures. Otherwise such samples are an error,
+            except with "native", where the server's reward decides.
         timeout: Seconds for one try of one request.
         max_in_flight: The most requests at once from this process.
         requests_per_second: The most requests a second from this process.
@@ -91,6 +94,7 @@ class RemoteReward(HttpSettings):
     retry_seconds: NonNegativeFloat | None = 600
     _: KW_ONLY
     batch_size: PositiveInt | None = 32
+    images: bool | None = None
     # As for RewardModel, where the protocol tokenises here.
     model: ModelName | None = None
     family: FamilyName | None = None
@@ -112,15 +116,21 @@ class RemoteReward(HttpSettings):
         for name in TokenIdProtocol.model_settings:
             if self._is_set(name) and name not in PROTOCOLS[self.protocol].model_settings:
                 raise UsageError(f"RemoteReward: {name} has no effect with the protocol '{self.protocol}'")
+        if self.images is not None and self.protocol == "native":
+            raise UsageError("RemoteReward: with the protocol 'native', set images on the server's reward")
 
     @property
     def scope(self) -> str:
-        protocol = vars(self).get("_protocol", PROTOCOLS[self.protocol])  # a server may not have said yet
-        return "sample" if self.batch_size and protocol.whole_batch is False else "call"
+        # Only our own server can say whether its scores depend on each other, and it does so at the first
+        # call. If they do not, `evaluate` merges its requests with those of other callers.
+        return "sample" if self.batch_size and self.protocol != "native" else "call"
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, needs_prompt=True, parts=(), per_caller=True)
+        traits = Traits(needs_reference=False, needs_prompt=True, parts=(), per_caller=True)
+        if self.protocol == "native":  # The server is told what is missing, and refuses it itself.
+            return replace(traits, needs_prefill=None)
+        return replace(traits, needs_reference=None) if self.protocol == "openrlhf" else traits
 
     @cached_property
     def _protocol(self) -> Protocol:
@@ -157,9 +167,9 @@ class RemoteReward(HttpSettings):
             yield from published_rows(self, self._protocol.options)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        if self.protocol != "native":  # there, the server's reward knows what it can see
-            warn_of_images(self, samples)
-        call = _Exchange(self._client, self._protocol)
+        if self.protocol != "native" and self.images is not False:
+            refuse_images(self.__name__, samples)
+        call = _Exchange(self._client, self._protocol, current_call.get().missing)
         await call.protocol.prepare(call.client, call.began)
         if call.protocol.holds_requests:
             call.client = self._unlimited_client
@@ -168,20 +178,24 @@ class RemoteReward(HttpSettings):
         if self.batch_size is None or call.protocol.whole_batch:
             scores = iter(await call.score_whole(items))
         else:
-            scores = iter(await with_other_callers(partial(self._score_in_batches, self.batch_size), items))
+            scores = iter(
+                await merge_with_other_callers(
+                    partial(self._score_in_batches, self.batch_size, call.missing), items
+                )
+            )
         return [next(scores) if isinstance(item, _Item) else item for item in encoded]
 
     async def _score_in_batches(
-        self, size: int, items: Sequence[_Item], deliver: Deliver[Score]
+        self, size: int, missing: Missing, items: Sequence[_Item], deliver: Deliver[Score]
     ) -> list[Score]:
-        return await _Exchange(self._client, self._protocol).score_in_batches(items, size, deliver)
+        return await _Exchange(self._client, self._protocol, missing).score_in_batches(items, size, deliver)
 
 
 class _Exchange:
     """Requests that share a start, and so give up together in an outage."""
 
-    def __init__(self, client: Client, protocol: Protocol) -> None:
-        self.client, self.protocol = client, protocol
+    def __init__(self, client: Client, protocol: Protocol, missing: Missing) -> None:
+        self.client, self.protocol, self.missing = client, protocol, missing
         self.began = time.monotonic()
 
     def encode(self, sample: Sample) -> _Item | Score:
@@ -197,8 +211,12 @@ class _Exchange:
         if not items:
             return []
         (preference,) = self.client.replicas.assign([items[0].prompt])
-        request = self.protocol.request([item.encoded for item in items])
-        return await self.client.send(request, self.began, preference)
+        request = self.protocol.request([item.encoded for item in items], self.missing)
+        try:
+            return await self.client.send(request, self.began, preference)
+        except Fault as fault:
+            self.protocol.check_fault(fault)
+            raise
 
     async def score_in_batches(
         self, items: Sequence[_Item], size: int, deliver: Deliver[Score]
@@ -221,7 +239,7 @@ class _Exchange:
         self, batch: Sequence[_Item], preference: Preference, note: Callable[[_Item, Score], None]
     ) -> None:
         """A batch that goes wrong is halved until the bad sample is alone."""
-        request = self.protocol.request([item.encoded for item in batch])
+        request = self.protocol.request([item.encoded for item in batch], self.missing)
         if len(batch) > 1:
             request = replace(request, tries=TRIES_BEFORE_SPLITTING)
         try:
@@ -233,6 +251,7 @@ class _Exchange:
             if isinstance(fault, TooLong):
                 scores = [await self._score_shortened(batch[0].sample, preference, fault)]
             else:
+                self.protocol.check_fault(fault)
                 scores = [Score.failed(fault)] * len(batch)
         for item, score in zip(batch, scores, strict=True):
             note(item, score)
@@ -244,7 +263,9 @@ class _Exchange:
             limit = max(limit // 2, SHORTEST_CUT)
             shorter = await in_thread(self.protocol.encode, replace(sample, completion=shorten(text, limit)))
             try:
-                (score,) = await self.client.send(self.protocol.request([shorter]), self.began, preference)
+                (score,) = await self.client.send(
+                    self.protocol.request([shorter], self.missing), self.began, preference
+                )
             except Fault as error:
                 fault = error
             else:

@@ -14,10 +14,10 @@ from rl_rewards.rewards.stored import unpacked, without_padding
 
 MAX_CALLS = 256
 
-_CALL_COLUMNS = ("answers", "expected_answers", "expected_action", "reward_model.ground_truth")
+CALL_COLUMNS = ("answers", "expected_answers", "expected_action", "reward_model.ground_truth")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")  # the last is Gemini's and LangChain's
 _TOOL_COLUMNS = ("tools", "function", "functions", "responses_create_params.tools")
-COLUMNS = (*_CALL_COLUMNS, *_TOOL_COLUMNS)
+COLUMNS = (*CALL_COLUMNS, *_TOOL_COLUMNS)
 
 
 class Allowed(NamedTuple):
@@ -34,7 +34,7 @@ class Expected(NamedTuple):
 
 def expected_calls(sample: Sample) -> list[Expected] | None:
     """From the reference, and else from the data sets' own columns. None if the row has neither."""
-    candidates = (sample.reference, *values_of(sample.info, _CALL_COLUMNS))
+    candidates = (sample.reference, *values_of(sample.info, CALL_COLUMNS))
     if not (given := [stored for stored in candidates if unpacked(stored) is not None]):
         return None
     for stored in given:

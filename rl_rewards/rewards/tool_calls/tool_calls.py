@@ -15,7 +15,14 @@ from rl_rewards.errors import excerpt
 from rl_rewards.rewards.tool_calls import pairing
 from rl_rewards.rewards.tool_calls.cheats import audit_plan
 from rl_rewards.rewards.tool_calls.matching import MATCHES, Made, Schema
-from rl_rewards.rewards.tool_calls.rows import COLUMNS, MAX_CALLS, Expected, expected_calls, tool_schemas
+from rl_rewards.rewards.tool_calls.rows import (
+    CALL_COLUMNS,
+    COLUMNS,
+    MAX_CALLS,
+    Expected,
+    expected_calls,
+    tool_schemas,
+)
 from rl_rewards.runtime.loop import in_thread
 
 
@@ -50,7 +57,13 @@ class ToolCalls(Reward):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs_reference=None, row_columns=COLUMNS, parts=(), audit=self._audit_plan)
+        return Traits(
+            needs_reference=True,
+            instead_of_reference=CALL_COLUMNS,
+            row_columns=COLUMNS,
+            parts=(),
+            audit=self._audit_plan,
+        )
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         return await in_thread(list, map(self._score, samples))

@@ -59,7 +59,7 @@ def test_a_reward_that_cannot_start_loses_no_earlier_work(tmp_path):
 
 def test_input_that_a_later_config_cannot_read_shows_before_anything_loads(tmp_path):
     events = []
-    with pytest.raises(UsageError, match="line 1: the reward needs a reference"):
+    with pytest.raises(UsageError, match="line 1: 'verifier' needs a reference"):
         compare(tmp_path, ROWS, a=Watched(events), b=Verifier())
     assert events == []
 

@@ -65,11 +65,23 @@ def test_the_recipes_reward_file(manager):
     assert [result["reward_score"] for result in results] == [1, 0, 1, 0]
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_the_rate_limited_manager_is_stopped(asynchronous, tmp_path):
+    source = (ROOT / "recipes/verl_reward.py").read_text()
+    (tmp_path / "file.py").write_text(source.replace("asynchronous=True", f"asynchronous={asynchronous}"))
+    overrides = [
+        "reward.reward_manager.name=rate_limited",
+        f"reward.custom_reward_function.path={tmp_path}/file.py",
+    ]
+    with pytest.raises(SystemExit, match="'rate_limited' reward manager gives 0"):
+        score(recipe_config(*overrides))
+
+
 @runs_example("verl.md", containing="load(")
 def test_the_file_in_the_docs_gives_parts_and_sees_the_prompt(example, tmp_path):
     (tmp_path / "asked.py").write_text("def asked(sample): return len(sample.prompt[0]['content'])")
     (tmp_path / "reward.yaml").write_text(
-        "{type: sum, parts: [verifier, {type: python, path: 'asked:asked'}]}"
+        "{type: sum, prefill: '', parts: [verifier, {type: python, path: 'asked:asked'}]}"
     )
     (tmp_path / "file.py").write_text(example.replace("/path/to", str(tmp_path)))
     config = recipe_config(f"reward.custom_reward_function.path={tmp_path}/file.py")

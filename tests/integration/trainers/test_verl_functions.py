@@ -74,10 +74,7 @@ def test_verls_file_needs_no_flags_in_score_and_audit(direct, tmp_path):
     assert (audit["failures"], audit["references"]["rows"]) == ([], [])
 
 
-@pytest.mark.parametrize("manager", [BatchRewardManager, PrimeRewardManager])
-def test_the_older_managers(manager, monkeypatch):
-    scoring = prime.run_reward_scoring
-    monkeypatch.setattr(prime, "run_reward_scoring", lambda *a, **k: scoring(*a, **k | {"num_processes": 2}))
+def score_with_older_manager(manager, reward):
     tokenizer = byte_tokenizer()
     responses = tokenizer(["It is 42.", "41"], padding=True, padding_side="right", return_tensors="pt")
     prompts = torch.ones(2, 3, dtype=torch.long)
@@ -87,5 +84,17 @@ def test_the_older_managers(manager, monkeypatch):
         {"prompts": prompts, "responses": responses["input_ids"], "attention_mask": mask},
         {name: np.array([value] * 2, dtype=object) for name, value in columns.items()},
     )
-    compute_score = verl_compute_score(Sum([Verifier(), as_reward(lambda _: 0.5)]))
-    assert manager(tokenizer, 0, compute_score)(data).sum(1).tolist() == [1.5, 0.5]
+    return manager(tokenizer, 0, verl_compute_score(reward))(data).sum(1).tolist()
+
+
+def test_the_batch_manager():
+    reward = Sum([Verifier(), as_reward(lambda _: 0.5)], prefill="")
+    assert score_with_older_manager(BatchRewardManager, reward) == [1.5, 0.5]
+
+
+@pytest.mark.parametrize("function", [lambda _: 1, lambda _: 1 / 0], ids=["scores", "fails"])
+def test_the_prime_manager_is_stopped(function, monkeypatch):
+    scoring = prime.run_reward_scoring
+    monkeypatch.setattr(prime, "run_reward_scoring", lambda *a, **k: scoring(*a, **k | {"num_processes": 2}))
+    with pytest.raises(SystemExit, match="'prime' reward manager gives 0"):
+        score_with_older_manager(PrimeRewardManager, as_reward(function, prefill=""))

@@ -69,7 +69,9 @@ def test_they_agree_on_a_scale_whose_labels_share_tokens(url, top):
 
 def test_a_verdict_from_structured_text_and_an_image_that_it_cannot_see(url):
     sample = Sample("Capital of France?", "Paris", "Paris", info={"image": "data:image/png;base64,AA=="})
-    with Judge(MODEL, url, verdict="text") as judge, pytest.warns(UserWarning, match="without their images"):
+    with Judge(MODEL, url, verdict="text") as judge:
+        assert judge.score([sample])[0].status == "failed"
+    with Judge(MODEL, url, verdict="text", images=False) as judge:
         (score,) = judge.score([sample])
     assert score.value in (0, 1), score
 

@@ -233,6 +233,9 @@ def test_a_model_sees_a_result_that_may_be_made_up(tiny):
     assert text in chat_text(family.tokenizer, Sample("Hi", text))
 
 
-def test_a_model_warns_that_it_cannot_see_images(tiny):
-    with pytest.warns(UserWarning, match="'reward_model' reads text only"):
-        RewardModel(tiny().path).score([Sample("Hi", "Yes", info={"image": "cat.png"})])
+def test_a_model_refuses_images_unless_told_to_leave_them_out(tiny):
+    batch = [Sample("Hi", "Yes", info={"image": "cat.png"})]
+    with pytest.raises(UsageError, match=r"'reward_model' reads only text.*images=False"):
+        RewardModel(tiny().path).score(batch)
+    (score,) = RewardModel(tiny().path, images=False).score(batch)
+    assert score.value == pytest.approx(tiny().expected("Hi", "Yes"), abs=1e-4)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from rl_rewards import Code, RewardError, Sample
+from rl_rewards.errors import UsageError
 from tests.support.programs import ADDER, ADDING, ASSERTS, DOUBLER, DOUBLING, fenced, judge
 
 SOLUTION = "class Solution:\n    def add(self, a: int, b: int) -> int:\n        return a + b"
@@ -157,10 +158,10 @@ def test_unreadable_tests_are_an_error_that_names_the_row(code, tests, cause):
         judge(code, ADDER, tests, "Add them.", task_id="T/7")
 
 
-def test_a_row_without_tests_is_skipped_and_a_missing_column_is_pointed_out(code):
+def test_a_row_without_tests_is_skipped_and_a_missing_column_is_refused(code):
     assert code(prompts=["a", "b"], completions=[ADDER] * 2, tests=[None, ASSERTS]) == [None, 1]
-    with pytest.warns(UserWarning, match="reference_column"):
-        assert code(prompts=["a"], completions=[ADDER], checks=[ASSERTS]) == [None]
+    with pytest.raises(UsageError, match=r"reference_column.*test_list.*checks"):
+        code(prompts=["a"], completions=[ADDER], checks=[ASSERTS])
 
 
 @pytest.mark.parametrize(

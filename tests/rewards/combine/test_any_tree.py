@@ -55,7 +55,7 @@ def build(tree, log):
         case "cascade", stages:
             return Cascade([build(stage, log) for stage in stages])
         case "route", first, second:
-            return Route("task", {0: build(first, log), 1: build(second, log)})
+            return Route("task", {0: build(first, log), 1: build(second, log)}, default="skip")
         case "tolerate", inner, fallback:
             return Tolerate(build(inner, log), fallback)
         case "log", inner:

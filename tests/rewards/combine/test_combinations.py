@@ -14,7 +14,9 @@ from rl_rewards import (
     Score,
     Sum,
     Tolerate,
+    Verifier,
     as_reward,
+    load,
 )
 from tests.support.rewards import Slow, characters, number, samples, values
 
@@ -69,11 +71,14 @@ def test_costly_rewards_see_only_the_samples_left_to_them():
     assert (gated.seen, later.seen) == (samples("1"), samples("0.5"))
 
 
-def test_routes_match_as_text_and_an_unknown_value_is_skipped(caplog):
-    reward = Route("task", {1: number, "True": characters})
+def test_routes_match_as_text_and_an_unknown_value_is_skipped_only_on_purpose(tmp_path):
+    reward = Route("task", {1: number, "True": characters}, default="skip")
     batch = [Sample("p", "10", info={"task": task}) for task in ("1", " 1", 1.0, True, "chat", "chat")]
     assert values(reward, batch) == [10, 10, 10, 2, None, None]
-    assert caplog.text.count("no route for task = 'chat'") == 1
+    with pytest.raises(RewardError, match=r"no route for task = 'chat'.*set default"):
+        Sum([Route("task", reward.routes), characters]).score(batch)
+    (tmp_path / "reward.yaml").write_text("{type: route, column: task, routes: {a: format}, default: Skip}")
+    assert load(tmp_path / "reward.yaml").default == "skip"
     with pytest.raises(RewardError, match="Did you mean 'tasks'"):
         reward.score(samples("1", info={"tasks": 1}))
 
@@ -127,7 +132,6 @@ def test_normalize_counts_only_ok_scores_and_keeps_the_raw_one():
         lambda inner: Gate(inner, number, 0),
         lambda inner: Cascade([inner]),
         lambda inner: Route("task", {"a": inner}),
-        Normalize,
     ],
 )
 def test_normalize_is_refused_where_groups_are_not_whole(parent):
@@ -154,7 +158,29 @@ def test_a_burst_inside_one_large_batch_is_noticed():
 def test_parts_that_cancel_leave_a_flat_group():
     reward = Sum({"a": number, "b": number, "c": number}, weights=[0.1, 0.2, -0.3])
     assert values(Normalize(reward), samples("1", "0")) == [0, 0]
-    assert values(Normalize(Sum([number])), samples("1e-30", "2e-30", "3e-30")) == pytest.approx([-1, 0, 1])
+    tiny = samples("1e-30", "2e-30", "3e-30")
+    assert values(Normalize(Sum([number]), min_std=0), tiny) == pytest.approx([-1, 0, 1])
+
+
+def test_normalize_does_not_scale_noise_up_to_the_size_of_a_verdict():
+    noise = dict(zip(["4", "4.0", "5", "5.0"], [0.999990, 0.999990, 0.999991, 0.999992], strict=True))
+    judge = as_reward(lambda sample: noise[sample.completion])
+    batch = samples(*noise, reference="4")
+    assert values(Normalize(judge), batch) == pytest.approx([-0.0075, -0.0075, 0.0025, 0.0125])
+    scores = values(Sum([Normalize(Verifier()), Normalize(judge)]), batch)
+    assert min(scores[:2]) > max(scores[2:])
+
+
+def test_normalize_may_hold_normalized_parts():
+    def standardized(numbers):
+        return (numbers - numbers.mean(-1, keepdims=True)) / numbers.std(-1, ddof=1, keepdims=True)
+
+    numbers, lengths = np.array([[1, 20, 4], [300, 5, 60]]), np.array([[1, 2, 1], [3, 1, 2]])
+    batch = [Sample(f"prompt {row}", str(value)) for row in (0, 1) for value in numbers[row]]
+    scores = Normalize(Sum([Normalize(number), Normalize(characters)]), by="batch").score(batch)
+    expected = standardized((standardized(numbers) + standardized(lengths)).flatten())
+    assert [score.value for score in scores] == pytest.approx(list(expected))
+    assert [score.raw_value for score in scores] == list((numbers + lengths).flatten())
 
 
 def test_one_prompt_with_different_pictures_is_two_groups():

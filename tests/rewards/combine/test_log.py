@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from rl_rewards import Log, Normalize, RewardError, Sample, Sum
+from rl_rewards.core.tree import build
 from rl_rewards.data.log import read_sample, read_score
 from rl_rewards.data.log_files import find_logs
 from rl_rewards.data.samples import Columns, read_samples
@@ -52,7 +53,7 @@ def test_prefill_and_the_raw_score_are_read_back(tmp_path):
     assert [(record["prefill"], record["raw_score"]) for record in records(path)] == [("", 1), ("<think>", 1)]
     assert [read_sample(record) for record in records(path)] == batch
     assert [(s, s.raw_value) for s in map(read_score, records(path))] == [(s, 1) for s in scores]
-    assert [item.samples[0] for item in read_samples(path, number, Columns())] == batch
+    assert [item.samples[0] for item in read_samples(path, build(number), Columns())] == batch
 
 
 def test_a_line_stays_small_with_pictures_and_an_environment(tmp_path):
@@ -157,7 +158,7 @@ def test_a_broken_line_that_could_not_be_removed_is_kept_apart(tmp_path):
         with path.open("a") as file:
             file.write('{"log_version": 1, "cut')
         log.score(samples("2"))
-    assert [item.samples[0].completion for item in read_samples(path, number, Columns())] == ["1", "2"]
+    assert [item.samples[0].completion for item in read_samples(path, build(number), Columns())] == ["1", "2"]
 
 
 FORKS = """
@@ -210,6 +211,6 @@ def test_the_token_ids_can_be_left_out(tmp_path):
 def test_a_call_nested_without_end_is_logged_and_read_back(tmp_path, depth):
     path = tmp_path / "run.jsonl"
     Log(characters, path).score(samples(deep_call(2), deep_call(depth), "mate"))
-    read = [item.samples[0] for item in read_samples(path, characters, Columns())]
+    read = [item.samples[0] for item in read_samples(path, build(characters), Columns())]
     assert [len(sample.tool_calls) for sample in read] == [1, 0, 0] and read[2].completion == "mate"
     assert read[1].text == Sample("p", deep_call(depth)).text

@@ -1,17 +1,19 @@
 """Functions on the main thread of worker processes."""
 
+import asyncio
 import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import psutil
 import pytest
 
-from rl_rewards import RewardError, as_reward, load
+from rl_rewards import RewardError, Sum, as_reward, load
 from tests.support.commands import environment, run
 from tests.support.rewards import samples, values, wait_until
 
@@ -75,15 +77,54 @@ def all_graded_in_turn(completions, **_):
     return list(map(graded_in_turn, completions))
 
 
-@pytest.mark.parametrize(("function", "style"), [(graded_in_turn, "verl"), (all_graded_in_turn, "trl")])
-def test_a_stalled_call_that_holds_a_lock_gets_no_other_answer_on_timeout(function, style):
-    RELEASE.clear()
-    reward = as_reward(function, style=style, timeout=2, on_timeout=-1)
-    try:
-        with reward, pytest.warns(UserWarning, match="runs in a worker process: a stalled call"):
-            assert values(reward, samples("1", "stall", "3")) == [1, -1, 3]
-    finally:
-        RELEASE.set()
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [(graded_in_turn, {"style": "verl"}), (all_graded_in_turn, {"style": "trl", "shape": "text"})],
+)
+def test_a_stalled_call_that_holds_a_lock_gets_no_other_answer_on_timeout(function, options):
+    with as_reward(function, timeout=2, on_timeout=-1, **options) as reward:
+        assert values(reward, samples("1", "stall", "3")) == [1, -1, 3]
+
+
+def test_a_runaway_pattern_gets_no_other_answer_on_timeout():
+    reward = as_reward(lambda s: bool(re.fullmatch("(a+)+b", s.completion)), timeout=1, on_timeout=-1)
+    with reward:
+        assert values(reward, samples("ab", "a" * 99, "aab")) == [1, -1, 1]
+
+
+def test_on_timeout_is_refused_where_the_culprit_cannot_be_told():
+    lock = threading.Lock()
+    with pytest.raises(RewardError, match=r"on_timeout.*cannot be sent.*top of a module"):
+        as_reward(lambda sample: lock.locked(), on_timeout=0).start()
+    with pytest.raises(RewardError, match="Set processes=4 in place of concurrency"):
+        as_reward(len, on_timeout=0, concurrency=4)
+
+
+def test_the_imports_of_a_new_worker_are_not_charged_to_its_first_sample(tmp_path, monkeypatch):
+    for number in range(6):
+        following = f"import slow_{number + 1}" if number < 5 else ""
+        (tmp_path / f"slow_{number}.py").write_text(f"import time\ntime.sleep(0.4)\n{following}")
+    monkeypatch.syspath_prepend(tmp_path)
+    with as_reward(lambda _: bool(__import__("slow_0")), timeout=1.5, on_timeout=0) as reward:
+        assert values(reward, samples("a")) == [1]
+
+
+def test_an_async_function_that_blocks_the_loop_costs_no_other_sample_or_reward_its_score():
+    async def waits(sample):
+        for _ in range(3):
+            await asyncio.sleep(0.01)
+        return 1
+
+    async def blocks(sample):
+        if sample.completion == "block":
+            time.sleep(2.5)
+        await asyncio.sleep(600 if sample.completion == "stall" else 0.01)
+        return await waits(sample)
+
+    neighbours = [as_reward(waits, timeout=1, on_timeout=-10), as_reward(lambda _: 1, timeout=1)]
+    reward = Sum([*neighbours, as_reward(blocks, timeout=1, on_timeout=-1)])
+    scores = values(reward, samples("fine", "block", "stall", "fine"))
+    assert (scores[0], scores[2], scores[3]) == (3, 1, 3)
 
 
 def usual_math_verify(text, reference):
@@ -103,8 +144,8 @@ def test_the_usual_math_verify_function_just_works(recwarn):
     def for_verl(data_source, solution_str, ground_truth, extra_info=None):
         return usual_math_verify(solution_str, ground_truth)
 
-    for function, style in ((for_trl, "trl"), (for_verl, "verl")):
-        with as_reward(function, style=style) as reward:
+    for function, options in ((for_trl, {"style": "trl", "shape": "text"}), (for_verl, {"style": "verl"})):
+        with as_reward(function, **options) as reward:
             assert values(reward, samples("$\\frac12$", "$3$", reference="$0.5$")) == [1, 0]
     assert not [warning for warning in recwarn if "processes" in str(warning.message)]
 

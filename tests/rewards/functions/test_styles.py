@@ -5,14 +5,15 @@ import json
 import statistics
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import trl.rewards
 
-from rl_rewards import Cascade, RewardError, Route, Sample, Sum, as_reward, load
-from rl_rewards.rewards.functions import batches
-from rl_rewards.trainers import swift_reward, verl_compute_score
+from rl_rewards import Cascade, RewardError, Route, Sample, Sum, Tolerate, as_reward, load
+from rl_rewards.rewards.functions import trl_style
+from rl_rewards.server.options import Options
+from rl_rewards.server.service import Service
+from rl_rewards.trainers import openrlhf_reward_func, swift_reward, verl_compute_score
 from tests.support.commands import COMMAND, run
 from tests.support.rewards import number, samples, values
 from tests.support.server import rollouts, serving
@@ -48,7 +49,7 @@ def test_trls_own_functions_inside_a_sum_and_a_route(name):
 @pytest.mark.parametrize("name", ["think", "accuracy", "reasoning"])
 def test_trls_own_functions_behind_the_server(name):
     async def call():
-        async with serving(as_reward(TRLS[name](), style="trl")) as client:
+        async with serving(as_reward(TRLS[name](), style="trl", shape="messages")) as client:
             return await client.rewards(rollouts(*(("2 + 2?", text, "$4$") for text in TEXTS)))
 
     assert asyncio.run(call()) == TRLS[name]()(**COLUMNS)
@@ -57,8 +58,19 @@ def test_trls_own_functions_behind_the_server(name):
 @pytest.mark.slow
 def test_trls_own_functions_from_a_config_on_a_plain_file(tmp_path):
     parts = {
-        "think": {"type": "python", "path": "trl.rewards:think_format_reward", "style": "trl"},
-        "accuracy": {"type": "python", "path": "trl.rewards:accuracy_reward", "style": "trl", "timeout": 100},
+        "think": {
+            "type": "python",
+            "path": "trl.rewards:think_format_reward",
+            "style": "trl",
+            "shape": "messages",
+        },
+        "accuracy": {
+            "type": "python",
+            "path": "trl.rewards:accuracy_reward",
+            "style": "trl",
+            "shape": "messages",
+            "timeout": 100,
+        },
     }
     (tmp_path / "r.json").write_text(json.dumps({"type": "sum", "parts": parts}))
     rows = "".join(json.dumps({"prompt": "2 + 2?", "completion": t, "answer": "$4$"}) + "\n" for t in TEXTS)
@@ -73,12 +85,11 @@ def test_trls_own_functions_from_a_config_on_a_plain_file(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:From now on")
-@pytest.mark.parametrize("options", [{}, {"on_timeout": -1}], ids=["threads", "moved to a process"])
+@pytest.mark.parametrize("options", [{}, {"on_timeout": -1}], ids=["threads", "process"])
 def test_an_answer_that_stalls_trls_own_function_harms_no_other(options, monkeypatch):
-    monkeypatch.setattr(batches, "SUSPECT_AFTER", 0.001)
+    monkeypatch.setattr(trl_style, "SUSPECT_AFTER", 0.001)
     texts = ["\\boxed{4}", "\\boxed{5^{5^{5^{5^5}}}}", "\\boxed{\\frac{8}{2}}"]  # it gives up on the tower
-    with as_reward(trl.rewards.accuracy_reward, style="trl", **options) as reward:
+    with as_reward(trl.rewards.accuracy_reward, style="trl", shape="messages", **options) as reward:
         assert values(reward, samples(*texts, reference="$4$")) == [1, 0, 1]
 
 
@@ -117,49 +128,44 @@ def reads_text(completions: list[str], **_):
     return [len(completion) for completion in completions]
 
 
-def hides_its_shape(completions, **_):
-    return reads_text(list(map(str.strip, completions)))
-
-
-@pytest.mark.filterwarnings("ignore:.*from now on")
-@pytest.mark.parametrize("function", [reads_messages, reads_text, hides_its_shape])
-@pytest.mark.parametrize("completion", ["abc", [{"role": "assistant", "content": "abc"}]])
-def test_completions_come_in_the_shape_that_it_reads(function, completion):
-    assert values(as_reward(function, style="trl"), samples(completion, completion)) == [3, 3]
-
-
-TRAINER = {"trainer_state": SimpleNamespace(global_step=0)}
-
-
-def test_a_trainers_own_shape_is_the_only_one_tried():
-    call = {"prompts": COLUMNS["prompts"][:1], "completions": COLUMNS["completions"][:1]}
-    reward = as_reward(hides_its_shape, style="trl")
-    with pytest.warns(UserWarning, match="as text from now on"):
-        assert reward(**call) == [len(TEXTS[0])]
-    with pytest.raises(RewardError, match="TypeError"):
-        reward(**call, **TRAINER)
-
-
-def test_under_swift_it_gets_the_shape_that_its_code_shows():
-    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "abc"}]
-    orm = swift_reward(as_reward(reads_messages, style="trl"))()
-    assert orm(["abc"], messages=[chat], **TRAINER) == [3]
-
-
-@pytest.mark.parametrize("answer", ['{"other": 4}', "{}", '{"value": null}', '{"value": [4]}'])
-def test_an_answer_that_breaks_the_function_is_not_taken_for_a_wrong_shape(answer):
-    def function(completions, **_):  # given messages, it would find no brace and score every answer 0
-        return [json.loads(text)["value"].real + 1 if "{" in text else 0 for text in completions]
-
-    reward = as_reward(function, style="trl")
-    assert [score.status for score in reward.score(samples(answer))] == ["failed"]
-    assert values(reward, samples('{"value": 4}')) == [5]
-
-
-@pytest.mark.filterwarnings("ignore:.*from now on")
-def test_one_batch_may_hold_both_shapes():
+@pytest.mark.parametrize(("function", "shape"), [(reads_messages, "messages"), (reads_text, "text")])
+def test_completions_come_in_the_shape_that_is_set(function, shape):
     batch = samples("abc", [{"role": "assistant", "content": "abcd"}], "ab")
-    assert values(as_reward(hides_its_shape, style="trl"), batch) == [3, 4, 2]
+    reward = as_reward(function, style="trl", shape=shape)
+    assert values(reward, batch) == [3, 4, 2]
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "abc"}]
+    assert swift_reward(reward)()(["abc"], messages=[chat]) == [3]
+
+
+def test_trls_call_needs_no_shape_and_passes_the_completions_as_they_are():
+    assert as_reward(reads_text, style="trl")(prompts=["p"], completions=["content"]) == [7]
+    chat = [{"role": "assistant", "content": "abc"}]
+    assert Sum([as_reward(reads_messages, style="trl")])(prompts=["p"], completions=[chat]) == [3]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda reward: Tolerate(reward).score(samples("abc")),
+        swift_reward,
+        verl_compute_score,
+        openrlhf_reward_func,
+        lambda reward: Service(reward, Options()),
+    ],
+)
+def test_every_other_caller_needs_the_shape(use):
+    with pytest.raises(RewardError, match='Set shape="messages"'):
+        use(Sum([as_reward(reads_messages, style="trl")]))
+
+
+def test_the_commands_ask_for_the_shape(tmp_path):
+    (tmp_path / "mine.py").write_text("def length(completions, **_): return list(map(len, completions))")
+    (tmp_path / "r.yaml").write_text("{type: python, path: 'mine:length', style: trl}")
+    row = json.dumps({"prompt": "p", "completion": "c"})
+    for command in ("score", "audit"):
+        result = run(*COMMAND, command, "r.yaml", "-", input=row, cwd=tmp_path)
+        assert (result.returncode, "needs `shape`" in result.stderr) == (2, True)
+    assert "only TRL can call" in run(*COMMAND, "check", "r.yaml", cwd=tmp_path, check=True).stdout
 
 
 def test_a_function_that_edits_its_messages_changes_no_other_score():
@@ -170,12 +176,7 @@ def test_a_function_that_edits_its_messages_changes_no_other_score():
 
     sample = Sample([{"role": "user", "content": "ab"}], [{"role": "assistant", "content": "abc"}])
     later = as_reward(lambda sample: len(sample.question + sample.text))
-    assert values(Cascade([as_reward(erases, style="trl"), later]), [sample]) == [5]
-
-
-def test_a_shape_can_be_named():
-    reward = as_reward(lambda completions, **_: list(map(len, completions)), style="trl", shape="messages")
-    assert values(reward, samples("abc")) == [1]
+    assert values(Cascade([as_reward(erases, style="trl", shape="messages"), later]), [sample]) == [5]
 
 
 def test_a_missing_column_is_named_and_the_reference_stands_in_only_for_its_own():
@@ -183,15 +184,17 @@ def test_a_missing_column_is_named_and_the_reference_stands_in_only_for_its_own(
         return list(map(float, gold))
 
     with pytest.raises(RewardError, match=r"needs the column 'gold'.*set reference_column"):
-        as_reward(function, style="trl").score(samples("a", reference="4"))
-    assert values(as_reward(function, style="trl", reference_column="gold"), samples("a", reference="4")) == [
-        4
-    ]
+        as_reward(function, style="trl", shape="text").score(samples("a", reference="4"))
+    assert values(
+        as_reward(function, style="trl", shape="text", reference_column="gold"), samples("a", reference="4")
+    ) == [4]
 
 
 @pytest.mark.parametrize("result", [[1.0], 1.0, None])
 def test_a_wrong_count_is_a_failure(result):
-    reward = as_reward(lambda completions, **_: result if len(completions) > 1 else [1], style="trl")
+    reward = as_reward(
+        lambda completions, **_: result if len(completions) > 1 else [1], style="trl", shape="text"
+    )
     assert [score.status for score in reward.score(samples("a", "b"))] == ["failed"] * 2
 
 
@@ -203,7 +206,11 @@ def share_of_total(completions, **_):
 
 
 def test_an_answer_that_breaks_a_batch_fails_alone_and_the_rest_are_still_compared():
-    assert values(as_reward(share_of_total, style="trl"), samples("1", "oops", "3")) == [0.25, None, 0.75]
+    assert values(as_reward(share_of_total, style="trl", shape="text"), samples("1", "oops", "3")) == [
+        0.25,
+        None,
+        0.75,
+    ]
 
 
 def test_an_answer_that_stalls_a_batch_is_waited_out_once():
@@ -213,15 +220,14 @@ def test_an_answer_that_stalls_a_batch_is_waited_out_once():
         calls.append(completions)
         return release.wait() if "stall" in completions else share_of_total(completions)
 
-    reward = as_reward(function, style="trl", timeout=1, on_timeout=-1)
-    with pytest.warns(UserWarning, match="cannot be sent to a worker process"):
-        assert values(reward, samples("1", "stall", "3")) == [0.25, -1, 0.75]
+    reward = as_reward(function, style="trl", shape="text", timeout=1)
+    assert values(reward, samples("1", "stall", "3")) == [0.25, None, 0.75]
     release.set()
     assert calls == [["1", "stall", "3"], ["1"], ["stall"], ["3"], ["1", "3"]]
 
 
 def test_a_slow_function_that_raises_for_any_sample_alone_still_scores_its_batch(monkeypatch):
-    monkeypatch.setattr(batches, "SUSPECT_AFTER", 0.0001)
+    monkeypatch.setattr(trl_style, "SUSPECT_AFTER", 0.0001)
     tried_alone = threading.Event()
 
     def function(completions, **_):
@@ -231,14 +237,14 @@ def test_a_slow_function_that_raises_for_any_sample_alone_still_scores_its_batch
             tried_alone.wait()
         return [float(text) / statistics.stdev(map(float, completions)) for text in completions]
 
-    assert values(as_reward(function, style="trl"), samples("1", "2", "3")) == [1, 2, 3]
+    assert values(as_reward(function, style="trl", shape="text"), samples("1", "2", "3")) == [1, 2, 3]
 
 
 def test_processes_share_a_batch_by_whole_groups():
     batch = [Sample(prompt, text) for prompt, text in zip("abab", "1234", strict=True)]
-    with as_reward(share_of_total, style="trl", processes=2) as reward:
+    with as_reward(share_of_total, style="trl", shape="text", processes=2) as reward:
         assert values(reward, batch) == [1 / 4, 2 / 6, 3 / 4, 4 / 6]
-    with as_reward(share_of_total, style="trl", processes=1, timeout=2) as reward:
+    with as_reward(share_of_total, style="trl", shape="text", processes=1, timeout=2) as reward:
         assert values(reward, samples("1", "stall", "3")) == [0.25, None, 0.75]
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from rl_rewards import Judge, Sample
+from rl_rewards.errors import UsageError
 from rl_rewards.models.host import Host
 from tests.support import checkpoints
 
@@ -84,11 +85,12 @@ def test_a_scale_whose_labels_share_tokens(plain, top):
         assert judge.score(BATCH[:1])[0].value == pytest.approx(expected, abs=1e-4)
 
 
-def test_it_warns_once_that_it_cannot_see_images(plain):
-    with plain.judge() as judge, pytest.warns(UserWarning, match="'judge' reads text only") as caught:
-        for _ in range(2):
-            judge.score([Sample("q", "a", "a", info={"image": "cat.png"})] * 2)
-    assert len(caught) == 1
+def test_it_refuses_images_unless_told_to_leave_them_out(plain):
+    batch = [Sample("q", "a", "a", info={"image": "cat.png"})]
+    with plain.judge() as judge, pytest.raises(UsageError, match=r"'judge' reads only text.*images=False"):
+        judge.score(batch)
+    with plain.judge(images=False) as judge:
+        assert judge.score(batch) == judge.score([Sample("q", "a", "a")])
 
 
 def test_a_model_that_does_not_answer_with_a_label_fails(plain):

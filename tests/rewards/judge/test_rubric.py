@@ -126,8 +126,8 @@ def test_a_row_with_no_rubric_is_skipped(server):
     empty = (None, [], "", " ", float("nan"), "[]", "NaN", "null")
     scores = score(server, row(HEALTH), *map(row, empty))
     assert [s.status for s in scores] == ["ok"] + ["skipped"] * len(empty)
-    with pytest.warns(UserWarning, match="Did you mean 'rubrcs'"):
-        assert score(server, Sample("q", "a", info={"rubrcs": HEALTH}))[0].status == "skipped"
+    with pytest.raises(UsageError, match="Did you mean 'rubrcs'"):
+        score(server, Sample("q", "a", "an answer", info={"rubrcs": HEALTH}))
 
 
 @pytest.mark.parametrize(

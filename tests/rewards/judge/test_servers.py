@@ -218,6 +218,6 @@ def test_images_that_cannot_be_shown(serve, image, cause):
         )
 
     server, sample = serve(text_only), Sample("q", "a", "r", info={"image": image})
-    with pytest.warns(UserWarning, match=f"without their images.*{cause}"):
-        assert judge(server, sample).value == judge(server, sample, images=False).value is not None
+    assert judge(server, sample, images=False).value is not None
+    assert cause in judge(server, sample).reason
     assert cause in judge(server, sample, images=True).reason

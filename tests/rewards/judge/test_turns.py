@@ -133,5 +133,5 @@ def test_a_columns_name_is_a_near_miss_but_json_and_latex_are_not():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         shown(Sample("q", "a"), template=template)
-    with pytest.warns(UserWarning, match=r"Did you mean \{info.topic\}"):
+    with pytest.raises(UsageError, match=r"Did you mean \{info.topic\}"):
         shown(Sample("q", "a", info={"topic": "t"}), template=template)

@@ -11,10 +11,20 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from rl_rewards import Normalize, RayPool, RewardError, RewardModel, Sample, Tolerate, as_reward
+from rl_rewards import (
+    Normalize,
+    RayPool,
+    RewardError,
+    RewardModel,
+    Sample,
+    Sum,
+    Tolerate,
+    Verifier,
+    as_reward,
+)
 from rl_rewards.rewards.ray_pool.fingerprint import fingerprint
 from tests.support.commands import COMMAND, environment, run
-from tests.support.rewards import Traced, number, samples, values, wait_until
+from tests.support.rewards import Best, Traced, number, samples, values, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -122,6 +132,14 @@ def test_errors_keep_their_kind_and_their_traceback(cluster):
     assert "float(sample.completion)" in str(raised.value.__cause__)
 
 
+def test_a_replica_is_told_what_is_true_of_the_call(cluster):
+    lengths = as_reward(lambda completions, **_: list(map(len, completions)), style="trl")
+    with RayPool(Sum([Best([Verifier()]), lengths]), replicas=1, address=cluster.address) as pool:
+        assert pool(prompts=["p"], completions=["42"], answer=[None]) == [2]
+        with pytest.raises(RewardError, match="'verifier' needs a reference"):
+            pool(prompts=["p"], completions=["42"], gold=["42"])
+
+
 def test_a_sample_that_crashes_its_replica_fails_alone(cluster, tmp_path):
     with RayPool(Traced(tmp_path), replicas=1, address=cluster.address) as pool:
         assert values(pool, samples("1", "crash")) == [1, None]
@@ -197,7 +215,7 @@ from rl_rewards.trainers import verl_compute_score
 class Worker:
     def score(self, text):
         reward = as_reward(lambda sample: Score(1, parts={sample.completion: Score(2)}))
-        return verl_compute_score(reward)("d", text)
+        return under_verl(reward)("d", text)
 
 ray.init(sys.argv[1])
 print([ray.get(Worker.remote().score.remote(text)) for text in "ab"], file=open("results", "w"))

@@ -222,6 +222,8 @@ def test_a_prefill_ends_the_prompt_that_is_sent(serve):
     )
 
 
-def test_it_warns_that_images_are_not_sent(serve):
-    with pytest.warns(UserWarning, match="without seeing their images"):
-        score(serve(rewards), [Sample("q", "a", info={"images": ["cat.png"]})])
+def test_it_refuses_images_unless_told_to_leave_them_out(serve):
+    server, batch = serve(rewards), [Sample("q", "a", info={"images": ["cat.png"]})]
+    with pytest.raises(UsageError, match="images=False"):
+        score(server, batch)
+    assert score(server, batch, images=False)[0].status == "ok"

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from yarl import URL
 
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.models.families.base import FamilyOptions
 from rl_rewards.runtime.http.client import Client, Request
+from rl_rewards.runtime.http.faults import Fault
 
 
 class Protocol(ABC):
@@ -32,11 +34,14 @@ class Protocol(ABC):
         """All that a sample's score depends on, as data that JSON can hold. It may block."""
 
     @abstractmethod
-    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+    def request(self, items: Sequence[Any], missing: Missing) -> Request[list[Score]]:
         """The request for some encoded samples."""
 
     async def prepare(self, client: Client, began: float) -> None:  # noqa: B027
         """Ask the server whatever is still unknown about it. This comes first in every call."""
+
+    def check_fault(self, fault: Fault) -> None:  # noqa: B027
+        """Raise if a fault must end the call, and not only fail its samples."""
 
 
 def one_each(results: Any, count: int) -> list[Any]:

@@ -6,12 +6,15 @@ from typing import Any
 
 from yarl import URL
 
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.data.log import sample_fields
+from rl_rewards.errors import UsageError
 from rl_rewards.plain import plain
 from rl_rewards.rewards.remote.protocols.base import Protocol, one_each
 from rl_rewards.runtime.http.client import Client, Request
+from rl_rewards.runtime.http.faults import Fault, Rejected
 from rl_rewards.runtime.http.urls import without_route
 
 ROUTE = "/v1/rewards"
@@ -30,15 +33,22 @@ class NativeProtocol(Protocol):
         fields = sample_fields(sample).items()
         return {name: plain(value, cut=name in ("prompt", "completion")) for name, value in fields}
 
-    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+    def request(self, items: Sequence[Any], missing: Missing) -> Request[list[Score]]:
         def read(reply: Any) -> list[Score]:
             return [_score(data) for data in one_each(reply["scores"], len(items))]
 
-        return Request(ROUTE, {"samples": items}, read, BYTES_A_SCORE * len(items))
+        return Request(
+            ROUTE, {"samples": items, "missing": missing._asdict()}, read, BYTES_A_SCORE * len(items)
+        )
 
     async def prepare(self, client: Client, began: float) -> None:
         if self.whole_batch is None:
             await client.send(Request(ROUTE, {"samples": []}, self._learn), began)
+
+    def check_fault(self, fault: Fault) -> None:
+        # Our server answers 400 only for bad input or a bad setting, which `Tolerate` must not hide.
+        if type(fault) is Rejected:
+            raise UsageError(str(fault)) from fault
 
     def _learn(self, reply: Any) -> None:
         self.holds_requests = bool(reply.get("group_size"))

@@ -10,6 +10,7 @@ from rl_rewards.chat.messages import content
 from rl_rewards.chat.quoting import defuse, well_formed
 from rl_rewards.chat.thinking import prefill_ending
 from rl_rewards.chat.tokenizers import load_tokenizer
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Message, Sample, Text, read
 from rl_rewards.core.score import Score
 from rl_rewards.models.checkpoint import Checkpoint
@@ -40,7 +41,7 @@ class OpenRLHFProtocol(Protocol):
     def encode(self, sample: Sample) -> Any:
         return (*map(well_formed, self._texts(sample)), _label(sample.reference))
 
-    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+    def request(self, items: Sequence[Any], missing: Missing) -> Request[list[Score]]:
         def scores(reply: Any) -> list[Score]:
             rewards = reply["rewards"]
             listed = [rewards] if type(rewards) in (int, float) else rewards

@@ -5,6 +5,7 @@ from typing import Any
 
 from yarl import URL
 
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.remote.protocols.base import one_each
@@ -23,7 +24,7 @@ class SGLangProtocol(TokenIdProtocol):
     def served_model(self) -> Request[str]:
         return Request("/get_model_info", None, lambda reply: str(reply["model_path"]))
 
-    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+    def request(self, items: Sequence[Any], missing: Missing) -> Request[list[Score]]:
         if self.family.scores_steps:
             raise UsageError('SGLang gives one score a text, and none for each step. Use protocol="vllm"')
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from yarl import URL
 
+from rl_rewards.core.columns import Missing
 from rl_rewards.core.score import Score
 from rl_rewards.rewards.remote.protocols.base import one_each
 from rl_rewards.rewards.remote.protocols.token_ids import TokenIdProtocol
@@ -44,7 +45,7 @@ class VllmProtocol(TokenIdProtocol):
                 raise
         self._knows_server = True  # or it is behind a gateway, which lacks those routes
 
-    def request(self, items: Sequence[Any]) -> Request[list[Score]]:
+    def request(self, items: Sequence[Any], missing: Missing) -> Request[list[Score]]:
         pooling = self.family.outputs_by_token
 
         def read(reply: Any) -> list[Score]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -14,16 +15,16 @@ from rl_rewards.runtime.loop import together
 from rl_rewards.runtime.process import finalize
 from rl_rewards.runtime.workers import WorkerDied, WorkerPool, WorkerProcess
 
-START_SECONDS = 600  # to import what the function needs
+START_SECONDS = 600  # A worker may take this long to import what the function needs.
 
-# Through runpy, or the script's folder would come first on the path.
+# The script is run through runpy, because its folder would otherwise come first on the path.
 _MAIN = (
-    f"import runpy; runpy.run_path({str(Path(__file__).with_name('subprocess_main.py'))!r}, None, '__main__')"
+    f"import runpy; runpy.run_path({str(Path(__file__).with_name('process_main.py'))!r}, None, '__main__')"
 )
 
 
-class Subprocesses:
-    """`count` processes, and as many more if calls are made beside stalled ones."""
+class FunctionProcesses:
+    """Keeps `count` processes, and starts as many again if calls are made beside stalled ones."""
 
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
         self._count = count
@@ -34,7 +35,10 @@ class Subprocesses:
         await together(self._pool.run(_FunctionWorker.wait_until_ready) for _ in range(self._count))
 
     async def call(self, argument: Any, timeout: float | None) -> Any:
-        """The time to start a process does not count. One that times out or is cancelled is killed."""
+        """Call the function. Starting a process and importing modules do not count towards the timeout.
+
+        A process whose call times out or is cancelled is killed.
+        """
         request = _pickled(argument, "a sample")
         return _result(*await self._pool.run(lambda worker: worker.ask(request, timeout)))
 
@@ -45,20 +49,23 @@ class Subprocesses:
 class _FunctionWorker(WorkerProcess):
     def __init__(self, function: bytes) -> None:
         super().__init__([sys.executable, "-c", _MAIN], os.environ, is_quiet=False)
-        self._function: bytes | None = function  # until it has been sent
+        self._function: bytes | None = function  # It is dropped once it has been sent.
 
     def wait_until_ready(self) -> None:
-        if self._function is not None:
-            modules = sys.modules.copy().items()
-            files = {
-                name: getattr(m, "__dict__", {}).get("__file__") for name, m in modules if "." not in name
-            }
-            surroundings = _pickled((os.getcwd(), sys.path, files, self._function), "the path")
-            try:
-                _result(*self._exchange(surroundings, START_SECONDS))
-            except asyncio.TimeoutError:
-                raise RewardError(f"a worker took over {START_SECONDS} s to load the function") from None
-            self._function = None
+        if self._function is None:
+            return
+        # A config may have loaded a module by its path, where the worker's own imports would not find it.
+        module_files = {
+            name: getattr(module, "__dict__", {}).get("__file__")
+            for name, module in sys.modules.copy().items()
+            if "." not in name
+        }
+        request = _pickled((os.getcwd(), sys.path, module_files, self._function), "the path")
+        try:
+            _result(*self._exchange(request, START_SECONDS))
+        except asyncio.TimeoutError:
+            raise RewardError(f"a worker took over {START_SECONDS} s to load the function") from None
+        self._function = None
 
     def ask(self, request: bytes, timeout: float | None) -> tuple[Any, str | None]:
         self.wait_until_ready()
@@ -68,15 +75,22 @@ class _FunctionWorker(WorkerProcess):
         try:
             with Connection(os.dup(self.channel.fileno())) as connection:
                 connection.send_bytes(request)
-                if connection.poll(timeout):
-                    return connection.recv()
+                # The worker sends None at each import, which restarts the timeout. Otherwise a function
+                # that imports a large library would time out in each new worker, on right answers too.
+                imports_end = time.monotonic() + START_SECONDS
+                while connection.poll(timeout):
+                    reply = connection.recv()
+                    if reply is not None:
+                        return reply
+                    if time.monotonic() > imports_end:
+                        break
         except (EOFError, OSError):
             raise WorkerDied("the function's worker process died") from None
         raise asyncio.TimeoutError
 
 
 def _pickled(value: Any, what: str) -> bytes:
-    import cloudpickle  # it sends the code of a notebook's or a script's functions
+    import cloudpickle  # Unlike pickle, it sends the code of a notebook's or a script's functions.
 
     try:
         return cloudpickle.dumps(value)

@@ -1,12 +1,25 @@
 import math
-import warnings
 from types import SimpleNamespace
 
 import pandas
 import pytest
 
-from rl_rewards import Cascade, Normalize, RewardError, Route, Sample, Sum, Tolerate, Verifier
-from tests.support.rewards import Slow, characters, number
+from rl_rewards import (
+    Cascade,
+    Format,
+    Gate,
+    Normalize,
+    RewardError,
+    Route,
+    Sample,
+    Sum,
+    Tolerate,
+    Traits,
+    Verifier,
+    as_reward,
+)
+from tests.support.policy import Trainer
+from tests.support.rewards import Best, Slow, characters, number
 
 
 def test_columns_become_the_samples_fields():
@@ -39,9 +52,39 @@ def test_reference_column_applies_to_its_own_branch():
         Verifier(reference_column="anser")(**row)
 
 
-def test_a_reward_that_may_not_need_the_reference_is_warned_of_several():
-    with pytest.warns(UserWarning, match="several columns"):
-        assert characters(prompts=["p"], completions=["ab"], answer=["4"], label=["x"]) == [2]
+AMBIGUOUS = {"prompts": ["p"], "completions": ["4"], "answer": ["4"], "solution": ["2 + 2 = 4"]}
+
+
+class Parts(Slow):
+    traits = Traits(parts=["case"])
+
+
+@pytest.mark.parametrize("reward", [characters, Slow(len), Parts(len), Sum([Format(), Best([characters])])])
+def test_two_possible_references_are_refused_if_any_reward_may_read_one(reward):
+    with pytest.raises(RewardError, match=r"solution, answer.*reference_column.*needs_reference=False"):
+        reward(**AMBIGUOUS)
+
+
+def test_two_possible_references_do_no_harm_once_nobody_is_left_to_guess():
+    def equal(sample):
+        return sample.final_text == sample.reference
+
+    def by_name(completions, answer, **_):
+        return [text == right for text, right in zip(completions, answer, strict=True)]
+
+    assert as_reward(equal, reference_column="answer")(**AMBIGUOUS) == [1]
+    assert as_reward(lambda _: 1, needs_reference=False)(**AMBIGUOUS) == [1]
+    assert as_reward(by_name, style="trl")(**AMBIGUOUS) == [1]
+    assert Normalize(Gate(Format(), Format(), 0))(**AMBIGUOUS) == [0]
+    # The column that one reward names serves the others too.
+    assert Sum([Verifier(reference_column="answer"), as_reward(equal)])(**AMBIGUOUS) == [2]
+    assert Best([Verifier(reference_column="answer")])(**AMBIGUOUS) == [1]
+
+
+def test_a_function_beside_two_named_columns_is_given_neither():
+    named = [Verifier(reference_column="answer"), Verifier(reference_column="solution")]
+    with pytest.raises(RewardError, match="several columns could be the reference"):
+        Sum([*named, characters])(**AMBIGUOUS)
 
 
 def test_a_shuffled_data_frames_columns_stay_in_line():
@@ -68,7 +111,6 @@ def logged(reward, prompts, completions):
     return {key.removeprefix("rewards/r/"): value for key, value in metrics.items()}, extras
 
 
-@pytest.mark.filterwarnings("ignore:.*masked a sample")
 def test_metrics_have_the_right_values_and_always_the_same_keys():
     reward = Tolerate(Cascade([number, characters]), name="r")
     metrics, extras = logged(reward, list("aabbcc"), ["1", "1", "2", "0.25", "boom", "3"])
@@ -92,13 +134,18 @@ def test_metrics_have_the_right_values_and_always_the_same_keys():
         assert math.isnan(other["parts/characters"])
 
 
-def test_masking_warns_once():
-    reward = Tolerate(number)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            assert reward(prompts=["p", "p"], completions=["1", "boom"]) == [1, None]
-    assert ["one Sum" in str(warning.message) for warning in caught] == [True]
+MASKED = {"prompts": list("aaabb"), "completions": ["-3", "boom", "-1", "boom", "boom"]}
+
+
+@pytest.mark.parametrize(("functions", "masked"), [(1, None), (2, -2)])
+def test_a_masked_sample_gets_its_groups_mean_where_none_would_count_as_zero(functions, masked):
+    trainer = Trainer(None, reward_funcs=[len] * functions)
+    assert Tolerate(number)(**MASKED, log_metric=trainer.log_metric) == [-3, masked, -1, None, None]
+
+
+def test_a_call_like_online_dpos_cannot_mask():
+    with pytest.raises(RewardError, match="use Tolerate with a fallback"):
+        Tolerate(number)(**MASKED, completion_ids=[[1]] * 5, trainer_state=SimpleNamespace(global_step=0))
 
 
 def test_an_empty_group_column_from_pandas_does_not_join_all_prompts():

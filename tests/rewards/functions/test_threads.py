@@ -3,13 +3,13 @@ import threading
 import pytest
 
 from rl_rewards import as_reward
-from rl_rewards.runtime import threads
+from rl_rewards.rewards.functions import runner
 from tests.support.rewards import samples, values, wait_until
 
 
 @pytest.mark.parametrize("concurrency", [None, 1, 2])
 def test_a_function_that_has_timed_out_still_counts(concurrency, monkeypatch):
-    monkeypatch.setattr(threads, "GRACE_SECONDS", 600)
+    monkeypatch.setattr(runner, "GRACE_SECONDS", 600)
     places, release = concurrency or 1, threading.Event()
 
     @as_reward(timeout=0.05, concurrency=concurrency)
@@ -23,7 +23,7 @@ def test_a_function_that_has_timed_out_still_counts(concurrency, monkeypatch):
 
 
 def test_samples_fail_only_while_every_thread_is_stuck(monkeypatch):
-    monkeypatch.setattr(threads, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(runner, "GRACE_SECONDS", 0.2)
     release = threading.Event()
     reward = as_reward(lambda sample: sample.completion == "quick" or release.wait(), concurrency=2)
 

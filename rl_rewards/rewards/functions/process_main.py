@@ -1,4 +1,4 @@
-"""A script that calls one function for its parent, on its main thread. See `subprocesses.py`."""
+"""A script that calls one function for its parent, on its main thread. See `processes.py`."""
 
 import asyncio
 import importlib.util
@@ -8,6 +8,7 @@ import pickle
 import select
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
@@ -24,6 +25,21 @@ class _LoadedFiles:
     def find_spec(self, name: str, *_: Any) -> Any:
         file = self._files.get(name)
         return importlib.util.spec_from_file_location(name, file) if file else None
+
+
+class _ImportReporter:
+    """Tells the parent of each module that is imported for the first time. It finds none itself."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._process = connection, os.getpid()
+        self._reported: set[str] = set()  # A failed import may be tried again in every turn of a loop.
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        # Only the thread that sends the results may write to the connection.
+        is_sender = os.getpid() == self._process and threading.current_thread() is threading.main_thread()
+        if is_sender and name not in self._reported:
+            self._reported.add(name)
+            self._connection.send(None)
 
 
 def _watch(descriptor: int, worker: int) -> None:
@@ -51,14 +67,17 @@ def _load(surroundings: tuple[str, list[str], Mapping[str, str | None], bytes]) 
 
 def _serve(connection: Connection) -> None:
     function, loop = None, asyncio.new_event_loop()
+    sys.meta_path.insert(0, _ImportReporter(connection))
     while True:
         request = connection.recv_bytes()
         try:
             if function is None:
                 function, result = _load(pickle.loads(request)), None
-            elif inspect.isawaitable(result := function(pickle.loads(request))):
-                result = loop.run_until_complete(_awaited(result))
-            sys.stdout.flush()  # it ends by being killed
+            else:
+                result = function(pickle.loads(request))
+                if inspect.isawaitable(result):
+                    result = loop.run_until_complete(_awaited(result))
+            sys.stdout.flush()  # The process ends by being killed, which would lose what is buffered.
             connection.send((result, None))
         except BaseException as error:
             connection.send((f"{type(error).__name__}: {error}", traceback.format_exc()))

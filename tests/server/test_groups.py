@@ -9,10 +9,10 @@ import pytest
 
 from rl_rewards import Log, Normalize, RemoteReward, Reward, Route, Sum, as_reward
 from rl_rewards.errors import RewardError, UsageError
-from rl_rewards.server import seats
+from rl_rewards.server import groups
 from rl_rewards.server.options import Options
 from rl_rewards.server.service import Service
-from rl_rewards.trainers import verl_compute_score
+from tests.support.rewards import under_verl
 from tests.support.server import Echo, asynchronous, rollouts, serving, until
 
 
@@ -24,16 +24,16 @@ async def send(client, question, *completions):
     """A request for each completion, in order, once the server has them all or has answered."""
     posts = []
     for completion in completions:
-        before = client.service._awaited
+        before = client.service._awaited_samples
         posts.append(asyncio.create_task(client.post(rollouts((question, completion)))))
-        await until(lambda: client.service._awaited != before or posts[-1].done())  # noqa: B023
+        await until(lambda: client.service._awaited_samples != before or posts[-1].done())  # noqa: B023
     return posts
 
 
 async def hang_up(client, post):
-    before = client.service._awaited
+    before = client.service._awaited_samples
     post.cancel()
-    await until(lambda: client.service._awaited < before)
+    await until(lambda: client.service._awaited_samples < before)
 
 
 async def rewards(posts):
@@ -41,7 +41,7 @@ async def rewards(posts):
 
 
 def is_empty(client):
-    return not any(s._open or s._vacant or s._scoring for s in client.service._seats.values())
+    return not any(s._filling or s._disconnected or s._scoring for s in client.service._collectors.values())
 
 
 @asynchronous
@@ -126,7 +126,7 @@ async def test_retries_of_a_whole_group_get_its_one_scoring(finished_meanwhile):
 
 @asynchronous
 async def test_siblings_do_not_wait_long_for_a_closed_connection(monkeypatch):
-    monkeypatch.setattr(seats, "_OPEN_GROUP_SECONDS", 1)
+    monkeypatch.setattr(groups, "_KEEP_WHILE_FILLING_SECONDS", 1)
     async with serving(centred(Echo()), group_size=2) as client:
         await hang_up(client, *await send(client, "q", 1))
         assert await client.rewards(rollouts(("q", 5))) == [2]
@@ -137,7 +137,7 @@ async def test_siblings_do_not_wait_long_for_a_closed_connection(monkeypatch):
 @pytest.mark.parametrize("long_ago", [False, True])
 @asynchronous
 async def test_a_client_that_is_gone_stays_out_of_the_next_group(monkeypatch, long_ago):
-    monkeypatch.setattr(seats, "_OPEN_GROUP_SECONDS", 0.05 if long_ago else 100)
+    monkeypatch.setattr(groups, "_KEEP_WHILE_FILLING_SECONDS", 0.05 if long_ago else 100)
     async with serving(centred(Echo()), group_size=2) as client:
         await hang_up(client, *await send(client, "q", 100))
         await until(lambda: is_empty(client) or not long_ago)
@@ -166,7 +166,7 @@ async def test_a_group_that_never_fills_fails_with_the_cause_and_leaves_nothing(
         assert (status, scores["scores"][0]["status"]) == (503, "failed")
         assert "only 2 of a group's 3 samples came within --group-timeout 1 s" in reply["error"]
         assert "only 1 of a group's 3" in scores["scores"][0]["reason"]
-        assert (echo.seen, is_empty(client), client.service._awaited) == ([], True, 0)
+        assert (echo.seen, is_empty(client), client.service._awaited_samples) == ([], True, 0)
 
 
 @asynchronous
@@ -194,7 +194,7 @@ def test_a_reward_that_wants_other_groups_is_refused_at_the_start(options, cause
 async def test_verls_workers_get_groups_with_more_prompts_open_than_max_in_flight():
     async with serving(centred(Echo()), group_size=3) as client:
         remotes = [RemoteReward(client.url, protocol="native", max_in_flight=2) for _ in range(2)]
-        workers = [verl_compute_score(remote, asynchronous=True) for remote in remotes]
+        workers = [under_verl(remote, asynchronous=True) for remote in remotes]
         rows = [(f"q{n}", value) for value in (1, 1, 7) for n in range(15)]
         results = await asyncio.gather(
             *(workers[n % 2]("math", str(value), "1", {"prompt": q}) for n, (q, value) in enumerate(rows))
@@ -211,4 +211,4 @@ async def test_verl_hears_why_a_group_never_filled():
             RemoteReward(client.url, protocol="native") as remote,
             pytest.raises(RewardError, match="only 1"),
         ):
-            await verl_compute_score(remote, asynchronous=True)("math", "1", "1", {"prompt": "q"})
+            await under_verl(remote, asynchronous=True)("math", "1", "1", {"prompt": "q"})
