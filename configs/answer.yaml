@@ -1,1 +1,0 @@
-../rl_rewards/starters/math/reward.yaml

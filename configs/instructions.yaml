@@ -1,1 +1,0 @@
-../rl_rewards/starters/instructions/reward.yaml
