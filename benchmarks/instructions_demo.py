@@ -16,7 +16,8 @@ REQUESTS = {
     "in under 8 words": ("length_constraints:number_words", {"relation": "less than", "num_words": 8}),
 }
 FLAGS = (
-    "--reward rl_rewards/starters/instructions/reward.yaml --max_steps 14 --per_device_train_batch_size 16 --num_generations 8 "
+    "--reward rl_rewards/starters/instructions/reward.yaml --max_steps 14 "
+    "--per_device_train_batch_size 16 --num_generations 8 "
     "--max_completion_length 16 --learning_rate 2e-5 --lr_scheduler_type constant "
     "--gradient_checkpointing false --save_strategy no"
 )

@@ -60,8 +60,8 @@ def verl_compute_score(
 
 
 class _Adapter:
-    def __init__(self, reward: Reward, skipped: float | None) -> None:
-        self._reward, self._skipped = reward, skipped
+    def __init__(self, reward: Reward, skipped: float | None, result_type: type = dict) -> None:
+        self._reward, self._skipped, self._result_type = reward, skipped, result_type
         root = tree_for_adapter(reward)
         _check_tree(root)
         self._converter = ScoreConverter(root, skipped)
@@ -115,7 +115,7 @@ class _Adapter:
         rewards = self._converter.rewards(samples, scores)
         parts = self._converter.metric_keys.values(scores)
         return [
-            _Result(score=reward, **{name: values[row] for name, values in parts.items()})
+            self._result_type(score=reward, **{name: values[row] for name, values in parts.items()})
             for row, reward in enumerate(rewards)
         ]
 
@@ -126,7 +126,8 @@ class _Adapter:
 
 
 def _unpickle_adapter(arguments: bytes) -> _Adapter:
-    return _Adapter(*pickle.loads(arguments))
+    reward, skipped = pickle.loads(arguments)
+    return _Adapter(reward, skipped, _Result)
 
 
 def _check_tree(root: Node) -> None:

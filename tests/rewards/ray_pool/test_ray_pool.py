@@ -215,7 +215,7 @@ from rl_rewards.trainers import verl_compute_score
 class Worker:
     def score(self, text):
         reward = as_reward(lambda sample: Score(1, parts={sample.completion: Score(2)}))
-        return under_verl(reward)("d", text)
+        return verl_compute_score(reward)("d", text)
 
 ray.init(sys.argv[1])
 print([ray.get(Worker.remote().score.remote(text)) for text in "ab"], file=open("results", "w"))
