@@ -72,7 +72,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> type[Reward]:
-        # On first use, so that a script with a rule does not pay for importing an HTTP client.
+        # A class is imported on first use, so that a script with one rule imports no HTTP client.
         for kind, (_, class_name) in kinds.KINDS.items():
             if name == class_name and name in __all__:
                 return kinds.reward_class(kind)

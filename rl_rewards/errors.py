@@ -24,7 +24,7 @@ class RewardError(Exception):
         'broken' failed on 1 of 1 samples: got nan, not a finite number
     """
 
-    worth_rerunning = True  # a sample that it failed in a merged batch may pass alone
+    worth_rerunning = True  # A sample that this error failed in a merged batch may pass alone.
 
 
 class FatalError(RewardError):
@@ -47,7 +47,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """One line on an exception: ours speak for themselves, others get their type and place."""
+    """Return one line on an exception. A `RewardError` has only its message; others get type and place."""
     if isinstance(error, RewardError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
@@ -56,13 +56,13 @@ def describe(error: BaseException) -> str:
 
 
 def suggest(word: object, valid: Iterable[str]) -> str:
-    """The sentence that follows an unknown name: the nearest valid one, and all of them."""
+    """Return the sentence that follows an unknown name: the nearest valid one, and all of them."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
     return (f"Did you mean '{nearest[0]}'? " if nearest else "") + f"Choose from: {', '.join(names)}."
 
 
 def excerpt(value: object, limit: int = 200) -> str:
-    """Untrusted text, quoted and cut to fit on one line of a message."""
+    """Return untrusted text, quoted and cut to fit on one line of a message."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-(limit // 2) :]}"

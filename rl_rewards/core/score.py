@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from rl_rewards.errors import describe, excerpt
 
 Status = Literal["failed", "masked", "ok", "skipped"]
-STATUSES: tuple[Status, ...] = get_args(Status)  # in a combination, each beats those after it
+STATUSES: tuple[Status, ...] = get_args(Status)  # In a combination, each beats those after it.
 
 
 @dataclass(frozen=True)
@@ -81,30 +81,30 @@ class Score:
         return self.value if self.raw is None or self.value is None else self.raw
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form, shared by score files, logs and the server."""
+        """Return the JSON form, which is shared by score files, logs and the server."""
         parts = {name: part.to_dict() for name, part in self.parts.items()}
         return {"score": self.value, "status": self.status, "reason": self.reason, "parts": parts}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Score":
-        """The score that `to_dict` wrote, as in a row of a score file or a log."""
+        """Read a score that `to_dict` wrote, as in a row of a score file or a log."""
         parts = {name: cls.from_dict(part) for name, part in data.get("parts", {}).items()}
         return cls(data["score"], data["status"], data.get("reason", ""), parts)
 
 
 def _are_parts(parts: object) -> bool:
-    return isinstance(parts, (dict, Mapping)) and all(  # dict first, as the quicker test
-        isinstance(name, str) and isinstance(part, Score) for name, part in parts.items()
-    )
+    if not isinstance(parts, dict | Mapping):  # The test for a dict is much quicker, so it comes first.
+        return False
+    return all(isinstance(name, str) and isinstance(part, Score) for name, part in parts.items())
 
 
 def strongest(statuses: Iterable[Status]) -> Status:
-    """The outcome of a combination: failed beats masked, masked beats ok, and ok beats skipped."""
+    """Return a combination's outcome: failed beats masked, masked beats ok, and ok beats skipped."""
     return min(statuses, key=STATUSES.index, default="skipped")
 
 
 def part_name(name: str, taken: Container[str]) -> str:
-    """The name, with a number if another part has it."""
+    """Return the name, with a number if another part has it."""
     free, copies = name, 1
     while free in taken:
         copies += 1
@@ -113,7 +113,7 @@ def part_name(name: str, taken: Container[str]) -> str:
 
 
 def walk_parts(score: Score, prefix: str = "") -> Iterator[tuple[str, Score]]:
-    """Every part at any depth, under a path such as "correct/judge"."""
+    """Yield every part at any depth, under a path such as "correct/judge"."""
     for name, part in score.parts.items():
         yield prefix + name, part
         yield from walk_parts(part, f"{prefix}{name}/")

@@ -18,12 +18,13 @@ from rl_rewards.runtime.process import PerProcess
 
 T = TypeVar("T")
 
-_UNWIND_SECONDS = 0.5  # what cancelled work gets to clean up after Ctrl-C
-_MAX_IDLE = 16  # threads that outlive a burst of work
+_UNWIND_SECONDS = 0.5  # After Ctrl-C, cancelled work gets this long to clean up.
+_MAX_IDLE_THREADS = 16
 
 _lock = PerProcess(threading.Lock)
 _loops: PerProcess[list[asyncio.AbstractEventLoop]] = PerProcess(list)
 _idle_workers: PerProcess[list["Worker"]] = PerProcess(list)
+# This is the depth of the loop that the current call runs on. It follows the call into worker threads.
 _nesting = contextvars.ContextVar("nesting", default=0)
 _this_thread = threading.local()
 
@@ -43,7 +44,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
     future = asyncio.run_coroutine_threadsafe(run(), _loop(depth))
     try:
-        # Short waits, because a signal that lands on another thread does not wake this one.
+        # The waits are short, because a signal that lands on another thread does not wake this one.
         while not concurrent.futures.wait([future], timeout=0.1).done:
             pass
     except BaseException:
@@ -65,11 +66,11 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
     idle = _idle_workers.value
     with _lock.value:
         worker = idle.pop() if idle else Worker()
-    once = threading.Lock()
+    once = threading.Lock()  # Whichever side takes it first decides what becomes of the worker.
 
     def give_back() -> None:
         if once.acquire(blocking=False):
-            if len(idle) < _MAX_IDLE:
+            if len(idle) < _MAX_IDLE_THREADS:
                 idle.append(worker)
             else:
                 worker.stop()
@@ -83,13 +84,13 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
     try:
         return await worker.run(work)
     except asyncio.CancelledError:
-        if once.acquire(blocking=False):  # it may be busy, or may never start the work
+        if once.acquire(blocking=False):  # The worker may be busy, or may never start the work.
             worker.stop()
         raise
 
 
 async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """As `asyncio.gather`, but an error cancels the rest, which might otherwise retry for ever."""
+    """Do as `asyncio.gather` does, but an error cancels the rest, which might otherwise retry for ever."""
     tasks = list(map(asyncio.ensure_future, jobs))
     try:
         return await asyncio.gather(*tasks)
@@ -157,11 +158,11 @@ class Worker:
     def _serve(self) -> None:
         while job := self._jobs.get():
             job()
-            del job  # do not keep the last batch alive while idle
+            del job  # An idle thread must not keep the last batch alive.
 
 
 def as_ordinary(error: BaseException) -> Exception:
-    """The error, wrapped if asyncio would take it for a signal of its own and stall or stop the loop."""
+    """Return the error, wrapped if asyncio would take it for its own signal and stall or stop the loop."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     wrapper = RuntimeError(f"the code raised {error!r}")
@@ -170,7 +171,10 @@ def as_ordinary(error: BaseException) -> Exception:
 
 
 def cancels_this_task(error: BaseException) -> bool:
-    """False for a CancelledError that only leaked from something awaited. Python 3.10 cannot tell."""
+    """Tell whether this task is being cancelled, or the error only leaked from something that it awaited.
+
+    Python 3.10 cannot tell the two apart, so there every `CancelledError` counts as a cancellation.
+    """
     requests = getattr(asyncio.current_task(), "cancelling", lambda: 1)
     return isinstance(error, asyncio.CancelledError) and requests() > 0
 
@@ -191,4 +195,4 @@ def _run_forever(loop: asyncio.AbstractEventLoop, depth: int) -> None:
         try:
             loop.run_forever()
         except (SystemExit, KeyboardInterrupt):
-            continue  # the task that raised it hands it to its own caller; the others still need the loop
+            continue  # The task that raised it hands it to its own caller. The others still need the loop.

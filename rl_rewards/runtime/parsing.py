@@ -8,7 +8,7 @@ _TRIES = 10
 
 
 def parse_python(source: str, filename: str = "<unknown>", mode: str = "exec") -> Any:
-    """As `ast.parse`. In some releases of Python 3.11 that raises `SystemError` if two parses overlap.
+    """Call `ast.parse`, and retry. Some releases of Python 3.11 raise `SystemError` if two parses overlap.
 
     A lock would not do, since the other parse may be any library's, or that of a traceback being printed.
     """
@@ -19,5 +19,5 @@ def parse_python(source: str, filename: str = "<unknown>", mode: str = "exec") -
 
 
 def parse_literal(text: str) -> Any:
-    """As `ast.literal_eval`."""
+    """Do as `ast.literal_eval` does, safely beside other threads."""
     return ast.literal_eval(parse_python(text.lstrip(" \t"), mode="eval"))

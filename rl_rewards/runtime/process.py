@@ -11,11 +11,14 @@ T = TypeVar("T")
 
 _RLock = type(threading.RLock())
 _registered: weakref.WeakSet["PerProcess[Any]"] = weakref.WeakSet()
-_inherited: list[Any] = []  # never freed: closing a loop or a session would hang up on the parent
+_inherited: list[Any] = []  # It is never freed: closing a loop or a session would hang up on the parent.
 
 
 class PerProcess(Generic[T]):
-    """A `value` that a forked child makes anew. `disown` is given the parent's, and returns what it drops."""
+    """Holds a `value` that a forked child makes anew.
+
+    In the child, `disown` gets the parent's value first. Whatever it returns is kept from being freed.
+    """
 
     def __init__(self, make: Callable[[], T], disown: Callable[[T], Any] = lambda value: None) -> None:
         self.value = make()
@@ -40,11 +43,14 @@ class ProcessLock(PerProcess[threading.RLock]):
         self.value.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessLock, ()  # a script's own class goes to Ray with its properties' locks
+        return ProcessLock, ()  # A script's own class is sent to Ray with its properties' locks.
 
 
 def fork_safe(cls: type[T]) -> type[T]:
-    """Before Python 3.12, a `cached_property` has one lock for all instances, which a fork can leave held."""
+    """Give a class's cached properties locks that are free in a forked child.
+
+    Before Python 3.12, a `cached_property` has one lock for all instances, which a fork can leave held.
+    """
     for base in cls.__mro__:
         for attribute in vars(base).values():
             if isinstance(attribute, cached_property) and isinstance(vars(attribute).get("lock"), _RLock):
@@ -53,11 +59,16 @@ def fork_safe(cls: type[T]) -> type[T]:
 
 
 def finalize(owner: Any, close: Callable[..., Any], *resources: Any) -> "weakref.finalize[Any, Any]":
-    """As `weakref.finalize`, but a forked child leaves the resources to its parent."""
+    """Do as `weakref.finalize` does, but a forked child leaves the resources to its parent."""
     creator = os.getpid()
-    return weakref.finalize(
-        owner, lambda: close(*resources) if os.getpid() == creator else _inherited.append(resources)
-    )
+
+    def close_in_creator() -> None:
+        if os.getpid() == creator:
+            close(*resources)
+        else:
+            _inherited.append(resources)
+
+    return weakref.finalize(owner, close_in_creator)
 
 
 def _after_fork() -> None:

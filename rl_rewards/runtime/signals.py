@@ -16,23 +16,24 @@ _refusals: ContextVar[list[int] | None] = ContextVar("refusals", default=None)
 
 
 def watch_timers() -> list[int]:
-    """A list that gets each timer's signal refused from now on, in this task and the threads it calls."""
-    _wrap()
+    """Return a list that collects the refused timer signals of this task and the threads that it calls."""
+    _wrap_signal()
     refused: list[int] = []
     _refusals.set(refused)
     return refused
 
 
 @functools.cache
-def _wrap() -> None:
+def _wrap_signal() -> None:
     set_handler = _signal.signal
 
-    def noting(number: int, handler: Any) -> Any:
+    def set_handler_or_note_refusal(number: int, handler: Any) -> Any:
         try:
             return set_handler(number, handler)
         except ValueError:
-            if number in _TIMERS and (refused := _refusals.get()) is not None:
+            refused = _refusals.get()
+            if number in _TIMERS and refused is not None:
                 refused.append(number)
             raise
 
-    _signal.signal = noting
+    _signal.signal = set_handler_or_note_refusal

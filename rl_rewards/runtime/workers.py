@@ -23,24 +23,29 @@ from rl_rewards.runtime.process import PerProcess
 T = TypeVar("T")
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
-_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # in cgroups v2 and v1
+_QUOTAS = (
+    ("cpu.max",),
+    ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"),
+)  # These are cgroups v2's and v1's.
 _EXIT_SECONDS = 5
 _CLOSED = "the reward was closed during the call"
 
 
 def share_of_cores() -> int:
-    """The cores that this process may use, divided among the ranks on its machine."""
+    """Return the cores that this process may use, divided among the ranks on its machine."""
     cores = len(os.sched_getaffinity(0))
     for names in _QUOTAS:
         with suppress(OSError, ValueError):
             quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
-            cores = min(cores, math.ceil(int(quota) / int(period))) if int(quota) > 0 else cores
-    ranks = next((int(n) for name in _LOCAL_RANKS if (n := os.environ.get(name, "")).isdecimal()), 1)
+            if int(quota) > 0:
+                cores = min(cores, math.ceil(int(quota) / int(period)))
+    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    ranks = next((int(count) for count in counts if count.isdecimal()), 1)
     return max(1, cores // max(1, ranks))
 
 
 class WorkerDied(RewardError):
-    """The pool replaces the process and tries once more."""
+    """A worker's process has ended. The pool replaces it, and tries the job once more."""
 
 
 def _close_copies(channels: weakref.WeakSet[socket.socket]) -> None:
@@ -68,22 +73,22 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL if is_quiet else 2,  # our own output may be rows of data
+                stdout=subprocess.DEVNULL if is_quiet else 2,  # Our standard output may be rows of data.
                 stderr=self._errors if is_quiet else None,
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 cwd="/",
-                start_new_session=True,  # Ctrl-C is for the parent to handle
+                start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
 
     def last_words(self) -> str:
-        """The last line that it wrote to standard error."""
+        """Return the last line that the process wrote to standard error."""
         size = os.fstat(self._errors.fileno()).st_size
         text = os.pread(self._errors.fileno(), 300, max(0, size - 300)).decode(errors="replace")
         return text.strip().rpartition("\n")[2]
 
     def hang_up(self) -> None:
-        """Tell it to exit. Safe from any thread."""
+        """Tell the process to exit. This is safe from any thread."""
         with suppress(OSError):
             self.channel.shutdown(socket.SHUT_RDWR)
 
@@ -174,7 +179,7 @@ class WorkerPool(Generic[W]):
             thread.join(2 * _EXIT_SECONDS)
 
     def _serve(self) -> None:
-        held: list[W] = []  # this thread's process, once it has one
+        held: list[W] = []  # This holds the thread's process, once it has one.
         while job := self._queue.get():
             wanted = job.future.set_running_or_notify_cancel()
             result = error = None
@@ -188,11 +193,11 @@ class WorkerPool(Generic[W]):
                 job.future.set_exception(error)
             elif wanted:
                 job.future.set_result(result)
-            del job, result, error  # an idle thread keeps nothing alive
+            del job, result, error  # An idle thread must keep nothing alive.
         for worker in held:
             worker.close()
 
-    def _attempt(self, job: _Job[W], held: list[W], again: bool = True) -> Any:
+    def _attempt(self, job: _Job[W], held: list[W], may_retry: bool = True) -> Any:
         if job.abandoned:
             raise RewardError(_CLOSED)
         try:
@@ -200,8 +205,8 @@ class WorkerPool(Generic[W]):
                 held.append(self._start())
             return job.run_on(held[0])
         except BaseException as error:
-            if held:  # it may be in the middle of something
+            if held:  # The process may be in the middle of a job, so it is not used again.
                 held.pop().close()
-            if again and isinstance(error, WorkerDied):
-                return self._attempt(job, held, again=False)
+            if may_retry and isinstance(error, WorkerDied):
+                return self._attempt(job, held, may_retry=False)
             raise

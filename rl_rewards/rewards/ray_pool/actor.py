@@ -24,13 +24,13 @@ class PoolActor:
     _reward: Reward
 
     def __init__(self) -> None:
-        self._leases = {"": time.monotonic()}  # time for the first user to arrive
+        self._leases = {"": time.monotonic()}  # This lease gives the first user time to arrive.
         self._joining = 0
         threading.Thread(target=self._exit_when_unused, daemon=True).start()
 
     async def join(self, client: str, pickled: bytes, module_paths: list[str]) -> None:
         self._leases.pop("", None)
-        self._joining += 1  # loading can take longer than a lease
+        self._joining += 1  # Loading can take longer than a lease.
         try:
             if not hasattr(self, "_reward"):
                 sys.path += [path for path in module_paths if path not in sys.path]
@@ -44,7 +44,7 @@ class PoolActor:
         self._leases[client] = time.monotonic()
 
     async def leave(self, client: str) -> bool:
-        """Whether that was the last user."""
+        """End a client's lease, and tell whether it was the last user."""
         self._leases.pop(client, None)
         if self._in_use():
             return False
@@ -52,7 +52,7 @@ class PoolActor:
         return True
 
     async def score(self, samples: Sequence[Sample], call: Call) -> tuple[list[Score], dict[int, str]]:
-        """The scores and, by position, the tracebacks that pickling drops from them."""
+        """Return the scores and, by position, the tracebacks that pickling drops from them."""
         # The pool's caller checks the skips, since this may be only a part of a group.
         scores = await run_async(score_batch(self._reward, samples, call, allow_partial_skips=True))
         return scores, {
@@ -68,7 +68,7 @@ class PoolActor:
             self._reward.close()
 
     def _exit_when_unused(self) -> None:
-        # Two checks in a row, so that renewals held up behind a long native call get their turn.
+        # It takes two checks in a row, so that renewals held up behind a long native call get their turn.
         missed = 0
         while missed < 2:
             time.sleep(LEASE_SECONDS / 6)

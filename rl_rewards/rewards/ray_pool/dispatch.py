@@ -14,9 +14,9 @@ from rl_rewards.rewards.ray_pool.replicas import PoolActors, ReplicaHung, Replic
 
 logger = logging.getLogger(__name__)
 
-_CHUNKS_A_REPLICA = 4  # more would balance better, but leave a model smaller batches
+_CHUNKS_A_REPLICA = 4  # More would balance better, but give a model smaller batches.
 _MAX_CRASHES = 3
-_MAX_HANGS_A_REPLICA = 3  # with no score between them
+_MAX_HANGS_A_REPLICA = 3  # These hangs count only if no score came between them.
 _PAUSE_SECONDS = 0.5
 
 
@@ -30,16 +30,27 @@ class Dispatch:
     """A prompt queues at its home replica, where its prefix may be cached. Idle replicas help busy ones."""
 
     def __init__(
-        self, replicas: PoolActors, samples: Sequence[Sample], call: Call, whole: bool, timeout: float
+        self,
+        replicas: PoolActors,
+        samples: Sequence[Sample],
+        call: Call,
+        keep_call_whole: bool,
+        timeout: float,
     ) -> None:
-        self._replicas, self._samples, self._call, self._whole = replicas, samples, call, whole
+        self._replicas, self._samples, self._call, self._keeps_call_whole = (
+            replicas,
+            samples,
+            call,
+            keep_call_whole,
+        )
         self._timeout, self._busy, self._hangs_in_a_row = timeout, 0, 0
         self._scores: dict[int, Score] = {}
         self._queues: list[deque[_Chunk]] = [deque() for _ in range(replicas.count)]
         self._requeued = asyncio.Event()
         size = len(samples) / (replicas.count * _CHUNKS_A_REPLICA)
         prompts = [digest(sample.prompt) for sample in samples]
-        for group in [list(range(len(samples)))] if whole else split_groups(prompts):
+        groups = [list(range(len(samples)))] if keep_call_whole else split_groups(prompts)
+        for group in groups:
             queue = self._queues[int(prompts[group[0]], 16) % replicas.count]
             if not queue or len(queue[-1].positions) >= size:
                 queue.append(_Chunk([]))
@@ -48,13 +59,14 @@ class Dispatch:
     async def run(self) -> list[Score]:
         workers = [asyncio.ensure_future(self._work(index)) for index in range(self._replicas.count)]
         try:
-            while self._goes_on:
+            while self._has_work_left:
                 before = len(self._scores), self._hangs_in_a_row
                 ended, _ = await asyncio.wait(
                     workers, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED
                 )
                 for worker in ended:
-                    worker.result()  # a fatal error in a replica ends the call
+                    worker.result()  # A fatal error in a replica ends the call.
+                # If a whole timeout passed with nothing running and no change, no replica will start.
                 if not self._busy and (len(self._scores), self._hangs_in_a_row) == before:
                     await self._replicas.kill_unstarted()
                     break
@@ -65,15 +77,15 @@ class Dispatch:
         return [self._scores.get(position, stalled) for position in range(len(self._samples))]
 
     @property
-    def _goes_on(self) -> bool:
+    def _has_work_left(self) -> bool:
         is_hopeless = self._hangs_in_a_row >= _MAX_HANGS_A_REPLICA * self._replicas.count
         return len(self._scores) < len(self._samples) and not is_hopeless
 
     async def _work(self, index: int) -> None:
         own = self._queues[index]
         chunk = own.popleft() if own and self._replicas.is_up(index) else None
-        await asyncio.sleep(0)  # every replica takes from its own queue before any steals
-        while self._goes_on:
+        await asyncio.sleep(0)  # Every replica takes from its own queue before any steals.
+        while self._has_work_left:
             try:
                 if not chunk:
                     await self._replicas.bring_up(index)
@@ -108,11 +120,12 @@ class Dispatch:
         return longest.pop() if longest else None
 
     def _after_crash(self, index: int, chunk: _Chunk, error: ReplicaLost) -> None:
-        """Queue it again. One that keeps meeting crashes may cause them, so halve it to find the sample."""
+        """Queue the chunk again. If it keeps meeting crashes, halve it to find the sample at fault."""
         positions, crashes = chunk.positions, chunk.crashes + 1
         if crashes < _MAX_CRASHES:
             self._queues[index].append(chunk._replace(crashes=crashes))
-        elif not self._whole and (half := len(positions) // 2):
+        elif not self._keeps_call_whole and len(positions) > 1:
+            half = len(positions) // 2
             self._queues[index] += [
                 _Chunk(positions[:half], chunk.crashes),
                 _Chunk(positions[half:], chunk.crashes),
@@ -121,14 +134,16 @@ class Dispatch:
             self._fail(chunk, f"keeps crashing its replica: {error}")
 
     def _after_hang(self, index: int, chunk: _Chunk, error: ReplicaLost) -> None:
-        """Each try may cost a whole timeout, so the second is the last, and has every sample alone."""
+        """Queue each sample alone. A try may cost a whole timeout, so the second try is the last."""
         self._hangs_in_a_row += 1
         if chunk.has_hung:
             self._fail(chunk, f"keeps hanging its replica: {error}; see `timeout`")
         else:
-            pieces = [chunk.positions] if self._whole else [[position] for position in chunk.positions]
+            pieces = (
+                [chunk.positions] if self._keeps_call_whole else [[position] for position in chunk.positions]
+            )
             self._queues[index] += [_Chunk(piece, has_hung=True) for piece in pieces]
 
     def _fail(self, chunk: _Chunk, problem: str) -> None:
-        failure = Score.failed(f"this {'call' if self._whole else 'sample'} {problem}")
+        failure = Score.failed(f"this {'call' if self._keeps_call_whole else 'sample'} {problem}")
         self._scores |= dict.fromkeys(chunk.positions, failure)

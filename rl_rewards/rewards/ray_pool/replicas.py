@@ -1,6 +1,9 @@
-"""One process's hold on a pool's actors."""
+"""A pool's actors, as one process finds, starts, calls and replaces them."""
 
 import asyncio
+import hashlib
+import inspect
+import io
 import logging
 import sys
 import threading
@@ -8,15 +11,16 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from rl_rewards.core.call import Call
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.core.tree import build
 from rl_rewards.errors import FatalError, RewardError, UsageError, require
 from rl_rewards.rewards.ray_pool.actor import LEASE_SECONDS, PoolActor
-from rl_rewards.rewards.ray_pool.fingerprint import fingerprint
 from rl_rewards.runtime.loop import in_thread, run_sync
 
 logger = logging.getLogger(__name__)
@@ -27,11 +31,11 @@ _LEAVE_SECONDS = 10
 
 
 class ReplicaLost(Exception):
-    """Its process or its node has died."""
+    """A replica's process or its node has died."""
 
 
 class ReplicaHung(ReplicaLost):
-    """It gave no reply in time, and was killed."""
+    """A replica gave no reply in time, and was killed."""
 
 
 class PoolActors:
@@ -50,7 +54,8 @@ class PoolActors:
     def join(self, timeout: float) -> None:
         """Wait until every replica has started its reward."""
         for kind, each in self._resources.items():
-            if each * self.count > (total := self._ray.cluster_resources().get(kind, 0)) + 1e-6:
+            total = self._ray.cluster_resources().get(kind, 0)
+            if each * self.count > total + 1e-6:
                 raise UsageError(
                     f"RayPool needs {self.count} x {each:g} {kind}s, but the Ray cluster has {total:g}. "
                     f"Lower replicas or {kind.lower()}s, or give the address of a larger cluster."
@@ -115,7 +120,7 @@ class PoolActors:
         async def bring_up_twice(index: int) -> None:
             try:
                 await self.bring_up(index)
-            except ReplicaLost:  # we may have found one that its last user was just ending
+            except ReplicaLost:  # The actor's last user may have been ending it just then.
                 await asyncio.sleep(1)
                 await self.bring_up(index)
 
@@ -129,7 +134,7 @@ class PoolActors:
             reminder.cancel()
 
     def _find_or_create(self, index: int) -> Any:
-        # Detached, so that it outlives the rank that happened to create it. The leases end it instead.
+        # The actor is detached, so that it outlives the rank that happened to create it. Its leases end it.
         options = {"name": f"{self._name}-{index}", "namespace": NAMESPACE, "lifetime": "detached"}
         resources = {"num_gpus": self._resources["GPU"], "num_cpus": self._resources["CPU"]}
         actor = self._ray.remote(PoolActor)
@@ -141,3 +146,31 @@ class PoolActors:
         while not self._left.wait(LEASE_SECONDS / 6) and self._ray.is_initialized():
             for index in list(self._up):
                 self._actors[index].renew.remote(self._client)
+
+
+def fingerprint(reward: Reward, *extra: Any) -> str:
+    """Return a name that every rank arrives at, and that no other reward has.
+
+    It is a hash of the settings, of what the functions capture, and of the files that define the code.
+    """
+    sources: set[str] = set()
+
+    def stable_form(value: Any) -> bytes | None:
+        """Return a stand-in for a value that pickles differently from one process to the next."""
+        if inspect.isclass(value) or inspect.isfunction(value):
+            sources.add(getattr(sys.modules.get(value.__module__), "__file__", None) or "")
+        if inspect.isclass(value):
+            return f"{value.__module__}.{value.__qualname__}".encode()
+        if isinstance(value, set | frozenset):
+            return repr(sorted(map(repr, value))).encode()
+        return ascii(value).encode() if isinstance(value, str) else None
+
+    class Pickler(require("ray", "ray").cloudpickle.CloudPickler):  # type: ignore[misc]
+        persistent_id = staticmethod(stable_form)
+
+    data = io.BytesIO()
+    Pickler(data).dump(([node.reward for node in build(reward).walk()], extra))
+    code = sorted(
+        Path(source).read_bytes() for source in sources if source.endswith(".py") and Path(source).is_file()
+    )
+    return hashlib.blake2b(b"".join([data.getvalue(), *code]), digest_size=8).hexdigest()

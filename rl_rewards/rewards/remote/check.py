@@ -16,9 +16,9 @@ _PATIENCE_SECONDS = 60
 
 
 def ask_each_replica(reward: Any, samples: Sequence[Sample]) -> Iterator[tuple[Check, list[Score]]]:
-    """Each apart and with no retries, or a dead one would hide behind the others, or be waited for."""
+    """Ask each replica by itself and with no retries, so that a dead one cannot hide behind the others."""
     for url in parse_urls(reward.url):
-        alone = copy.copy(reward)  # the settings, as in a pickle
+        alone = copy.copy(reward)  # The copy has the settings only, as a pickle does.
         alone.url, alone.retry_seconds = [str(url)], 0
         alone.timeout = min(reward.timeout, _PATIENCE_SECONDS)
         began = time.perf_counter()
@@ -38,7 +38,7 @@ def _reachable(url: str, scores: Sequence[Score], seconds: float) -> Check:
 
 
 def server_rows(reward: Any, reads_columns: bool) -> Iterator[Check]:
-    """A server that `reads_columns` may need some that a made-up sample lacks."""
+    """Yield the rows for each replica. A server that `reads_columns` may refuse a made-up sample."""
     sample = Sample("What is 2 + 2?", "The answer is 4.", "4")
     for reachable, (score,) in ask_each_replica(reward, [sample]):
         yield reachable

@@ -26,12 +26,8 @@ from rl_rewards.models.engine_reward import ModelName
 from rl_rewards.models.families.base import FamilyOptions, LabelChoice, Reduction
 from rl_rewards.rewards.http_reward import HttpSettings
 from rl_rewards.rewards.remote.check import server_rows
-from rl_rewards.rewards.remote.protocols.base import Protocol
-from rl_rewards.rewards.remote.protocols.native import NativeProtocol
-from rl_rewards.rewards.remote.protocols.openrlhf import OpenRLHFProtocol
-from rl_rewards.rewards.remote.protocols.sglang import SGLangProtocol
-from rl_rewards.rewards.remote.protocols.token_ids import TokenIdProtocol
-from rl_rewards.rewards.remote.protocols.vllm import VllmProtocol
+from rl_rewards.rewards.remote.protocols import NativeProtocol, OpenRLHFProtocol, Protocol
+from rl_rewards.rewards.remote.token_protocols import SGLangProtocol, TokenIdProtocol, VllmProtocol
 from rl_rewards.rewards.reward_model import FamilyName
 from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.batcher import Deliver
@@ -51,11 +47,11 @@ PROTOCOLS: dict[str, type[Protocol]] = {
 TRIES_BEFORE_SPLITTING = 2
 
 
-class _Item(NamedTuple):
+class _EncodedSample(NamedTuple):
     sample: Sample
     encoded: Any
-    key: str  # equal for samples that the server cannot tell apart
-    prompt: str
+    key: str  # It is equal for samples that the server cannot tell apart.
+    prompt_digest: str
 
 
 @settings
@@ -95,7 +91,7 @@ class RemoteReward(HttpSettings):
     _: KW_ONLY
     batch_size: PositiveInt | None = 32
     images: bool | None = None
-    # As for RewardModel, where the protocol tokenises here.
+    # The rest are `RewardModel`'s settings, for the protocols that tokenise in this process.
     model: ModelName | None = None
     family: FamilyName | None = None
     tokenizer: ModelName | None = None
@@ -169,48 +165,49 @@ class RemoteReward(HttpSettings):
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.protocol != "native" and self.images is not False:
             refuse_images(self.__name__, samples)
-        call = _Exchange(self._client, self._protocol, current_call.get().missing)
-        await call.protocol.prepare(call.client, call.began)
-        if call.protocol.holds_requests:
-            call.client = self._unlimited_client
-        encoded = await in_thread(lambda: [call.encode(sample) for sample in samples])
-        items = [item for item in encoded if isinstance(item, _Item)]
-        if self.batch_size is None or call.protocol.whole_batch:
-            scores = iter(await call.score_whole(items))
+        missing = current_call.get().missing
+        requests = _Requests(self._client, self._protocol, missing)
+        await self._protocol.prepare(requests.client, requests.began)
+        if self._protocol.holds_requests:
+            requests.client = self._unlimited_client
+
+        # A sample that cannot be encoded has its failed score in this list.
+        encoded = await in_thread(lambda: [requests.encode(sample) for sample in samples])
+        items = [item for item in encoded if isinstance(item, _EncodedSample)]
+        if self.batch_size is None or self._protocol.whole_batch:
+            scores = await requests.score_whole(items)
         else:
-            scores = iter(
-                await merge_with_other_callers(
-                    partial(self._score_in_batches, self.batch_size, call.missing), items
-                )
-            )
-        return [next(scores) if isinstance(item, _Item) else item for item in encoded]
+            work = partial(self._score_in_batches, self.batch_size, missing)
+            scores = await merge_with_other_callers(work, items)
+        remaining = iter(scores)
+        return [next(remaining) if isinstance(item, _EncodedSample) else item for item in encoded]
 
     async def _score_in_batches(
-        self, size: int, missing: Missing, items: Sequence[_Item], deliver: Deliver[Score]
+        self, size: int, missing: Missing, items: Sequence[_EncodedSample], deliver: Deliver[Score]
     ) -> list[Score]:
-        return await _Exchange(self._client, self._protocol, missing).score_in_batches(items, size, deliver)
+        return await _Requests(self._client, self._protocol, missing).score_in_batches(items, size, deliver)
 
 
-class _Exchange:
-    """Requests that share a start, and so give up together in an outage."""
+class _Requests:
+    """The requests of one call. They share a start time, so in an outage they give up together."""
 
     def __init__(self, client: Client, protocol: Protocol, missing: Missing) -> None:
         self.client, self.protocol, self.missing = client, protocol, missing
         self.began = time.monotonic()
 
-    def encode(self, sample: Sample) -> _Item | Score:
+    def encode(self, sample: Sample) -> _EncodedSample | Score:
         try:
             data = self.protocol.encode(sample)
-            return _Item(sample, data, json.dumps(data), digest(sample.prompt))
+            return _EncodedSample(sample, data, json.dumps(data), digest(sample.prompt))
         except FatalError:
             raise
-        except Exception as error:  # it fails alone
+        except Exception as error:  # Only this sample fails.
             return Score.failed(error)
 
-    async def score_whole(self, items: Sequence[_Item]) -> list[Score]:
+    async def score_whole(self, items: Sequence[_EncodedSample]) -> list[Score]:
         if not items:
             return []
-        (preference,) = self.client.replicas.assign([items[0].prompt])
+        (preference,) = self.client.replicas.assign([items[0].prompt_digest])
         request = self.protocol.request([item.encoded for item in items], self.missing)
         try:
             return await self.client.send(request, self.began, preference)
@@ -219,34 +216,40 @@ class _Exchange:
             raise
 
     async def score_in_batches(
-        self, items: Sequence[_Item], size: int, deliver: Deliver[Score]
+        self, items: Sequence[_EncodedSample], size: int, deliver: Deliver[Score]
     ) -> list[Score]:
         positions, scores = defaultdict(list), {}
         for position, item in enumerate(items):
             positions[item.key].append(position)
 
-        def note(item: _Item, score: Score) -> None:
+        def record(item: _EncodedSample, score: Score) -> None:
             scores[item.key] = score
             for position in positions[item.key]:
                 deliver(position, score)
 
         distinct = [items[first] for first, *_ in positions.values()]
-        batches = _pack(distinct, self.client.replicas.assign([item.prompt for item in distinct]), size)
-        await together(self._score(batch, preference, note) for batch, preference in batches)
+        batches = _pack(
+            distinct, self.client.replicas.assign([item.prompt_digest for item in distinct]), size
+        )
+        await together(self._score(batch, preference, record) for batch, preference in batches)
         return [scores[item.key] for item in items]
 
     async def _score(
-        self, batch: Sequence[_Item], preference: Preference, note: Callable[[_Item, Score], None]
+        self,
+        batch: Sequence[_EncodedSample],
+        preference: Preference,
+        record: Callable[[_EncodedSample, Score], None],
     ) -> None:
-        """A batch that goes wrong is halved until the bad sample is alone."""
+        """Send one batch. If that goes wrong, halve the batch until the bad sample is alone."""
         request = self.protocol.request([item.encoded for item in batch], self.missing)
         if len(batch) > 1:
             request = replace(request, tries=TRIES_BEFORE_SPLITTING)
         try:
             scores = await self.client.send(request, self.began, preference)
         except Fault as fault:
-            if fault.suspect and (half := len(batch) // 2):
-                await together(self._score(part, preference, note) for part in (batch[:half], batch[half:]))
+            if fault.suspect and len(batch) > 1:
+                half = len(batch) // 2
+                await together(self._score(part, preference, record) for part in (batch[:half], batch[half:]))
                 return
             if isinstance(fault, TooLong):
                 scores = [await self._score_shortened(batch[0].sample, preference, fault)]
@@ -254,9 +257,10 @@ class _Exchange:
                 self.protocol.check_fault(fault)
                 scores = [Score.failed(fault)] * len(batch)
         for item, score in zip(batch, scores, strict=True):
-            note(item, score)
+            record(item, score)
 
     async def _score_shortened(self, sample: Sample, preference: Preference, fault: Fault) -> Score:
+        """Halve a completion that is too long for the server, until it fits."""
         text = read(sample).written
         limit = len(text)
         while isinstance(fault, TooLong) and limit > SHORTEST_CUT:
@@ -275,13 +279,13 @@ class _Exchange:
 
 
 def _pack(
-    items: Sequence[_Item], preferences: Sequence[Preference], size: int
-) -> Iterator[tuple[list[_Item], Preference]]:
-    """Batches of up to `size`, each for one replica. A prompt's samples stay together if they fit."""
+    items: Sequence[_EncodedSample], preferences: Sequence[Preference], size: int
+) -> Iterator[tuple[list[_EncodedSample], Preference]]:
+    """Yield batches of up to `size`, each for one replica. A prompt's samples stay together if they fit."""
     groups = defaultdict(list)
     for item, preference in zip(items, preferences, strict=True):
-        groups[item.prompt, preference].append(item)
-    filling: dict[Replica, tuple[list[_Item], Preference]] = {}
+        groups[item.prompt_digest, preference].append(item)
+    filling: dict[Replica, tuple[list[_EncodedSample], Preference]] = {}
     for (_, preference), group in groups.items():
         replica = preference[0]
         for start in range(0, len(group), size):

@@ -22,7 +22,7 @@ from rl_rewards import (
     Verifier,
     as_reward,
 )
-from rl_rewards.rewards.ray_pool.fingerprint import fingerprint
+from rl_rewards.rewards.ray_pool.replicas import fingerprint
 from tests.support.commands import COMMAND, environment, run
 from tests.support.rewards import Best, Traced, number, samples, values, wait_until
 
@@ -214,7 +214,7 @@ from rl_rewards.trainers import verl_compute_score
 @ray.remote(num_cpus=0)
 class Worker:
     def score(self, text):
-        reward = as_reward(lambda sample: Score(1, parts={sample.completion: Score(2)}))
+        reward = as_reward(lambda sample: Score(1, parts={sample.completion: Score(2)}), prefill="")
         return verl_compute_score(reward)("d", text)
 
 ray.init(sys.argv[1])

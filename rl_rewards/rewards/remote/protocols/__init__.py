@@ -1,1 +1,0 @@
-"""The wire formats of `RemoteReward`, one a file."""
