@@ -1,4 +1,7 @@
-"""The bounds on work. They count characters and steps, never time, so load cannot change a verdict."""
+"""Limits on the verifier's work and memory.
+
+The limits count characters and steps, never time, so a busy machine cannot change a verdict.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,38 +9,51 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MAX_REPLY = 32_000  # characters, from the end of a reply, in which the answer is looked for
-MAX_MARKERS = 24  # the last ones
-MAX_STATEMENT = 1_500  # characters of prose read at a time
-MAX_VALUES = 16  # the last ones of a sentence
+MAX_REPLY = 32_000  # characters at the end of a reply that are searched for the answer
+MAX_MARKERS = 24  # markers of one kind that are read, counted from the end
+MAX_STATEMENT = 1_500  # characters of prose that are read at a time
+MAX_VALUES = 16  # values of one sentence that are read, counted from the end
 MAX_AFTERWORD = 100  # characters that may follow a closing statement
-MAX_GAP = 120  # characters between values that are offered together
+MAX_GAP = 120  # characters between two values that are offered together
 MAX_ANSWER = 5_000  # characters
 MAX_TOKENS = 1_000
-MAX_DEPTH = 32
-MAX_EXACT_BITS = 40_000  # larger numbers are held to the working precision
-MAX_STEPS = 25_000  # for one comparison; a step is roughly a microsecond
+MAX_DEPTH = 32  # levels of nesting
+MAX_EXACT_BITS = 40_000  # Larger numbers are rounded to the working precision.
+MAX_STEPS = 25_000  # The budget of one comparison. A step takes roughly a microsecond.
+
+_MAX_SHORT_TEXT = 160  # characters
 
 _caches: list[Any] = []
 
 
-def cached_small(function: F) -> F:
-    """For a function whose arguments are always short."""
-    _caches.append(remembering := functools.lru_cache(1024)(function))
-    return cast(F, remembering)
-
-
 def cached(function: F) -> F:
-    """Remember many calls with short text and a few with long text, so that the bytes held are bounded."""
-    many, few = cached_small(function), functools.lru_cache(8)(function)
-    _caches.append(few)
+    """Cache a function whose first one or two arguments are text of any length.
+
+    The cache holds many calls with short text and only a few with long text, which bounds its memory.
+    """
+    short_cache = cached_small(function)
+    long_cache = functools.lru_cache(8)(function)
+    _caches.append(long_cache)
 
     @functools.wraps(function)
     def call(text: str, *others: Any) -> Any:
-        length = len(text) + len(others[0]) if others and isinstance(others[0], str) else len(text)
-        return (many if length <= 160 else few if length <= 2 * MAX_ANSWER else function)(text, *others)
+        length = len(text)
+        if others and isinstance(others[0], str):
+            length += len(others[0])
+        if length <= _MAX_SHORT_TEXT:
+            return short_cache(text, *others)
+        if length <= 2 * MAX_ANSWER:
+            return long_cache(text, *others)
+        return function(text, *others)
 
     return cast(F, call)
+
+
+def cached_small(function: F) -> F:
+    """Cache a function whose arguments are always short."""
+    cache = functools.lru_cache(1024)(function)
+    _caches.append(cache)
+    return cast(F, cache)
 
 
 def clear_caches() -> None:

@@ -2,9 +2,8 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from itertools import takewhile
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -19,19 +18,46 @@ from rl_rewards.rewards.verifier.compare.answers import Verdict, compare
 from rl_rewards.rewards.verifier.compare.choices import (
     compare_choices,
     expected_letters,
-    labelled_value,
-    option_with_value,
     options_in,
+    picked_letter_with_value,
+    value_after_label,
 )
-from rl_rewards.rewards.verifier.compare.question import as_asked, misses_the_question
-from rl_rewards.rewards.verifier.compare.values import Leeway
-from rl_rewards.rewards.verifier.extract.choice import Answer, NoAnswer, final_answer
-from rl_rewards.rewards.verifier.extract.prose import Kind, Reply
-from rl_rewards.rewards.verifier.extract.turn import ends_on, own_words
+from rl_rewards.rewards.verifier.compare.equations import assignments
+from rl_rewards.rewards.verifier.compare.values import Tolerance
+from rl_rewards.rewards.verifier.extract.selection import (
+    Answer,
+    NoAnswer,
+    clean_reply,
+    final_answer,
+    is_verbatim_answer,
+)
+from rl_rewards.rewards.verifier.extract.spans import Kind, Reply
+from rl_rewards.rewards.verifier.limits import MAX_STATEMENT
+from rl_rewards.rewards.verifier.parse.parser import parse
 from rl_rewards.rewards.verifier.reference import kind_of, reference_answers
+from rl_rewards.rewards.verifier.words import SCALES
 from rl_rewards.runtime.loop import in_thread
 
-_PROSE = re.compile(r"^\D*[a-z]{4} [a-z]{2}\D*$")  # an option that need not be parsed to know
+_PLAINLY_PROSE = re.compile(r"^\D*[a-z]{4} [a-z]{2}\D*$")  # two words and no digits
+
+# In answers and references
+_CALCULATION = re.compile(  # 3+4, 5!, 2x=6
+    r"[\w)}](?:[-+*/×÷^]|\\times|\\cdot|\\div)(?!\{\\(?:text|math|circ)|\\(?:text|math|circ))[\w({\\]"
+    r"|\d!|\d[a-z].*[<>=]"
+)
+_FRACTION = re.compile(r"-?\d+/\d+")
+_SCALE_WORD = re.compile(rf"(?i)({'|'.join(SCALES)})s?\b")
+_INTEGRATION_CONSTANT = re.compile(r"\+ ?([cC])[$ ]*$")
+
+# In questions
+_ASKS_IN_SCALE = re.compile(rf"\b(?:how many|number of|in) ({'|'.join(SCALES)})")
+# This pattern reads text from which the spaces have been removed.
+_ASKS_FOR = re.compile(r"(?i)(?:find|compute|evaluate|determine|whatis|valueof|求)(?:\\\()?$")
+_FORMULA_GOES_ON = re.compile(r"[-+*/^=\d]")
+_ASKS_FOR_RANGE = re.compile(
+    r"(?i)interval|inequality|\brange\b|domain|(?:in|de)creasing|converge|区间|范围|解集"
+    r"|solve[^=]*(?:[<>≤≥]|\\[lg][eqt])"
+)
 
 
 @settings
@@ -67,89 +93,174 @@ class Verifier(Reward):
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         cancelled = threading.Event()
-        wanted = takewhile(lambda _: not cancelled.is_set(), samples)
+
+        def scores() -> Iterator[Score]:
+            for sample in samples:
+                if cancelled.is_set():  # A thread cannot be interrupted, so it checks between samples.
+                    break
+                yield self._score(sample)
+
         try:
-            return await in_thread(list, map(self._score, wanted))
+            # A finished generator lets go of the samples, even while the worker thread still holds it.
+            return await in_thread(list, scores())
         finally:
             cancelled.set()
 
     def _score(self, sample: Sample) -> Score:
-        asked = sample.question.strip()
-        references = reference_answers(sample.reference, asked)
+        question = sample.question.strip()
+        references = reference_answers(sample.reference, question)
         if not references:
             return Score(None, "skipped", "no reference")
-        try:
-            extracted = self.extract and _own_answer(self.extract(sample))
-        except FatalError:
-            raise
-        except Exception as error:
-            return Score.failed(error)
-        options = options_in(asked)
-        reply = "" if self.extract else own_words(sample.final_text, asked)  # ours is no fallback for theirs
-        scores = []
+
+        extracted = None
+        if self.extract:
+            try:
+                extracted = _to_answer(self.extract(sample))
+            except FatalError:
+                raise
+            except Exception as error:
+                return Score.failed(error)
+            text = ""  # If the user's function finds nothing, the reply is not searched in its place.
+        else:
+            text = clean_reply(sample.final_text, question)
+
+        options = options_in(question)
+        misses = []
         for reference in references:
             letters = expected_letters(reference, options)
             try:
-                answer = extracted or self._find(
-                    Reply(reply, _kinds(reference, letters, options), asked), reference
-                )
+                if extracted:
+                    answer = extracted
+                elif is_verbatim_answer(text, reference, self.strict):
+                    answer = Answer([reference], "word for word")
+                else:
+                    kinds = _kinds_to_find(reference, letters, options)
+                    answer = final_answer(Reply(text, kinds, question), self.strict)
             except NoAnswer as reason:
-                scores.append(Score(0.0, reason=str(reason)))
+                misses.append(Score(0.0, reason=str(reason)))
                 continue
-            scores.append(self._against(answer, reference, letters, asked, options))
-            if scores[-1].value:
-                return scores[-1]
-        return scores[0]
+            score = self._compare(answer, reference, letters, question, options)
+            if score.value:
+                return score
+            misses.append(score)
+        return misses[0]
 
-    def _find(self, reply: Reply, reference: str) -> Answer:
-        if ends_on(reply.text, reference, self.strict):
-            return Answer([reference], "word for word")
-        return final_answer(reply, self.strict)
-
-    def _against(
-        self, answer: Answer, reference: str, letters: str, asked: str, options: Mapping[str, str]
+    def _compare(
+        self, answer: Answer, reference: str, letters: str, question: str, options: Mapping[str, str]
     ) -> Score:
-        values, leeway = answer.values, Leeway(self.tolerance, self.rounded_references)
-        if letters := letters or option_with_value(values, reference, options, leeway):
-            matches, why = compare_choices(values, letters, options, leeway)
+        """Score an answer against one reference. `letters` are the options that the reference names."""
+        tolerance = Tolerance(self.tolerance, self.rounded_references)
+        if options and not letters:  # The reference may be the value of the option that the answer names.
+            letters = picked_letter_with_value(answer.values, reference, options, tolerance)
+        if letters:
+            matches, reason = compare_choices(answer.values, letters, options, tolerance)
         else:
-            matches, why = _compare_values(values, reference, asked, leeway, bool(options))
-        given, verb = excerpt(", ".join(values), 120), "matches" if matches else "does not match"
-        return Score(
-            float(matches), reason=f"{given} {verb} {excerpt(reference, 120)}: {why} ({answer.source})"
-        )
+            matches, reason = _compare_values(answer.values, reference, question, tolerance, bool(options))
+        given = ", ".join(answer.values)
+        verb = "matches" if matches else "does not match"
+        reason = f"{excerpt(given, 120)} {verb} {excerpt(reference, 120)}: {reason} ({answer.source})"
+        return Score(float(matches), reason=reason)
 
 
-def _own_answer(found: object) -> Answer | None:
-    """What a user's `extract` returned."""
+def _to_answer(found: object) -> Answer | None:
+    """Check and convert what a user's `extract` returned."""
     if not isinstance(found, str | int | float | None):
         raise TypeError(f"extract must return the answer's text or None, not {excerpt(found, 80)}")
     text = "" if found is None else str(found).strip()
     return Answer([text], "extract") if text else None
 
 
-def _compare_values(
-    values: list[str], reference: str, asked: str, leeway: Leeway, has_options: bool
-) -> Verdict:
-    answer = ", ".join(values)
-    verdict = compare(answer, as_asked(answer, reference, asked), leeway)
-    if not has_options:
-        if not verdict.matches and (value := labelled_value(answer)):
-            verdict = compare(value, reference, leeway)
-        if verdict.matches and (why := misses_the_question(answer, reference, asked)):
-            return Verdict(False, why)
-    if verdict.matches or len(values) == 1:
-        return verdict
-    return Verdict(False, f"it gives several answers, and {verdict.why}")
-
-
-def _kinds(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Kind, ...]:
-    """The sorts of answer to look for, the likeliest first."""
+def _kinds_to_find(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Kind, ...]:
+    """Return the kinds of answer to look for in the reply, the likeliest first."""
     if letters:
-        value = options.get(letters, "")
-        is_prose = _PROSE.search(value) or (value and kind_of(value) == "text")
-        return ("choice", "text") if is_prose else ("choice", "math", "text")
+        option = options.get(letters, "")
+        # The pattern spares parsing most options that are prose.
+        if _PLAINLY_PROSE.search(option) or (option and kind_of(option) == "text"):
+            return ("choice", "text")
+        return ("choice", "math", "text")
     kind = kind_of(reference)
     if kind == "text":
         return ("choice", "text") if options else ("text",)
     return (kind, "choice", "text") if options else (kind, "text")
+
+
+def _compare_values(
+    values: list[str], reference: str, question: str, tolerance: Tolerance, has_options: bool
+) -> Verdict:
+    """Compare the answer's values with a reference that names no option, in the light of the question."""
+    answer = ", ".join(values)
+    verdict = compare(answer, _reference_as_asked(answer, reference, question), tolerance)
+    if not has_options:
+        if not verdict.matches:
+            unlabelled = value_after_label(answer)
+            if unlabelled:
+                verdict = compare(unlabelled, reference, tolerance)
+        if verdict.matches and _restates_question(answer, reference, question):
+            return Verdict(False, "it restates the question")
+        if verdict.matches and _gives_only_endpoints(answer, reference, question):
+            return Verdict(False, "it gives two values for an interval")
+    if not verdict.matches and len(values) > 1:
+        return Verdict(False, f"it gives several answers, and {verdict.reason}")
+    return verdict
+
+
+def _reference_as_asked(answer: str, reference: str, question: str) -> str:
+    """Rewrite the reference in the answer's form, where the question allows that form."""
+    # The constant of integration may be c or C.
+    expected_constant = _INTEGRATION_CONSTANT.search(reference[-20:])
+    if expected_constant:
+        given_constant = _INTEGRATION_CONSTANT.search(answer[-20:])
+        if given_constant:
+            before, _, after = reference.rpartition(expected_constant[1])
+            reference = before + given_constant[1] + after
+
+    # After "Find x + y", the reference "x + y = 8" means 8.
+    if "=" in reference and "=" not in answer:
+        name, _, value = reference.replace("$", "").partition("=")
+        asked = _without_spaces(question[-MAX_STATEMENT:])
+        before, found, after = asked.rpartition(_without_spaces(name) or "=")
+        if found and _ASKS_FOR.search(before[-12:]) and not _FORMULA_GOES_ON.match(after):
+            return value
+
+    # After "How many dozen?", the reference 5 means 5 dozen.
+    scale = _SCALE_WORD.search(answer)
+    if scale and not _SCALE_WORD.search(reference):
+        asked_scales = _ASKS_IN_SCALE.findall(question[-200:].lower())
+        if scale[1].lower() in asked_scales:
+            return f"{reference} {scale[1]}"
+    return reference
+
+
+def _restates_question(answer: str, reference: str, question: str) -> bool:
+    """Return whether the answer copies the task: "3 + 4" for "What is 3 + 4?"."""
+    answer = _without_spaces(answer)
+    if not _CALCULATION.search(answer[:200]) or answer not in _without_spaces(question):
+        return False
+    if _FRACTION.fullmatch(answer) and not reference.lstrip("-").isdigit():
+        return False  # A fraction is a value, unless the task was to divide it out.
+    # The question may hold the right answer. Then the reference, or one side of it, has the same symbols.
+    symbols = _digits_and_variables(answer)
+    return all(symbols != _digits_and_variables(form) for form in (reference, *reference.split("=")))
+
+
+def _gives_only_endpoints(answer: str, reference: str, question: str) -> bool:
+    """Return whether the answer is a list such as "-2, 6", where the question asks for an interval."""
+    if "," not in reference or not _ASKS_FOR_RANGE.search(question[-MAX_STATEMENT:]):
+        return False
+    given, expected = parse(answer), parse(reference)
+    if not expected or expected.kind != "()" or len(expected.args) != 2:
+        return False
+    if not given or given.kind != "list":
+        return False
+    is_inequality = re.search(r"[<>]|\\[lg]", answer)
+    return not is_inequality and not assignments(given)
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.replace("$", "").split())
+
+
+def _digits_and_variables(text: str) -> list[str]:
+    """Return the digits and letters outside LaTeX commands. They are sorted, so x + 1 equals 1 + x."""
+    without_commands = re.sub(r"\\[a-zA-Z]+", "", text)
+    return sorted(re.findall(r"[\da-zA-Z]", without_commands))

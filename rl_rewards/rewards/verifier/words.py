@@ -1,13 +1,13 @@
-"""The English and Chinese that extracting and parsing both know, as pieces of regular expressions."""
+"""The English and Chinese vocabulary that extraction and parsing share, as regular expression fragments."""
 
 import re
 from itertools import pairwise
 
-HAN = "\u4e00-\u9fff"
+HAN = "\u4e00-\u9fff"  # Chinese characters, for use inside [...]
 FUNCTION = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|lg|exp|sqrt|abs"
 
-# Words that hold a sentence together. They are never a unit, nor a product of variables.
-GRAMMAR = (
+# These common words are never a unit, nor a product of variables.
+STOP_WORDS = (
     "is|are|was|were|be|been|has|have|had|do|does|did|will|would|can|cannot|could|may|might|must|should|"
     "equals?|gives?|makes?|an|the|this|that|these|those|which|who|it|its|we|he|she|they|you|me|my|our|go|there|"
     "and|or|nor|but|so|if|unless|as|because|since|then|thus|hence|therefore|when|where|while|though|although|"
@@ -16,9 +16,9 @@ GRAMMAR = (
 )
 
 MAYBE = r"\b(?:maybe|perhaps|possibly|alternatively)\b|也?可能是|也许是?"
-ROMAN_OPTION = r"(?<=\))\s+I+\b"  # "(E) I and II" names no option I
+ROMAN_NUMERAL = r"(?<=\))\s+I+\b"  # The I in "(E) I and II" is not option I.
 
-# Spoken mathematics, and how it is written.
+# Mathematics in words, and the notation for each phrase.
 SPOKEN = {
     r"no (?:real )?solutions?|(?:the )?empty set": r"\emptyset ",
     r"all real numbers|all reals": r"\reals ",
@@ -28,7 +28,7 @@ SPOKEN = {
     r"negative(?= [\d$\\]| infinity| one| t[whe]| f[oi]| s[ie]| e[il]| nine)|minus": "-",
     r"plus": "+",
     r"(?:times|multiplied by)(?=\s+[\d$\\(])": "*",
-    r"(?:divided by|(?:over|out of)(?! [\d,.]+ [a-z]{3}))(?=\s+[\d$\\(])": "/",  # not $9 over 2 weeks
+    r"(?:divided by|(?:over|out of)(?! [\d,.]+ [a-z]{3}))(?=\s+[\d$\\(])": "/",  # not "$9 over 2 weeks"
     r"to the power(?: of)?": "^",
     r"squared": "^2",
     r"cubed": "^3",
@@ -48,50 +48,58 @@ _SMALL = (
     "seventeen|eighteen|nineteen"
 )
 _TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
-_COUNTS = {word: n for n, word in enumerate(_SMALL.split("|"))}
-_COUNTS |= {word: 10 * n for n, word in enumerate(_TENS.split("|"), start=2)}
-_PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6}
-_PARTS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000}
+_NUMBER_WORDS = {word: n for n, word in enumerate(_SMALL.split("|"))}
+_NUMBER_WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split("|"), start=2)}
+_DENOMINATORS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6}
+_DENOMINATORS |= {"seventh": 7, "eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000}
 
-PART = f"(?:{'|'.join(_PARTS)})s?"
+DENOMINATOR = f"(?:{'|'.join(_DENOMINATORS)})s?"
 _BELOW_100 = rf"(?:(?:{_TENS})(?:[ -](?:{_SMALL})\b)?|(?!one of\b)(?:{_SMALL}))\b"
 _BELOW_1000 = rf"{_BELOW_100}(?: hundred\b(?: (?:and )?{_BELOW_100})?)?"
-SPELLED_NUMBER = (
-    rf"{_BELOW_1000}(?: (?:thousand|million|billion)\b(?: (?:and )?{_BELOW_1000})?){{0,3}}(?:[ -]{PART}\b)?"
+# "twenty-one", "two thousand and five", "three quarters"
+ENGLISH_NUMBER = (
+    rf"{_BELOW_1000}(?: (?:thousand|million|billion)\b(?: (?:and )?{_BELOW_1000})?){{0,3}}"
+    rf"(?:[ -]{DENOMINATOR}\b)?"
 )
 
-
-_HAN_DIGITS = {digit: n for n, digit in enumerate("零一二三四五六七八九")} | {"两": 2}
-_HAN_PLACES = {"十": 10, "百": 100, "千": 1000}
-HAN_NUMBER = f"[{''.join(_HAN_DIGITS | _HAN_PLACES)}]{{1,7}}"
-
-
-def han_in_digits(spelled: str) -> str:
-    """A match of `HAN_NUMBER`, such as 二十五, in digits. A range, such as 三四十, stays as it is."""
-    if _HAN_PLACES.keys().isdisjoint(spelled):  # digit by digit, as in a year
-        return "".join(str(_HAN_DIGITS[character]) for character in spelled)
-    if any(_HAN_DIGITS.get(first) and second in _HAN_DIGITS for first, second in pairwise(spelled)):
-        return spelled
-    total = digit = 0
-    for character in spelled:
-        if character in _HAN_PLACES:
-            total, digit = total + (digit or 1) * _HAN_PLACES[character], 0
-        else:
-            digit = _HAN_DIGITS[character]
-    last_place = _HAN_PLACES.get(spelled[-2:-1], 10) // 10  # 一百二 is 120, and 一百零二 is 102
-    return str(total + digit * last_place)
+_CHINESE_DIGITS = {digit: n for n, digit in enumerate("零一二三四五六七八九")} | {"两": 2}
+_CHINESE_PLACES = {"十": 10, "百": 100, "千": 1000}
+CHINESE_NUMBER = f"[{''.join(_CHINESE_DIGITS | _CHINESE_PLACES)}]{{1,7}}"
 
 
-def in_digits(spelled: str) -> str:
-    """A match of `SPELLED_NUMBER`, such as "two hundred and five" or "three quarters", in digits."""
-    total = group = 0
+def english_to_digits(spelled: str) -> str:
+    """Write a match of `ENGLISH_NUMBER` in digits, or as a LaTeX fraction if it ends in a denominator."""
+    total = 0
+    group = 0  # the part below a thousand that is being read
     for word in re.findall("[a-z]+", spelled.lower()):
-        if word in _COUNTS:
-            group += _COUNTS[word]
+        if word in _NUMBER_WORDS:
+            group += _NUMBER_WORDS[word]
         elif word == "hundred":
             group *= 100
         elif word in SCALES:
-            total, group = total + group * SCALES[word], 0
-        elif parts := _PARTS.get(word) or _PARTS.get(word[:-1]):
-            return rf"\frac{{{total + group}}}{{{parts}}}"
+            total += group * SCALES[word]
+            group = 0
+        else:
+            denominator = _DENOMINATORS.get(word) or _DENOMINATORS.get(word[:-1])
+            if denominator:
+                return rf"\frac{{{total + group}}}{{{denominator}}}"
     return str(total + group)
+
+
+def chinese_to_digits(spelled: str) -> str:
+    """Write a match of `CHINESE_NUMBER`, such as 二十五, in digits."""
+    if _CHINESE_PLACES.keys().isdisjoint(spelled):  # The number is read digit by digit, as a year is.
+        return "".join(str(_CHINESE_DIGITS[character]) for character in spelled)
+    for first, second in pairwise(spelled):
+        if _CHINESE_DIGITS.get(first) and second in _CHINESE_DIGITS:
+            return spelled  # 三四十 is a range: "thirty or forty".
+    total = 0
+    digit = 0
+    for character in spelled:
+        if character in _CHINESE_PLACES:
+            total += (digit or 1) * _CHINESE_PLACES[character]
+            digit = 0
+        else:
+            digit = _CHINESE_DIGITS[character]
+    last_place = _CHINESE_PLACES.get(spelled[-2:-1], 10) // 10  # 一百二 is 120, and 一百零二 is 102.
+    return str(total + digit * last_place)

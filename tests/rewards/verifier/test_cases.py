@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rl_rewards import Sample, Verifier
-from rl_rewards.rewards.verifier.extract.vetoes import VETOES
+from rl_rewards.rewards.verifier.extract.spans import VETOES
 
 HERE = Path(__file__).parent
 
@@ -58,7 +58,7 @@ def test_examples_of_each_kind(line):
 
 
 @pytest.mark.parametrize("veto", VETOES, ids=lambda veto: veto.name)
-def test_a_veto_refuses_one_example_and_spares_the_other(veto):
-    refused, spared = Verifier().score([Sample("", reply, 7) for reply in (veto.refuses, veto.spares)])
-    assert (refused.value, refused.reason) == (0, f"the answer is {veto.name}")
-    assert spared.value == 1
+def test_a_veto_rejects_one_example_and_accepts_the_other(veto):
+    rejected, accepted = Verifier().score([Sample("", reply, 7) for reply in (veto.rejected, veto.accepted)])
+    assert (rejected.value, rejected.reason) == (0, f"the answer is {veto.name}")
+    assert accepted.value == 1

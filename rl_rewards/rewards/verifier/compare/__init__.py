@@ -1,1 +1,1 @@
-"""Whether two answers say the same thing."""
+"""Decides whether an answer equals its reference. The entry points are in `answers` and `choices`."""

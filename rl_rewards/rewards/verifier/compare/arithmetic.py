@@ -1,4 +1,4 @@
-"""The value of a tree: exact while it is rational, else to 115 digits, within a budget of steps."""
+"""Evaluates a tree within a budget of steps: exactly while the value is rational, else to 115 digits."""
 
 import hashlib
 import math
@@ -17,28 +17,39 @@ from rl_rewards.runtime.process import PerProcess
 
 Value = Any  # a Fraction, or one of mpmath's real or complex numbers
 
-_PRECISION = 384  # bits
-_NOISE = 300  # what lies this many bits below a value is rounding error
-_MAX_ARGUMENT_BITS = 48  # of an exponent, or of what a sine is taken of
-_mp = mpmath.MPContext()  # our own, so that no other library's precision reaches it
-_EPSILON = _mp.ldexp(1, -_NOISE)
-_lock = PerProcess(threading.Lock)  # mpmath changes a context's precision while it works
+_PRECISION_BITS = 384
+_TRUSTED_BITS = 300  # Whatever lies this many bits below a value is rounding error.
+_MAX_ARGUMENT_BITS = 48  # of an exponent, or of the argument of a function such as sin
+_mp = mpmath.MPContext()  # Other libraries cannot change the precision of a private context.
+_EPSILON = _mp.ldexp(1, -_TRUSTED_BITS)
+_lock = PerProcess(threading.Lock)  # mpmath changes a context's precision while it works.
 
-# Where variables are tried: each point draws them all from one range. The last three are whole numbers.
-_RANGES = ((1, 4), (0, 1), (-12, -1), (4, 12), (0, 1), (-1, 0), (-5, 5), (-5, 5), (200, 900), (-900, -200))
-_WHOLE_RANGES = ((2, 9), (5, 20), (9, 40))
-_ALL_RANGES = _RANGES + _WHOLE_RANGES
-_COUNTERS = ("n", "k")  # always positive whole numbers
-_ENOUGH_POINTS = 3
-_SPARE_POINTS = 20  # more from the last range: (n - k)! is undefined at many
+# Expressions are compared at sample points. At each point, all variables are drawn from one range.
+_REAL_RANGES = (
+    (1, 4),
+    (0, 1),
+    (-12, -1),
+    (4, 12),
+    (0, 1),
+    (-1, 0),
+    (-5, 5),
+    (-5, 5),
+    (200, 900),
+    (-900, -200),
+)
+_INTEGER_RANGES = ((2, 9), (5, 20), (9, 40))
+_RANGES = _REAL_RANGES + _INTEGER_RANGES
+_INTEGER_VARIABLES = ("n", "k")  # These are positive integers at every point.
+_MIN_POINTS = 3  # at which an expression must be defined
+_MAX_EXTRA_POINTS = 20  # They are drawn from the last range, because (n - k)! is undefined at many points.
 
 _FUNCTIONS = {name: getattr(_mp, name) for name in ("sin", "cos", "sinh", "cosh", "tanh", "exp")}
 _FUNCTIONS |= {"arcsin": _mp.asin, "arccos": _mp.acos, "arctan": _mp.atan}
-_QUOTIENTS = {"tan": ("sin", "cos"), "cot": ("cos", "sin"), "sec": ("", "cos"), "csc": ("", "sin")}
+_QUOTIENTS = {"tan": ("sin", "cos"), "cot": ("cos", "sin"), "sec": (None, "cos"), "csc": (None, "sin")}
 
 
 class Undefined(ArithmeticError):
-    """No value here, or none that can be told from its neighbours."""
+    """The expression has no value here, or its value cannot be computed precisely enough."""
 
 
 class TooMuchWork(Exception):
@@ -46,16 +57,16 @@ class TooMuchWork(Exception):
 
 
 class Calculator:
-    """Use it in a `with` block. One budget covers all that it is asked."""
+    """Evaluates trees, all on one budget of steps. Use it in a `with` block."""
 
     def __init__(self) -> None:
         self._steps = 0
-        self._point = 0
-        self._left_the_reals = False
+        self._point = 0  # the index of the sample point that gives variables their values
+        self._became_complex = False  # whether a function of real numbers gave a complex one at this point
 
     def __enter__(self) -> "Calculator":
         _lock.value.acquire()
-        _mp.prec = _PRECISION
+        _mp.prec = _PRECISION_BITS
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -66,30 +77,38 @@ class Calculator:
         if self._steps > MAX_STEPS:
             raise TooMuchWork
 
-    def holds(self, claim: Callable[[], bool], about: Iterable[Node]) -> bool:
-        """Whether a claim is true wherever the trees are defined, judged at seeded points."""
-        parts = [part for tree in about for part in tree.walk()]
-        self.spend(len(parts))
-        varies = any(part.kind in ("symbol", "apply") for part in parts)
-        spare = _SPARE_POINTS if any(part.kind == "!" for part in parts) else 0
+    def equal(self, left: Node, right: Node) -> bool:
+        return self.holds(lambda: is_close(self.value(left), self.value(right)), (left, right))
+
+    def holds(self, claim: Callable[[], bool], trees: Iterable[Node]) -> bool:
+        """Return whether a claim about the trees is true at every sample point where they are defined."""
+        kinds = [part.kind for tree in trees for part in tree.walk()]
+        self.spend(len(kinds))
+        if "symbol" in kinds or "apply" in kinds:
+            min_points, max_points = _MIN_POINTS, len(_RANGES)
+            if "!" in kinds:
+                max_points += _MAX_EXTRA_POINTS
+        else:
+            min_points = max_points = 1
+
         confirmed = 0
-        for self._point in range(len(_ALL_RANGES) + spare if varies else 1):
-            if self._point >= len(_ALL_RANGES) and confirmed >= _ENOUGH_POINTS:
+        for point in range(max_points):
+            if point >= len(_RANGES) and confirmed >= min_points:
                 break
-            self._left_the_reals = False
+            self._point = point
+            self._became_complex = False
             try:
-                if claim():
-                    confirmed += 1
-                elif not self._left_the_reals:  # ln(x^2) is 2 ln(x), whatever they do below zero
-                    return False
+                is_true = claim()
             except ArithmeticError:
                 continue
-        return confirmed >= (_ENOUGH_POINTS if varies else 1)
-
-    def equal(self, left: Node, right: Node) -> bool:
-        return self.holds(lambda: close(self.value(left), self.value(right)), (left, right))
+            if is_true:
+                confirmed += 1
+            elif not self._became_complex:  # ln(x^2) equals 2 ln(x), although they differ below zero.
+                return False
+        return confirmed >= min_points
 
     def value(self, tree: Node) -> Value:
+        """Evaluate the tree at the current sample point."""
         self.spend(2)
         kind, args = tree
         match kind:
@@ -98,12 +117,28 @@ class Calculator:
             case "symbol" | "apply":
                 return self._variable(tree)
             case "pi" | "e" | "i":
-                return +getattr(_mp, "j" if kind == "i" else kind)
-            case "quantity" if args[1].factor:
-                kind, args = "*", (args[0], args[1].factor)
-        if not args or not isinstance(args[0], Node) or kind == "quantity":
+                constant = getattr(_mp, "j" if kind == "i" else kind)
+                return +constant  # The plus makes mpmath compute the digits.
+            case "quantity":
+                amount, unit = args
+                if not unit.factor:
+                    raise Undefined
+                return self._multiply(self.value(amount), self.value(unit.factor))
+        if not args or not isinstance(args[0], Node):  # Words, times and relations have no value.
             raise Undefined
         return self._operate(kind, [self.value(argument) for argument in args])
+
+    def _variable(self, variable: Node) -> Fraction:
+        self.spend(8)
+        name = variable.args[0]
+        value = _draw_value(name, self._point)
+        if variable.kind == "apply":
+            # An unknown f(x) is evaluated as c / (x + c^3), which no answer will equal by chance.
+            argument = self.value(variable.args[1])
+            return self._divide(value, self._add(argument, value**3))
+        if name in _INTEGER_VARIABLES or self._point >= len(_REAL_RANGES):
+            return Fraction(math.floor(abs(value)) % 50 + 1)
+        return value
 
     def _operate(self, kind: str, values: list[Value]) -> Value:
         first = values[0]
@@ -111,9 +146,9 @@ class Calculator:
             case "+":
                 return reduce(self._add, values)
             case "*":
-                return reduce(lambda a, b: self._apply(operator.mul, a, b), values)
+                return reduce(self._multiply, values)
             case "/":
-                return self._apply(operator.truediv, *values)
+                return self._divide(*values)
             case "neg":
                 return -first
             case "abs":
@@ -123,165 +158,177 @@ class Calculator:
             case "root":
                 return self._power(first, 1 / values[1])
             case "log":
-                return self._apply(operator.truediv, *map(self._log, values))
+                return self._divide(self._ln(first), self._ln(values[1]))
             case "min" | "max" if not any(value.imag for value in values):
-                return (min if kind == "min" else max)(values, key=lambda value: inexact(value).real)
+                extreme = min if kind == "min" else max
+                return extreme(values, key=lambda value: to_mpmath(value).real)
             case "floor":
                 return _floor(first)
             case "ceil":
                 return -_floor(-first)
             case "!":
-                return self._count(math.factorial, first)
+                return self._combinatorial(math.factorial, first)
             case "binom":
-                return self._count(math.comb, *values)
+                return self._combinatorial(math.comb, *values)
             case "tan" | "cot" | "sec" | "csc":
-                sides = (self._function(name, first) if name else Fraction(1) for name in _QUOTIENTS[kind])
-                return self._apply(operator.truediv, *sides)
+                above, below = _QUOTIENTS[kind]
+                numerator = self._function(above, first) if above else Fraction(1)
+                return self._divide(numerator, self._function(below, first))
         return self._function(kind, first)
 
-    def _variable(self, variable: Node) -> Fraction:
-        self.spend(8)
-        value = _drawn(name := variable.args[0], self._point)
-        if variable.kind == "apply":  # an unknown function stands in as one that no answer spells out
-            return self._apply(operator.truediv, value, self._add(self.value(variable.args[1]), value**3))
-        if name in _COUNTERS or self._point >= len(_RANGES):
-            return Fraction(math.floor(abs(value)) % 50 + 1)
-        return value
-
-    def _apply(self, operation: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
-        if isinstance(left, Fraction) and isinstance(right, Fraction):
-            self.spend(4 + (_bits(left) + _bits(right)) ** 2 // 400_000)
-            return operation(left, right)
-        self.spend(20)
-        return operation(inexact(left), inexact(right))
-
     def _add(self, left: Value, right: Value) -> Value:
-        total = self._apply(operator.add, left, right)
+        total = self._binary(operator.add, left, right)
         if isinstance(total, Fraction) or not left or not right:
             return total
-        small, large = sorted((_size(left), _size(right)))
-        if small < large - _NOISE + 8:
-            raise Undefined  # the smaller would vanish, and 2^100000 + 1 is not 2^100000
-        return _denoised(total, large)
+        small, large = sorted((_magnitude(left), _magnitude(right)))
+        if small < large - _TRUSTED_BITS + 8:
+            raise Undefined  # The smaller term would vanish, and 2^100000 + 1 must not equal 2^100000.
+        return _drop_rounding_error(total, large)
+
+    def _multiply(self, left: Value, right: Value) -> Value:
+        return self._binary(operator.mul, left, right)
+
+    def _divide(self, left: Value, right: Value) -> Value:
+        return self._binary(operator.truediv, left, right)
+
+    def _binary(self, operation: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
+        if isinstance(left, Fraction) and isinstance(right, Fraction):
+            self.spend(4 + (_bit_length(left) + _bit_length(right)) ** 2 // 400_000)
+            return operation(left, right)
+        self.spend(20)
+        return operation(to_mpmath(left), to_mpmath(right))
 
     def _power(self, base: Value, exponent: Value) -> Value:
-        exponent = _settled(exponent)
-        if _size(exponent) > _MAX_ARGUMENT_BITS or abs(_size(base or 1)) > 2**32:
+        exponent = _snap_to_integer(exponent)
+        if _magnitude(exponent) > _MAX_ARGUMENT_BITS or (base and abs(_magnitude(base)) > 2**32):
             raise Undefined
         if isinstance(exponent, Fraction):
             if isinstance(base, Fraction) and exponent.denominator == 1:
-                bits = (_bits(base) - 1) * abs(exponent.numerator)
+                bits = (_bit_length(base) - 1) * abs(exponent.numerator)
                 if bits <= MAX_EXACT_BITS:
                     self.spend(4 + bits // 100)
                     return base**exponent.numerator
-            elif exponent.denominator % 2 and _is_negative(base):  # the cube root of -8 is -2
-                return self._power(-base, exponent) * (-1) ** (exponent.numerator % 2)
+            elif exponent.denominator % 2 == 1 and not base.imag and base.real < 0:
+                # An odd root of a negative number is real: the cube root of -8 is -2.
+                sign = -1 if exponent.numerator % 2 == 1 else 1
+                return self._power(-base, exponent) * sign
         self.spend(80)
-        return self._checked(_mp.power(inexact(base), inexact(exponent)), base, exponent)
+        return self._check_result(_mp.power(to_mpmath(base), to_mpmath(exponent)), base, exponent)
 
-    def _log(self, value: Value) -> Value:
+    def _ln(self, value: Value) -> Value:
         self.spend(60)
-        return _denoised(self._checked(_mp.ln(inexact(value)), value), 0)
+        result = self._check_result(_mp.ln(to_mpmath(value)), value)
+        return _drop_rounding_error(result, 0)
 
     def _function(self, name: str, argument: Value) -> Value:
-        argument = inexact(argument)
-        size = _mp.mag(argument) if argument else 0
-        if name not in _FUNCTIONS or not -_NOISE // 3 < size < _MAX_ARGUMENT_BITS:
+        argument = to_mpmath(argument)
+        magnitude = _mp.mag(argument) if argument else 0
+        if name not in _FUNCTIONS or not -_TRUSTED_BITS // 3 < magnitude < _MAX_ARGUMENT_BITS:
             raise Undefined
-        if _mp.im(argument) and (name.startswith("arc") or size > 8):
+        is_inverse = name.startswith("arc")
+        if _mp.im(argument) and (is_inverse or magnitude > 8):
             raise Undefined
-        self.spend(200 if name.startswith("arc") else 60)
-        result = self._checked(_FUNCTIONS[name](argument), argument)
-        return _denoised(result, size) if name in ("sin", "cos") else result
+        self.spend(200 if is_inverse else 60)
+        result = self._check_result(_FUNCTIONS[name](argument), argument)
+        return _drop_rounding_error(result, magnitude) if name in ("sin", "cos") else result
 
-    def _count(self, function: Callable[..., int], *values: Value) -> Fraction:
-        """A factorial or a binomial coefficient."""
-        whole = [value.numerator for value in map(_settled, values) if _is_count(value)]
-        if len(whole) < len(values):
-            raise Undefined
-        factors = whole[0] if len(whole) == 1 else max(0, min(whole[1], whole[0] - whole[1]))
-        if (bits := factors * whole[0].bit_length()) > MAX_EXACT_BITS:
+    def _combinatorial(self, function: Callable[..., int], *values: Value) -> Fraction:
+        """Compute a factorial or a binomial coefficient, unless the result would be too large."""
+        integers = []
+        for value in map(_snap_to_integer, values):
+            if not isinstance(value, Fraction) or value.denominator != 1 or value < 0:
+                raise Undefined
+            integers.append(value.numerator)
+        n = integers[0]
+        factors = n if len(integers) == 1 else max(0, min(integers[1], n - integers[1]))
+        bits = factors * n.bit_length()
+        if bits > MAX_EXACT_BITS:
             raise Undefined
         self.spend(4 + bits // 20)
-        return Fraction(function(*whole))
+        return Fraction(function(*integers))
 
-    def _checked(self, result: Value, *arguments: Value) -> Value:
+    def _check_result(self, result: Value, *arguments: Value) -> Value:
+        """Refuse an infinite result of mpmath, note a newly complex one, and drop its rounding error."""
         if not _mp.isfinite(result):
             raise Undefined
         if _mp.im(result) and not any(argument.imag for argument in arguments):
-            self._left_the_reals = True
-        return _denoised(result, _mp.mag(result)) if result else Fraction(0)
+            self._became_complex = True
+        return _drop_rounding_error(result, _mp.mag(result)) if result else Fraction(0)
+
+
+def is_close(left: Value, right: Value, tolerance: Value = 0) -> bool:
+    """Return whether the values differ by no more than rounding error and a tolerance relative to `right`."""
+    if isinstance(left, Fraction) and isinstance(right, Fraction) and not tolerance:
+        return left == right
+    left, right = to_mpmath(left), to_mpmath(right)
+    allowed = to_mpmath(tolerance) + _EPSILON if tolerance else _EPSILON
+    return abs(left - right) <= abs(right) * allowed
+
+
+def is_integer(value: Value) -> bool:
+    return is_close(_mp.nint(value), value)
+
+
+def to_mpmath(value: Value) -> Value:
+    if not isinstance(value, Fraction):
+        return _mp.convert(value)
+    numerator = _integer_to_mpmath(value.numerator)
+    if value.denominator == 1:
+        return numerator
+    return numerator / _integer_to_mpmath(value.denominator)
+
+
+def _integer_to_mpmath(integer: int) -> Value:
+    """Convert only the leading bits, because mpmath takes quadratic time over trailing zeros."""
+    excess = integer.bit_length() - _PRECISION_BITS
+    return _mp.ldexp(integer >> excess, excess) if excess > 0 else _mp.mpf(integer)
 
 
 @cached
-def _drawn(name: str, point: int) -> Fraction:
-    seed = hashlib.sha256(f"{point} {name}".encode(errors="replace")).digest()
-    low, high = _ALL_RANGES[min(point, len(_ALL_RANGES) - 1)]
-    return Fraction(low * 10_007 + (high - low) * (1 + int.from_bytes(seed[:4], "big") % 10_006), 10_007)
+def _draw_value(name: str, point: int) -> Fraction:
+    """Return a variable's pseudo-random value at a sample point. The value is the same in every process."""
+    digest = hashlib.sha256(f"{point} {name}".encode(errors="replace")).digest()
+    low, high = _RANGES[min(point, len(_RANGES) - 1)]
+    denominator = 10_007  # A prime keeps the value from being a simple fraction.
+    step = 1 + int.from_bytes(digest[:4], "big") % (denominator - 1)
+    return Fraction(low * denominator + (high - low) * step, denominator)
 
 
-def close(left: Value, right: Value, tolerance: Value = 0) -> bool:
-    """Equal but for rounding error, or within a relative tolerance of `right`."""
-    if isinstance(left, Fraction) and isinstance(right, Fraction) and not tolerance:
-        return left == right
-    left, right = inexact(left), inexact(right)
-    return abs(left - right) <= abs(right) * (inexact(tolerance) + _EPSILON if tolerance else _EPSILON)
-
-
-def is_whole(value: Value) -> bool:
-    return close(_mp.nint(value), value)
-
-
-def inexact(value: Value) -> Value:
-    if isinstance(value, Fraction):
-        above = _leading_bits(value.numerator)
-        return above if value.denominator == 1 else above / _leading_bits(value.denominator)
-    return _mp.convert(value)
-
-
-def _size(value: Value) -> int:
-    """About its logarithm to base 2."""
+def _magnitude(value: Value) -> int:
+    """Return roughly the base-2 logarithm of the absolute value."""
     if isinstance(value, Fraction):
         return value.numerator.bit_length() - value.denominator.bit_length() + 1
     return _mp.mag(value)
 
 
-def _leading_bits(whole: int) -> Value:
-    excess = whole.bit_length() - _PRECISION  # mpmath takes quadratic time over trailing zeros
-    return _mp.ldexp(whole >> excess, excess) if excess > 0 else _mp.mpf(whole)
+def _bit_length(value: Fraction) -> int:
+    return max(value.numerator.bit_length(), value.denominator.bit_length())
 
 
-def _denoised(value: Value, size: int) -> Value:
-    """Without the parts that are only rounding error of something that size: sin(pi) is 0."""
+def _drop_rounding_error(value: Value, magnitude: int) -> Value:
+    """Zero a real or imaginary part that is negligible beside `magnitude`, so that sin(pi) is exactly 0."""
+    threshold = magnitude - _TRUSTED_BITS
     if isinstance(value, _mp.mpf):
-        return value if value and _mp.mag(value) >= size - _NOISE else Fraction(0)
-    real, imaginary = (0 if _mp.mag(part) < size - _NOISE else part for part in (value.real, value.imag))
-    return _mp.mpc(real, imaginary) if imaginary else real or Fraction(0)
+        return value if value and _mp.mag(value) >= threshold else Fraction(0)
+    real = 0 if _mp.mag(value.real) < threshold else value.real
+    imaginary = 0 if _mp.mag(value.imag) < threshold else value.imag
+    if imaginary:
+        return _mp.mpc(real, imaginary)
+    return real or Fraction(0)
 
 
-def _settled(value: Value) -> Value:
-    """The whole number that a value is but for rounding error, such as log_2(8); else the value."""
+def _snap_to_integer(value: Value) -> Value:
+    """Make a value exact if it is an integer but for rounding error, as log_2(8) is."""
     if isinstance(value, Fraction) or value.imag or abs(_mp.mag(value)) > _MAX_ARGUMENT_BITS:
         return value
     nearest = Fraction(int(_mp.nint(value.real)))
-    return nearest if close(nearest, value) else value
+    return nearest if is_close(nearest, value) else value
 
 
 def _floor(value: Value) -> Fraction:
-    if isinstance(value := _settled(value), Fraction):
+    value = _snap_to_integer(value)
+    if isinstance(value, Fraction):
         return Fraction(math.floor(value))
     if value.imag or _mp.mag(value) > _MAX_ARGUMENT_BITS:
         raise Undefined
     return Fraction(int(_mp.floor(value.real)))
-
-
-def _is_negative(value: Value) -> bool:
-    return not value.imag and value.real < 0
-
-
-def _is_count(value: Value) -> bool:
-    return isinstance(value, Fraction) and value.denominator == 1 and value >= 0
-
-
-def _bits(value: Fraction) -> int:
-    return max(value.numerator.bit_length(), value.denominator.bit_length())

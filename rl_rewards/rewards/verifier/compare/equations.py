@@ -1,143 +1,200 @@
-"""Equations: the value that one states, and whether two have the same solutions."""
+"""Reads the value that an equation states, and decides whether two equations have the same solutions.
+
+An equation is a "relation" node, whose arguments are its signs and then its terms.
+"""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
-from rl_rewards.rewards.verifier.compare.arithmetic import Calculator, Undefined, Value, close
+from rl_rewards.rewards.verifier.compare.arithmetic import Calculator, Undefined, Value, is_close
 from rl_rewards.rewards.verifier.compare.values import amount, rounds_to
 from rl_rewards.rewards.verifier.parse.tree import Node, difference, node, number
 
-NAMES = ("symbol", "apply", "text")  # x = 1, f(2) = 1, maximum = 1
-_ZERO = number(0)
-_COORDINATES = {node("symbol", "x"), node("symbol", "y")}
+_NAME_KINDS = ("symbol", "apply", "text")  # the left sides of x = 1, f(2) = 1 and maximum = 1
+_TRIGONOMETRIC = ("sin", "cos", "tan")
+_ZERO, _ONE = number(0), number(1)
+_X, _Y, _Z = node("symbol", "x"), node("symbol", "y"), node("symbol", "z")
 
 
-def gives_a_name(tree: Node) -> bool:
-    return tree.kind == "relation" and tree.args[1].kind in NAMES
+def left_side(equation: Node) -> Node:
+    return equation.args[1]
+
+
+def right_side(equation: Node) -> Node:
+    return equation.args[-1]
+
+
+def is_assignment(tree: Node) -> bool:
+    """Return whether the tree is a relation with a lone name on its left."""
+    return tree.kind == "relation" and left_side(tree).kind in _NAME_KINDS
+
+
+# The value that an equation states
 
 
 def states_a_value(equation: Node, loosely: bool) -> bool:
-    """True of x = 7 and 3 + 4 = 7, and loosely of a + b = 7; never of a curve such as x^2 + y^2 = 7."""
-    left, right = equation.args[1], equation.args[-1]
-    if left.kind in NAMES or not left.variables() or len(equation.args) > 3:
+    """Return whether the equation gives a result, as x = 7 and 3 + 4 = 7 do.
+
+    With `loosely`, a + b = 7 and tan x = 2 count too. A curve such as x^2 + y^2 = 7 never does.
+    """
+    left, right = left_side(equation), right_side(equation)
+    is_chain = len(equation.args) > 3  # a = b = c
+    if left.kind in _NAME_KINDS or not left.variables() or is_chain:
         return True
-    if loosely and (left.kind in ("sin", "cos", "tan") or right.kind == "column") and not right.variables():
-        return right != _ZERO
-    plain = all(part.kind != "number" or part == number(1) for part in left.walk())
-    return loosely and plain and right != _ZERO and not right.variables()
+    if not loosely or right == _ZERO or right.variables():
+        return False
+    if left.kind in _TRIGONOMETRIC or right.kind == "column":
+        return True
+    return all(part == _ONE for part in left.walk() if part.kind == "number")
+
+
+def names_a_quantity(reference: Node) -> bool:
+    """Return whether a bare value may answer the reference: true of m + n = 22, but not of x + y = 22."""
+    left = left_side(reference)
+    is_curve = not left.variables().isdisjoint((_X, _Y)) and left.kind not in _TRIGONOMETRIC
+    return states_a_value(reference, loosely=not is_curve)
 
 
 def stated_values(equation: Node, calculator: Calculator) -> list[Node]:
-    """The last term of x = 1/3 ≈ 0.33, and the one before if the last merely rounds it."""
-    *_, before, last = equation.args
-    exact, rounded = amount(before), amount(last)
+    """Return the last term. If that only rounds the term before, as in x = 1/3 ≈ 0.33, return both."""
+    signs, *_, previous, last = equation.args
+    exact, rounded = amount(previous), amount(last)
     if rounded.kind == "decimal" and rounds_to(exact, rounded, calculator):
         return [last, last.replace(rounded, exact)]
-    if _is_plain(before) and _is_plain(last) and not calculator.equal(before, last):
-        return [last] if before.kind == "decimal" and equation.args[0][-1] != "=" else []  # 1/2 = 1/3
+    if _is_plain_number(previous) and _is_plain_number(last) and not calculator.equal(previous, last):
+        is_rounding = previous.kind == "decimal" and signs[-1] != "="  # 6.9 ≈ 7
+        if not is_rounding:
+            return []  # 1/2 = 1/3 is false, and states nothing.
     return [last]
 
 
+def _is_plain_number(tree: Node) -> bool:
+    if tree.kind == "/":
+        return all(map(_is_plain_number, tree.args))
+    return tree.kind in ("number", "decimal")
+
+
+# Lists of equations
+
+
 def assignments(tree: Node) -> list[Node]:
-    """The equations in "x = 1, y = 2" or "(x, y) = (1, 2)". The roots x_1 and x_2 are a plain list."""
+    """Return the equations of "x = 1, y = 2" or "(x, y) = (1, 2)", and [] for any other tree.
+
+    Each must name a different variable, so the roots "x_1 = 1, x_2 = 2" do not count.
+    """
     match tree:
         case Node("relation", (("=",), Node("()", names), Node("()", values))) if len(names) == len(values):
-            return [node("relation", ("=",), *pair) for pair in zip(names, values, strict=True)]
-        case Node("list", items) if all(map(gives_a_name, items)):
-            stems = {_stem(item.args[1]) for item in items}
-            if len(stems) == len(items):
-                coordinates = stems <= {node("symbol", name) for name in "xyz"}
-                return sorted(items, key=lambda item: item.args[1]) if coordinates else list(items)
+            return [_equation(name, value) for name, value in zip(names, values, strict=True)]
+        case Node("list", items) if all(map(is_assignment, items)):
+            variables = {_without_subscript(left_side(item)) for item in items}
+            if len(variables) == len(items):
+                are_coordinates = variables <= {_X, _Y, _Z}
+                return sorted(items, key=left_side) if are_coordinates else list(items)
     return []
 
 
-def solutions(tree: Node) -> Node:
-    """A list of equations in its groups: "x = 1, y = 4, x = 6, y = 9" is two solutions of two each."""
-    if tree.kind != "list" or not gives_a_name(tree.args[0]):
+def group_solutions(tree: Node) -> Node:
+    """Group a flat list of equations: "x = 1, y = 4, x = 6, y = 9" is two solutions of two equations."""
+    if tree.kind != "list" or not is_assignment(tree.args[0]):
         return tree
-    stems = [_stem(item.args[1]) if gives_a_name(item) else None for item in tree.args]
-    size = len(set(stems))
-    if None in stems:  # in "x = 1, 2, y = 3" the 2 is an x
-        named = accumulate(tree.args, _named_like)
-        return node("list", *named) if size > 2 else tree
-    groups = [node("list", *tree.args[n : n + size]) for n in range(0, len(stems), size)]
-    is_grouped = 1 < size < len(stems) and all(len(assignments(group)) == size for group in groups)
-    return node("list", *groups) if is_grouped else tree
+    items = tree.args
+    size = len({_without_subscript(left_side(item)) for item in items if is_assignment(item)})
 
+    if not all(map(is_assignment, items)):
+        if size == 1:
+            return tree
+        # A bare value belongs to the variable before it: in "x = 1, 2, y = 3", the 2 is an x.
+        equations: list[Node] = []
+        for item in items:
+            if item.kind != "relation":
+                item = _equation(left_side(equations[-1]), item)
+            equations.append(item)
+        return node("list", *equations)
 
-def _named_like(equation: Node, item: Node) -> Node:
-    return item if item.kind == "relation" else node("relation", ("=",), equation.args[1], item)
+    if not 1 < size < len(items):
+        return tree
+    groups = [node("list", *items[start : start + size]) for start in range(0, len(items), size)]
+    if all(len(assignments(group)) == size for group in groups):
+        return node("list", *groups)
+    return tree
 
 
 def are_roots(items: Sequence[Node]) -> bool:
-    """True of "x = -2, 6": values of one unknown, and so no coordinates."""
-    names = [item.args[1] for item in items if item.kind == "relation"]
-    return bool(names) and len(set(names)) == 1 and (len(names) > 1 or items[0].kind == "relation")
+    """Return whether the items are values of one unknown, as in "x = -2, 6", and so not coordinates."""
+    names = [left_side(item) for item in items if item.kind == "relation"]
+    if len(set(names)) != 1:
+        return False
+    return len(names) > 1 or items[0].kind == "relation"
 
 
-def names_a_quantity(equation: Node) -> bool:
-    """True of |MN| = 15, m + n = 22 and tan x = 2, but not of a curve in x and y."""
-    left = equation.args[1]
-    is_curve = left.variables() & _COORDINATES and left.kind not in ("sin", "cos", "tan")
-    return states_a_value(equation, loosely=not is_curve)
+# Comparing two equations
 
 
-def in_terms_of(equation: Node, other: Node) -> Node:
-    """f(t) = t as f(x) = x, if the other defines a function of x."""
-    match equation.args[1], other.args[1]:
-        case Node("apply", (_, Node("symbol") as own)), Node("apply", (_, Node("symbol") as theirs)):
-            return equation if theirs in equation.variables() else equation.replace(own, theirs)
+def rename_argument(equation: Node, other: Node) -> Node:
+    """Rewrite f(t) = t as f(x) = x, if the other equation defines a function of x."""
+    match left_side(equation), left_side(other):
+        case Node("apply", (_, Node("symbol") as old)), Node("apply", (_, Node("symbol") as new)):
+            if new not in equation.variables():
+                return equation.replace(old, new)
     return equation
 
 
 def same_name(left: Node, right: Node) -> bool:
-    """x and y differ; y and f(x), or x and x_1, may name the same thing."""
-    if left.kind not in NAMES or right.kind not in NAMES:
+    """Return whether two left sides may name one thing: y and f(x), or x and x_1, but not x and y."""
+    if left.kind not in _NAME_KINDS or right.kind not in _NAME_KINDS:
         return left == right
     if left.kind != right.kind:
-        return node("symbol", "x") not in (left, right)
-    return left in (right, _stem(right)) or right == _stem(left)
+        return _X not in (left, right)
+    return left in (right, _without_subscript(right)) or right == _without_subscript(left)
 
 
 def same_solutions(answer: Node, reference: Node, calculator: Calculator) -> bool:
-    name, value = reference.args[1], reference.args[-1]
-    if name.kind in NAMES and not value.variables() and answer.args[-1] not in (name, _ZERO):
-        return False  # 2x = 6 is on the way to x = 3, but not there
-    return proportional(_balance(answer), _balance(reference), calculator) or any(
-        solved.args[1].kind == "symbol" and solves(solved.args[1], solved.args[-1], other, calculator)
-        for solved, other in ((answer, reference), (reference, answer))
-    )
+    name = left_side(reference)
+    is_solved = name.kind in _NAME_KINDS and not right_side(reference).variables()
+    if is_solved and right_side(answer) not in (name, _ZERO):
+        return False  # 2x = 6 is only a step on the way to x = 3.
+    if are_proportional(_residual(answer), _residual(reference), calculator):
+        return True
+    for equation, other in ((answer, reference), (reference, answer)):
+        unknown = left_side(equation)
+        if unknown.kind == "symbol" and is_only_solution(unknown, right_side(equation), other, calculator):
+            return True
+    return False
 
 
-def solves(unknown: Node, value: Node, equation: Node, calculator: Calculator) -> bool:
-    """Whether the value is the only solution, as 6/x is for y in xy = 6."""
-    balance, equal = _balance(equation), calculator.equal
-    if unknown in value.variables() or not equal(balance.replace(unknown, value), _ZERO):
+def is_only_solution(unknown: Node, value: Node, equation: Node, calculator: Calculator) -> bool:
+    """Return whether the equation is linear in the unknown and the value solves it: 6/x for y in xy = 6."""
+    residual = _residual(equation)
+    if unknown in value.variables() or not calculator.equal(residual.replace(unknown, value), _ZERO):
         return False
-    at_0, at_1, at_2 = (balance.replace(unknown, number(n)) for n in range(3))
-    return equal(difference(at_2, at_1), difference(at_1, at_0)) and not equal(at_0, at_1)  # so it is linear
+    at_0, at_1, at_2 = [residual.replace(unknown, number(n)) for n in range(3)]
+    is_linear = calculator.equal(difference(at_2, at_1), difference(at_1, at_0))
+    return is_linear and not calculator.equal(at_0, at_1)
 
 
-def proportional(left: Node, right: Node, calculator: Calculator, positively: bool = False) -> bool:
+def are_proportional(left: Node, right: Node, calculator: Calculator, positive: bool = False) -> bool:
+    """Return whether left / right is a constant other than zero. With `positive`, it must be above zero."""
+    if not right.variables():
+        return False
     quotient = node("/", left, right)
     factors: list[Value] = []
 
-    def keeps_its_factor() -> bool:
-        if not (factor := calculator.value(quotient)):
+    def has_first_factor() -> bool:
+        factor = calculator.value(quotient)
+        if not factor:
             raise Undefined
         factors.append(factor)
-        return close(factor, factors[0]) and (factor.real > 0 or not positively)
+        return is_close(factor, factors[0]) and (factor.real > 0 or not positive)
 
-    return bool(right.variables()) and calculator.holds(keeps_its_factor, [quotient])
-
-
-def _is_plain(tree: Node) -> bool:
-    return tree.kind in ("number", "decimal") or (tree.kind == "/" and all(map(_is_plain, tree.args)))
+    return calculator.holds(has_first_factor, [quotient])
 
 
-def _balance(equation: Node) -> Node:
-    return difference(equation.args[1], equation.args[-1])
+def _equation(left: Node, right: Node) -> Node:
+    return node("relation", ("=",), left, right)
 
 
-def _stem(name: Node) -> Node:
+def _residual(equation: Node) -> Node:
+    return difference(left_side(equation), right_side(equation))
+
+
+def _without_subscript(name: Node) -> Node:
     return node("symbol", name.args[0].partition("_")[0]) if name.kind == "symbol" else name

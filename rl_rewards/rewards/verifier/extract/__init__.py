@@ -1,1 +1,5 @@
-"""From a reply to the text of its final answer."""
+"""Finds the text of a reply's final answer.
+
+`spans` finds values in prose. `extractors` and `statement` propose some of those values as candidates, and
+`selection` picks the candidate that the reply stands by.
+"""

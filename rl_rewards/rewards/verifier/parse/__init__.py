@@ -1,1 +1,1 @@
-"""From the text of an answer to a tree."""
+"""Turns the text of an answer into a tree, in three steps: `notation`, `lexer` and `parser`."""

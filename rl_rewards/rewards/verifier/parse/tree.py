@@ -1,39 +1,45 @@
-"""The tree that an answer is parsed into."""
+"""The syntax tree that an answer is parsed into."""
 
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 
-class Unreadable(Exception):
+class ParseError(Exception):
     """The text is not in the grammar, or is beyond its limits."""
 
 
 class Node(NamedTuple):
-    """An operator, a function or a structure, with its arguments.
+    """A leaf, an operation or a structure. The kinds follow, with their arguments in brackets.
 
     Leaves: number (value), decimal (value, digits as written), symbol (name), text (words),
         time (hour, minute, second, "a", "p" or ""), pi, e, i, infty, reals.
-    Arithmetic: + * / ^ neg pm mp root log binom ! abs floor ceil min max sin ..., apply (name, *arguments),
-        quantity (value, unit), ratio.
+    Operations: + * / ^ neg pm mp root log binom ! abs floor ceil min max sin ..., ratio,
+        quantity (value, unit), and apply (name, argument) for an unknown function such as f(x).
     Structures: list, or, set, "()", "[]", "(]", "[)", row, column, cup, cap, setminus,
         relation (signs, *terms).
+
+    For example, `0 < x` is `Node("relation", (("<",), number(0), node("symbol", "x")))`.
     """
 
     kind: str
     args: tuple[Any, ...] = ()
 
     def walk(self) -> Iterator["Node"]:
+        """Yield this node and every node below it."""
         pending = [self]
         while pending:
-            yield (current := pending.pop())
+            current = pending.pop()
+            yield current
             if current.kind not in ("number", "symbol"):
                 pending += [argument for argument in current.args if isinstance(argument, Node)]
 
     def replace(self, old: "Node", new: "Node") -> "Node":
+        """Return the tree with `new` in place of every `old`."""
         if self == old:
             return new
-        return Node(self.kind, tuple(a.replace(old, new) if isinstance(a, Node) else a for a in self.args))
+        args = [arg.replace(old, new) if isinstance(arg, Node) else arg for arg in self.args]
+        return Node(self.kind, tuple(args))
 
     def variables(self) -> set["Node"]:
         return {part for part in self.walk() if part.kind in ("symbol", "apply")}

@@ -1,4 +1,4 @@
-"""What follows a number: a unit of measure, or the things that were counted."""
+"""Parses the words after a number: a unit of measure, or the name of the things that were counted."""
 
 import re
 from collections import Counter
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from rl_rewards.rewards.verifier.parse.notation import GREEK
 from rl_rewards.rewards.verifier.parse.tree import Node, node, number
-from rl_rewards.rewards.verifier.words import FUNCTION, GRAMMAR, HAN, PART, SCALES
+from rl_rewards.rewards.verifier.words import DENOMINATOR, FUNCTION, HAN, SCALES, STOP_WORDS
 
-# Each unit's symbol, then its other names. Plurals are understood.
-_TABLE = """
+# Each entry is a unit's symbol followed by its other names. Plurals need not be listed.
+_UNIT_NAMES = """
     m meter metre 米, cm centimeter centimetre 厘米, mm millimeter millimetre 毫米, um micrometer micron,
     km kilometer kilometre 千米 公里, nm nanometer, dm decimeter 分米, in inch inches, ft foot feet, yd yard,
     mi mile, acre, ha hectare, g gram 克, kg kilogram kilo 千克 公斤, mg milligram, ug microgram, lb pound £,
@@ -25,7 +25,8 @@ _TABLE = """
     GPa, mmHg, psi, bar, torr, mmol, umol, mM, uM, uL, ppm, rpm, amu, pm, Å angstrom,
     AU, pc parsec, kpc, Mpc, ly
 """
-_SYMBOLS = {name: names.split()[0] for names in _TABLE.split(",") for name in names.split()}
+_SYMBOLS = {name: names.split()[0] for names in _UNIT_NAMES.split(",") for name in names.split()}
+# The relative sizes of everyday units that measure the same thing.
 _SIZES: tuple[dict[str, int], ...] = (
     {"s": 1, "min": 60, "h": 3600, "day": 86_400, "week": 604_800},
     {"month": 1, "yr": 12},
@@ -36,77 +37,95 @@ _SIZES: tuple[dict[str, int], ...] = (
     {"mL": 1, "L": 1000},
     {"cent": 1, "dollar": 100},
 )
-_COMPOUNDS = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "cc": "cm^3", "平方": "square ", "立方": "cubic "}
+_EXPANSIONS = {
+    "mph": "mi/h",
+    "kph": "km/h",
+    "kmph": "km/h",
+    "cc": "cm^3",
+    "平方": "square ",
+    "立方": "cubic ",
+}
 _POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
-_FILLER = {"unit", "fl", "each", "total", "left", "long", "old", "th", "st", "nd", "rd", "个"}
-# After a number, these change what it means.
-_NO_UNIT = re.compile(
-    rf"{GRAMMAR}|{GREEK}|(?:{FUNCTION}|pi)[xyz]?|abcd?|xyz|below|above|root|power"
-    rf"|(?!quarters|halves){PART}|(?:{'|'.join(SCALES)})s?"
+_IGNORED_WORDS = {"unit", "fl", "each", "total", "left", "long", "old", "th", "st", "nd", "rd", "个"}
+# These words change the meaning of the number before them, so they cannot be dropped as a unit can.
+_NOT_A_UNIT = re.compile(
+    rf"{STOP_WORDS}|{GREEK}|(?:{FUNCTION}|pi)[xyz]?|abcd?|xyz|below|above|root|power"
+    rf"|(?!quarters|halves){DENOMINATOR}|(?:{'|'.join(SCALES)})s?"
     r"|.*(?:[或不非到至万亿半]|以[上下]|分之).*"
 )
-_DESCRIPTION = re.compile(  # 5 kg of rice
+_DESCRIPTION = re.compile(  # the "of rice" in "5 kg of rice"
     r"(?:\s(?:of|in|to|from|for|on|with|above|below)|(?<=[a-z])\s+than)\s+(?!zero)[A-Za-z]{3}[A-Za-z\s]*$"
 )
 _RATE = re.compile(r"[A-Za-z]{2,4}\s*/\s*(?:s|h|min|day|[dm]?L|kg|mol)")  # Gb/s, IU/mL
-_PIECE = re.compile(rf"(/|\bper\b|每)|([A-Za-z]+|[{HAN}]+|[$€£¥¢Å])(?:\.?\s*\^\s*\{{?\s*(-?\d))?")
+# Either "per", or a word with an optional exponent such as s^{-1}
+_UNIT_PART = re.compile(rf"(/|\bper\b|每)|([A-Za-z]+|[{HAN}]+|[$€£¥¢Å])(?:\.?\s*\^\s*\{{?\s*(-?\d))?")
 
 
 class Unit(NamedTuple):
-    """Known units with their powers, as in m/s^2, and any other words, as in "red apples"."""
+    """The words after a number."""
 
-    measure: frozenset[tuple[str, int]] = frozenset()
-    nouns: frozenset[str] = frozenset()
+    measure: frozenset[tuple[str, int]] = frozenset()  # known units with their powers, as in m/s^2
+    nouns: frozenset[str] = frozenset()  # the stems of all other words, as in "red apples"
 
     def agrees_with(self, other: "Unit") -> bool:
+        """Return whether both measure the same thing. "Apples" agrees with "red apples"."""
         return self.measure == other.measure and (self.nouns <= other.nouns or other.nouns <= self.nouns)
 
     def size_in(self, other: "Unit") -> Fraction | None:
-        """60 for hours in minutes. None unless they are two everyday units of the same thing."""
-        for sizes in _SIZES if self.measure != other.measure else ():
-            own, theirs = ([sizes[s] for s in sizes if unit.measure == {(s, 1)}] for unit in (self, other))
-            if own and theirs:
-                return Fraction(own[0], theirs[0])
+        """Return the conversion factor between two different everyday units: 60 for hours in minutes."""
+        if self.measure == other.measure:
+            return None
+        for sizes in _SIZES:
+            by_measure = {frozenset({(symbol, 1)}): size for symbol, size in sizes.items()}
+            if self.measure in by_measure and other.measure in by_measure:
+                return Fraction(by_measure[self.measure], by_measure[other.measure])
         return None
 
     @property
     def factor(self) -> Node | None:
-        """The number that it also stands for: 35% is 0.35, and 30° is pi/6."""
+        """The number that the unit stands for, if any: 1/100 for percent, and pi/180 for degrees."""
         return _FACTORS.get(self.measure)
 
 
-PERCENT, DEGREE = Unit(frozenset({("%", 1)})), Unit(frozenset({("°", 1)}))
+PERCENT = Unit(frozenset({("%", 1)}))
+DEGREE = Unit(frozenset({("°", 1)}))
 _FACTORS = {
     PERCENT.measure: node("/", number(1), number(100)),
     DEGREE.measure: node("/", node("pi"), number(180)),
 }
 
 
-def read_unit(text: str, nouns_allowed: bool = True) -> Unit | None:
-    """None if the text is something else, such as variables or the rest of a sentence."""
-    text = re.sub(r"\b(?:mph|km?ph|cc)\b|[平立]方", lambda name: _COMPOUNDS[name[0]], text)
+def parse_unit(text: str, nouns_allowed: bool = True) -> Unit | None:
+    """Return the unit, or None if the text is something else, such as variables or the rest of a sentence."""
+    text = re.sub(r"\b(?:mph|km?ph|cc)\b|[平立]方", lambda name: _EXPANSIONS[name[0]], text)
     text = _DESCRIPTION.sub("", text)
     is_rate = bool(_RATE.fullmatch(text))
     powers: Counter[str] = Counter()
-    nouns, sign, power = set(), 1, 1
-    for per, word, exponent in _PIECE.findall(text):
-        lower = word.lower() if len(word) > 2 else word  # but mW is not MW
-        singular = lower.removesuffix("s") if len(word) > 2 else word
+    nouns = set()
+    sign = 1  # -1 after "per"
+    power = 1  # 2 after "square"
+    for per, word, exponent in _UNIT_PART.findall(text):
+        lower = singular = word
+        if len(word) > 2:  # A short symbol is read as written: mW is not MW, and ms is no plural.
+            lower = word.lower()
+            singular = lower.removesuffix("s")
+        symbol = _SYMBOLS.get(word) or _SYMBOLS.get(lower) or _SYMBOLS.get(singular)
         if per:
             sign = -1
         elif lower in _POWERS:
             power = _POWERS[lower]
-        elif symbol := _SYMBOLS.get(word) or _SYMBOLS.get(lower) or _SYMBOLS.get(singular):
+        elif symbol:
             powers[symbol] += sign * power * int(exponent or 1)
             power = 1
-        elif singular in _FILLER:
+        elif singular in _IGNORED_WORDS:
             continue
-        elif not nouns_allowed or _NO_UNIT.fullmatch(word.lower()) or not (_is_noun(word) or is_rate):
-            return None
+        elif nouns_allowed and not _NOT_A_UNIT.fullmatch(word.lower()) and (is_rate or _is_noun(word)):
+            nouns.add(re.sub("(?:ie|y|e)$", "", singular))  # "Berry" and "berries" get the same stem.
         else:
-            nouns.add(re.sub("(?:ie|y|e)$", "", singular))
+            return None
     return Unit(frozenset(powers.items()), frozenset(nouns))
 
 
 def _is_noun(word: str) -> bool:
+    """Tell a noun from a product of variables. A noun has three letters and a vowel, or is like "CDs"."""
     return not word.isascii() or bool(re.search("^(?=...).*(?:[aeiouyAEIOU]|[A-Z]s$)", word))
