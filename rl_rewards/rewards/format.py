@@ -13,7 +13,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.pattern import CPU_SECONDS, Pattern
+from rl_rewards.rewards.pattern import MAX_CPU_SECONDS, Pattern
 from rl_rewards.runtime.loop import in_thread
 
 ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
@@ -125,5 +125,5 @@ def _pattern_flaw(pattern: Pattern, turn: str, trailing: str) -> str | None:
     try:
         found = pattern.found_in(turn) and (not trailing or pattern.found_in(turn + trailing))
     except TimeoutError:
-        return f"the pattern did not match within {CPU_SECONDS:g} s"
+        return f"the pattern did not match within {MAX_CPU_SECONDS:g} s"
     return None if found else "the pattern does not match"

@@ -66,7 +66,7 @@ def test_other_threads_do_not_use_up_a_searchs_time(monkeypatch):
     pattern, text = Pattern(r"(a|aa)+(?!.)"), "a" * 25 + "ba"
     started = time.thread_time()
     assert pattern.found_in(text)
-    monkeypatch.setattr(module, "CPU_SECONDS", 6 * (time.thread_time() - started))
+    monkeypatch.setattr(module, "MAX_CPU_SECONDS", 6 * (time.thread_time() - started))
     done, data = threading.Event(), bytes(1 << 24)
 
     def burn():
