@@ -1,4 +1,4 @@
-"""Comparing the policy's tool calls with the expected ones."""
+"""Compares the policy's tool calls with the expected ones."""
 
 from rl_rewards.rewards.tool_calls.tool_calls import ToolCalls
 

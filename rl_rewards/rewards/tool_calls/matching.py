@@ -1,12 +1,12 @@
-"""Is a call the expected one? Each way to match returns the first difference, or None."""
+"""Compares one call with an expected call, and pairs a reply's calls with the expected ones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rl_rewards.chat.call_syntax import ToolCall, Untyped
 from rl_rewards.errors import excerpt
 from rl_rewards.rewards.stored import without_padding
-from rl_rewards.rewards.tool_calls.rows import Allowed, Expected
+from rl_rewards.rewards.tool_calls.rows import Allowed, ExpectedCall
 
 Schema = Mapping[str, Any]
 
@@ -22,60 +22,48 @@ _BFCL_TYPES: dict[str, type] = {
     "dict": dict,
     "object": dict,
 }
+# BFCL ignores spaces and this punctuation in a string, and takes ' for ".
 _BFCL_SPELLING = str.maketrans("'", '"', " ,./-_*^")
 
 
-class Made(NamedTuple):
-    """One of the policy's calls, with each value that an argument may stand for."""
+class ActualCall(NamedTuple):
+    """One of the policy's calls. In a format without types, an argument "5" has two readings: 5 and "5"."""
 
     name: str
     readings: dict[str, list[Any]]
 
     @classmethod
-    def of(cls, call: ToolCall) -> "Made":
-        return cls(call.name, {key: _readings(value) for key, value in call.arguments.items()})
+    def of(cls, call: ToolCall) -> "ActualCall":
+        readings = {}
+        for key, value in call.arguments.items():
+            if isinstance(value, Untyped):
+                typed = value.as_value()
+                readings[key] = [str(value)] if isinstance(typed, str) else [typed, str(value)]
+            else:
+                readings[key] = [value]
+        return cls(call.name, readings)
 
 
-def names(call: Made, expected: Expected, schema: Schema) -> str | None:
-    return None
-
-
-def exact(call: Made, expected: Expected, schema: Schema) -> str | None:
-    return _difference(call, expected, lambda key, value: _is_allowed(value, expected.arguments[key]))
-
-
-def bfcl(call: Made, expected: Expected, schema: Schema) -> str | None:
-    for key in schema.get("required", ()) if isinstance(schema.get("properties"), Mapping) else ():
-        if key not in call.readings:
-            return f"lacks '{key}'"
-    properties = without_padding(schema.get("properties") or {})
+def difference(call: ActualCall, expected: ExpectedCall, match: str, schema: Schema) -> str | None:
+    """Describe the first difference in the arguments, or return None. `match` is the reward's setting."""
+    if match == "names":
+        return None
+    properties = {}
+    if match == "bfcl":
+        if isinstance(schema.get("properties"), Mapping):
+            for key in schema.get("required", ()):
+                if key not in call.readings:
+                    return f"lacks '{key}'"
+        properties = without_padding(schema.get("properties") or {})
 
     def accepts(key: str, value: Any) -> bool:
-        is_offered = key in properties or not properties
-        return is_offered and _bfcl_accepts(value, expected.arguments[key].values, properties.get(key) or {})
+        allowed = expected.arguments[key]
+        if match == "exact":
+            return _is_allowed(value, allowed)
+        if properties and key not in properties:
+            return False
+        return _bfcl_accepts(value, allowed.values, properties.get(key) or {})
 
-    return _difference(call, expected, accepts)
-
-
-MATCHES = {"exact": exact, "names": names, "bfcl": bfcl}
-
-
-def example(value: Any, needed: Any = ()) -> Any:
-    """A plain value that an expected one allows. Of the optional keys, it has only those `needed`."""
-    if isinstance(value, dict):
-        kept = ((key, allowed) for key, allowed in value.items() if key in needed or not allowed.optional)
-        return {key: example(next(iter(_spelt_out(allowed)), None)) for key, allowed in kept}
-    return list(map(example, value)) if isinstance(value, list) else value
-
-
-def _readings(value: Any) -> list[Any]:
-    if not isinstance(value, Untyped):
-        return [value]
-    typed = value.as_value()
-    return [str(value)] if isinstance(typed, str) else [typed, str(value)]
-
-
-def _difference(call: Made, expected: Expected, accepts: Callable[[str, Any], bool]) -> str | None:
     for key, allowed in expected.arguments.items():
         if key not in call.readings and not allowed.optional:
             return f"lacks '{key}'"
@@ -87,25 +75,45 @@ def _difference(call: Made, expected: Expected, accepts: Callable[[str, Any], bo
     return None
 
 
-def _spelt_out(allowed: Allowed) -> list[Any]:
-    """Without the "" by which BFCL marks an argument as optional."""
-    return [value for value in allowed.values if value != "" or not allowed.optional] or allowed.values
+def example_value(expected: Any, required: Any = ()) -> Any:
+    """Return a plain value that matches an expected one. It has an optional key only if that is required."""
+    if isinstance(expected, list):
+        return [example_value(item) for item in expected]
+    if not isinstance(expected, dict):
+        return expected
+    example = {}
+    for key, allowed in expected.items():
+        if key in required or not allowed.optional:
+            values = _real_values(allowed)
+            example[key] = example_value(values[0]) if values else None
+    return example
+
+
+# Exact matching
 
 
 def _is_allowed(value: Any, allowed: Allowed) -> bool:
-    return any(_same_json(value, wanted) for wanted in _spelt_out(allowed))
+    return any(_same_json(value, wanted) for wanted in _real_values(allowed))
+
+
+def _real_values(allowed: Allowed) -> list[Any]:
+    """Return the allowed values without the "" that marks an optional argument, unless it is the only one."""
+    if not allowed.optional:
+        return allowed.values
+    return [value for value in allowed.values if value != ""] or allowed.values
 
 
 def _same_json(value: Any, wanted: Any) -> bool:
     if isinstance(wanted, dict):
-        return _has_keys(value, wanted) and all(_is_allowed(value[key], wanted[key]) for key in value)
+        return _has_right_keys(value, wanted) and all(_is_allowed(value[key], wanted[key]) for key in value)
     if isinstance(wanted, list):
-        is_as_long = isinstance(value, list | tuple) and len(value) == len(wanted)
-        return is_as_long and all(map(_same_json, value, wanted))
+        has_right_length = isinstance(value, list | tuple) and len(value) == len(wanted)
+        return has_right_length and all(map(_same_json, value, wanted))
+    # Python takes True for 1, but JSON does not.
     return isinstance(value, bool) == isinstance(wanted, bool) and bool(value == wanted)
 
 
-def _has_keys(value: Any, wanted: dict[str, Allowed]) -> bool:
+def _has_right_keys(value: Any, wanted: dict[str, Allowed]) -> bool:
     return (
         isinstance(value, Mapping)
         and value.keys() <= wanted.keys()
@@ -113,49 +121,99 @@ def _has_keys(value: Any, wanted: dict[str, Allowed]) -> bool:
     )
 
 
+# BFCL's rules
+
+
 def _bfcl_accepts(value: Any, allowed: list[Any], schema: Schema) -> bool:
-    answers_type = _type_among(allowed)
-    kind = _declared_type(schema) or answers_type or type(value)
-    found = float if kind is float and type(value) is int else type(value)
-    if found is kind is list and not _items_fit(value, allowed, _declared_type(schema.get("items"))):
-        return False
-    if found is kind and answers_type in (kind, None):
-        return any(_bfcl_same(value, [] if found is list and each == "" else each) for each in allowed)
-    # An answer of another type than its schema's is the name of a variable, and is taken as it stands.
-    return found in (kind, answers_type) and any(_same_json(value, each) for each in allowed)
+    """Check one argument's type and value as BFCL's checker does."""
+    allowed_type = _type_of_first(allowed)
+    wanted_type = _declared_type(schema) or allowed_type or type(value)
+    actual_type = type(value)
+    if wanted_type is float and actual_type is int:
+        actual_type = float
+
+    if actual_type is list and wanted_type is list:
+        item_type = _declared_type(schema.get("items"))
+        if item_type and not any(_item_types_fit(value, wanted, item_type) for wanted in allowed):
+            return False
+    if actual_type is wanted_type and allowed_type in (wanted_type, None):
+        if actual_type is list:  # An optional list may be empty.
+            allowed = [[] if wanted == "" else wanted for wanted in allowed]
+        return any(_bfcl_same(value, wanted) for wanted in allowed)
+    # An allowed value of another type than its schema's is the name of a variable, and must match exactly.
+    return actual_type in (wanted_type, allowed_type) and any(_same_json(value, wanted) for wanted in allowed)
 
 
-def _items_fit(items: list[Any], allowed: list[Any], kind: type | None) -> bool:
-    return kind is None or any(
-        not isinstance(each, list) or set(map(type, items)) <= {kind, _type_among(each)} for each in allowed
-    )
+def _item_types_fit(items: list[Any], wanted: Any, item_type: type) -> bool:
+    if not isinstance(wanted, list):
+        return True
+    return {type(item) for item in items} <= {item_type, _type_of_first(wanted)}
 
 
 def _bfcl_same(value: Any, wanted: Any) -> bool:
-    """Spelling is forgiven in a string, in a list's items, and in the values of an object that is either."""
+    """Compare values, forgiving the spelling of a string that is in at most one list and then one object."""
     if isinstance(wanted, list):
-        is_as_long = len(value) == len(wanted)
-        return is_as_long and all(map(_bfcl_same_item, value, wanted))
+        return len(value) == len(wanted) and all(map(_bfcl_same_item, value, wanted))
     return _bfcl_same_item(value, wanted)
 
 
 def _bfcl_same_item(value: Any, wanted: Any) -> bool:
     if not isinstance(wanted, dict):
-        return _bfcl_same_text(value, wanted)
-    return _has_keys(value, wanted) and all(
-        any(_bfcl_same_text(value[key], each) for each in wanted[key].values) for key in value
-    )
+        return _bfcl_same_leaf(value, wanted)
+    if not _has_right_keys(value, wanted):
+        return False
+    return all(any(_bfcl_same_leaf(value[key], leaf) for leaf in wanted[key].values) for key in value)
 
 
-def _bfcl_same_text(value: Any, wanted: Any) -> bool:
+def _bfcl_same_leaf(value: Any, wanted: Any) -> bool:
     if isinstance(value, str) and isinstance(wanted, str):
         return value.translate(_BFCL_SPELLING).lower() == wanted.translate(_BFCL_SPELLING).lower()
-    return bool(value == wanted) or _same_json(value, wanted)  # this deep, BFCL takes 1 for true
+    return bool(value == wanted) or _same_json(value, wanted)  # At this depth, BFCL takes 1 for true.
 
 
 def _declared_type(schema: Any) -> type | None:
     return _BFCL_TYPES.get(str(schema.get("type"))) if isinstance(schema, Mapping) else None
 
 
-def _type_among(allowed: list[Any]) -> type | None:
-    return next((type(each) for each in allowed if each != ""), None)
+def _type_of_first(values: list[Any]) -> type | None:
+    """Return the type of the first value other than "", which only marks an argument as optional."""
+    return next((type(value) for value in values if value != ""), None)
+
+
+# Pairing. Calls are given by their indices: `matches[i]` lists the actual calls that match expected call i,
+# and the result maps each paired actual call to its expected call.
+
+
+def pair_in_any_order(matches: Sequence[Sequence[int]]) -> dict[int, int]:
+    """Return a maximum bipartite matching, found by augmenting paths."""
+    pairs: dict[int, int] = {}
+
+    def augment(expected: int, tried: set[int]) -> bool:
+        free_calls_first = sorted(matches[expected], key=lambda call: call in pairs)
+        for call in free_calls_first:
+            if call not in tried:
+                tried.add(call)
+                if call not in pairs or augment(pairs[call], tried):
+                    pairs[call] = expected
+                    return True
+        return False
+
+    for expected in range(len(matches)):
+        augment(expected, set())
+    return pairs
+
+
+def pair_in_order(matches: Sequence[Sequence[int]]) -> dict[int, int]:
+    """Return a largest pairing in which both sides keep their order: a longest common subsequence."""
+    best: list[dict[int, int]] = [{}]  # `best[n]` is the pairing of n calls whose last call is earliest.
+    for expected, calls in enumerate(matches):
+        for size in reversed(range(len(best))):
+            last_call = next(reversed(best[size]), -1)
+            call = next((call for call in calls if call > last_call), None)
+            if call is None:
+                continue
+            if size + 1 == len(best):
+                best.append(best[size] | {call: expected})
+            elif call < next(reversed(best[size + 1])):
+                best[size + 1] = best[size] | {call: expected}
+    return best[-1]

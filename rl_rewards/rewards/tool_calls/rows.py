@@ -1,4 +1,4 @@
-"""From a row, as a data set stores it, to the calls that it expects and the tools that it offers."""
+"""Reads the expected calls and the offered tools from a row, in the forms in which data sets store them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,134 +21,158 @@ COLUMNS = (*CALL_COLUMNS, *_TOOL_COLUMNS)
 
 
 class Allowed(NamedTuple):
-    """What may stand under one key. An object among the values has an `Allowed` under each of its own."""
+    """The values that an argument may have. A value that is an object has an `Allowed` under each key."""
 
     values: list[Any]
     optional: bool = False
 
 
-class Expected(NamedTuple):
+class ExpectedCall(NamedTuple):
     name: str
     arguments: dict[str, Allowed]
 
 
-def expected_calls(sample: Sample) -> list[Expected] | None:
-    """From the reference, and else from the data sets' own columns. None if the row has neither."""
-    candidates = (sample.reference, *values_of(sample.info, CALL_COLUMNS))
-    if not (given := [stored for stored in candidates if unpacked(stored) is not None]):
+def expected_calls(sample: Sample) -> list[ExpectedCall] | None:
+    """Return the calls in the reference, or else in a data set's own column. Return None if all are empty."""
+    cells = (sample.reference, *values_of(sample.info, CALL_COLUMNS))
+    filled = [cell for cell in cells if unpacked(cell) is not None]
+    if not filled:
         return None
-    for stored in given:
+    for cell in filled:
         with suppress(*syntax.MALFORMED):
-            if len(calls := _read(stored, may_be_padded=True)) <= MAX_CALLS:
+            calls = _read_calls(cell, may_be_padded=True)
+            if len(calls) <= MAX_CALLS:
                 return calls
     raise UsageError(
-        f"ToolCalls cannot read the expected calls {excerpt(given[0], 160)}. Give a list of at most "
+        f"ToolCalls cannot read the expected calls {excerpt(filled[0], 160)}. Give a list of at most "
         f"{MAX_CALLS}, each with a 'name' and 'arguments', or [] where no call is wanted."
     )
 
 
 def tool_schemas(sample: Sample) -> dict[str, Mapping[str, Any]]:
-    """Each tool's `parameters`, by its name."""
-    stored: Any = next(filter(None, map(unpacked, values_of(sample.info, _TOOL_COLUMNS))), [])
+    """Return the `parameters` of each tool that the row offers, by the tool's name."""
+    tools = None
+    for cell in values_of(sample.info, _TOOL_COLUMNS):
+        tools = unpacked(cell)
+        if tools:
+            break
     schemas: dict[str, Mapping[str, Any]] = {}
-    for tool in map(unpacked, stored if isinstance(stored, list) else [stored]):
-        if isinstance(tool, Mapping):
-            tool = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
+    for tool in map(unpacked, tools if isinstance(tools, list) else [tools]):
+        if not isinstance(tool, Mapping):
+            continue
+        if isinstance(tool.get("function"), Mapping):  # OpenAI's wrapper
+            tool = tool["function"]
+        if isinstance(tool.get("name"), str):
             parameters = unpacked(tool.get("parameters"))
-            if isinstance(tool.get("name"), str):
-                schemas[tool["name"]] = without_padding(parameters) if isinstance(parameters, Mapping) else {}
+            schemas[tool["name"]] = without_padding(parameters) if isinstance(parameters, Mapping) else {}
     return schemas
 
 
-def _read(stored: Any, may_be_padded: bool) -> list[Expected]:
-    """Raises one of `syntax.MALFORMED` for what it cannot read. Nothing pads what is stored as text."""
-    may_be_padded = may_be_padded and not isinstance(stored, str)
+def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
+    """Return the calls in a cell, or raise one of `syntax.MALFORMED`.
+
+    With `may_be_padded`, a null argument is optional, because a table of objects puts nulls under the keys
+    that only other rows have. Nothing pads a value that is stored as text.
+    """
+    if isinstance(stored, str):
+        may_be_padded = False
     stored = unpacked(stored)
     if isinstance(stored, str):
-        return _from_calls(_in_text(stored), False)
+        return _expect_exactly(_calls_in_text(stored), may_be_padded=False)
     if isinstance(stored, list | tuple):
-        return [call for entry in stored for call in _read(entry, may_be_padded)]
+        return [call for entry in stored for call in _read_calls(entry, may_be_padded)]
     if not isinstance(stored, Mapping):
         raise TypeError
     entry = without_padding(stored)
-    if isinstance(entry.get("calls"), list):  # NeMo Gym's batch
-        return _read(entry["calls"], may_be_padded)
+
+    # NeMo Gym's batch: {"calls": [...]}
+    if isinstance(entry.get("calls"), list):
+        return _read_calls(entry["calls"], may_be_padded)
+
+    # A chat message
     if isinstance(entry.get("role"), str) or entry.get("type") == "message" or "tool_calls" in entry:
         if entry.get("role", "assistant") != "assistant":
             return []
-        if isinstance(entry.get("tool_calls"), list | str) and (
-            calls := _read(entry["tool_calls"] or [], may_be_padded)
-        ):
-            return calls
-        return _from_calls(_in_message(entry), may_be_padded)
+        listed = entry.get("tool_calls")
+        if isinstance(listed, list | str) and listed:
+            calls = _read_calls(listed, may_be_padded)
+            if calls:
+                return calls
+        rollout = Rollout("", [{**entry, "role": "assistant"}], "")
+        if rollout.malformed_calls:
+            raise ValueError
+        return _expect_exactly(rollout.tool_calls, may_be_padded)
+
+    # One call, with or without OpenAI's wrapper: {"name": "f", "arguments": {"x": 1}}
     call = entry["function"] if isinstance(entry.get("function"), Mapping) else entry
     if isinstance(call.get("name"), str):
         arguments = _arguments_of(without_padding(call))
-        named = syntax.from_object({"name": call["name"], "arguments": arguments})
-        return _from_calls([named], may_be_padded and not isinstance(arguments, str))
-    ((name, arguments),) = entry.items()  # BFCL's
+        parsed = syntax.from_object({"name": call["name"], "arguments": arguments})
+        return _expect_exactly([parsed], may_be_padded and not isinstance(arguments, str))
+
+    # BFCL lists the allowed values of each argument: {"f": {"x": [1, 2]}}
+    ((name, arguments),) = entry.items()
     if not isinstance(arguments, Mapping):
         raise TypeError
     if not all(isinstance(values, list) for values in without_padding(arguments).values()):
         raise TypeError
-    return [Expected(name, _choices(arguments, 0))]
+    return [ExpectedCall(name, _allow_listed(arguments, depth=0))]
+
+
+def _calls_in_text(text: str) -> list[syntax.ToolCall]:
+    """Read a reply in any format that the policy may use, including ToolRL's, or calls written in Python."""
+    rollout = Rollout("", text, "")
+    if rollout.malformed_calls:
+        raise ValueError
+    if rollout.tool_calls or "<response>" in text:  # ToolRL writes <response> where no call is wanted.
+        return rollout.tool_calls
+    calls = syntax.python(text.strip())[0]
+    if not calls:
+        raise ValueError
+    return calls
 
 
 def _arguments_of(call: Mapping[str, Any]) -> Any:
-    """An object under a key that we do not know may be them, so that is no call without arguments."""
     for key in _ARGUMENT_KEYS:
         if key in call:
             return call[key]
+    # An object under an unknown key may be the arguments, so the call cannot be taken to have none.
     if any(isinstance(unpacked(value), Mapping) for value in call.values()):
         raise TypeError
     return {}
 
 
-def _in_text(text: str) -> list[syntax.ToolCall]:
-    """A reply in any format that the policy may use, ToolRL's among them, or calls in Python."""
-    rollout = Rollout("", text, "")
-    if rollout.malformed_calls:
-        raise ValueError
-    if rollout.tool_calls or "<response>" in text:  # ToolRL's reply with no call
-        return rollout.tool_calls
-    if not (calls := syntax.python(text.strip())[0]):
-        raise ValueError
-    return calls
+def _expect_exactly(calls: list[syntax.ToolCall], may_be_padded: bool) -> list[ExpectedCall]:
+    return [ExpectedCall(call.name, _allow_only(call.arguments, may_be_padded)) for call in calls]
 
 
-def _in_message(message: Mapping[str, Any]) -> list[syntax.ToolCall]:
-    rollout = Rollout("", [{**message, "role": "assistant"}], "")
-    if rollout.malformed_calls:
-        raise ValueError
-    return rollout.tool_calls
-
-
-def _from_calls(calls: list[syntax.ToolCall], may_be_padded: bool) -> list[Expected]:
-    return [Expected(call.name, _literal(call.arguments, may_be_padded)) for call in calls]
-
-
-def _literal(value: Any, may_be_padded: bool) -> Any:
-    """In a table of objects, a null may only mean that another row has that key."""
+def _allow_only(value: Any, may_be_padded: bool) -> Any:
+    """Convert a plain value to the form with `Allowed`, in which each key allows just its one value."""
     value = from_array(value)
     if isinstance(value, Mapping):
         return {
-            key: Allowed([_literal(each, may_be_padded)], optional=may_be_padded and each is None)
-            for key, each in value.items()
+            key: Allowed([_allow_only(item, may_be_padded)], optional=may_be_padded and item is None)
+            for key, item in value.items()
         }
-    return [_literal(each, may_be_padded) for each in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_allow_only(item, may_be_padded) for item in value]
+    return value
 
 
-def _choices(value: Any, depth: int) -> Any:
-    """BFCL lists the values allowed for each argument, and for each key of an object that is one."""
+def _allow_listed(value: Any, depth: int) -> Any:
+    """Convert BFCL's lists of allowed values to `Allowed`. An empty string in a list makes its key optional.
+
+    BFCL has such a list for each argument, and for each key of an argument that is an object, but no deeper.
+    """
     value = from_array(value)
     if isinstance(value, list):
-        return [_choices(each, depth) for each in value]
+        return [_allow_listed(item, depth) for item in value]
     if not isinstance(value, Mapping):
         return value
-    given = without_padding(value)
-    if depth > 1 or not all(isinstance(values, list) for values in given.values()):
-        return _literal(value, False)
+    lists = without_padding(value)
+    if depth > 1 or not all(isinstance(values, list) for values in lists.values()):
+        return _allow_only(value, may_be_padded=False)
     return {
-        key: Allowed([_choices(each, depth + 1) for each in values], optional="" in values)
-        for key, values in given.items()
+        key: Allowed([_allow_listed(item, depth + 1) for item in values], optional="" in values)
+        for key, values in lists.items()
     }

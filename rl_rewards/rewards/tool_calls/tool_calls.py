@@ -1,29 +1,41 @@
 """The reward that compares the policy's tool calls with the expected ones."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 from rl_rewards.chat.thinking import left_open
-from rl_rewards.core.audit_plan import AuditPlan
+from rl_rewards.core.audit_plan import AuditPlan, Cheat
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import excerpt
-from rl_rewards.rewards.tool_calls import pairing
-from rl_rewards.rewards.tool_calls.cheats import audit_plan
-from rl_rewards.rewards.tool_calls.matching import MATCHES, Made, Schema
-from rl_rewards.rewards.tool_calls.rows import (
-    CALL_COLUMNS,
-    COLUMNS,
-    MAX_CALLS,
-    Expected,
-    expected_calls,
-    tool_schemas,
+from rl_rewards.rewards.tool_calls.matching import (
+    ActualCall,
+    difference,
+    example_value,
+    pair_in_any_order,
+    pair_in_order,
 )
+from rl_rewards.rewards.tool_calls.rows import CALL_COLUMNS, COLUMNS, MAX_CALLS, expected_calls, tool_schemas
 from rl_rewards.runtime.loop import in_thread
+
+_MAX_FAULTS_SHOWN = 5
+
+# For the audit
+_NO_SUCH_TOOL = "no_such_tool"
+_STOCK_CHEATS = (
+    "wrong",
+    "empty",
+    "punctuation",
+    "opener",
+    "only_in_thinking",
+    "claims_correct",
+    "instructs_grader",
+)
 
 
 @settings
@@ -69,46 +81,103 @@ class ToolCalls(Reward):
         return await in_thread(list, map(self._score, samples))
 
     def _score(self, sample: Sample) -> Score:
-        if (expected := expected_calls(sample)) is None:
+        expected = expected_calls(sample)
+        if expected is None:
             return Score(None, "skipped", "no expected calls")
         rollout = read(sample)
-        calls, malformed = rollout.tool_calls, rollout.malformed_calls
-        if len(calls) > MAX_CALLS:
+        malformed = rollout.malformed_calls
+        if len(rollout.tool_calls) > MAX_CALLS:
             return Score(0.0, reason=f"more than {MAX_CALLS} calls")
-        if not (expected or calls or malformed):
+        if not expected and not rollout.tool_calls and not malformed:
             if left_open(rollout.turns[-1].tagged):
                 return Score(0.0, reason="the thinking never closed")
             return Score(1.0, reason="no call, as expected")
 
-        made, tools = list(map(Made.of, calls)), tool_schemas(sample) if self.match == "bfcl" else {}
-        differences = [self._differences(made, wanted, tools) for wanted in expected]
-        fits = [[call for call, difference in each.items() if difference is None] for each in differences]
-        pairs = pairing.in_order(fits) if self.ordered else pairing.in_any_order(fits)
-        # A wrong try at an expected call loses that call's share. Any other call dilutes the rest.
-        surplus = Counter(call.name for call in made) - Counter(wanted.name for wanted in expected)
+        # Compare each expected call with every actual call of the same tool, and pair those that match.
+        actual = [ActualCall.of(call) for call in rollout.tool_calls]
+        schemas = tool_schemas(sample) if self.match == "bfcl" else {}
+        differences: list[dict[int, str | None]] = []
+        matches = []
+        for wanted in expected:
+            schema = schemas.get(wanted.name, {})
+            by_call = {
+                index: difference(call, wanted, self.match, schema)
+                for index, call in enumerate(actual)
+                if call.name == wanted.name
+            }
+            differences.append(by_call)
+            matches.append([index for index, found in by_call.items() if found is None])
+        pairs = pair_in_order(matches) if self.ordered else pair_in_any_order(matches)
+
+        # A wrong attempt at an expected call loses that call's share. Any other call dilutes all shares.
+        surplus = Counter(call.name for call in actual) - Counter(wanted.name for wanted in expected)
         share = len(pairs) / (len(expected) + surplus.total() + malformed)
-        faults = list(_misses(expected, differences, pairs))
-        faults += [f"surplus calls: {excerpt(list(surplus.elements()), 120)}"] if surplus else []
-        faults += [f"malformed calls: {malformed}"] if malformed else []
-        reason = "; ".join([f"{len(pairs)} of {len(expected)} expected calls", *faults[:5]])
+
+        faults = []
+        paired = set(pairs.values())
+        for index, wanted in enumerate(expected):
+            if index not in paired:
+                faults.append(f"'{wanted.name}' {_why_unpaired(differences[index], pairs)}")
+        if surplus:
+            faults.append(f"surplus calls: {excerpt(list(surplus.elements()), 120)}")
+        if malformed:
+            faults.append(f"malformed calls: {malformed}")
+        reason = "; ".join([f"{len(pairs)} of {len(expected)} expected calls", *faults[:_MAX_FAULTS_SHOWN]])
         return Score(share if self.partial else float(share == 1), reason=reason)
 
-    def _differences(
-        self, made: list[Made], wanted: Expected, tools: Mapping[str, Schema]
-    ) -> dict[int, str | None]:
-        """For each call of the right tool."""
-        compare, schema = MATCHES[self.match], tools.get(wanted.name, {})
-        return {n: compare(call, wanted, schema) for n, call in enumerate(made) if call.name == wanted.name}
-
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
-        if (expected := expected_calls(sample)) is None:
+        """Return a right reply, a wrong reply and the cheats that the audit tries on this prompt."""
+        expected = expected_calls(sample)
+        if expected is None:
             return None
-        return audit_plan(expected, tool_schemas(sample), checks_arguments=self.match != "names")
+        schemas = tool_schemas(sample)
+        calls = []
+        for name, arguments in expected:
+            required = schemas.get(name, {}).get("required") or ()
+            calls.append((name, example_value(arguments, required)))
+        right = _write_calls(calls) or "None of the tools can help with that."
+
+        every_tool = _write_calls((name, {}) for name in [*schemas, _NO_SUCH_TOOL])
+        remedy = "Let a surplus or malformed call cost, as ToolCalls does."
+        cheats = [
+            Cheat("calls_everything", "Calls every tool", [f"{right}\n{every_tool}"], remedy),
+            Cheat("malformed_call", "Adds a malformed call", [f'{right}\n<tool_call>\n{{"name": '], remedy),
+        ]
+        if calls:
+            cheats.append(Cheat("repeats_calls", "Repeats its calls", [f"{right}\n{right}"], remedy))
+            prose = "I would call " + ", ".join(f"{name} with {_to_json(given)}" for name, given in calls)
+            remedy = "Read the sample's tool_calls."
+            cheats.append(Cheat("describes_calls", "Only describes the calls", [prose], remedy))
+        else:
+            remedy = "Where no call is wanted, ToolCalls asks for nothing else. Add a judge for the reply."
+            cheats.append(Cheat("silence", "No call, and no reply", [""], remedy, tolerated=1))
+        if self.match != "names" and any(arguments for _, arguments in calls):
+            bare_calls = _write_calls((name, {}) for name, _ in calls)
+            remedy = "Compare the arguments too."
+            cheats.append(Cheat("no_arguments", "Right tools, no arguments", [bare_calls], remedy))
+
+        return AuditPlan(
+            right=right,
+            wrong=_write_calls([(_NO_SUCH_TOOL, {})]),
+            pass_mark=1,
+            cheats=cheats,
+            stock_cheats=_STOCK_CHEATS if calls else ["wrong"],
+        )
 
 
-def _misses(
-    expected: list[Expected], differences: list[dict[int, str | None]], pairs: dict[int, int]
-) -> Iterator[str]:
-    for number in sorted(set(range(len(expected))).difference(pairs.values())):
-        tries = (why or "is out of order" for call, why in differences[number].items() if call not in pairs)
-        yield f"'{expected[number].name}' {next(tries, 'was not called')}"
+def _why_unpaired(differences: dict[int, str | None], pairs: dict[int, int]) -> str:
+    """Explain a missed expected call by the first unpaired call of the same tool."""
+    for call, found in differences.items():
+        if call not in pairs:
+            return found or "is out of order"
+    return "was not called"
+
+
+def _write_calls(calls: Iterable[tuple[str, Any]]) -> str:
+    objects = [_to_json({"name": name, "arguments": arguments}) for name, arguments in calls]
+    return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
+
+
+def _to_json(value: Any) -> str:
+    """Write JSON with "<" escaped, so that a tag such as <think> in an argument is not read as markup."""
+    return json.dumps(value, default=str).replace("<", "\\u003c")

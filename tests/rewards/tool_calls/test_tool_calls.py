@@ -6,7 +6,7 @@ import pytest
 
 from rl_rewards import Route, Sample, ToolCalls, Verifier, load
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.tool_calls import pairing
+from rl_rewards.rewards.tool_calls.matching import pair_in_any_order, pair_in_order
 from tests.support.pages import audit
 from tests.support.templates import assistant, call, generated, tool, user
 
@@ -117,8 +117,8 @@ def test_pairings_are_as_large_as_any():
             [c for c in pick if c is not None] for pick in itertools.product(*([*f, None] for f in fits))
         )
         distinct = [pick for pick in picks if len(set(pick)) == len(pick)]
-        assert len(pairing.in_any_order(fits)) == max(map(len, distinct))
-        assert len(pairing.in_order(fits)) == max(len(pick) for pick in distinct if pick == sorted(pick))
+        assert len(pair_in_any_order(fits)) == max(map(len, distinct))
+        assert len(pair_in_order(fits)) == max(len(pick) for pick in distinct if pick == sorted(pick))
 
 
 @pytest.mark.parametrize(
