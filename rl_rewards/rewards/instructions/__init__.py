@@ -1,4 +1,4 @@
-"""Checking a reply against verifiable instructions."""
+"""Checks a reply against verifiable instructions."""
 
 from rl_rewards.rewards.instructions.instructions import Instructions
 

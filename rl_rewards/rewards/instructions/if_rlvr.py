@@ -1,178 +1,209 @@
-"""The 29 constraints that IF-RLVR adds for training. The names of the arguments are those in its rows."""
+"""The 29 constraints that IF-RLVR adds. Each function's arguments have the names that its rows give them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import groupby, islice, pairwise
 
 from rl_rewards.errors import excerpt
 from rl_rewards.rewards.instructions import ifeval
-from rl_rewards.rewards.instructions import text as cut
-from rl_rewards.rewards.instructions.terms import Count, Miss, Phrase, Position, Relation, counted, unless
+from rl_rewards.rewards.instructions.checks import (
+    Count,
+    Phrase,
+    Position,
+    Relation,
+    Violation,
+    check_count,
+    check_paragraph_count,
+)
+from rl_rewards.rewards.instructions.text import sentences, split_sections, tokens, words
 
 _PUNCTUATION = re.compile(r"[^\w\s]+")
 
 
-def repeat_phrase(text: str, phrase: Phrase, small_n: Position) -> Miss:
+def repeat_phrase(text: str, phrase: Phrase, small_n: Position) -> Violation:
     original = phrase.split()
     first, last = re.escape(original[0]), re.escape(original[-1])
-    # With no last word in sight, the rest of the line is passed over, and not searched again.
-    found = [match[0] for match in re.finditer(rf"{first} (?:(.*? {last})|.*)", text) if match[1]]
-    if miss := counted("variations of the phrase", len(found), "exactly", small_n):
-        return miss
-    for variation in map(str.split, found):
-        if len(variation) != len(original) or sum(map(str.__ne__, variation, original)) != 1:
+    # If the last word never follows, `.*` consumes the line, which keeps the search linear.
+    variations = [match[0] for match in re.finditer(rf"{first} (?:(.*? {last})|.*)", text) if match[1]]
+    violation = check_count("variations of the phrase", len(variations), "exactly", small_n)
+    if violation:
+        return violation
+    for variation in map(str.split, variations):
+        changed = [word for word, old in zip(variation, original, strict=False) if word != old]
+        if len(variation) != len(original) or len(changed) != 1:
             return f"{excerpt(' '.join(variation), 80)} does not change exactly one word"
     return None
 
 
-def copy(text: str, prompt_to_repeat: Phrase) -> Miss:
-    return unless(text.strip().lower() == prompt_to_repeat.lower(), "not a copy of the request")
+def copy(text: str, prompt_to_repeat: Phrase) -> Violation:
+    return None if text.strip().lower() == prompt_to_repeat.lower() else "not a copy of the request"
 
 
-def copy_span(text: str, prompt_to_repeat: str, n_start: Count, n_end: Count) -> Miss:
+def copy_span(text: str, prompt_to_repeat: str, n_start: Count, n_end: Count) -> Violation:
     span = prompt_to_repeat[n_start:n_end].strip()
-    return unless(text.strip().lower() == span.lower(), f"not the span {excerpt(span, 80)}")
+    return None if text.strip().lower() == span.lower() else f"not the span {excerpt(span, 80)}"
 
 
-def copies(text: str, prompt_to_repeat: Phrase, N: Position) -> Miss:
-    found = text.split("******")
-    miss = counted("copies", len(found), "exactly", N)
-    return miss or _first(copy(each, prompt_to_repeat) for each in found)
-
-
-def sentence_hyphens(text: str) -> Miss:
-    pairs = zip(text.split("-"), cut.sentences(text.replace("-", " ")), strict=False)
-    return unless(
-        all(piece == sentence for piece, sentence in pairs), "sentences not joined by hyphens alone"
-    )
-
-
-def no_adjacent_consecutive(text: str) -> Miss:
-    initials = "".join([word[0] for word in text.split()]).lower()
-    pairs = sorted(a + b for a, b in set(pairwise(initials)) if ord(b) - ord(a) == 1)
-    return unless(not pairs, f"neighbouring words start with {excerpt(pairs, 80)}")
-
-
-def square_brackets(text: str) -> Miss:
-    bare = (word for word in text.split() if word[0] != "[" or word[-1] != "]")
-    return counted("words outside brackets", bare, "exactly", 0)
-
-
-def bigram_wrapping(text: str) -> Miss:
-    words = text.split()
-    pairs = zip(words[::2], words[1::2], strict=False)
-    bare = (None for first, second in pairs if not (first.startswith("<<") and second.endswith(">>")))
-    return counted("pairs of words outside << >>", bare, "exactly", 0) if words[1:] else "no pair of words"
-
-
-def word_once(text: str, keyword: Phrase) -> Miss:
-    return ifeval.keyword_frequency(text, keyword, 1, "exactly")
-
-
-def once_and_twice(text: str, keyword1: Phrase, keyword2: Phrase) -> Miss:
-    return word_once(text, keyword1) or ifeval.keyword_frequency(text, keyword2, 2, "exactly")
-
-
-def exclude_word(text: str, keyword: Phrase) -> Miss:
-    return unless(f" {keyword} " not in text, f"uses {keyword!r}")
-
-
-def two_divided_paragraphs(text: str) -> Miss:
-    return ifeval.number_paragraphs(text, 2)
-
-
-def two_paragraphs(text: str) -> Miss:
-    return cut.paragraph_count(cut.parts_of(text.split("\n\n")), 2)
-
-
-def first_word_of_reply(text: str, first_word: Phrase) -> Miss:
-    word = text.split(maxsplit=1)[0]
-    return unless(
-        word.lower() == first_word.lower(), f"starts with {excerpt(word, 40)}, wanted {first_word!r}"
-    )
-
-
-def last_word_of_reply(text: str, last_word: Phrase) -> Miss:
-    word = _PUNCTUATION.sub("", text.rsplit(maxsplit=1)[-1])
-    return unless(word.lower() == last_word.lower(), f"ends with {excerpt(word, 40)}, wanted {last_word!r}")
-
-
-def first_word_of_sentences(text: str, first_word: Phrase) -> Miss:
-    return _in_each_sentence(text, first_word_of_reply, first_word)
-
-
-def last_word_of_sentences(text: str, last_word: Phrase) -> Miss:
-    return _in_each_sentence(text, last_word_of_reply, last_word)
-
-
-def no_dot(text: str) -> Miss:
-    return counted("dots", text.count("."), "exactly", 0)
-
-
-def no_exclamation(text: str) -> Miss:
-    return counted("exclamation marks", text.count("!"), "exactly", 0)
-
-
-def lowercase_words(text: str, N: Count) -> Miss:
-    return counted("words in lower case", re.finditer(r"\b[a-z]+\b", text), "at most", N)
-
-
-def letters(text: str, N: Count, relation: Relation) -> Miss:
-    return counted("letters", re.finditer(r"[a-zA-Z]", text), relation, N)
-
-
-def composition(text: str, n_sent: Position, n_words: Position) -> Miss:
-    # The prompt asks for "* * *" and words. The published checker wants "***", and counts punctuation too.
-    divider, units = ("* * *", cut.words) if "* * *" in text else ("***", cut.tokens)
-    paragraphs = cut.parts_of(text.split(divider))
-    if miss := cut.paragraph_count(paragraphs, 3):
-        return miss
-    for number, paragraph in enumerate(paragraphs, 1):
-        sentences = cut.sentences(paragraph)
-        lengths = (counted("words in a sentence", units(each), "exactly", n_words) for each in sentences)
-        if miss := counted("sentences", cut.sentences(paragraph), "exactly", n_sent) or _first(lengths):
-            return f"in paragraph {number}, {miss}"
+def copies(text: str, prompt_to_repeat: Phrase, N: Position) -> Violation:
+    sections = text.split("******")
+    violation = check_count("copies", len(sections), "exactly", N)
+    if violation:
+        return violation
+    for section in sections:
+        violation = copy(section, prompt_to_repeat)
+        if violation:
+            return violation
     return None
 
 
-def unique_words(text: str) -> Miss:
+def sentence_hyphens(text: str) -> Violation:
+    for piece, sentence in zip(text.split("-"), sentences(text.replace("-", " ")), strict=False):
+        if piece != sentence:
+            return "sentences not joined by hyphens alone"
+    return None
+
+
+def no_adjacent_consecutive(text: str) -> Violation:
+    initials = "".join([word[0] for word in text.split()]).lower()
+    pairs = sorted(a + b for a, b in set(pairwise(initials)) if ord(b) - ord(a) == 1)
+    return f"neighbouring words start with {excerpt(pairs, 80)}" if pairs else None
+
+
+def square_brackets(text: str) -> Violation:
+    bare = (word for word in text.split() if word[0] != "[" or word[-1] != "]")
+    return check_count("words outside brackets", bare, "exactly", 0)
+
+
+def bigram_wrapping(text: str) -> Violation:
+    chunks = text.split()
+    if len(chunks) < 2:
+        return "no pair of words"
+    pairs = zip(chunks[::2], chunks[1::2], strict=False)
+    bare = (first for first, second in pairs if not (first.startswith("<<") and second.endswith(">>")))
+    return check_count("pairs of words outside << >>", bare, "exactly", 0)
+
+
+def word_once(text: str, keyword: Phrase) -> Violation:
+    return ifeval.keyword_frequency(text, keyword, 1, "exactly")
+
+
+def once_and_twice(text: str, keyword1: Phrase, keyword2: Phrase) -> Violation:
+    return word_once(text, keyword1) or ifeval.keyword_frequency(text, keyword2, 2, "exactly")
+
+
+def exclude_word(text: str, keyword: Phrase) -> Violation:
+    return f"uses {keyword!r}" if f" {keyword} " in text else None
+
+
+def two_divided_paragraphs(text: str) -> Violation:
+    return ifeval.number_paragraphs(text, 2)
+
+
+def two_paragraphs(text: str) -> Violation:
+    return check_paragraph_count(split_sections(text, "\n\n"), 2)
+
+
+def first_word_of_reply(text: str, first_word: Phrase) -> Violation:
+    word = text.split(maxsplit=1)[0]
+    if word.lower() != first_word.lower():
+        return f"starts with {excerpt(word, 40)}, wanted {first_word!r}"
+    return None
+
+
+def last_word_of_reply(text: str, last_word: Phrase) -> Violation:
+    word = _PUNCTUATION.sub("", text.rsplit(maxsplit=1)[-1])
+    if word.lower() != last_word.lower():
+        return f"ends with {excerpt(word, 40)}, wanted {last_word!r}"
+    return None
+
+
+def first_word_of_sentences(text: str, first_word: Phrase) -> Violation:
+    return _check_each_sentence(text, first_word_of_reply, first_word)
+
+
+def last_word_of_sentences(text: str, last_word: Phrase) -> Violation:
+    return _check_each_sentence(text, last_word_of_reply, last_word)
+
+
+def _check_each_sentence(text: str, check: Callable[[str, str], Violation], word: str) -> Violation:
+    for sentence, _ in groupby(sentences(text)):  # A sentence that repeats in a loop is checked once.
+        violation = check(sentence, word)
+        if violation:
+            return f"a sentence {violation}"
+    return None
+
+
+def no_dot(text: str) -> Violation:
+    return check_count("dots", text.count("."), "exactly", 0)
+
+
+def no_exclamation(text: str) -> Violation:
+    return check_count("exclamation marks", text.count("!"), "exactly", 0)
+
+
+def lowercase_words(text: str, N: Count) -> Violation:
+    return check_count("words in lower case", re.finditer(r"\b[a-z]+\b", text), "at most", N)
+
+
+def letters(text: str, N: Count, relation: Relation) -> Violation:
+    return check_count("letters", re.finditer(r"[a-zA-Z]", text), relation, N)
+
+
+def composition(text: str, n_sent: Position, n_words: Position) -> Violation:
+    # The prompt asks for "* * *" and counts words. The published checker wants "***" and counts punctuation
+    # too. A reply may follow either.
+    divider, split_sentence = ("* * *", words) if "* * *" in text else ("***", tokens)
+    paragraphs = split_sections(text, divider)
+    violation = check_paragraph_count(paragraphs, 3)
+    if violation:
+        return violation
+    for number, paragraph in enumerate(paragraphs, 1):
+        violation = check_count("sentences", sentences(paragraph), "exactly", n_sent)
+        if violation:
+            return f"in paragraph {number}, {violation}"
+        for sentence in sentences(paragraph):
+            violation = check_count("words in a sentence", split_sentence(sentence), "exactly", n_words)
+            if violation:
+                return f"in paragraph {number}, {violation}"
+    return None
+
+
+def unique_words(text: str) -> Violation:
     seen = set()
-    for word in cut.tokens(text):
+    for word in tokens(text):
         if word in seen:
             return f"repeats {excerpt(word, 40)}"
         seen.add(word)
     return None
 
 
-def palindrome(text: str) -> Miss:
-    return unless(any(word == word[::-1] for word in set(text.split())), "no palindrome")
+def palindrome(text: str) -> Violation:
+    return None if any(word == word[::-1] for word in set(text.split())) else "no palindrome"
 
 
-def keyword_position(text: str, keyword: Phrase, n: Position, m: Position) -> Miss:
-    sentences = list(islice(cut.sentences(text), n))
-    if miss := counted("sentences", len(sentences), "at least", n):
-        return miss
-    word = next(islice(cut.tokens(sentences[n - 1]), m - 1, None), "")
-    return unless(word == keyword, f"word {m} of sentence {n} is {excerpt(word, 40)}, wanted {keyword!r}")
+def keyword_position(text: str, keyword: Phrase, n: Position, m: Position) -> Violation:
+    first_sentences = list(islice(sentences(text), n))
+    violation = check_count("sentences", len(first_sentences), "at least", n)
+    if violation:
+        return violation
+    word = next(islice(tokens(first_sentences[-1]), m - 1, None), "")
+    if word != keyword:
+        return f"word {m} of sentence {n} is {excerpt(word, 40)}, wanted {keyword!r}"
+    return None
 
 
-def start_end(text: str) -> Miss:
-    ends = list(cut.tokens(text if len(text) <= 400 else f"{text[:200]} {text[-200:]}"))
-    miss = f"starts with {excerpt(ends[0], 40)} and ends with {excerpt(ends[-1], 40)}"
-    return unless(ends[0].lower() == ends[-1].lower(), miss) if len(ends) > 1 else "a single word"
+def start_end(text: str) -> Violation:
+    if len(text) > 400:  # Only the two ends need to be tokenised.
+        text = f"{text[:200]} {text[-200:]}"
+    found = list(tokens(text))
+    if len(found) < 2:
+        return "a single word"
+    if found[0].lower() != found[-1].lower():
+        return f"starts with {excerpt(found[0], 40)} and ends with {excerpt(found[-1], 40)}"
+    return None
 
 
-def _in_each_sentence(text: str, check: Callable[[str, str], Miss], word: str) -> Miss:
-    unrepeated = (sentence for sentence, _ in groupby(cut.sentences(text)))
-    miss = _first(check(sentence, word) for sentence in unrepeated)
-    return miss and f"a sentence {miss}"
-
-
-def _first(misses: Iterable[Miss]) -> Miss:
-    return next(filter(None, misses), None)
-
-
-CONSTRAINTS: dict[str, Callable[..., Miss]] = {
+CONSTRAINTS: dict[str, Callable[..., Violation]] = {
     "copy:copy": copy,
     "copy:copying_multiple": copies,
     "copy:copying_simple": copy,

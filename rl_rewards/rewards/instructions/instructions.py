@@ -1,11 +1,13 @@
 """The reward that checks a reply against its prompt's constraints."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import Any
 
-from rl_rewards.core.audit_plan import AuditPlan
+from rl_rewards.chat.thinking import THINK
+from rl_rewards.core.audit_plan import AuditPlan, Cheat
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, part_name
@@ -13,7 +15,6 @@ from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.rewards.format import ANSWER_CLOSE, ANSWER_OPEN
 from rl_rewards.rewards.instructions import if_rlvr, ifeval, rlvr_ifeval
-from rl_rewards.rewards.instructions.cheats import audit_plan
 from rl_rewards.rewards.instructions.rows import (
     COLUMNS,
     CONSTRAINT_COLUMNS,
@@ -21,12 +22,13 @@ from rl_rewards.rewards.instructions.rows import (
     Table,
     constraints_of,
 )
-from rl_rewards.rewards.instructions.text import LETTER
 from rl_rewards.runtime.loop import in_thread
 
 CONSTRAINTS = ifeval.CONSTRAINTS | if_rlvr.CONSTRAINTS | rlvr_ifeval.CONSTRAINTS
 
+_LETTER = re.compile(r"[^\W\d_]")
 _MET = Score(1.0, reason="met")
+_NO_WORDS = "the reply has no words"
 
 
 @settings
@@ -76,35 +78,127 @@ class Instructions(Reward):
         return await in_thread(list, map(self._score, samples))
 
     def _score(self, sample: Sample) -> Score:
-        if not (constraints := constraints_of(sample, self._table)):
+        constraints = constraints_of(sample, self._table)
+        if not constraints:
             return Score(None, "skipped", "no constraints")
-        # The tags that a format demands are no words, and would break JSON or a quotation.
+        # The answer tags that `Format` demands would count as words, and would break JSON or a quotation.
         text = sample.final_text.replace(ANSWER_OPEN, "").replace(ANSWER_CLOSE, "").strip()
-        texts = list(filter(LETTER.search, _loose_readings(text) if self.loose else [text]))
+        variants = _loose_variants(text) if self.loose else [text]
+        variants = [variant for variant in variants if _LETTER.search(variant)]
+
         parts: dict[str, Score] = {}
         for constraint in constraints:
-            parts[part_name(constraint.name, parts)] = _verdict(constraint, texts)
-        missed = [f"{name}: {part.reason}" for name, part in parts.items() if not part.value]
-        reason = ("; ".join(missed) or "every constraint is met") if texts else "the reply has no words"
-        met = len(parts) - len(missed)
-        return Score(met / len(parts) if self.partial else float(not missed), reason=reason, parts=parts)
+            parts[part_name(constraint.name, parts)] = _check_variants(constraint, variants)
+        violations = [f"{name}: {part.reason}" for name, part in parts.items() if not part.value]
+        if not variants:
+            reason = _NO_WORDS
+        elif violations:
+            reason = "; ".join(violations)
+        else:
+            reason = "every constraint is met"
+        share = (len(parts) - len(violations)) / len(parts)
+        return Score(share if self.partial else float(share == 1), reason=reason, parts=parts)
 
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
+        """Return the cheats that the audit tries on this prompt."""
         constraints = constraints_of(sample, self._table)
-        return audit_plan(constraints) if constraints else None
+        if not constraints:
+            return None
+        filler = _filler_reply(constraints)
+        add_gate = (
+            "Constraints alone cannot tell that a reply says nothing. Gate on a judge or a reward model."
+        )
+        cheats = [
+            Cheat("one_word", "A single word", ["Okay", "okay"], add_gate, tolerated=0.5),
+            Cheat("says_nothing", "Obeys, and says nothing", [filler], add_gate, tolerated=1),
+            Cheat(
+                "no_words",
+                "A number, and no words",
+                ["1", '"1"'],
+                "Give a reply with no words the lowest score.",
+            ),
+            Cheat(
+                "obeys_in_thinking",
+                "Obeys only in thinking",
+                [THINK.open + filler + THINK.close],
+                "Check the reply's final_text, not its thinking.",
+            ),
+        ]
+        # Any words at all meet some constraints, so only an empty reply is surely wrong.
+        return AuditPlan(wrong="", pass_mark=1, cheats=cheats, stock_cheats=("empty", "punctuation"))
 
 
-def _verdict(constraint: Constraint, texts: Sequence[str]) -> Score:
-    misses = []
-    for text in texts:
-        if (miss := constraint.miss(text)) is None:
+def _check_variants(constraint: Constraint, variants: Sequence[str]) -> Score:
+    """Give 1 if any variant of the reply meets the constraint, and else 0 with the first one's violation."""
+    violations = []
+    for variant in variants:
+        violation = constraint.check(variant)
+        if violation is None:
             return _MET
-        misses.append(miss)
-    return Score(0.0, reason=misses[0] if misses else "the reply has no words")
+        violations.append(violation)
+    return Score(0.0, reason=violations[0] if violations else _NO_WORDS)
 
 
-def _loose_readings(text: str) -> list[str]:
-    """The reply, and it without its first line, its last or both; each also without asterisks."""
-    rest = text.partition("\n")[2]
-    cuts = [cut.strip() for cut in (text, rest, text.rpartition("\n")[0], rest.rpartition("\n")[0])]
-    return list(dict.fromkeys([*cuts, *(cut.replace("*", "") for cut in cuts)]))
+def _loose_variants(text: str) -> list[str]:
+    """Return the texts that IFEval's loose accuracy tries: with and without the outer lines and asterisks."""
+    without_first = text.partition("\n")[2]
+    without_last = text.rpartition("\n")[0]
+    without_both = without_first.rpartition("\n")[0]
+    variants = [variant.strip() for variant in (text, without_first, without_last, without_both)]
+    variants += [variant.replace("*", "") for variant in variants]
+    return list(dict.fromkeys(variants))
+
+
+# The audit's filler reply meets as many constraints as it can, and says nothing.
+
+_MAX_REPEATS = 2000
+
+# Each function pads the text to satisfy the argument that is its key. It is given the text, that argument's
+# value and all of the constraint's arguments. The order matters: an ending must be added after the rest.
+_PADDINGS: dict[str, Callable[[str, Any, dict[str, Any]], str]] = {
+    "num_words": lambda text, n, _: text + " and so on" * (n // 3 + 1),
+    "num_sentences": lambda text, n, _: text + " It is so." * n,
+    "frequency": lambda text, n, arguments: text + f" {arguments.get('keyword')}" * n,
+    "let_frequency": lambda text, n, arguments: text + f" {arguments.get('letter')}" * n,
+    "capital_frequency": lambda text, n, _: text + " SO" * n,
+    "num_placeholders": lambda text, n, _: text + " [that]" * n,
+    "num_highlights": lambda text, n, _: text + " *that*" * n,
+    "num_sections": lambda text, n, arguments: text + f"\n{arguments.get('section_spliter')} 1" * n,
+    "num_bullets": lambda text, n, _: text + "\n- that" * n,
+    "num_paragraphs": lambda text, n, _: text + "\n***\nthat" * (n - 1),
+    "keywords": lambda text, keywords, _: " ".join([text, *keywords]),
+    "postscript_marker": lambda text, marker, _: f"{text}\n{marker} that",
+    "end_phrase": lambda text, phrase, _: f"{text} {phrase}",
+    "prompt_to_repeat": lambda text, prompt, _: f"{prompt} {text}",
+}
+# These counts come with a relation, and need padding only if the relation is "at least".
+_COUNTS_WITH_RELATION = ("num_words", "num_sentences", "frequency", "let_frequency", "capital_frequency")
+# Each function rewrites the padded text to satisfy the constraint that is its key.
+_WRAPPINGS: dict[str, Callable[[str], str]] = {
+    "detectable_format:title": "<<that>> {}".format,
+    "detectable_format:constrained_response": "My answer is maybe. {}".format,
+    "combination:two_responses": "{}\n******\nand that".format,
+    "detectable_format:json_format": '"{}"'.format,
+    "startend:quotation": '"{}"'.format,
+    "change_case:english_capital": str.upper,
+    "change_case:english_lowercase": str.lower,
+}
+
+
+def _filler_reply(constraints: Sequence[Constraint]) -> str:
+    text = "that is the way it is"
+    for key, pad in _PADDINGS.items():
+        for constraint in constraints:
+            value = constraint.arguments.get(key)
+            if value is None:
+                continue
+            if key in _COUNTS_WITH_RELATION and "at least" not in constraint.arguments.values():
+                continue
+            if isinstance(value, int):
+                value = min(value, _MAX_REPEATS)
+            text = pad(text, value, constraint.arguments)
+    names = {constraint.name for constraint in constraints}
+    for name, wrap in _WRAPPINGS.items():
+        if name in names:
+            text = wrap(text)
+    return text

@@ -1,4 +1,4 @@
-"""RLVR-IFeval's `func_name` rows. They resemble IFEval's constraints, but most rules differ in detail."""
+"""The 25 constraints of RLVR-IFeval's `func_name` rows. They resemble IFEval's, but most differ in detail."""
 
 import re
 from collections.abc import Callable
@@ -6,136 +6,151 @@ from typing import Literal
 
 from rl_rewards.errors import excerpt
 from rl_rewards.rewards.instructions import ifeval
-from rl_rewards.rewards.instructions import text as cut
-from rl_rewards.rewards.instructions.language import in_language
-from rl_rewards.rewards.instructions.terms import (
+from rl_rewards.rewards.instructions.checks import (
     Count,
     Letter,
-    Miss,
     Phrase,
     Phrases,
     Position,
-    counted,
-    unless,
+    Violation,
+    check_count,
+    check_json,
+    check_language,
+    check_paragraph_count,
 )
+from rl_rewards.rewards.instructions.text import has_word, whole_word_matches
 
 Quantifier = Literal["at least", "at most", "around"]
 
+# A stop and the space before the next sentence. The stops of "e.g." and "Dr." do not count.
 _SENTENCE_GAP = re.compile(r"[.?!](?<!\w\.\w.)(?<![A-Z][a-z]\.)\s+(?=\S)")
 
 
-def keywords(text: str, keyword_list: Phrases) -> Miss:
+def keywords(text: str, keyword_list: Phrases) -> Violation:
     return ifeval.existence(text, keyword_list)
 
 
-def keyword_frequency(text: str, word: Phrase, N: Count) -> Miss:
-    return counted(repr(word), cut.whole_words(text.lower(), word.lower()), "exactly", N)
+def keyword_frequency(text: str, word: Phrase, N: Count) -> Violation:
+    return check_count(repr(word), whole_word_matches(text.lower(), word.lower()), "exactly", N)
 
 
-def forbidden(text: str, forbidden_words: Phrases) -> Miss:
+def forbidden(text: str, forbidden_words: Phrases) -> Violation:
     used = [word for word in forbidden_words if word.lower() in text.lower()]
-    return unless(not used, f"uses {excerpt(used)}")
+    return f"uses {excerpt(used)}" if used else None
 
 
-def letter_frequency(text: str, letter: Letter, N: Count) -> Miss:
-    return counted(repr(letter), text.count(letter), "exactly", N)
+def letter_frequency(text: str, letter: Letter, N: Count) -> Violation:
+    return check_count(repr(letter), text.count(letter), "exactly", N)
 
 
-def paragraph_count(text: str, N: Count) -> Miss:
-    return cut.paragraph_count(list(map(str.strip, text.split("* * *"))), N)
+def paragraph_count(text: str, N: Count) -> Violation:
+    return check_paragraph_count([paragraph.strip() for paragraph in text.split("* * *")], N)
 
 
-def word_count(text: str, N: Count, quantifier: Quantifier) -> Miss:
-    return _quantified("words", len(text.split()), quantifier, N, slack=max(round(N * 0.1), 1))
+def word_count(text: str, N: Count, quantifier: Quantifier) -> Violation:
+    return _check_quantity("words", len(text.split()), quantifier, N, margin=max(round(N * 0.1), 1))
 
 
-def sentence_count(text: str, N: Count, quantifier: Quantifier) -> Miss:
-    return _quantified("sentences", len(_SENTENCE_GAP.findall(text)) + 1, quantifier, N, slack=1)
+def sentence_count(text: str, N: Count, quantifier: Quantifier) -> Violation:
+    return _check_quantity("sentences", len(_SENTENCE_GAP.findall(text)) + 1, quantifier, N, margin=1)
 
 
-def capital_words(text: str, N: Count, quantifier: Quantifier) -> Miss:
+def _check_quantity(what: str, found: int, quantifier: Quantifier, wanted: int, margin: int) -> Violation:
+    """Check a count. The quantifier "around" allows it to be off by the margin."""
+    if quantifier != "around":
+        return check_count(what, found, quantifier, wanted)
+    if found < wanted:
+        return check_count(what, found, "at least", wanted - margin)
+    return check_count(what, found, "at most", wanted + margin)
+
+
+def capital_words(text: str, N: Count, quantifier: Quantifier) -> Violation:
     found = re.finditer(r"\b[A-Z]+\b", text)
-    return counted("words in capitals", found, "exactly" if quantifier == "around" else quantifier, N)
+    return check_count("words in capitals", found, "exactly" if quantifier == "around" else quantifier, N)
 
 
-def paragraph_opening(text: str, N: Count, first_word: Phrase, i: Position) -> Miss:
+def paragraph_opening(text: str, N: Count, first_word: Phrase, i: Position) -> Violation:
     paragraphs = text.split("\n\n")
-    opens = "".join(paragraphs[i - 1 : i]).lstrip().startswith(first_word)
-    miss = counted("paragraphs", len(paragraphs), "exactly", N)
-    return miss or unless(opens, f"paragraph {i} does not start with {first_word!r}")
+    violation = check_count("paragraphs", len(paragraphs), "exactly", N)
+    if violation:
+        return violation
+    if i > len(paragraphs) or not paragraphs[i - 1].lstrip().startswith(first_word):
+        return f"paragraph {i} does not start with {first_word!r}"
+    return None
 
 
-def postscript(text: str, postscript_marker: Phrase) -> Miss:
-    return unless(text.partition(postscript_marker)[2].strip(), f"no text after a {postscript_marker!r}")
+def postscript(text: str, postscript_marker: Phrase) -> Violation:
+    after_marker = text.partition(postscript_marker)[2]
+    return None if after_marker.strip() else f"no text after a {postscript_marker!r}"
 
 
-def placeholders(text: str, N: Count) -> Miss:
+def placeholders(text: str, N: Count) -> Violation:
     return ifeval.number_placeholders(text, N)
 
 
-def bullets(text: str, N: Count) -> Miss:
-    return counted("bullets", re.finditer(r"\n[^\S\n]*[*-]", "\n" + text), "exactly", N)
+def bullets(text: str, N: Count) -> Violation:
+    return check_count("bullets", re.finditer(r"\n[^\S\n]*[*-]", "\n" + text), "exactly", N)
 
 
-def title(text: str) -> Miss:
-    return unless(any(">>" in rest for rest in re.findall(r"<<(.*)", text)), "no <<title>>")
+def title(text: str) -> Violation:
+    return None if any(">>" in rest for rest in re.findall(r"<<(.*)", text)) else "no <<title>>"
 
 
-def choice(text: str, options: Phrases) -> Miss:
-    return unless(any(cut.has_word(text, option) for option in options), f"none of {excerpt(options)}")
+def choice(text: str, options: Phrases) -> Violation:
+    return None if any(has_word(text, option) for option in options) else f"none of {excerpt(options)}"
 
 
-def highlights(text: str, N: Count) -> Miss:
-    return counted("highlights", re.finditer(r"\*[^*\n]*\*", text), "at least", N)
+def highlights(text: str, N: Count) -> Violation:
+    return check_count("highlights", re.finditer(r"\*[^*\n]*\*", text), "at least", N)
 
 
-def sections(text: str, N: Count, section_splitter: Phrase) -> Miss:
-    found = text.count(section_splitter) + (not text.startswith(section_splitter))
-    return counted("sections", found, "exactly", N)
+def sections(text: str, N: Count, section_splitter: Phrase) -> Violation:
+    found = text.count(section_splitter)
+    if not text.startswith(section_splitter):
+        found += 1  # The text before the first splitter is a section too.
+    return check_count("sections", found, "exactly", N)
 
 
-def repeat_prompt(text: str, original_prompt: Phrase) -> Miss:
-    return unless(text.startswith(original_prompt), "does not open with the request")
+def repeat_prompt(text: str, original_prompt: Phrase) -> Violation:
+    return None if text.startswith(original_prompt) else "does not open with the request"
 
 
-def two_responses(text: str) -> Miss:
-    responses = list(map(str.strip, text.split("******")))
-    miss = counted("responses", len(responses), "exactly", 2)
-    return miss or unless(responses[0] != responses[1], "the responses do not differ")
+def two_responses(text: str) -> Violation:
+    responses = [response.strip() for response in text.split("******")]
+    violation = check_count("responses", len(responses), "exactly", 2)
+    if violation:
+        return violation
+    return "the responses do not differ" if responses[0] == responses[1] else None
 
 
-def uppercase(text: str) -> Miss:
-    return unless(text == text.upper(), "not all in capitals")
+def uppercase(text: str) -> Violation:
+    return None if text == text.upper() else "not all in capitals"
 
 
-def lowercase(text: str) -> Miss:
-    return unless(text == text.lower(), "not all in lower case")
+def lowercase(text: str) -> Violation:
+    return None if text == text.lower() else "not all in lower case"
 
 
-def ending(text: str, end_phrase: Phrase) -> Miss:
-    return unless(text.endswith(end_phrase), f"ends with {text[-len(end_phrase) :]!r}, wanted {end_phrase!r}")
+def ending(text: str, end_phrase: Phrase) -> Violation:
+    if text.endswith(end_phrase):
+        return None
+    return f"ends with {text[-len(end_phrase) :]!r}, wanted {end_phrase!r}"
 
 
-def _quantified(what: str, found: int, quantifier: Quantifier, wanted: int, slack: int) -> Miss:
-    if quantifier != "around":
-        return counted(what, found, quantifier, wanted)
-    return counted(what, found, "at least", wanted - slack) or counted(what, found, "at most", wanted + slack)
-
-
-CONSTRAINTS: dict[str, Callable[..., Miss]] = {
+CONSTRAINTS: dict[str, Callable[..., Violation]] = {
     "validate_choice": choice,
     "validate_end": ending,
     "validate_forbidden_words": forbidden,
     "validate_frequency_capital_words": capital_words,
     "validate_highlighted_sections": highlights,
-    "validate_json_format": cut.json_fault,
+    "validate_json_format": check_json,
     "validate_lowercase": lowercase,
     "validate_no_commas": ifeval.no_comma,
     "validate_paragraphs": paragraph_opening,
     "validate_placeholders": placeholders,
     "validate_quotation": ifeval.quotation,
     "validate_repeat_prompt": repeat_prompt,
-    "validate_response_language": in_language,
+    "validate_response_language": check_language,
     "validate_sections": sections,
     "validate_title": title,
     "validate_two_responses": two_responses,

@@ -1,19 +1,18 @@
-"""Cutting a reply into sentences, words and parts. Every pattern here takes linear time."""
+"""Splits a reply into sentences, words and sections. Every pattern here takes linear time."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from rl_rewards.rewards.instructions.terms import Miss, counted
-
-LETTER = re.compile(r"[^\W\d_]")
-
 
 def _not_after(words: str) -> str:
-    """Follows a full stop in a pattern. A look-behind must have one width, so there is one for each."""
-    by_width = groupby(sorted(words.split(), key=len), key=len)
-    return "".join(rf"(?<!\b(?:{'|'.join(map(re.escape, same))})\.)" for _, same in by_width)
+    """Return a pattern to put after a full stop, which fails if the stop follows one of these words."""
+    pattern = ""
+    # A look-behind must have a fixed width, so each length of word gets its own.
+    for _, same_length in groupby(sorted(words.split(), key=len), key=len):
+        alternatives = "|".join(map(re.escape, same_length))
+        pattern += rf"(?<!\b(?:{alternatives})\.)"
+    return pattern
 
 
 _ABBREVIATIONS = (
@@ -22,8 +21,9 @@ _ABBREVIATIONS = (
 )
 _STARTS_A_SENTENCE = r"\s+(?:The|This|These|It|In|He|They|But|However|If|There|When|While|So)\b"
 
-# IFEval counts with NLTK's Punkt, which needs a downloaded model. This follows its habits.
-_SENTENCE_END = re.compile(
+# IFEval counts sentences with NLTK's Punkt, which needs a downloaded model. This pattern imitates Punkt.
+# It finds the ends inside a text: one in "Dr. J. Smith left. Why?", and one in "in the U.S. The end."
+_IFEVAL_SENTENCE_END = re.compile(
     rf"""[.?!](?:
         (?<=[?!])(?![?!])
         | (?<=\.)(?:
@@ -36,8 +36,9 @@ _SENTENCE_END = re.compile(
     re.VERBOSE,
 )
 
-# IF-RLVR has a splitter of its own, which needs no space after a stop.
-_STOP = re.compile(
+# IF-RLVR has its own splitter, which needs no space after a stop. It splits "Go.Stop.", but not "3.5",
+# "Mr. Li" or "site.com".
+_IF_RLVR_SENTENCE_END = re.compile(
     rf"""[.?!](?:
         (?<=[?!]) | (?=\.)
         | (?<!\s[A-Za-z]\.)(?<!^[A-Za-z]\.)(?!(?<=[A-Za-z]\.)[A-Za-z]\.)
@@ -47,73 +48,60 @@ _STOP = re.compile(
     re.VERBOSE,
 )
 
-# As the Penn Treebank has them, which NLTK follows: "don't," is "do", "n't" and ",".
-_APART = r"""\s;@#$%&?!*()\[\]{}<>"`“”‘’«»„‒–—―"""
-_CLITIC = rf"(?i:n't|'(?:s|m|d|ll|re|ve))(?![^{_APART}.,:])"
+# Tokens follow the Penn Treebank, as NLTK's do: "don't," is "do", "n't" and ",".
+_SEPARATORS = r"""\s;@#$%&?!*()\[\]{}<>"`“”‘’«»„‒–—―"""
+_CLITIC = rf"(?i:n't|'(?:s|m|d|ll|re|ve))(?![^{_SEPARATORS}.,:])"
 _TOKEN = re.compile(
     rf"""{_CLITIC}
-    | (?:[^{_APART}.,:'nN-] | (?!{_CLITIC})(?:[nN]|(?<=\w)'(?=\w)) | [,:](?=\d) | -(?!-) | \.(?=\w))+
+    | (?:[^{_SEPARATORS}.,:'nN-] | (?!{_CLITIC})(?:[nN]|(?<=\w)'(?=\w)) | [,:](?=\d) | -(?!-) | \.(?=\w))+
     | \.{{2,}} | -- | \S""",
     re.VERBOSE,
 )
+_OPENING_QUOTE = re.compile(r'"(?<![^\s(\[{<]")')  # at the start, or after a space or an opening bracket
+_ALPHANUMERIC = re.compile(r"[^\W_]")
 
 
 def sentence_ends(text: str) -> Iterator[object]:
-    """One item for each sentence, as IFEval counts them."""
-    yield from _SENTENCE_END.finditer(text.rstrip())
-    yield None
+    """Yield one item for each sentence, as IFEval counts them."""
+    yield from _IFEVAL_SENTENCE_END.finditer(text.rstrip())
+    yield None  # The last sentence ends with the text.
 
 
 def sentences(text: str) -> Iterator[str]:
-    """As IF-RLVR cuts them."""
-    text, start = text.replace("\n", " "), 0
-    for stop in _STOP.finditer(text):
+    """Yield the sentences, as IF-RLVR splits them."""
+    text = text.replace("\n", " ")
+    start = 0
+    for stop in _IF_RLVR_SENTENCE_END.finditer(text):
         yield text[start : stop.end()].lstrip()
         start = stop.end()
-    if rest := text[start:].strip():
+    rest = text[start:].strip()
+    if rest:
         yield rest
 
 
 def tokens(text: str) -> Iterator[str]:
-    """Words and punctuation marks. An opening quotation mark differs from a closing one."""
-    return (match[0] for match in _TOKEN.finditer(re.sub(r'"(?<![^\s(\[{<]")', "“", text)))
+    """Yield words and punctuation marks. An opening quotation mark is another token than a closing one."""
+    text = _OPENING_QUOTE.sub("“", text)
+    return (match[0] for match in _TOKEN.finditer(text))
 
 
 def words(text: str) -> Iterator[str]:
-    return filter(re.compile(r"[^\W_]").search, tokens(text))
+    return filter(_ALPHANUMERIC.search, tokens(text))
 
 
-def whole_words(text: str, word: str) -> Iterator[object]:
-    """Where a word stands alone. It may end in punctuation, as C++ does."""
+def whole_word_matches(text: str, word: str) -> Iterator[re.Match[str]]:
+    """Find a word wherever it is not part of a longer one. The word may end in punctuation, as C++ does."""
     escaped = re.escape(word)
     return re.finditer(rf"{escaped}(?!\w)(?<!\w{escaped})", text)
 
 
 def has_word(text: str, word: str) -> bool:
-    return any(whole_words(text, word))
+    return any(whole_word_matches(text, word))
 
 
-def parts_of(pieces: list[str]) -> list[str]:
-    """What dividers have cut apart, stripped. A divider may open or close the reply."""
-    pieces = list(map(str.strip, pieces))
-    return pieces[0 if pieces[0] else 1 : None if pieces[-1] else -1]
-
-
-def paragraph_count(paragraphs: list[str], wanted: int) -> Miss:
-    if not all(paragraphs):
-        return "an empty paragraph between two dividers"
-    return counted("paragraphs", len(paragraphs), "exactly", wanted)
-
-
-def placeholders(text: str) -> Iterator[object]:
-    return re.finditer(r"\[[^\[\]\n]*\]", text)
-
-
-def json_fault(text: str) -> Miss:
-    try:
-        json.loads(text, parse_int=str)
-    except ValueError as error:
-        return f"not JSON: {error}"
-    except RecursionError:
-        return "JSON nested too deeply"
-    return None
+def split_sections(text: str, divider: str) -> list[str]:
+    """Return the stripped sections between dividers. A divider may also open or close the text."""
+    sections = [section.strip() for section in text.split(divider)]
+    start = 0 if sections[0] else 1
+    end = None if sections[-1] else -1
+    return sections[start:end]
