@@ -20,8 +20,7 @@ MAX_TOKENS = 1_000
 MAX_DEPTH = 32  # levels of nesting
 MAX_EXACT_BITS = 40_000  # Larger numbers are rounded to the working precision.
 MAX_STEPS = 25_000  # The budget of one comparison. A step takes roughly a microsecond.
-
-_MAX_SHORT_TEXT = 160  # characters
+MAX_SHORT_TEXT = 160  # characters. Text up to this length is cheap to scan and to cache.
 
 _caches: list[Any] = []
 
@@ -40,7 +39,7 @@ def cached(function: F) -> F:
         length = len(text)
         if others and isinstance(others[0], str):
             length += len(others[0])
-        if length <= _MAX_SHORT_TEXT:
+        if length <= MAX_SHORT_TEXT:
             return short_cache(text, *others)
         if length <= 2 * MAX_ANSWER:
             return long_cache(text, *others)

@@ -14,7 +14,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, excerpt
-from rl_rewards.rewards.verifier.compare.answers import Verdict, compare
+from rl_rewards.rewards.verifier.compare.answers import SAME_TEXT, Verdict, compare
 from rl_rewards.rewards.verifier.compare.choices import (
     compare_choices,
     expected_letters,
@@ -189,6 +189,8 @@ def _compare_values(
 ) -> Verdict:
     """Compare the answer's values with a reference that names no option, in the light of the question."""
     answer = ", ".join(values)
+    if answer == reference:  # This is the usual case, and nothing in the question can change it.
+        return SAME_TEXT
     verdict = compare(answer, _reference_as_asked(answer, reference, question), tolerance)
     if not has_options:
         if not verdict.matches:

@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
 
 
 TOO_MUCH_WORK = Verdict(False, "too much work to evaluate")
-_SAME_TEXT = Verdict(True, "the same text")
+SAME_TEXT = Verdict(True, "the same text")
 _SAME_VALUE = Verdict(True, "the same value")
 _VALUES_DIFFER = Verdict(False, "the values differ")
 
@@ -48,7 +48,7 @@ def compare(answer: str, reference: str, tolerance: Tolerance) -> Verdict:
     """Return whether the answer equals the reference, and why."""
     # Most answers can be judged without parsing.
     if answer == reference:
-        return _SAME_TEXT
+        return SAME_TEXT
     given_integer, expected_integer = _INTEGER.fullmatch(answer), _INTEGER.fullmatch(reference)
     if given_integer and expected_integer:
         is_same = given_integer[1].lstrip("0") == expected_integer[1].lstrip("0")
@@ -66,7 +66,7 @@ def compare(answer: str, reference: str, tolerance: Tolerance) -> Verdict:
     if given is None or expected is None:
         text = canonical_text(answer)
         if text and text == canonical_text(reference):
-            return _SAME_TEXT
+            return SAME_TEXT
         unparsed = "reference" if expected is None else "answer"
         return Verdict(False, f"the text differs, and the {unparsed} is no formula")
     if given.kind == expected.kind == "number":  # No literal reading is tried: 250,250 is not 250 twice.

@@ -11,7 +11,7 @@ import regex
 
 from rl_rewards.rewards.verifier.extract.spans import NOUNS, Reply, Span, is_at_end, sentence_end, value_at
 from rl_rewards.rewards.verifier.extract.statement import stated_results
-from rl_rewards.rewards.verifier.limits import MAX_ANSWER, MAX_MARKERS, MAX_TOKENS
+from rl_rewards.rewards.verifier.limits import MAX_ANSWER, MAX_MARKERS, MAX_SHORT_TEXT, MAX_TOKENS
 from rl_rewards.rewards.verifier.parse.notation import GREEK, normalize
 from rl_rewards.rewards.verifier.parse.units import parse_unit
 from rl_rewards.rewards.verifier.words import FUNCTION, SCALES
@@ -272,7 +272,18 @@ EXTRACTORS = (
 )
 RANKS = {extractor.name: extractor.rank for extractor in EXTRACTORS}
 
+_ANY_CUE = re.compile("|".join(re.escape(cue) for extractor in EXTRACTORS for cue in extractor.cues))
+_EXTRACTORS_WITHOUT_CUES = tuple(extractor for extractor in EXTRACTORS if not extractor.cues)
+
+
+def extractors_for(text: str) -> tuple[Extractor, ...]:
+    """Return the extractors that are worth trying. In short text, one search can rule out most of them."""
+    if len(text) <= MAX_SHORT_TEXT and not _ANY_CUE.search(text):
+        return _EXTRACTORS_WITHOUT_CUES
+    return EXTRACTORS
+
 
 def has_explicit_marker(reply: Reply) -> bool:
     """Return whether the text encloses or labels an answer."""
-    return any(extractor.find(reply, 0) for extractor in EXTRACTORS if extractor.rank <= Rank.LABELLED)
+    extractors = extractors_for(reply.text)
+    return any(extractor.find(reply, 0) for extractor in extractors if extractor.rank <= Rank.LABELLED)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import regex
 
 from rl_rewards.rewards.verifier.compare.answers import is_restatement
-from rl_rewards.rewards.verifier.extract.extractors import CUT_OFF, EXTRACTORS, RANKS, Rank
+from rl_rewards.rewards.verifier.extract.extractors import CUT_OFF, RANKS, Rank, extractors_for
 from rl_rewards.rewards.verifier.extract.spans import (
     Reply,
     Span,
@@ -155,7 +155,7 @@ def _find_candidates(reply: Reply, strict: bool) -> list[Span]:
     vetoed: list[Span] = []
     start = 0
     reason = "no marked answer" if strict else "no final answer"
-    for extractor in EXTRACTORS:
+    for extractor in extractors_for(text):
         if candidates:
             if _is_final(reply, candidates[-1], extractor.rank):
                 break

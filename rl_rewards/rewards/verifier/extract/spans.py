@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import regex
 
-from rl_rewards.rewards.verifier.limits import MAX_STATEMENT, cached_small
+from rl_rewards.rewards.verifier.limits import MAX_SHORT_TEXT, MAX_STATEMENT, cached_small
 from rl_rewards.rewards.verifier.parse.notation import GREEK
 from rl_rewards.rewards.verifier.words import (
     ENGLISH_NUMBER,
@@ -153,14 +153,20 @@ def value_at(text: str, position: int, kinds: Sequence[Kind]) -> Span | None:
     return Span(value.start + offset, value.end + offset, value.answer, value.kind)
 
 
-def values_in(text: str, start: int, end: int, kind: Kind) -> list[Span]:
+def values_in(text: str, start: int, end: int, kind: Kind) -> Sequence[Span]:
     """Return all values of one kind between two positions."""
+    if len(text) <= MAX_SHORT_TEXT:  # A short reply such as "It is 42." recurs within its group.
+        return _find_values_cached(text, start, end, kind)
+    return _find_values(text, start, end, kind)
+
+
+def _find_values(text: str, start: int, end: int, kind: Kind) -> tuple[Span, ...]:
     values = []
     for found in _VALUE_PATTERNS[kind].finditer(text, start, end):
         value = _to_span(found, kind)
         if value:
             values.append(value)
-    return values
+    return tuple(values)
 
 
 def _match_value(text: str, position: int, kinds: Sequence[Kind]) -> Span | None:
@@ -177,6 +183,7 @@ def _match_value(text: str, position: int, kinds: Sequence[Kind]) -> Span | None
     return None
 
 
+_find_values_cached = cached_small(_find_values)
 _match_value_cached = cached_small(_match_value)
 
 

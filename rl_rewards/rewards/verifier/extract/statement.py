@@ -1,7 +1,7 @@
 """Finds the value that a sentence states as its result, when no marker points at one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import regex
 
@@ -111,7 +111,7 @@ def _statements(reply: Reply, start: int, end: int) -> list[tuple[int, int]]:
     return statements
 
 
-def _results_among(reply: Reply, values: list[Span]) -> list[Span]:
+def _results_among(reply: Reply, values: Sequence[Span]) -> list[Span]:
     """Return those of a sentence's values that are results, not the inputs that led to them."""
     text = reply.text
     values = [_without_premise(text, value) for value in values]
