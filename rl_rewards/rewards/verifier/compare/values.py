@@ -92,7 +92,7 @@ def is_rounded_form(rounded: Node, exact: Node, calculator: Calculator) -> bool:
     if decimal.kind != "decimal" or amount(exact).kind in ("number", "decimal"):
         return False
     if rounded.kind == "quantity" and exact.kind != "quantity" and rounded.args[1].factor:
-        exact = node("/", exact, rounded.args[1].factor)  # 1/3, or about 33.3%
+        exact = node("/", exact, rounded.args[1].factor)  # 1/3 is compared with 33.3% as 100/3.
     return _significant_digits(decimal) >= 2 and rounds_to(amount(exact), decimal, calculator)
 
 

@@ -76,6 +76,7 @@ _UNIT = regex.compile(
     r"(?P<typeset>(?:(?:[ ~/]|\\[ ,;]){0,4}\\(?:text|mathrm)\{[^{}]{1,40}\}(?:\^(?:\d|\{-?\d\}))?){1,4})"
     rf"|\$*(?:\\[)\]])?(?:(?P<percent>\\?%)|(?P<words>{NOUNS})(?![$\\]))"
 )
+# The "million" in "$\boxed{3}$ million"
 _SCALE = re.compile(rf"(?:[ ~$]|\\[ ,;)]|\\text\{{){{0,5}}({'|'.join(SCALES)})(?![a-z-])")
 # "answer is", "correct option would be", "Final Answer:", "答案是". It is matched at one of the cues below.
 # The group "label" is set where a whole sentence may follow, as after a colon or a heading.

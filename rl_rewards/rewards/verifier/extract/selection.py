@@ -35,6 +35,7 @@ _ANY_MARKER = re.compile("(?i)answer|boxed|####")
 _MENTIONS_MARKER = re.compile(r"\b(?:in|within|inside|use)\W*$")  # "I will put it in \boxed{}"
 _WORD_CHARACTER = re.compile(r"\w")
 
+# Words that may announce a correction
 _CORRECTION = re.compile(
     r"(?i)\b(?:wait|actually|really|hmm+|mistake|wrong|incorrect|error|correct(?:ion|ed|ing)|sorry|oops"
     r"|rather|instead|no|but it|forgot|edit|I meant?|second thoughts?|mis(?:read|calc|count)\w*"
@@ -77,13 +78,14 @@ _OR_AFTER = regex.compile(
     rf"|,? if [^.\n]{{1,80}} and (?=\d+ if)"
     rf"| \((?![\w ]*(?i:check|total|sum|remainder|step|note))[\w -]{{1,30}}: (?={_BARE_VALUE}\)))"
 )
+# This matches after a value that is the last thing in its clause.
 _ENDS_CLAUSE = re.compile(r"[*$ ]*(?:[.,;!?)\]\n。]|$|if\b|otherwise|instead|is (?:also|equally))")
 
 # What may stand between the items of a list: "and", "x_2 =", "2.", punctuation
 _SEPARATORS = re.compile(
     r"(?i)\\(?:q?quad|text)|\band\b|\b[a-z](?:_\S{1,4})?\s*=|(?<=\n)\d+[.)]|(?<=option|answer) \d|[\W_和]"
 )
-# "x_1 = 2 x_2 = 3"
+# Two values of one variable, joined by a space: "x_1 = 2 x_2 = 3"
 _TWO_ROOTS = re.compile(r"\W*([a-z])(?:_\S{1,3})? ?= ?-?\d+\W+\1(?:_\S{1,3})? ?= ?-?\d+\W*")
 # An equation such as "2x = 14" that is not yet solved for its variable
 _UNSOLVED_EQUATION = re.compile(r"(?s)(?!\W*[a-z](?:_\S{1,3})? ?=[^=]*$).*=")

@@ -37,7 +37,7 @@ class Reply(NamedTuple):
 
     @property
     def value_kinds(self) -> list[Kind]:
-        """The kinds other than "text", which any words would match."""
+        """The kinds without "text", because any words at all would match that one."""
         return [kind for kind in self.kinds if kind != "text"]
 
 
@@ -116,6 +116,7 @@ _OPTION_LETTER = (
 _YES_NO = (
     r"(?:(?i:yes|no|true|false)\b(?! (?!(?:or|and|it|because|since)\b)[a-z])|正确|错误|(?:是的?|否)(?!\w))"
 )
+# This fails where a clause ends: at a full stop, or before "because", ", but" and the like.
 _CLAUSE_GOES_ON = rf"(?!{_FULL_STOP}|,? (?:because|since|which|while|whereas|as it)\b|, (?:not|but)\b|[，；])"
 _VALUE_PATTERNS: dict[Kind, regex.Pattern[str]] = {
     "math": regex.compile(rf"{_TERM}(?:{_AND_OR}{_TERM})*+"),

@@ -28,6 +28,7 @@ class Token(NamedTuple):
 
 RELATIONS = ("=", "<", ">", r"\le", r"\ge", r"\ne", r"\approx", r"\in", r"\notin")
 
+# 1,2 or 4:3, a run of letters, a letter after a value, or \log, whose base may be 10 or e
 _AMBIGUOUS = re.compile(r"\d[,:]\d|(?<![\\a-zA-Z])[a-zA-Z]{2}|[\d)}]\s*[a-zA-Z]|\\log")
 # Most tokens mean the same in any context. The group holds such a token, and is empty before any other.
 _SIMPLE_TOKEN = re.compile(

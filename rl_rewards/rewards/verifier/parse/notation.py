@@ -38,7 +38,7 @@ def _flatten_equations(environment: re.Match[str]) -> str:
 
 # These rules run before Unicode normalisation (NFKC), which would turn 2³ into 23 and 1½ into 11/2.
 _BEFORE_NFKC = _compile_rules(
-    ("", "[⁰¹²³⁴-⁹]{1,9}⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),
+    ("", "[⁰¹²³⁴-⁹]{1,9}⁄[₀-₉]+|[¼-¾⅐-⅞]", r" \g<0> "),  # 1½
     ("", "[⁰¹²³⁴-⁹⁺⁻ⁿˣ]+(?![⁰¹²³⁴-⁹]{0,9}⁄)", r"^{\g<0>}"),  # x²
     ("", "(?<![⁄₀-₉])[₀-₉ₙ]+", r"_{\g<0>}"),  # x₁
     ("", "(?<=[①-⑳])(?=[①-⑳])", ","),  # ①③ is a list.
@@ -184,7 +184,7 @@ _REWRITES = _compile_rules(
     ("(", rf"\((?:(?<={TEXT_MARK}\()([a-z/]+)|([ckm]m|kg|[{HAN}]+))\)\s*$", rf"{TEXT_MARK}\1\2"),
     # \frac{\text{m}}{\text{s}^2}
     (r"\frac", rf"\\frac\{{({TEXT_MARK}[a-zA-Z]+ )\}}\{{({TEXT_MARK}[a-zA-Z]+ (?:\^\d)?)\}}$", r"\1/\2"),
-    # \text{\frac{m}{s}}
+    # 5 \text{\frac{m}{s}}
     (r"\frac", rf"{TEXT_MARK}\\frac\{{([a-zA-Z]+)\}}\{{([a-zA-Z]+(?:\^\d)?)\}}\s*$", rf"{TEXT_MARK}\1/\2"),
     # 5 \mu m
     (r"\mu", r"\\mu\s+(?=(?:[mgsACFLT]|mol)\b)", f"{TEXT_MARK}u"),
