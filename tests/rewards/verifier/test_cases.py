@@ -26,7 +26,7 @@ def table(name):
 
 
 def misjudged(question, reference, replies):
-    scores = Verifier().score([Sample(question, reply, reference) for reply, _ in replies])
+    scores = Verifier(prefill="").score([Sample(question, reply, reference) for reply, _ in replies])
     return [
         f"{'rejected' if right else 'accepted'} {reply!r}: {score.reason}"
         for (reply, right), score in zip(replies, scores, strict=True)
