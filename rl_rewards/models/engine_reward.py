@@ -48,22 +48,17 @@ Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValid
 Device = Annotated[str, BeforeValidator(lambda d: f"cuda:{d}" if isinstance(d, int) else str(d))]
 
 
-class _OrderedBySubclass:
-    """Settings that each subclass declares for itself, since an inherited field keeps its position."""
-
-    engine: EngineName
-    dtype: Dtype
-    device: Device
-    colocate: bool
-
-
 @settings
-class EngineReward(Reward, _OrderedBySubclass):
+class EngineReward(Reward):
     """A subclass calls `_start_engine` in `setup`, and in `evaluate` calls `_host` while it is `awake`."""
 
     scope = "sample"
 
     _: dataclasses.KW_ONLY
+    engine: EngineName = "transformers"
+    dtype: Dtype = "auto"
+    device: Device = "auto"
+    colocate: bool = False
     revision: str | None = None
     trust_remote_code: bool = False
     max_length: PositiveInt | None = None

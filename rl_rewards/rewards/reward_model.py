@@ -13,15 +13,7 @@ from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.models.check.published import published_rows
 from rl_rewards.models.encoding import Encoded, encode_slice, in_slices
-from rl_rewards.models.engine_reward import (
-    LOADING,
-    Device,
-    Dtype,
-    EngineName,
-    EngineReward,
-    ModelName,
-    one_of,
-)
+from rl_rewards.models.engine_reward import LOADING, EngineReward, ModelName, one_of
 from rl_rewards.models.families import FAMILIES, load_family
 from rl_rewards.models.families.base import Family, FamilyOptions, LabelChoice, Reduction
 from rl_rewards.models.network import Tokens
@@ -72,14 +64,10 @@ class RewardModel(EngineReward):
     """
 
     model: ModelName
-    engine: EngineName = "transformers"
+    _: dataclasses.KW_ONLY
     family: FamilyName | None = None
     tokenizer: ModelName | None = None
     base: ModelName | None = None
-    dtype: Dtype = "auto"
-    device: Device = "auto"
-    colocate: bool = False
-    _: dataclasses.KW_ONLY
     separator: str = ""
     label: LabelChoice | None = None
     normalize: bool = False

@@ -16,7 +16,7 @@ from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.engine_reward import LOADING, Device, Dtype, EngineName, EngineReward, ModelName
+from rl_rewards.models.engine_reward import LOADING, EngineReward, ModelName
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.families.base import length_limit
 from rl_rewards.models.network import LanguageModel
@@ -105,10 +105,6 @@ class Judge(HttpSettings, EngineReward):
     extra_body: Mapping[str, JsonValue] | None = None
     verdict: Literal["logprobs", "text"] = "logprobs"
     images: bool | None = None
-    engine: EngineName = "transformers"
-    dtype: Dtype = "auto"
-    device: Device = "auto"
-    colocate: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
