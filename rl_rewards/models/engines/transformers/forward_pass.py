@@ -1,7 +1,7 @@
-"""The state of one forward pass over a pack, which the model's layers reach through `current_pass`."""
+"""The state of one forward pass over a pack, which the model's layers reach through `this_thread`."""
 
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,12 @@ Kernel = FlashAttention | SharedPrefixAttention | ProductAttention | MaskedAtten
 # A layer's number, and its keys and values for the rows -> those for all of the pack's keys
 Exchange = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-current_pass: ContextVar["ForwardPass | None"] = ContextVar("current_pass", default=None)
+
+class _ThreadState(threading.local):
+    forward_pass: "ForwardPass | None" = None
+
+
+this_thread = _ThreadState()
 
 
 class _Indices:

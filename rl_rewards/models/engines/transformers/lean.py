@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rl_rewards.models.engines.transformers.forward_pass import current_pass
+from rl_rewards.models.engines.transformers.forward_pass import this_thread
 from rl_rewards.models.engines.transformers.onednn import OneDnnLinear
 
 _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -58,7 +58,7 @@ def _gated_mlp(mlp: Any, states: Tensor) -> Tensor:
 
 
 def _self_attention(layer: Any, usual: Callable[..., Any], **inputs: Any) -> Any:
-    if not (forward_pass := current_pass.get()):
+    if not (forward_pass := this_thread.forward_pass):
         return usual(**inputs)
     states, (cos, sin) = inputs["hidden_states"], inputs["position_embeddings"]
     query, key, value = (

@@ -16,7 +16,7 @@ from rl_rewards.models.engines.transformers.forward_pass import (
     Exchange,
     ForwardPass,
     cache_exchange,
-    current_pass,
+    this_thread,
 )
 from rl_rewards.models.engines.transformers.lanes import Lanes
 from rl_rewards.models.engines.transformers.lean import make_lean
@@ -66,7 +66,7 @@ class PackedRunner:
     def run(self, pack: Pack, device: torch.device) -> Tensor:
         def forward(rows: slice, exchange: Exchange) -> Tensor:
             forward_pass = ForwardPass(pack, rows, exchange, last_layer=len(self._layers) - 1)
-            token = current_pass.set(forward_pass)
+            this_thread.forward_pass = forward_pass
             try:
                 outputs = self._readout(
                     forward_pass.scored_rows(device),
@@ -74,7 +74,7 @@ class PackedRunner:
                     position_ids=upload(pack.depth[rows], device)[None],
                 )
             finally:
-                current_pass.reset(token)
+                this_thread.forward_pass = None
             self._kernels_used.update(forward_pass.kernel_names)
             return outputs[: forward_pass.scored_count]
 
@@ -116,7 +116,7 @@ class PackedRunner:
 
 
 def _pass() -> ForwardPass:
-    forward_pass = current_pass.get()
+    forward_pass = this_thread.forward_pass
     assert forward_pass
     return forward_pass
 

@@ -1,7 +1,7 @@
 """A forward pass, and the head in fp32 at the scored rows. Rows count through the flattened batch."""
 
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,7 +15,12 @@ Readout = Callable[..., Tensor]  # (rows, **the model's inputs) -> [rows, output
 
 _VOCABULARY_SLICE = 16_384
 
-_scored_rows: ContextVar[Tensor | None] = ContextVar("scored_rows", default=None)  # each lane has its own
+
+class _ReadoutState(threading.local):
+    scored_rows: Tensor | None = None
+
+
+_this_thread = _ReadoutState()
 
 
 class HeadReadout:
@@ -55,17 +60,17 @@ class LogitsReadout:
         replace_forward(self._lm_head, self._project)
 
     def __call__(self, rows: Tensor, **inputs: Any) -> Tensor:
-        token = _scored_rows.set(rows)
+        _this_thread.scored_rows = rows
         try:
             return self._model(**inputs, use_cache=False).logits[0]
         finally:
-            _scored_rows.reset(token)
+            _this_thread.scored_rows = None
 
     def free(self) -> None:
         """It keeps nothing between batches."""
 
     def _project(self, hidden: Tensor) -> Tensor:
-        if (rows := _scored_rows.get()) is None:
+        if (rows := _this_thread.scored_rows) is None:
             return self._usual(hidden)
         hidden = hidden.flatten(0, 1)[rows.to(hidden.device)][None]
         weight, bias = self._lm_head.weight, self._lm_head.bias

@@ -5,9 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 from rl_rewards import RewardModel, Sample
+from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.engines.base import EngineOptions
+from rl_rewards.models.engines.transformers.engine import TransformersEngine
 from rl_rewards.models.engines.transformers.packed import PACKABLE
+from rl_rewards.models.network import LanguageModel
 from tests.support import checkpoints
 from tests.support.scoring import PAIRS, assert_right, groups
 
@@ -49,3 +54,26 @@ def test_one_lanes_error_is_the_reason_and_the_next_call_works(tiny):
         [score] = reward.score([Sample(*PAIRS[0])])
         assert score.status == "failed" and "a planted fault" in score.reason
         assert_right(reward, tiny())
+
+
+def test_overlapping_engines_each_use_their_own_pass_and_scored_rows(tmp_path):
+    path = checkpoints.language_model(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path)
+    engines = [TransformersEngine(LanguageModel(Checkpoint(path)), EngineOptions(99)) for _ in range(2)]
+    calls = [[[9] * 4, [8] * 7, [7] * 11], [[20, 21] * 15, [22] * 5]]
+    all_threads_started = threading.Barrier(2 * 3, timeout=60)
+
+    def wait_for_all_threads(*_):
+        all_threads_started.wait()
+
+    for engine in engines:
+        engine.model.get_input_embeddings().register_forward_pre_hook(wait_for_all_threads)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda engine, prompts: engine.logprobs(prompts, [30]), engines, calls))
+    for engine in engines:
+        engine.close()
+
+    for prompts, rows in zip(calls, results, strict=True):
+        for prompt, [logprob] in zip(prompts, rows, strict=True):
+            expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[30]
+            assert logprob == pytest.approx(expected.item(), abs=1e-4)
