@@ -136,7 +136,7 @@ def compare(path: str, arguments: argparse.Namespace) -> None:
                 f"| {by_length / ours:.2f}x | {share:.0%} | {furthest:.0e} |",
                 flush=True,
             )
-        print(f"\nAttention: {reward._host.engine.attention_path}")  # type: ignore[union-attr]
+        print(f"\nAttention: {reward._engine_thread.engine.attention_path}")  # type: ignore[union-attr]
 
 
 def run(benchmark: Callable[[str, argparse.Namespace], None], description: str) -> None:

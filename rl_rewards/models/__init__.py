@@ -1,1 +1,4 @@
-"""Reward models: `families` say which tokens and which head, and `engines` run them."""
+"""Runs reward models and local judges.
+
+A *family* defines a model's input tokens and its head. An *engine* runs token ids through the model.
+"""

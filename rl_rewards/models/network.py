@@ -1,4 +1,4 @@
-"""What a family hands to an engine. Importing this needs no torch."""
+"""The types that pass from a family to an engine. Importing them does not import torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,52 +10,63 @@ from rl_rewards.models.checkpoint import Checkpoint
 if TYPE_CHECKING:
     from torch import Tensor
 
-Outputs = Sequence[Sequence[float]]  # for one input: the head's outputs at each scored position
+# The head's outputs for one input, with one row for each scored position.
+Outputs = Sequence[Sequence[float]]
+# A linear layer's weight and bias.
+Layer = tuple["Tensor", "Tensor | None"]
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """One input. `positions` are the ones the head reads, in rising order."""
+    """One tokenised input."""
 
     ids: tuple[int, ...]
-    positions: tuple[int, ...]
-    cut: bool = False
-    type_ids: tuple[int, ...] | None = None  # which text of a pair each token is in, for encoders
+    positions: tuple[int, ...]  # The head is applied at these positions. They are in ascending order.
+    truncated: bool = False
+    type_ids: tuple[int, ...] | None = None  # An encoder's token types, which tell a pair's texts apart.
 
     @classmethod
-    def read_at_end(cls, ids: Sequence[int], cut: bool = False) -> "Tokens":
-        return cls(tuple(ids), (len(ids) - 1,), cut)
+    def read_at_end(cls, ids: Sequence[int], truncated: bool = False) -> "Tokens":
+        """Return an input that is scored at its last token."""
+        return cls(tuple(ids), (len(ids) - 1,), truncated)
 
 
 @dataclass(frozen=True)
 class Head:
-    """Linear layers in fp32, each a weight and maybe a bias, with a ReLU between them.
+    """Linear layers in fp32, with a ReLU between each two.
 
-    `beside` reads the same hidden state, and its outputs follow this one's.
+    `extra_heads` read the same hidden state, and their outputs are appended to this head's.
     """
 
-    layers: Sequence[tuple["Tensor", "Tensor | None"]]
-    beside: "Head | None" = None
+    layers: Sequence[Layer]
+    extra_heads: Sequence["Head"] = ()
 
     def __call__(self, hidden: "Tensor") -> "Tensor":
         outputs = hidden.float()
-        for depth, (weight, bias) in enumerate(self.layers):
-            outputs = (outputs.relu() if depth else outputs) @ weight.to(hidden.device).T
+        for index, (weight, bias) in enumerate(self.layers):
+            if index > 0:
+                outputs = outputs.relu()
+            outputs = outputs @ weight.to(hidden.device).T
             if bias is not None:
                 outputs = outputs + bias.to(hidden.device)
-        return require("torch", "models").cat([outputs, self.beside(hidden)], -1) if self.beside else outputs
+        if not self.extra_heads:
+            return outputs
+        extra_outputs = [head(hidden) for head in self.extra_heads]
+        return require("torch", "models").cat([outputs, *extra_outputs], -1)
 
     def to(self, device: Any) -> "Head":
-        layers = [(w.to(device), None if b is None else b.to(device)) for w, b in self.layers]
-        return Head(layers, self.beside and self.beside.to(device))
+        layers: list[Layer] = []
+        for weight, bias in self.layers:
+            layers.append((weight.to(device), None if bias is None else bias.to(device)))
+        return Head(layers, [head.to(device) for head in self.extra_heads])
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """A decoder that transformers has natively, and the head on its final hidden states.
+    """A decoder that is built into transformers, and the head that reads its final hidden states.
 
-    `weights` are named as in `AutoModel.from_config(config)`, with no prefix. Most are mapped from
-    disk, so holding them costs no memory.
+    `weights` are named as in `AutoModel.from_config(config)`, with no prefix. Most are memory-mapped, so
+    holding them costs no memory.
     """
 
     checkpoint: Checkpoint
@@ -65,7 +76,9 @@ class Backbone:
 
 
 @dataclass(frozen=True)
-class _Whole:
+class _PretrainedModel:
+    """A model that an engine loads straight from its checkpoint, head included."""
+
     checkpoint: Checkpoint
 
     @property
@@ -73,12 +86,12 @@ class _Whole:
         return self.checkpoint.config
 
 
-class Classifier(_Whole):
-    """A model that is run whole, with a head of its own: an encoder, or remote code."""
+class Classifier(_PretrainedModel):
+    """A classifier that pools and applies its head by itself: an encoder, or a model with remote code."""
 
 
-class LanguageModel(_Whole):
-    """A causal language model, for the judge."""
+class LanguageModel(_PretrainedModel):
+    """A causal language model, which the local judge uses."""
 
 
 Network = Backbone | Classifier | LanguageModel

@@ -1,8 +1,9 @@
-"""A reward model's raw score."""
+"""`RewardModel`, which runs a reward model on this machine."""
 
 import asyncio
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Annotated
 
@@ -11,16 +12,22 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.models.check.published import published_rows
-from rl_rewards.models.encoding import Encoded, encode_slice, in_slices
+from rl_rewards.errors import FatalError
 from rl_rewards.models.engine_reward import LOADING, EngineReward, ModelName, one_of
 from rl_rewards.models.families import FAMILIES, load_family
 from rl_rewards.models.families.base import Family, FamilyOptions, LabelChoice, Reduction
+from rl_rewards.models.families.layout import chat_text
+from rl_rewards.models.model_cards import model_card_rows
 from rl_rewards.models.network import Tokens
 from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.loop import in_thread
 
 FamilyName = Annotated[str, one_of(FAMILIES)]
+# Maps a sample's index in the call to its tokens, or to a failed score if it could not be tokenised.
+EncodedChunk = dict[int, Tokens | Score]
+
+_CHUNK_SAMPLES = 256
+_MIN_SAMPLES_TO_PRETOKENIZE = 16
 
 
 @settings
@@ -77,7 +84,8 @@ class RewardModel(EngineReward):
     @property
     def traits(self) -> Traits:
         family = vars(self).get("_family")
-        # Until it is loaded, a trainer learns the parts from the scores. A process model's are too many.
+        # The parts are unknown until the model is loaded, so a trainer takes them from the scores. A process
+        # model, which `reduce` implies, declares no parts, because it has one for each step.
         unloaded = () if self.reduce else None
         return dataclasses.replace(super().traits, parts=family.part_names if family else unloaded)
 
@@ -93,40 +101,87 @@ class RewardModel(EngineReward):
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.images is not False:
             refuse_images(self.__name__, samples)
-        family, host = self._family, self._host
+        family = self._family
+        engine_thread = self._engine_thread
         scores: dict[int, Score] = {}
-        first, *later = in_slices(samples)
-        encoded = await in_thread(encode_slice, family, first)
 
-        async def score(encoded: Encoded) -> None:
+        async def score_chunk(encoded: EncodedChunk) -> None:
             inputs = [item for item in encoded.values() if isinstance(item, Tokens)]
-            outputs = iter(await host.call("score", inputs))
-            for place, item in encoded.items():
-                scores[place] = family.score(item, next(outputs)) if isinstance(item, Tokens) else item
+            outputs = iter(await engine_thread.call("score", inputs))
+            for index, item in encoded.items():
+                if isinstance(item, Tokens):
+                    scores[index] = family.score(item, next(outputs))
+                else:
+                    scores[index] = item
 
-        async with host.awake():
-            for following in later:
-                encoding = asyncio.ensure_future(in_thread(encode_slice, family, following))
+        first_chunk, *other_chunks = split_into_chunks(samples)
+        encoded = await in_thread(encode_chunk, family, first_chunk)
+        async with engine_thread.awake():
+            for chunk in other_chunks:
+                # Tokenise the next chunk while the engine scores the current one.
+                next_encoded = asyncio.ensure_future(in_thread(encode_chunk, family, chunk))
                 try:
-                    await score(encoded)
-                    encoded = await encoding
+                    await score_chunk(encoded)
+                    encoded = await next_encoded
                 finally:
-                    encoding.cancel()
-            await score(encoded)
-        return [scores[place] for place in range(len(samples))]
+                    next_encoded.cancel()
+            await score_chunk(encoded)
+        return [scores[index] for index in range(len(samples))]
 
     def self_check(self) -> Iterator[Check]:
-        from rl_rewards.models.check.engine import EngineCheck
+        from rl_rewards.models.check import EngineCheck
 
         self.start()
         family = self._family
-        engine = EngineCheck(self._host, f"{family.name} family", family.encode)
-        yield from engine.while_loaded()
-        yield from published_rows(self, family.options)
+        engine_check = EngineCheck(self._engine_thread, f"{family.name} family", family.encode)
+        yield from engine_check.while_loaded()
+        yield from model_card_rows(self, family.options)
         self.close()
-        yield from engine.once_closed()
+        yield from engine_check.once_closed()
 
     @cached_property
     def _family(self) -> Family:
-        names = (field.name for field in dataclasses.fields(FamilyOptions))
-        return load_family(FamilyOptions(**{name: getattr(self, name) for name in names}))
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(FamilyOptions)}
+        return load_family(FamilyOptions(**values))
+
+
+def split_into_chunks(samples: Sequence[Sample]) -> list[dict[int, Sample]]:
+    """Split a call into one or more chunks, each of which maps an index in the call to its sample.
+
+    Samples with the same prompt stay in one chunk, so that the engine computes their prompt once.
+    """
+    if len(samples) <= _CHUNK_SAMPLES:
+        return [dict(enumerate(samples))]
+    groups: dict[str, dict[int, Sample]] = {}
+    for index, sample in enumerate(samples):
+        groups.setdefault(sample.question, {})[index] = sample
+
+    chunks: list[dict[int, Sample]] = [{}]
+    for group in groups.values():
+        if len(chunks[-1]) >= _CHUNK_SAMPLES:
+            chunks.append({})
+        chunks[-1].update(group)
+    return chunks
+
+
+def encode_chunk(family: Family, samples: Mapping[int, Sample]) -> EncodedChunk:
+    """Tokenise the samples. A sample that cannot be tokenised gets a failed score instead.
+
+    Raising would fail the other samples too, and this rank would not reach an engine that ranks share.
+    """
+    texts = []
+    if len(samples) >= _MIN_SAMPLES_TO_PRETOKENIZE and family.tokenizer.has_template:
+        for sample in samples.values():
+            with suppress(Exception):  # The loop below meets the same error and reports it.
+                texts.append(chat_text(family.tokenizer, sample))
+
+    encoded: EncodedChunk = {}
+    with family.tokenizer.pretokenized(texts):
+        for index, sample in samples.items():
+            try:
+                encoded[index] = family.encode(sample)
+            except FatalError:
+                raise
+            except Exception as error:
+                encoded[index] = Score.failed(error)
+    return encoded

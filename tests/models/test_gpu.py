@@ -17,7 +17,7 @@ def test_each_family(tiny, family):
         pytest.importorskip("sentencepiece")
         pytest.importorskip("google.protobuf")
     with RewardModel(**tiny(family).settings) as reward:
-        assert reward._host.engine.model.device.type == "cuda"
+        assert reward._engine_thread.engine.model.device.type == "cuda"
         assert_right(reward, tiny(family), groups())
 
 
@@ -42,7 +42,7 @@ def test_attention_calls_do_not_grow_with_the_samples(tiny, monkeypatch):
 def test_a_long_prompt_is_attended_to_once_for_its_group(tiny):
     with RewardModel(tiny().path, dtype="float16") as reward:
         assert_right(reward, tiny(), groups(size=12, prompt_words=400), 0.02)
-        assert "flash with shared prefixes" in reward._host.engine.attention_path
+        assert "flash with shared prefixes" in reward._engine_thread.engine.attention_path
 
 
 def test_peak_memory_does_not_grow_with_the_samples_and_is_returned(tiny):
@@ -61,7 +61,7 @@ def test_a_rank_uses_its_own_gpu_and_leaves_the_callers_alone(tiny, monkeypatch)
     last, random_state = torch.cuda.device_count() - 1, torch.cuda.get_rng_state()
     monkeypatch.setenv("LOCAL_RANK", str(last))
     with torch.autocast("cuda"), RewardModel(tiny().path) as reward:
-        assert reward._host.engine.model.device == torch.device("cuda", last)
+        assert reward._engine_thread.engine.model.device == torch.device("cuda", last)
         assert_right(reward, tiny())
     assert torch.cuda.current_device() == 0 and torch.equal(torch.cuda.get_rng_state(), random_state)
 

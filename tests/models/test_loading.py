@@ -156,7 +156,7 @@ def test_a_device_map_that_splits_the_model(tiny, tmp_path):
         "rotary_emb": "cpu",
     }
     with RewardModel(tiny().path, device_map=places, engine_args={"offload_folder": str(tmp_path)}) as reward:
-        assert reward._host.engine.model.layers[0].mlp.up_proj.weight.is_meta
+        assert reward._engine_thread.engine.model.layers[0].mlp.up_proj.weight.is_meta
         assert_right(reward, tiny(), groups())
     assert_right(RewardModel(tiny().path, device_map="auto"), tiny())
 
@@ -164,7 +164,7 @@ def test_a_device_map_that_splits_the_model(tiny, tmp_path):
 @pytest.mark.parametrize("family", ["classifier", "encoder", "nemotron"])
 def test_the_head_runs_in_fp32_when_the_backbone_does_not(tiny, family):
     with RewardModel(**tiny(family).settings, dtype=torch.bfloat16) as reward:
-        assert reward._host.engine.model.base_model.dtype == torch.bfloat16
+        assert reward._engine_thread.engine.model.base_model.dtype == torch.bfloat16
         assert_right(reward, tiny(family), within=0.1)
         found = torch.tensor(values(reward, PAIRS))
     assert (found != found.bfloat16().float()).all()
@@ -188,6 +188,6 @@ def test_a_judge_with_a_vision_tower(tmp_path, architecture):
     ids = [1, 7, 30, 200]
     with Judge(tmp_path, template="{response}", reasoning_tokens=3, min_label_probability=0) as judge:
         assert judge.score([Sample("a", "b")])[0].status == "ok"
-        [found] = judge._host.engine.logprobs([ids], [9, 10])
+        [found] = judge._engine_thread.engine.logprobs([ids], [9, 10])
     expected = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)[[9, 10]]
     assert found == pytest.approx(expected.tolist(), abs=1e-4)

@@ -8,15 +8,15 @@ import os
 import pytest
 
 from rl_rewards import RewardModel
-from rl_rewards.models.check.published import CARDS, published_rows
+from rl_rewards.models.model_cards import MODEL_CARDS, model_card_rows
 
 pytestmark = [pytest.mark.weights, pytest.mark.timeout(7200)]
 
 
-@pytest.mark.parametrize("model", CARDS)
+@pytest.mark.parametrize("model", MODEL_CARDS)
 def test_the_model_cards_value(model):
     if model not in os.environ.get("RL_REWARDS_TEST_WEIGHTS", "").split(","):
         pytest.skip(f"add {model} to RL_REWARDS_TEST_WEIGHTS")
     with RewardModel(model, dtype="bfloat16", device_map="auto") as reward:
-        [row] = published_rows(reward, reward._family.options)
+        [row] = model_card_rows(reward, reward._family.options)
     assert row.passed, row.found

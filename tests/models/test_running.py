@@ -45,7 +45,7 @@ def test_out_of_memory_in_the_middle_of_a_pass_leaves_no_half_written_prefix(tin
             raise faults.pop()
 
     with RewardModel(tiny().path) as reward:
-        reward._host.engine.model.layers[1].register_forward_pre_hook(fail_once)
+        reward._engine_thread.engine.model.layers[1].register_forward_pre_hook(fail_once)
         assert_right(reward, tiny(), groups())
     assert not faults
 
@@ -75,7 +75,7 @@ def test_the_budget_recovers():
 def test_a_nan_fails_its_own_sample_alone(tmp_path):
     checkpoint = checkpoints.classifier(tmp_path)
     with RewardModel(checkpoint.path) as reward:
-        embeddings = reward._host.engine.model.embed_tokens.weight
+        embeddings = reward._engine_thread.engine.model.embed_tokens.weight
         embeddings[checkpoints.tokenizer().convert_tokens_to_ids("~")] = torch.nan
         *mates, spoilt = reward.score([*(Sample(*pair) for pair in PAIRS), Sample(PAIRS[0][0], "~")])
         assert spoilt.status == "failed"
@@ -111,7 +111,7 @@ def test_calls_from_many_threads(tiny):
 def test_closing_frees_the_model(tiny):
     with RewardModel(tiny().path) as reward:
         values(reward, PAIRS)
-        weight = weakref.ref(reward._host.engine.model.layers[0].input_layernorm.weight)
+        weight = weakref.ref(reward._engine_thread.engine.model.layers[0].input_layernorm.weight)
     gc.collect()
     assert weight() is None
 
@@ -120,8 +120,8 @@ def test_closing_ends_a_call_after_the_batch_in_hand(tiny, forward_passes):
     running, closing = threading.Event(), threading.Event()
     reward = RewardModel(tiny().path, batch_tokens=64)
     reward.start()
-    interrupt = reward._host.engine.interrupt
-    reward._host.engine.interrupt = lambda: (interrupt(), closing.set())
+    interrupt = reward._engine_thread.engine.interrupt
+    reward._engine_thread.engine.interrupt = lambda: (interrupt(), closing.set())
     with forward_passes(lambda _: (running.set(), closing.wait(60))) as passes, ThreadPoolExecutor(1) as pool:
         call = pool.submit(reward.score, [Sample(*pair) for pair in groups()])
         assert running.wait(60)

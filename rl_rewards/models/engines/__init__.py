@@ -1,10 +1,11 @@
-"""The engines, by the name that `engine=` takes."""
+"""The engines that the `engine` setting can name."""
 
 import importlib
 
 from rl_rewards.errors import require
 from rl_rewards.models.engines.base import Engine
 
+# Each engine's module and class. The modules import torch, so they are imported on first use.
 ENGINES = {
     "transformers": ("transformers.engine", "TransformersEngine"),
     "vllm": ("vllm", "VllmEngine"),
@@ -13,5 +14,6 @@ ENGINES = {
 
 def engine_class(name: str) -> type[Engine]:
     require("torch", "models")
-    module, class_name = ENGINES[name]
-    return getattr(importlib.import_module(f"{__name__}.{module}"), class_name)
+    module_name, class_name = ENGINES[name]
+    module = importlib.import_module(f"{__name__}.{module_name}")
+    return getattr(module, class_name)

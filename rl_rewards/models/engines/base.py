@@ -1,4 +1,4 @@
-"""What every engine does: token ids in, numbers out."""
+"""The interface of an engine, which takes token ids and returns the model's outputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +10,10 @@ from rl_rewards.models.network import Network, Outputs, Tokens
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """`max_length` bounds every input, generated tokens included. The rest are `EngineReward`'s settings."""
+    """The settings of `EngineReward` that an engine reads.
+
+    `max_length` is always resolved to a number here. It bounds every input, generated tokens included.
+    """
 
     max_length: int
     dtype: str = "auto"
@@ -24,14 +27,15 @@ class EngineOptions:
 
 
 class Engine(ABC):
-    """Building one loads the network. It is built, used and closed on one thread, its host's.
+    """Runs a network. The constructor loads it.
 
-    `score` is for a `Backbone` or a `Classifier`; `logprobs` and `generate` are for a `LanguageModel`.
-    Each gives one result an input, in order.
+    An `EngineThread` creates, uses and closes the engine on one thread. `score` needs a `Backbone` or a
+    `Classifier`, and `logprobs` and `generate` need a `LanguageModel`. All three return one result for each
+    input, in order.
     """
 
-    device: Any  # torch's, as is the dtype
-    dtype: Any
+    device: Any  # torch.device
+    dtype: Any  # torch.dtype
 
     @abstractmethod
     def __init__(self, network: Network, options: EngineOptions) -> None: ...
@@ -39,21 +43,21 @@ class Engine(ABC):
     @property
     @abstractmethod
     def attention_path(self) -> str:
-        """How attention has been computed so far, in a few words."""
+        """A few words on how attention has been computed so far."""
 
     @abstractmethod
     def score(self, inputs: Sequence[Tokens]) -> list[Outputs]:
-        """The head's raw outputs at each input's positions."""
+        """Return the head's raw outputs at each input's scored positions."""
 
     @abstractmethod
     def logprobs(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int]) -> list[list[float]]:
-        """The log-probability, over the whole vocabulary, that each of `token_ids` comes next."""
+        """Return the log-probability, over the whole vocabulary, that each of `token_ids` comes next."""
 
     @abstractmethod
     def generate(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: Collection[int]
     ) -> list[list[int]]:
-        """Greedy continuations, without the prompt and without the stop token that ended them."""
+        """Return each prompt's greedy continuation, without the prompt and without the stop token."""
 
     @abstractmethod
     def sleep(self) -> None:
@@ -61,11 +65,11 @@ class Engine(ABC):
 
     @abstractmethod
     def wake(self) -> None:
-        """Undo `sleep`."""
+        """Move the weights back to the GPU after `sleep`."""
 
     @abstractmethod
     def close(self) -> None:
-        """Free everything."""
+        """Free the engine's memory, threads and processes."""
 
     def interrupt(self) -> None:  # noqa: B027
-        """Give up the work in hand soon, because `close` is next. Called from another thread."""
+        """Make a running call stop soon. Another thread calls this just before `close`."""

@@ -96,7 +96,9 @@ class Family(ABC):
         return row[0]
 
     def _reason(self, tokens: Tokens) -> str:
-        return f"truncated: the input was cut to its last {self.max_length} tokens" if tokens.cut else ""
+        return (
+            f"truncated: the input was cut to its last {self.max_length} tokens" if tokens.truncated else ""
+        )
 
     def _encode(self, sample: Sample) -> Tokens:
         return self._fit(self._ids(sample))
@@ -104,7 +106,7 @@ class Family(ABC):
     def _ids(self, sample: Sample) -> list[int]:
         if self.tokenizer.has_template:
             return self.tokenizer.encode(self._text(sample), add_bos=self.adds_bos)
-        return self.tokenizer.encode(self._text(sample), add_bos=True) + self.tokenizer.closing
+        return self.tokenizer.encode(self._text(sample), add_bos=True) + self.tokenizer.suffix_ids
 
     def _text(self, sample: Sample) -> str:
         if self.tokenizer.has_template:
@@ -122,7 +124,7 @@ class Family(ABC):
         if excess > 0:
             kept = self._kept_start(ids)
             ids = ids[:kept] + ids[kept + excess :]
-        return Tokens.read_at_end(ids, cut=excess > 0)
+        return Tokens.read_at_end(ids, truncated=excess > 0)
 
     def _kept_start(self, ids: Sequence[int]) -> int:
         return int(ids[0] == self.tokenizer.inner.bos_token_id and self.max_length > 1)
@@ -131,7 +133,7 @@ class Family(ABC):
         """Where transformers reads a classifier, in training too, even if the pad also closes a turn."""
         pad = getattr(self.config.get_text_config(), "pad_token_id", None)
         # An adapter has only its base model's config, but is saved with the tokenizer that trained it.
-        if self.checkpoint.origin is not self.checkpoint and self._has_own_tokenizer:
+        if self.checkpoint.config_source is not self.checkpoint and self._has_own_tokenizer:
             pad = pad if (trained := self.tokenizer.inner.pad_token_id) is None else trained
         return next((position for position in reversed(range(len(ids))) if ids[position] != pad), 0)
 
@@ -151,7 +153,7 @@ class Family(ABC):
     def _tokenizer_source(self) -> Checkpoint:
         if name := self.options.tokenizer:
             return Checkpoint(name, trust_remote_code=self.options.trust_remote_code)
-        return self.checkpoint if self._has_own_tokenizer else self.checkpoint.origin
+        return self.checkpoint if self._has_own_tokenizer else self.checkpoint.config_source
 
     @cached_property
     def _has_own_tokenizer(self) -> bool:

@@ -89,7 +89,7 @@ class SequenceClassifier(Family):
     def _read_labels(self) -> list[str]:
         """A config that is silent about labels reads as two, and an adapter's is its base model's."""
         stated = {"id2label", "num_labels"} & self.checkpoint.raw_config.keys()
-        if (stated and not self.checkpoint.adapter) or self._is_encoder:
+        if (stated and not self.checkpoint.adapter_config) or self._is_encoder:
             return [name for _, name in sorted(self.config.id2label.items())]
         widths = [shape[0] for name, shape in self.checkpoint.shapes.items() if _HEAD.search(name)]
         return [f"LABEL_{i}" for i in range(min(widths, default=1))]

@@ -12,7 +12,7 @@ from rl_rewards.models.network import Network
 class ValueHead(Family):
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.side_head is not None
+        return checkpoint.value_head_file is not None
 
     @classmethod
     def matches_tensors(cls, checkpoint: Checkpoint) -> bool:

@@ -64,7 +64,7 @@ def take(checkpoint: Checkpoint, tensors: Tensors, name: str, *shape: int) -> "T
 
 def make_head(layers: Iterable[Layer], *beside: Iterable[Layer]) -> Head:
     copies = [(w.float().clone(), None if b is None else b.float().clone()) for w, b in layers]
-    return Head(copies, make_head(*beside) if beside else None)
+    return Head(copies, [make_head(extra) for extra in beside])
 
 
 def backbone(

@@ -8,7 +8,7 @@ from rl_rewards.core.check import Check
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.host import Host
+from rl_rewards.models.engine_thread import EngineThread
 from rl_rewards.models.network import Tokens
 from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
 from rl_rewards.rewards.remote.check import ask_each_replica
@@ -23,16 +23,18 @@ def remote_rows(judge: Any) -> Iterator[Check]:
             yield _label_mass(scores)
 
 
-def local_rows(judge: Any, host: Host) -> Iterator[Check]:
-    from rl_rewards.models.check.engine import EngineCheck
+def local_rows(judge: Any, engine_thread: EngineThread) -> Iterator[Check]:
+    from rl_rewards.models.check import EngineCheck
 
     checkpoint = Checkpoint(judge.model, revision=judge.revision, trust_remote_code=judge.trust_remote_code)
-    tokenizer, room = Tokenizer(tokenizer_of(checkpoint)), host.options.max_length - 1
+    tokenizer, room = Tokenizer(tokenizer_of(checkpoint)), engine_thread.options.max_length - 1
 
     def encode(sample: Sample) -> Tokens:
         return Tokens.read_at_end(tokenizer.encode(f"{sample.question} {sample.text}", add_bos=True)[:room])
 
-    engine = EngineCheck(host, "judge", encode, [tokenizer.encode(label)[0] for label in judge.labels])
+    engine = EngineCheck(
+        engine_thread, "judge", encode, [tokenizer.encode(label)[0] for label in judge.labels]
+    )
     yield from engine.while_loaded()
     yield _label_mass(judge.score(_samples(judge)))
     judge.close()

@@ -185,7 +185,7 @@ class Judge(HttpSettings, EngineReward):
 
     def self_check(self) -> Iterator[Check]:
         self.start()
-        return local_rows(self, self._host) if self.url is None else remote_rows(self)
+        return local_rows(self, self._engine_thread) if self.url is None else remote_rows(self)
 
     def _start_local(self) -> LocalJudge:
         checkpoint = Checkpoint(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
@@ -194,7 +194,7 @@ class Judge(HttpSettings, EngineReward):
             tokens = JudgeTokens(checkpoint, limit, self.reasoning_tokens)
             tokens.check(self._gradings[self._task].short, self._labels)
         self._start_engine(lambda: LanguageModel(checkpoint), limit)
-        return LocalJudge(tokens, self._host, self._usage)
+        return LocalJudge(tokens, self._engine_thread, self._usage)
 
     def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
         client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.host import Host
+from rl_rewards.models.engine_thread import EngineThread
 from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
 from rl_rewards.rewards.judge.case import TOO_LONG, Case
 from rl_rewards.rewards.judge.labels import Labels
@@ -100,19 +100,19 @@ class JudgeTokens:
 
 
 class LocalJudge:
-    def __init__(self, tokens: JudgeTokens, host: Host, usage: Counter[str]) -> None:
-        self._tokens, self._host, self._usage = tokens, host, usage
+    def __init__(self, tokens: JudgeTokens, engine_thread: EngineThread, usage: Counter[str]) -> None:
+        self._tokens, self._engine_thread, self._usage = tokens, engine_thread, usage
 
     async def read(self, cases: Sequence[Case]) -> list[Reading | RewardError]:
         """The engine is called alike with no cases, because colocated ranks meet there."""
-        tokens, host = self._tokens, self._host
+        tokens, engine_thread = self._tokens, self._engine_thread
         inputs = await in_thread(lambda: {case: fit for case in cases if (fit := tokens.opening(case))})
         self._usage["prompt_tokens"] += sum(len(fit.ids) for fit in inputs.values())
-        async with host.awake():
+        async with engine_thread.awake():
             if tokens.reasoning_tokens:
                 inputs = await self._reason(inputs)
             prompts, wanted = await in_thread(self._questions, inputs)
-            rows = await host.call("logprobs", prompts, wanted)
+            rows = await engine_thread.call("logprobs", prompts, wanted)
         self._usage["completion_tokens"] += len(inputs)
         readings = await in_thread(self._readings, inputs, wanted, rows)
         return [readings.get(case) or RewardError(TOO_LONG) for case in cases]
@@ -144,7 +144,7 @@ class LocalJudge:
     async def _reason(self, openings: dict[Case, _Input]) -> dict[Case, _Input]:
         tokens = self._tokens
         prompts = [opening.ids for opening in openings.values()]
-        texts = await self._host.call("generate", prompts, tokens.reasoning_tokens, tokens.stop_ids)
+        texts = await self._engine_thread.call("generate", prompts, tokens.reasoning_tokens, tokens.stop_ids)
         self._usage["completion_tokens"] += sum(map(len, texts))
         jobs = list(zip(openings, openings.values(), texts, strict=True))
         return await in_thread(lambda: {job[0]: fit for job in jobs if (fit := tokens.up_to_verdict(*job))})

@@ -21,9 +21,9 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, UsageError, suggest
-from rl_rewards.models.check.published import published_rows
 from rl_rewards.models.engine_reward import ModelName
 from rl_rewards.models.families.base import FamilyOptions, LabelChoice, Reduction
+from rl_rewards.models.model_cards import model_card_rows
 from rl_rewards.rewards.http_reward import HttpSettings
 from rl_rewards.rewards.remote.check import server_rows
 from rl_rewards.rewards.remote.protocols import NativeProtocol, OpenRLHFProtocol, Protocol
@@ -160,7 +160,7 @@ class RemoteReward(HttpSettings):
         rows = list(server_rows(self, reads_columns=self.protocol == "native"))
         yield from rows
         if self.model and all(row.passed for row in rows):
-            yield from published_rows(self, self._protocol.options)
+            yield from model_card_rows(self, self._protocol.options)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.protocol != "native" and self.images is not False:

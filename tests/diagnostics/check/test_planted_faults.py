@@ -7,7 +7,7 @@ import torch
 
 from rl_rewards import Judge, RemoteReward, RewardModel
 from rl_rewards.diagnostics.check.run import check_tree
-from rl_rewards.models.check import published
+from rl_rewards.models import model_cards
 from rl_rewards.models.engines.transformers import lean
 from rl_rewards.models.engines.transformers.engine import TransformersEngine
 from rl_rewards.models.engines.transformers.prefix_cache import PrefixCache
@@ -30,7 +30,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def time_one_group(monkeypatch):
-    monkeypatch.setattr("rl_rewards.models.check.engine._TIMED_SECONDS", 0)
+    monkeypatch.setattr("rl_rewards.models.check._MIN_TIMED_SECONDS", 0)
 
 
 def rows(reward):
@@ -98,8 +98,8 @@ def test_a_model_that_misses_its_cards_value(tmp_path, monkeypatch):
     name = "nvidia/Llama-3.1-Nemotron-70B-Reward-HF"
     tiny = checkpoints.nemotron(tmp_path / name)
     assert faults(RewardModel(tiny.path, **SMALL)) == ["model card"]
-    card = published.Card("Hi", {"Hello": tiny.expected("Hi", "Hello")}, within=1e-4)
-    monkeypatch.setitem(published.CARDS, name, card)
+    card = model_cards.ModelCard("Hi", {"Hello": tiny.expected("Hi", "Hello")}, tolerance=1e-4)
+    monkeypatch.setitem(model_cards.MODEL_CARDS, name, card)
     assert rows(RewardModel(tiny.path, **SMALL))["model card"].passed
 
 
@@ -112,7 +112,7 @@ def test_a_colocated_model_that_keeps_gpu_memory(tiny, monkeypatch, kept, passed
     monkeypatch.setattr(TransformersEngine, "sleep", lambda self: used.append(kept(used[-1])))
     with RewardModel(tiny.path, colocate=True, **SMALL) as reward:
         pretend_cuda(monkeypatch, free=lambda _: 70 * GIB - used[-1])
-        monkeypatch.setattr(reward._host.engine, "device", torch.device("cuda:0"))
+        monkeypatch.setattr(reward._engine_thread.engine, "device", torch.device("cuda:0"))
         row = next(row for row in reward.self_check() if row.name == "colocation")
     assert row.passed is passed
     assert row.figures["bytes_during"] - row.figures["bytes_before"] == 2 * GIB

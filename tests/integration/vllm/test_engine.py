@@ -129,7 +129,7 @@ def test_the_judge_agrees_with_transformers(version, tmp_path):
     for engine in ("transformers", "vllm"):
         with Judge(path, engine=engine, colocate=engine == "vllm", **settings) as judge:
             scores = values(judge.score(SAMPLES))
-            running = judge._host.engine
+            running = judge._engine_thread.engine
             running.wake()
             (written, _) = running.generate(prompts, 12, [])
             stopped = running.generate(prompts, 12, [written[5]])

@@ -34,7 +34,7 @@ def test_each_call_returns_the_memory(tmp_path, gpus):
 
     with RewardModel(tiny.path, colocate=True, tensor_parallel_size=gpus, **SETTINGS) as reward:
         assert taken() < CONTEXT
-        engine = reward._host.engine
+        engine = reward._engine_thread.engine
         asleep = taken()
         engine.wake()
         assert taken() - asleep > 0.95 * (size / gpus + SETTINGS["cache_bytes"])

@@ -6,7 +6,7 @@ import transformers
 from pytest import approx
 
 from rl_rewards import RewardModel
-from rl_rewards.models.colocate.offload import Offload
+from rl_rewards.models.engines.transformers.offload import WeightOffloader
 from tests.support.colocation import GIB, SAMPLES, free_memory, large_classifier, values
 
 pytestmark = pytest.mark.gpu
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def test_the_weights_go_from_pinned_memory_to_the_gpu_and_back():
     module, device = torch.nn.Linear(4096, 4096), torch.device("cuda:0")
     weight, before = module.weight.detach().clone(), torch.cuda.memory_allocated(device)
-    offload = Offload(module, device)
+    offload = WeightOffloader(module, device)
     assert module.weight.is_pinned()
     offload.wake()
     assert module.weight.device == device

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rl_rewards import RewardModel, Sample
-from rl_rewards.models.colocate import offload
+from rl_rewards.models.engines.transformers import offload
 from tests.support.colocation import GIB, pretend_cuda
 from tests.support.scoring import assert_right, groups
 
@@ -13,13 +13,13 @@ GPU = torch.device("cuda:0")
 
 @pytest.fixture
 def visit(monkeypatch):
-    """Gives a module's `Offload`, and the buffers that it has copied to the pretend GPU."""
+    """Gives a module's `WeightOffloader`, and the buffers that it has copied to the pretend GPU."""
 
     def visit(module, free=40 * GIB):
         pretend_cuda(monkeypatch, lambda _: free)
         monkeypatch.setattr(offload, "_unpin", lambda *_: None)
-        visitor, copies = offload.Offload(module, GPU), []
-        visitor._host.to = lambda _: copies.append(visitor._host.clone()) or copies[-1]
+        visitor, copies = offload.WeightOffloader(module, GPU), []
+        visitor._host_buffer.to = lambda _: copies.append(visitor._host_buffer.clone()) or copies[-1]
         return visitor, copies
 
     return visit
@@ -51,14 +51,14 @@ def test_the_state_of_bitsandbytes_goes_with_the_weights(visit, bits):
         assert homes() == {copies[-1].data_ptr()}
         assert torch.equal(layer(inputs), expected)
         visitor.sleep()
-        assert homes() == {visitor._host.data_ptr()}
+        assert homes() == {visitor._host_buffer.data_ptr()}
     assert copies[0].nbytes < 128 * 64 * 1.5
 
 
 def test_the_prefix_cache_takes_only_the_room_that_there_is(tiny, visit, forward_passes, caplog):
     checkpoint, pairs, room = tiny(), groups(count=8, size=8), 4 << 20
     with RewardModel(checkpoint.path, colocate=True, cache_bytes="1GiB") as reward:
-        engine = reward._host.engine
+        engine = reward._engine_thread.engine
         engine._offload, _ = visit(engine.model, free=GIB // 2 + room)
 
         def run_out_of_memory(_):

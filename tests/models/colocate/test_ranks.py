@@ -9,8 +9,8 @@ import pytest
 from pytest import approx
 
 from rl_rewards.errors import UsageError
-from rl_rewards.models.colocate.gpu import Gpu
-from rl_rewards.models.colocate.shared import Arrival, team_of
+from rl_rewards.models.colocate import RankState, tensor_parallel_group
+from rl_rewards.models.engines.devices import Gpu
 from tests.models.colocate import ranks_job
 from tests.models.colocate.ranks_job import WORLD, samples_of
 from tests.support.colocation import STAND_IN, Rig
@@ -91,16 +91,18 @@ class TestFourRanks:
 
 
 def arrivals(machines, names="01234567"):
-    return [Arrival(rank, machine, Gpu(names[rank], 1, 1), None) for rank, machine in enumerate(machines)]
+    return [RankState(rank, machine, Gpu(names[rank], 1, 1), None) for rank, machine in enumerate(machines)]
 
 
 def test_a_team_stays_on_one_machine():
-    teams = [[member.rank for member in team_of(rank, arrivals("xyxyxyxy"), 2)] for rank in (0, 3, 6)]
+    teams = [
+        [member.rank for member in tensor_parallel_group(rank, arrivals("xyxyxyxy"), 2)] for rank in (0, 3, 6)
+    ]
     assert teams == [[0, 2], [1, 3], [4, 6]]
 
 
 def test_refuses_teams_that_cannot_be_formed():
     with pytest.raises(UsageError, match="must divide the 3 ranks on x"):
-        team_of(0, arrivals("xxxy"), 2)
+        tensor_parallel_group(0, arrivals("xxxy"), 2)
     with pytest.raises(UsageError, match="they call theirs 0, 0"):
-        team_of(0, arrivals("xx", names="00"), 2)
+        tensor_parallel_group(0, arrivals("xx", names="00"), 2)

@@ -12,7 +12,7 @@ from pytest import approx
 
 from rl_rewards import Gate, Reward, RewardModel, Sum, as_reward
 from rl_rewards.errors import UsageError
-from rl_rewards.models.colocate.offload import Offload
+from rl_rewards.models.engines.transformers.offload import WeightOffloader
 from tests.support import checkpoints
 from tests.support.colocation import SAMPLES, pretend_gpus, values, wait_until
 
@@ -135,8 +135,8 @@ def test_the_transformers_engine_scores_the_same_when_colocated(family, tmp_path
 
 def test_the_transformers_engine_sleeps_after_an_error(tiny_classifier, monkeypatch):
     events = []
-    monkeypatch.setattr(Offload, "wake", lambda self: events.append("wake"))
-    monkeypatch.setattr(Offload, "sleep", lambda self: events.append("sleep"))
+    monkeypatch.setattr(WeightOffloader, "wake", lambda self: events.append("wake"))
+    monkeypatch.setattr(WeightOffloader, "sleep", lambda self: events.append("sleep"))
     with RewardModel(tiny_classifier.path, colocate=True) as reward:
         monkeypatch.setattr(torch.nn.Embedding, "forward", lambda *_: 1 / 0)
         assert {score.status for score in reward.score(SAMPLES)} == {"failed"}
@@ -150,7 +150,7 @@ def test_offload_keeps_every_tensor_in_one_aligned_buffer():
     module[2].weight = module[0].weight
     module.register_buffer("mask", torch.tensor([[True, False, True]] * 2).T)
     before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    offload = Offload(module, torch.device("cpu"))
+    offload = WeightOffloader(module, torch.device("cpu"))
     offload.wake()
     offload.sleep()
     after = module.state_dict()

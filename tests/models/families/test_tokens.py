@@ -151,7 +151,7 @@ def test_long_input_loses_its_start_but_not_the_bos_or_the_scored_token(tiny, na
     for sample in (Sample("the sea " * 50, "Yes"), Sample("Hi", "the sky " * 50)):
         ids, cut = whole.encode(sample).ids, short.encode(sample)
         assert cut.ids == ((ids[0], *ids[-39:]) if ids[0] == 1 else ids[-40:])
-        assert cut.cut and cut.positions == (39,)
+        assert cut.truncated and cut.positions == (39,)
 
 
 def test_a_gate_is_still_read_when_the_cut_takes_the_whole_prompt(tiny):

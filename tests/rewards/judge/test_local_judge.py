@@ -10,7 +10,7 @@ import transformers
 
 from rl_rewards import Judge, Sample
 from rl_rewards.errors import UsageError
-from rl_rewards.models.host import Host
+from rl_rewards.models.engine_thread import EngineThread
 from tests.support import checkpoints
 
 TEMPLATE = "{question} Reference: {reference} Response: {response} Answer yes or no."
@@ -123,12 +123,12 @@ def test_reasoning_is_read_at_its_verdict(plain, monkeypatch):
     before, after = (
         plain.tokenizer.encode(t, add_special_tokens=False) for t in ("Yes, but\nVerdict:", " no.")
     )
-    call = Host.call
+    call = EngineThread.call
 
-    async def scripted(host, method, *arguments):
-        return [before + after] if method == "generate" else await call(host, method, *arguments)
+    async def scripted(engine_thread, method, *arguments):
+        return [before + after] if method == "generate" else await call(engine_thread, method, *arguments)
 
-    monkeypatch.setattr(Host, "call", scripted)
+    monkeypatch.setattr(EngineThread, "call", scripted)
     with plain.judge(reasoning_tokens=64) as judge:
         expected = plain.expected(plain.ids(BATCH[0]) + before, YES_NO)
         assert judge.score(BATCH[:1])[0].value == pytest.approx(expected, abs=1e-5)

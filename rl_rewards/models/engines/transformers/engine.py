@@ -75,9 +75,9 @@ class TransformersEngine(Engine):
 
         self._offload = None
         if options.colocate:
-            from rl_rewards.models.colocate.offload import Offload
+            from rl_rewards.models.engines.transformers.offload import WeightOffloader
 
-            self._offload = Offload(self.model, self.device)
+            self._offload = WeightOffloader(self.model, self.device)
 
     @property
     def attention_path(self) -> str:
@@ -116,7 +116,7 @@ class TransformersEngine(Engine):
     def wake(self) -> None:
         if self._offload:
             self._offload.wake()
-            room = self._offload.room_for(self._cache_tokens * self._token_bytes)
+            room = self._offload.limit_cache_bytes(self._cache_tokens * self._token_bytes)
             self._cache.capacity = room // self._token_bytes  # sleep has emptied it
 
     def sleep(self) -> None:

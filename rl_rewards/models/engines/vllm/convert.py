@@ -21,8 +21,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
 from rl_rewards.errors import UsageError
-from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.tensor_files import read_shapes
+from rl_rewards.models.checkpoint import Checkpoint, read_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ def converted(checkpoint: Checkpoint, config: Any, weights: Weights) -> Path:
 
 def _fingerprint(checkpoint: Checkpoint, config: Any, weights: Weights) -> str:
     files = list(checkpoint.weight_files)
-    if adapter := checkpoint.adapter:
+    if adapter := checkpoint.adapter_config:
         files += Checkpoint(checkpoint.base or adapter["base_model_name_or_path"]).weight_files
     versions = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     description = [_FORMAT, versions, adapter, config.to_json_string(), sorted(weights)]
@@ -77,7 +76,7 @@ def _write(folder: Path, checkpoint: Checkpoint, config: Any, weights: Weights) 
     for number, path in enumerate(checkpoint.weight_files):
         # vLLM passes over a language model's head in a backbone's files, but over no other tensor.
         names = set(read_shapes(path)) - {"lm_head.weight"} if path.suffix == ".safetensors" else set()
-        if names and names <= unwritten.keys() and not checkpoint.adapter:
+        if names and names <= unwritten.keys() and not checkpoint.adapter_config:
             (folder / f"linked-{number:05}.safetensors").symlink_to(path.resolve())
             unwritten = {name: tensor for name, tensor in unwritten.items() if name not in names}
     for number, shard in enumerate(_shards(unwritten)):

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from rl_rewards.errors import FatalError, RewardError, UsageError, require
-from rl_rewards.models.colocate.gpu import Gpu, gpu_names
 from rl_rewards.models.engines.base import Engine, EngineOptions
-from rl_rewards.models.engines.devices import pick_device, pick_dtype
+from rl_rewards.models.engines.devices import Gpu, gpu_names, pick_device, pick_dtype
 from rl_rewards.models.engines.vllm.memory import BATCH_SEQUENCES, BATCH_TOKENS, Needs
 from rl_rewards.models.engines.vllm.model import OTHER_ENGINE, prepare
 from rl_rewards.models.engines.vllm.process import EngineDied, EngineProcess
@@ -40,7 +39,7 @@ _SET_ELSEWHERE = {
 
 
 class VllmEngine(Engine):
-    """With `start=False` the process waits for the first call, so that `lend` can first give it GPUs."""
+    """With `start=False` the process waits for the first call, so that `use_gpus` can first give it GPUs."""
 
     def __init__(self, network: Network, options: EngineOptions, start: bool = True) -> None:
         for name in options.engine_args.keys() & _SET_ELSEWHERE.keys():
@@ -82,7 +81,7 @@ class VllmEngine(Engine):
     ) -> list[list[int]]:
         return self._call_once_each("generate", prompts, max_new_tokens, list(stop_ids))
 
-    def lend(self, gpus: Sequence[Gpu]) -> None:
+    def use_gpus(self, gpus: Sequence[Gpu]) -> None:
         """Use these GPUs, as their own ranks have just measured them."""
         self._lent = gpus
 

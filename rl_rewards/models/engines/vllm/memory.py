@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_rewards.errors import UsageError
-from rl_rewards.models.colocate.gpu import GIB, Gpu, gibibytes
 from rl_rewards.models.engines.base import EngineOptions
+from rl_rewards.models.engines.devices import GIB, Gpu, format_gib
 from rl_rewards.models.engines.vllm.model import OTHER_ENGINE, Model
 
 BATCH_TOKENS = 8192
@@ -68,7 +68,7 @@ class Needs:
             self._check_share(gpu, share)
             return {}  # vLLM measures what is left of the share for its cache
         least = self._cache(spare=0)
-        gpu.require(self.name, self._total(least, _CONTEXT), self._advice(least, _CONTEXT))
+        gpu.require_free(self._total(least, _CONTEXT), self.name, self._advice(least, _CONTEXT))
         cache = self._cache(spare=gpu.free - self._total(least, _CONTEXT))
         # With the cache's size given, vLLM only checks that this share is free. It skips a measurement
         # that fails whenever another process frees memory meanwhile.
@@ -107,15 +107,15 @@ class Needs:
         given, least = int(share * gpu.total), self._least_cache
         if (needed := self._total(least, context=0)) > given:
             raise UsageError(
-                f"'{self.name}' needs {gibibytes(needed)} on GPU {gpu.name}, but gpu_memory_utilization="
-                f"{share:g} allows it {gibibytes(given)}. {self._advice(least, context=0)} or that share"
+                f"'{self.name}' needs {format_gib(needed)} on GPU {gpu.name}, but gpu_memory_utilization="
+                f"{share:g} allows it {format_gib(given)}. {self._advice(least, context=0)} or that share"
             )
-        gpu.require(self.name, given, "Lower gpu_memory_utilization")
+        gpu.require_free(given, self.name, "Lower gpu_memory_utilization")
 
     def _advice(self, cache: int, context: int) -> str:
         return (
-            f"That is {gibibytes(self.weights)} of weights, {gibibytes(cache)} of cache and "
-            f"{gibibytes(self.workspace + context)} to work in. Lower max_length (now "
+            f"That is {format_gib(self.weights)} of weights, {format_gib(cache)} of cache and "
+            f"{format_gib(self.workspace + context)} to work in. Lower max_length (now "
             f"{self.options.max_length}), cache_bytes or batch_tokens, or raise tensor_parallel_size"
         )
 

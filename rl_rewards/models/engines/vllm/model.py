@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.engines.devices import FLOATS
+from rl_rewards.models.engines.devices import FLOAT_DTYPES
 from rl_rewards.models.engines.vllm.convert import converted
 from rl_rewards.models.families.weights import some
 from rl_rewards.models.network import Backbone, Classifier, Head, LanguageModel, Network
@@ -67,8 +67,10 @@ def _language_model(checkpoint: Checkpoint, max_length: int) -> Model:
     if config.get_text_config() is config and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         _check_weights(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, weights)
     arguments = {
-        "model": str(converted(checkpoint, config, weights)) if checkpoint.adapter else checkpoint.location,
-        "revision": None if checkpoint.adapter else checkpoint.revision,
+        "model": str(converted(checkpoint, config, weights))
+        if checkpoint.adapter_config
+        else checkpoint.location,
+        "revision": None if checkpoint.adapter_config else checkpoint.revision,
         "trust_remote_code": checkpoint.trust_remote_code,
         "runner": "generate",
         "max_model_len": max_length,
@@ -111,8 +113,8 @@ def _check_weights(
 
 
 def _count(weights: Mapping[str, torch.Tensor]) -> int:
-    return sum(tensor.numel() for tensor in weights.values() if tensor.dtype in FLOATS)
+    return sum(tensor.numel() for tensor in weights.values() if tensor.dtype in FLOAT_DTYPES)
 
 
 def _packed_bytes(weights: Mapping[str, torch.Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in weights.values() if tensor.dtype not in FLOATS)
+    return sum(tensor.nbytes for tensor in weights.values() if tensor.dtype not in FLOAT_DTYPES)

@@ -21,7 +21,7 @@ def test_one_call_a_layer(tiny, flash_calls, architecture):
     with RewardModel(checkpoint.path, batch_tokens=8192) as reward:
         assert_right(reward, checkpoint, groups(size=1))
         assert_right(reward, checkpoint, groups(size=1) + groups(size=10, seed=1))
-        assert reward._host.engine.attention_path == "packed, flash"
+        assert reward._engine_thread.engine.attention_path == "packed, flash"
     assert [sequences for sequences, _ in flash_calls] == [3, 3, 33, 33]
 
 

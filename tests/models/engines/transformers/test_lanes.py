@@ -20,7 +20,9 @@ pytestmark = pytest.mark.usefixtures("three_lanes")
 
 
 def in_first_layer(reward, hook):
-    layers = next(m for m in reward._host.engine.model.children() if isinstance(m, torch.nn.ModuleList))
+    layers = next(
+        m for m in reward._engine_thread.engine.model.children() if isinstance(m, torch.nn.ModuleList)
+    )
     return layers[0].register_forward_pre_hook(lambda *_: hook())
 
 

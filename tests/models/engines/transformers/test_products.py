@@ -35,4 +35,4 @@ def test_scores_in_bf16(tiny, monkeypatch, architecture):
     checkpoint = tiny("classifier", architecture)
     with RewardModel(checkpoint.path, dtype="bfloat16") as reward:
         assert_right(reward, checkpoint, groups(), 0.15)
-        assert reward._host.engine.attention_path == "packed, products"
+        assert reward._engine_thread.engine.attention_path == "packed, products"

@@ -96,7 +96,7 @@ def test_the_cache_keeps_within_its_bytes(tiny, limit):
     with RewardModel(tiny().path, cache_bytes=limit) as reward:
         for seed in range(3):
             assert_right(reward, tiny(), groups(seed=seed))
-        stores = reward._host.engine._runner._cache._stores
+        stores = reward._engine_thread.engine._runner._cache._stores
         assert limit * 0.7 <= sum(store.nbytes for pair in stores.values() for store in pair) <= limit
 
 
@@ -116,7 +116,7 @@ def test_no_batch_grows_with_the_number_of_samples(tiny, forward_passes):
 def test_the_last_layer_is_computed_only_where_it_is_read(tiny):
     with RewardModel(tiny().path) as reward:
         rows = []
-        last_mlp = reward._host.engine.model.layers[-1].mlp
+        last_mlp = reward._engine_thread.engine.model.layers[-1].mlp
         last_mlp.up_proj.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
         assert_right(reward, tiny(), groups())
     assert sum(rows) == 12
@@ -200,4 +200,4 @@ def test_a_language_model_gives_exact_logprobs_and_greedy_text(tmp_path, archite
 def test_the_engine_tells_which_attention_it_ran(tiny, architecture, path):
     with RewardModel(**tiny("nemotron", architecture).settings) as reward:
         values(reward, groups())
-        assert reward._host.engine.attention_path == path
+        assert reward._engine_thread.engine.attention_path == path

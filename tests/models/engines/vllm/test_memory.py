@@ -7,9 +7,9 @@ from transformers import AutoConfig, LlamaConfig
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.colocate.gpu import Gpu
-from rl_rewards.models.colocate.offload import Offload
 from rl_rewards.models.engines.base import EngineOptions
+from rl_rewards.models.engines.devices import Gpu
+from rl_rewards.models.engines.transformers.offload import WeightOffloader
 from rl_rewards.models.engines.vllm import memory
 from rl_rewards.models.engines.vllm.memory import Needs
 from rl_rewards.models.engines.vllm.model import Model, prepare
@@ -139,4 +139,4 @@ def test_restarts_with_a_smaller_cache_when_that_is_enough(rig, monkeypatch):
 def test_the_transformers_engine_says_when_it_cannot_fit(rig, monkeypatch):
     pretend_gpus(monkeypatch, rig, free=GIB // 5)
     with pytest.raises(UsageError, match=r"needs 0\.5 GiB on GPU 0, which has 0\.2 GiB free.*dtype"):
-        Offload(torch.nn.Linear(4, 4), torch.device("cuda:0"))
+        WeightOffloader(torch.nn.Linear(4, 4), torch.device("cuda:0"))

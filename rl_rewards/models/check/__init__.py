@@ -1,1 +1,0 @@
-"""The rows of `rl-rewards check` for a model."""
