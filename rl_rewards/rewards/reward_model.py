@@ -15,8 +15,7 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError
 from rl_rewards.models.engine_reward import LOADING, EngineReward, ModelName, one_of
 from rl_rewards.models.families import FAMILIES, load_family
-from rl_rewards.models.families.base import Family, FamilyOptions, LabelChoice, Reduction
-from rl_rewards.models.families.layout import chat_text
+from rl_rewards.models.families.base import Family, FamilyOptions, LabelChoice, Reduction, chat_text
 from rl_rewards.models.model_cards import model_card_rows
 from rl_rewards.models.network import Tokens
 from rl_rewards.rewards.text_only import refuse_images
@@ -92,7 +91,7 @@ class RewardModel(EngineReward):
     def setup(self) -> None:
         with LOADING:
             family = self._family
-        self._start_engine(family.network, family.max_length)
+        self._start_engine(family.load_network, family.max_length)
 
     def teardown(self) -> None:
         vars(self).pop("_family", None)

@@ -1,22 +1,16 @@
-"""The families of reward models, and telling which one a checkpoint belongs to."""
+"""Lists the families of reward models, and detects which one a checkpoint belongs to."""
 
 import dataclasses
 import re
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.families.athene import Athene
 from rl_rewards.models.families.base import Family, FamilyOptions
 from rl_rewards.models.families.classifier import SequenceClassifier
 from rl_rewards.models.families.gated import QRM, ArmoRM
 from rl_rewards.models.families.internlm2 import InternLM2
-from rl_rewards.models.families.math_shepherd import MathShepherd
-from rl_rewards.models.families.nemotron import Nemotron
-from rl_rewards.models.families.openrlhf import OpenRLHF
-from rl_rewards.models.families.qwen import QwenPRM, QwenRM
-from rl_rewards.models.families.skywork_prm import SkyworkPRM
-from rl_rewards.models.families.trlx import Trlx
-from rl_rewards.models.families.value_head import ValueHead
+from rl_rewards.models.families.outcome import Athene, Nemotron, OpenRLHF, QwenRM, Trlx, ValueHead
+from rl_rewards.models.families.process import MathShepherd, QwenPRM, SkyworkPRM
 
 FAMILIES: dict[str, type[Family]] = {
     "internlm2": InternLM2,
@@ -34,7 +28,7 @@ FAMILIES: dict[str, type[Family]] = {
     "math_shepherd": MathShepherd,
 }
 
-# Models whose files do not say enough, by a pattern for the last part of the name.
+# Default settings for models whose files do not say enough. A key matches the last part of a model's name.
 KNOWN_MODELS = {
     r"Llama-3\.1-Nemotron-70B-Reward-HF": {"family": "nemotron"},
     r"Llama-3\.3-Nemotron-70B-Reward(-Multilingual)?": {"family": "nemotron"},
@@ -46,37 +40,50 @@ KNOWN_MODELS = {
 
 
 def load_family(options: FamilyOptions) -> Family:
-    """Load a model's config and tokenizer. Weights are fetched only if nothing else tells the family."""
-    known = next((facts for name, facts in KNOWN_MODELS.items() if is_named(options.model, name)), {})
-    base = options.base or known.get("base")
-    options = dataclasses.replace(options, base=base, tokenizer=options.tokenizer or known.get("tokenizer"))
+    """Load a model's config and tokenizer. Weights are fetched only if nothing else shows the family."""
+    defaults = {}
+    for pattern, settings in KNOWN_MODELS.items():
+        if is_named(options.model, pattern):
+            defaults = settings
+            break
+    base = options.base or defaults.get("base")
+    tokenizer = options.tokenizer or defaults.get("tokenizer")
     checkpoint = Checkpoint(options.model, base, options.revision, options.trust_remote_code)
-    name = options.family or _detect(checkpoint, known.get("family"))
-    return FAMILIES[name](checkpoint, dataclasses.replace(options, family=name))
+    family = options.family or _detect_family(checkpoint, defaults.get("family"))
+    options = dataclasses.replace(options, family=family, base=base, tokenizer=tokenizer)
+    return FAMILIES[family](checkpoint, options)
 
 
 def is_named(model: str, pattern: str) -> bool:
-    """The name may be followed by a file in that folder, or be spelt as the Hub's cache spells it."""
-    rest = r"(/snapshots/\w+)?(/[^/]+\.(pt|bin))?/?"
-    return bool(re.search(f"(^|/|--){pattern}{rest}$", model, re.IGNORECASE))
+    """Return whether the last part of a model's Hub name or path matches the pattern.
+
+    "rm" matches "org/rm", "/data/rm/weights.pt" and the Hub cache's "models--org--rm/snapshots/1f".
+    """
+    ending = r"(/snapshots/\w+)?(/[^/]+\.(pt|bin))?/?"
+    return bool(re.search(f"(^|/|--){pattern}{ending}$", model, re.IGNORECASE))
 
 
-def _detect(checkpoint: Checkpoint, by_name: str | None) -> str:
-    fitting = [name for name, family in FAMILIES.items() if family.matches_config(checkpoint)]
-    fitting = [name for name in fitting if not any(name in FAMILIES[other].outranks for other in fitting)]
-    if by_name and (not fitting or by_name in fitting):
-        return by_name
-    fitting = fitting or [name for name, family in FAMILIES.items() if family.matches_tensors(checkpoint)]
-    if len(fitting) > 1:
+def _detect_family(checkpoint: Checkpoint, family_by_name: str | None) -> str:
+    """Go by the config, then by the model's name, then by the weights."""
+    matches = [name for name, family in FAMILIES.items() if family.matches_config(checkpoint)]
+    overruled = {other for name in matches for other in FAMILIES[name].preferred_over}
+    matches = [name for name in matches if name not in overruled]
+    if family_by_name and (not matches or family_by_name in matches):
+        return family_by_name
+    if not matches:
+        matches = [name for name, family in FAMILIES.items() if family.matches_tensors(checkpoint)]
+
+    if len(matches) > 1:
+        choices = " or ".join(f"family={name!r}" for name in matches)
         raise UsageError(
-            f"'{checkpoint.name}' fits the families {' and '.join(fitting)}, which score by different rules. "
-            f"Set {' or '.join(f'family={name!r}' for name in fitting)}"
+            f"'{checkpoint.name}' fits the families {' and '.join(matches)}, which score by different rules. "
+            f"Set {choices}"
         )
-    if fitting:
-        return fitting[0]
-    kind = ", ".join(checkpoint.raw_config.get("architectures") or ["model"])
-    raise UsageError(
-        f"'{checkpoint.name}' ({kind}) has no reward head that is known here. If it is a language model "
-        'whose reward is the logit of token 0, set family="nemotron"; to ask it for a verdict, use Judge. '
-        f"The families are: {', '.join(sorted(FAMILIES))}"
-    )
+    if not matches:
+        architectures = ", ".join(checkpoint.raw_config.get("architectures") or ["model"])
+        raise UsageError(
+            f"'{checkpoint.name}' ({architectures}) has no reward head that is known here. If it is a "
+            'language model whose reward is the logit of token 0, set family="nemotron"; to ask it for a '
+            f"verdict, use Judge. The families are: {', '.join(sorted(FAMILIES))}"
+        )
+    return matches[0]

@@ -1,4 +1,4 @@
-"""A family says which tokens a sample becomes, which head reads them, and what its outputs mean."""
+"""The base class of model families, and the ways in which they format a sample as text."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -6,19 +6,21 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from rl_rewards.core.sample import Sample
+from rl_rewards.chat.messages import Message, Text, as_messages, content
+from rl_rewards.chat.rollout import continued
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.families.layout import chat_text, plain_completion, plain_text
 from rl_rewards.models.network import Network, Outputs, Tokens
-from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
+from rl_rewards.models.tokenizer import TemplateError, Tokenizer, tokenizer_of
 from rl_rewards.runtime.process import fork_safe
 
 Reduction = Literal["min", "mean", "product", "last"]
-LabelChoice = int | str | Mapping[int | str, float]  # one of a classifier's labels, or weights over them
+# One of a classifier's labels, or a weight for each label that counts.
+LabelChoice = int | str | Mapping[int | str, float]
 
-_UNSTATED_LIMIT = 32_768  # for recurrent models, whose configs name none
+_FALLBACK_MAX_LENGTH = 32_768  # The config of a recurrent model states no limit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,75 +42,110 @@ class FamilyOptions:
 
 @fork_safe
 class Family(ABC):
-    """Only `network` needs torch and the weights."""
+    """Defines how one kind of reward model tokenises a sample, where its head is, and what its outputs mean.
 
-    trained_length: ClassVar[int | None] = None  # where the authors cut inputs shorter than the config says
-    adds_bos: ClassVar[bool] = True  # whether the tokenizer's BOS goes before a template that has none
-    own_options: ClassVar[Collection[str]] = ()  # which of label, normalize and reduce it takes
-    outputs_by_token: ClassVar[bool] = False  # whether a server gives the head's outputs at every token
-    scores_steps: ClassVar[bool] = False  # whether it is read at the end of each step, not once
-    runs_on_servers: ClassVar[bool] = True  # whether vLLM's or SGLang's server can give its head's outputs
-    outranks: ClassVar[Collection[str]] = ()  # the families that its own configs also pass for
-    head_outputs = 1
-    part_names: Sequence[str] = ()  # those that every score has
+    Only `load_network` needs torch and the weights, so a client of an inference server needs neither.
+    """
+
+    # The length to which the authors cut inputs, if it is below the config's limit.
+    trained_length: ClassVar[int | None] = None
+    # Whether the tokenizer's BOS is added when the chat template writes none.
+    adds_bos: ClassVar[bool] = True
+    # Which of "label", "normalize" and "reduce" the family accepts.
+    supported_options: ClassVar[Collection[str]] = ()
+    # If a config matches both this family and one of these, detection chooses this family.
+    preferred_over: ClassVar[Collection[str]] = ()
+    # Whether the head is read at the end of each step, rather than once.
+    scores_steps: ClassVar[bool] = False
+    # Whether a vLLM or SGLang server can compute the head's outputs.
+    runs_on_servers: ClassVar[bool] = True
+    # Whether such a server returns the head's outputs at every token.
+    outputs_by_token: ClassVar[bool] = False
+
+    head_outputs = 1  # The number of outputs that the head has at one position.
+    part_names: Sequence[str] = ()  # The parts that every score has.
 
     def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
-        self.checkpoint, self.options, self.name = checkpoint, options, options.family
+        self.checkpoint = checkpoint
+        self.options = options
+        self.name = options.family
         for option in ("label", "normalize", "reduce"):
-            is_set = getattr(options, option) is not getattr(FamilyOptions, option)
-            if is_set and option not in self.own_options:
+            default = getattr(FamilyOptions, option)
+            if getattr(options, option) is not default and option not in self.supported_options:
                 raise UsageError(f"'{checkpoint.name}' is of the {self.name} family, which takes no {option}")
         self.config = self._load_config()
-        inner = self._load_tokenizer(self._tokenizer_source())
+
+        if options.tokenizer:
+            tokenizer_source = Checkpoint(options.tokenizer, trust_remote_code=options.trust_remote_code)
+        elif self._has_own_tokenizer:
+            tokenizer_source = checkpoint
+        else:
+            tokenizer_source = checkpoint.config_source
+        inner = self._load_tokenizer(tokenizer_source)
         self._vocab_size = getattr(self.config.get_text_config(), "vocab_size", len(inner))
-        unembedded = [i for i in inner.added_tokens_decoder if i >= self._vocab_size]
-        self.tokenizer = Tokenizer(inner, [*unembedded, *self._reserved_ids(inner)])
-        self.max_length = length_limit(self.config, options.max_length, self._default_length())
+        # A completion must not produce an added token for which the model has no embedding.
+        ids_without_embedding = [i for i in inner.added_tokens_decoder if i >= self._vocab_size]
+        self.tokenizer = Tokenizer(inner, [*ids_without_embedding, *self._reserved_ids(inner)])
+
+        self.max_length = length_limit(self.config, options.max_length, self._default_max_length())
 
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:
-        """Whether the small files show that the checkpoint is of this family."""
+        """Return whether the config and other small files show that the checkpoint is of this family."""
         return False
 
     @classmethod
     def matches_tensors(cls, checkpoint: Checkpoint) -> bool:
-        """Whether its weights do, for when no small file tells."""
+        """Return whether the weights' names show that. It is called only if no family matches the config."""
         return False
 
     @abstractmethod
-    def network(self) -> Network:
-        """Fetch the weights and split them into backbone and head."""
+    def load_network(self) -> Network:
+        """Fetch the weights and split them into a backbone and a head."""
 
     def encode(self, sample: Sample) -> Tokens:
+        """Return the model's input for a sample."""
         tokens = self._encode(sample)
-        if (highest := max(tokens.ids)) >= self._vocab_size:
+        highest_id = max(tokens.ids)
+        if highest_id >= self._vocab_size:
             raise UsageError(
-                f"the tokenizer gave id {highest}, but '{self.checkpoint.name}' has only {self._vocab_size} "
-                "tokens. Set tokenizer= to the one it was trained with"
+                f"the tokenizer gave id {highest_id}, but '{self.checkpoint.name}' has only "
+                f"{self._vocab_size} tokens. Set tokenizer= to the one it was trained with"
             )
         return tokens
 
     def score(self, tokens: Tokens, outputs: Outputs) -> Score:
-        """Read the head's raw outputs, one row for each of `tokens.positions`."""
-        return Score.of(self._value(outputs[-1]), self._reason(tokens))
+        """Turn the head's raw outputs, one row for each of `tokens.positions`, into a score."""
+        return Score.of(self._value(outputs[-1]), self._truncation_note(tokens))
 
-    def _value(self, row: Sequence[float]) -> float:
-        return row[0]
+    # A subclass overrides whichever of the next methods it needs.
 
-    def _reason(self, tokens: Tokens) -> str:
-        return (
-            f"truncated: the input was cut to its last {self.max_length} tokens" if tokens.truncated else ""
-        )
+    def _load_config(self) -> Any:
+        return self.checkpoint.config
+
+    def _load_tokenizer(self, source: Checkpoint) -> Any:
+        return tokenizer_of(source)
+
+    def _reserved_ids(self, tokenizer: Any) -> Collection[int]:
+        """Return the tokens that have a meaning for the head. A completion cannot produce them."""
+        return ()
+
+    def _default_max_length(self) -> int | None:
+        return self.trained_length
 
     def _encode(self, sample: Sample) -> Tokens:
-        return self._fit(self._ids(sample))
+        """Return the input's ids, cut to `max_length`, with the positions that the head reads."""
+        return self._truncate(self._token_ids(sample))
 
-    def _ids(self, sample: Sample) -> list[int]:
+    def _token_ids(self, sample: Sample) -> list[int]:
+        """Return the input's ids before truncation."""
+        text = self._text(sample)
         if self.tokenizer.has_template:
-            return self.tokenizer.encode(self._text(sample), add_bos=self.adds_bos)
-        return self.tokenizer.encode(self._text(sample), add_bos=True) + self.tokenizer.suffix_ids
+            return self.tokenizer.encode(text, add_bos=self.adds_bos)
+        return self.tokenizer.encode(text, add_bos=True) + self.tokenizer.suffix_ids
 
     def _text(self, sample: Sample) -> str:
+        """Return the input as one text, with the completion quoted."""
         if self.tokenizer.has_template:
             return chat_text(self.tokenizer, sample)
         completion = self.tokenizer.quote(plain_completion(sample))
@@ -117,54 +154,59 @@ class Family(ABC):
     def _separator(self, sample: Sample) -> str:
         return self.options.separator
 
-    def _fit(self, ids: list[int]) -> Tokens:
-        """Read the last token. What is over the limit comes off the start, behind the BOS."""
-        ids = ids or [self.tokenizer.inner.eos_token_id or 0]  # an empty sample still gets a verdict
+    def _value(self, row: Sequence[float]) -> float:
+        """Return the reward, given the head's outputs at the last scored position."""
+        return row[0]
+
+    # The remaining methods are helpers for subclasses.
+
+    def _truncate(self, ids: list[int]) -> Tokens:
+        """Return an input that is scored at its last token. Excess tokens are cut just after the BOS."""
+        if not ids:
+            ids = [self.tokenizer.inner.eos_token_id or 0]  # An empty sample still gets a score.
         excess = len(ids) - self.max_length
-        if excess > 0:
-            kept = self._kept_start(ids)
-            ids = ids[:kept] + ids[kept + excess :]
-        return Tokens.read_at_end(ids, truncated=excess > 0)
+        if excess <= 0:
+            return Tokens.read_at_end(ids)
+        start = self._truncation_start(ids)
+        return Tokens.read_at_end(ids[:start] + ids[start + excess :], truncated=True)
 
-    def _kept_start(self, ids: Sequence[int]) -> int:
-        return int(ids[0] == self.tokenizer.inner.bos_token_id and self.max_length > 1)
+    def _truncation_start(self, ids: Sequence[int]) -> int:
+        """Return the first position that truncation may remove: 1 if there is a BOS to keep, or else 0."""
+        keeps_bos = ids[0] == self.tokenizer.inner.bos_token_id and self.max_length > 1
+        return 1 if keeps_bos else 0
 
-    def _last_unpadded(self, ids: Sequence[int]) -> int:
-        """Where transformers reads a classifier, in training too, even if the pad also closes a turn."""
+    def _truncation_note(self, tokens: Tokens) -> str:
+        if not tokens.truncated:
+            return ""
+        return f"truncated: the input was cut to its last {self.max_length} tokens"
+
+    def _last_non_pad_position(self, ids: Sequence[int]) -> int:
+        """Return where transformers reads a classifier, in training too, even if the pad also ends a turn."""
         pad = getattr(self.config.get_text_config(), "pad_token_id", None)
-        # An adapter has only its base model's config, but is saved with the tokenizer that trained it.
+        # An adapter has only its base model's config, but it is saved with the tokenizer that trained it.
         if self.checkpoint.config_source is not self.checkpoint and self._has_own_tokenizer:
-            pad = pad if (trained := self.tokenizer.inner.pad_token_id) is None else trained
-        return next((position for position in reversed(range(len(ids))) if ids[position] != pad), 0)
-
-    def _default_length(self) -> int | None:
-        return self.trained_length
-
-    def _reserved_ids(self, tokenizer: Any) -> Collection[int]:
-        """Tokens that mean something to the head, so that a completion must not contain them."""
-        return ()
-
-    def _load_config(self) -> Any:
-        return self.checkpoint.config
-
-    def _load_tokenizer(self, source: Checkpoint) -> Any:
-        return tokenizer_of(source)
-
-    def _tokenizer_source(self) -> Checkpoint:
-        if name := self.options.tokenizer:
-            return Checkpoint(name, trust_remote_code=self.options.trust_remote_code)
-        return self.checkpoint if self._has_own_tokenizer else self.checkpoint.config_source
+            trained_pad = self.tokenizer.inner.pad_token_id
+            if trained_pad is not None:
+                pad = trained_pad
+        for position in reversed(range(len(ids))):
+            if ids[position] != pad:
+                return position
+        return 0
 
     @cached_property
     def _has_own_tokenizer(self) -> bool:
-        return any(map(self.checkpoint.file, ("tokenizer_config.json", "tokenizer.json")))
+        return any(self.checkpoint.file(name) for name in ("tokenizer_config.json", "tokenizer.json"))
 
 
 def length_limit(config: Any, max_length: int | None, default: int | None = None) -> int:
-    """The most tokens an input may have: `max_length` if it is set, and never more than the model takes."""
+    """Return the most tokens that an input may have.
+
+    That is `max_length` if it is set. Otherwise it is the smaller of `default` and the model's context.
+    """
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     if max_length is None:
-        return min(filter(None, (positions, default)), default=_UNSTATED_LIMIT)
+        limits = [limit for limit in (positions, default) if limit]
+        return min(limits, default=_FALLBACK_MAX_LENGTH)
     if positions and max_length > positions:
         raise UsageError(f"max_length is {max_length}, but the model has only {positions} positions")
     return max_length
@@ -172,3 +214,47 @@ def length_limit(config: Any, max_length: int | None, default: int | None = None
 
 def has_architecture(checkpoint: Checkpoint, suffix: str) -> bool:
     return any(name.endswith(suffix) for name in checkpoint.raw_config.get("architectures") or ())
+
+
+def chat_text(tokenizer: Tokenizer, sample: Sample) -> str:
+    """Apply the chat template to a sample. The completion is quoted, and the user's own prompt is not."""
+    try:
+        reply = read(sample).for_template(tokenizer.shown_keys)
+        return render_chat(tokenizer, sample.prompt, tokenizer.quote(reply))
+    except (TemplateError, RecursionError):
+        # The policy must not be able to fail a sample with turns that the template refuses, such as tool
+        # calls. So its turns are tried again as a single message.
+        reply = to_messages(tokenizer.quote(policy_text(sample)), "assistant")
+        return render_chat(tokenizer, sample.prompt, reply)
+
+
+def render_chat(tokenizer: Tokenizer, prompt: Text, reply: list[Message]) -> str:
+    """Apply the chat template to a prompt and a reply that is already quoted."""
+    return tokenizer.render(continued(to_messages(prompt, "user"), reply))
+
+
+def to_messages(text: Text, role: str) -> list[Message]:
+    """Return at least one message. Each has a string as content, and none of the nulls that data sets add."""
+    messages: list[Message] = []
+    for message in as_messages(text or "", role):
+        fields = {key: value for key, value in message.items() if value is not None}
+        messages.append({**fields, "content": content(message)})
+    return messages
+
+
+def policy_text(sample: Sample) -> str:
+    """Return the assistant's turns of the completion as one text."""
+    turns = read(sample).for_template()
+    return "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+
+
+def plain_text(text: Text) -> str:
+    """Join messages with blank lines, for a model that has no chat template."""
+    if isinstance(text, str):
+        return text
+    return "\n\n".join(content(message) for message in text)
+
+
+def plain_completion(sample: Sample) -> str:
+    """Return every turn of the completion, joined as `plain_text` does."""
+    return plain_text(read(sample).for_template())

@@ -12,7 +12,7 @@ from rl_rewards import RewardModel, Sample
 from rl_rewards.errors import UsageError
 from rl_rewards.models import tokenizer
 from rl_rewards.models.families import FamilyOptions, load_family
-from rl_rewards.models.families.layout import chat_text
+from rl_rewards.models.families.base import chat_text
 from tests.support import checkpoints
 from tests.support.checkpoints import BOS_AND_TURNS, TURNS
 from tests.support.scoring import PAIRS, assert_right, values

@@ -13,7 +13,7 @@ from transformers.utils import is_accelerate_available
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.engines.base import EngineOptions
-from rl_rewards.models.families.weights import base_model_class, some
+from rl_rewards.models.families.weights import base_model_class, format_names
 from rl_rewards.models.network import Backbone, Classifier, LanguageModel, Network
 
 _FSDP_VARIABLE = "FSDP_CPU_RAM_EFFICIENT_LOADING"
@@ -75,7 +75,7 @@ def _check(name: str, report: dict[str, Any]) -> None:
     }
     for fault, keys in faults.items():
         if keys:
-            raise UsageError(f"'{name}' {fault}, so its scores would be wrong: {some(keys)}")
+            raise UsageError(f"'{name}' {fault}, so its scores would be wrong: {format_names(keys)}")
 
 
 def _run_head_in_fp32(model: nn.Module, network: Classifier) -> None:

@@ -17,7 +17,7 @@ from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engines.devices import FLOAT_DTYPES
 from rl_rewards.models.engines.vllm.convert import converted
-from rl_rewards.models.families.weights import some
+from rl_rewards.models.families.weights import format_names
 from rl_rewards.models.network import Backbone, Classifier, Head, LanguageModel, Network
 
 OTHER_ENGINE = 'Use engine="transformers"'
@@ -108,7 +108,7 @@ def _check_weights(
     if names := min(wrong, key=len):
         raise UsageError(
             f"'{checkpoint.name}' does not match its config, so its scores would be wrong. "
-            f"These weights are missing or have another shape: {some(names)}"
+            f"These weights are missing or have another shape: {format_names(names)}"
         )
 
 

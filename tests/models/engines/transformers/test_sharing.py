@@ -146,7 +146,7 @@ def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, k
     monkeypatch.setattr(attention, "_CPU_BLOCK_ROWS", 7)
     monkeypatch.setattr(attention, "_KEPT_MASK_KEYS", 12)
     path = tiny("classifier", architecture).path
-    engine = TransformersEngine(load_family(FamilyOptions(path)).network(), EngineOptions(99))
+    engine = TransformersEngine(load_family(FamilyOptions(path)).load_network(), EngineOptions(99))
     model = transformers.AutoModelForSequenceClassification.from_pretrained(path, attn_implementation="eager")
 
     @st.composite

@@ -23,7 +23,7 @@ from tests.support import checkpoints
 
 
 def network(tiny):
-    return load_family(FamilyOptions(**tiny.settings)).network()
+    return load_family(FamilyOptions(**tiny.settings)).load_network()
 
 
 def folder_of(network):
@@ -72,7 +72,7 @@ def test_an_adapter_is_merged_again_when_its_base_changes(tmp_path):
     )
     for value in (1.0, 2.0):
         checkpoints.edit_weights(base.path, {f"{layer}.weight": torch.full((128, 128), value)})
-        folder = folder_of(load_family(FamilyOptions(str(adapter))).network())
+        folder = folder_of(load_family(FamilyOptions(str(adapter))).load_network())
         assert tensors(folder)[f"{layer}.weight"].unique().tolist() == [value + 3]
 
 
