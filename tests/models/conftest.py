@@ -5,7 +5,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from rl_rewards.models.engines.transformers import lanes
+from rl_rewards.models.engines.transformers import forward_pass
 from tests.support import checkpoints
 from tests.support.colocation import STAND_IN, Rig
 
@@ -24,7 +24,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def forward_passes(monkeypatch):
     """Lists the ids that any model embeds inside the block. `before` sees them first, and may raise."""
-    monkeypatch.setattr(lanes, "_MAX_LANES", 1)  # so that a batch is one pass
+    monkeypatch.setattr(forward_pass, "_MAX_THREADS", 1)  # so that a batch is one pass
 
     @contextmanager
     def watch(before=lambda ids: None):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rl_rewards import RewardModel
-from rl_rewards.models.engines.transformers import flash
+from rl_rewards.models.engines.transformers import attention
 from tests.support import checkpoints
 from tests.support.scoring import assert_right, groups, values
 
@@ -31,10 +31,12 @@ def test_each_architecture_with_and_without_cached_prompts(tiny, architecture, d
 
 
 def test_attention_calls_do_not_grow_with_the_samples(tiny, monkeypatch):
-    shape = flash.Shape(torch.device("cuda:0"), torch.float16, 4, 2, 32, windowed=False)
-    assert flash.flash_works(flash.FlashAttention, shape), "this GPU and torch have no usable flash kernel"
-    calls, call = [], flash.FlashAttention.__call__
-    monkeypatch.setattr(flash.FlashAttention, "__call__", lambda *a: calls.append(1) or call(*a))
+    shape = attention.LayerSpec(torch.device("cuda:0"), torch.float16, 4, 2, 32, has_window=False)
+    assert attention.flash_works(attention.FlashAttention, shape), (
+        "this GPU and torch have no usable flash kernel"
+    )
+    calls, call = [], attention.FlashAttention.__call__
+    monkeypatch.setattr(attention.FlashAttention, "__call__", lambda *a: calls.append(1) or call(*a))
     values(RewardModel(tiny().path, dtype="float16", device="cuda:0"), groups(count=8, size=16))
     assert len(calls) == 2  # the layers
 

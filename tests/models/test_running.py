@@ -14,8 +14,8 @@ from transformers.integrations import deepspeed
 
 from rl_rewards import RewardModel, Sample, Sum
 from rl_rewards.models.engines.devices import pick_device, pick_dtype
-from rl_rewards.models.engines.transformers.budget import TokenBudget
-from rl_rewards.models.engines.transformers.prefix_cache import PrefixCache
+from rl_rewards.models.engines.transformers.engine import TokenBudget
+from rl_rewards.models.engines.transformers.pack import PrefixCache
 from tests.support import checkpoints
 from tests.support.policy import tiny_policy
 from tests.support.scoring import PAIRS, assert_right, groups, values
@@ -68,7 +68,7 @@ def test_the_budget_recovers():
     budget.halve(800)
     assert budget.tokens == 400
     for _ in range(1000):
-        budget.sufficed()
+        budget.record_success()
     assert budget.tokens == 1000
 
 

@@ -8,9 +8,9 @@ import torch
 from rl_rewards import Judge, RemoteReward, RewardModel
 from rl_rewards.diagnostics.check.run import check_tree
 from rl_rewards.models import model_cards
-from rl_rewards.models.engines.transformers import lean
+from rl_rewards.models.engines.transformers import layers
 from rl_rewards.models.engines.transformers.engine import TransformersEngine
-from rl_rewards.models.engines.transformers.prefix_cache import PrefixCache
+from rl_rewards.models.engines.transformers.pack import PrefixCache
 from rl_rewards.models.families.base import Family
 from rl_rewards.models.network import Tokens
 from tests.support import checkpoints
@@ -62,7 +62,7 @@ def test_it_says_what_runs_where_and_allows_for_half_precision(tiny):
 
 
 def test_a_wrong_layer_on_the_fast_path(tiny, monkeypatch):
-    monkeypatch.setattr(lean, "_gated_mlp", lambda mlp, states: mlp.down_proj(mlp.up_proj(states)))
+    monkeypatch.setattr(layers, "_gated_mlp", lambda mlp, states: mlp.down_proj(mlp.up_proj(states)))
     assert faults(RewardModel(tiny.path, dtype="bf16", **SMALL)) == ["plain forward"]
 
 

@@ -59,10 +59,10 @@ def test_the_prefix_cache_takes_only_the_room_that_there_is(tiny, visit, forward
     checkpoint, pairs, room = tiny(), groups(count=8, size=8), 4 << 20
     with RewardModel(checkpoint.path, colocate=True, cache_bytes="1GiB") as reward:
         engine = reward._engine_thread.engine
-        engine._offload, _ = visit(engine.model, free=GIB // 2 + room)
+        engine._offloader, _ = visit(engine.model, free=GIB // 2 + room)
 
         def run_out_of_memory(_):
-            if engine._cache.capacity * engine._token_bytes > room:
+            if engine._cache.capacity * engine._cache_bytes_per_token > room:
                 raise torch.OutOfMemoryError("CUDA out of memory")
 
         assert_right(reward, checkpoint, pairs[:2])

@@ -2,14 +2,14 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
-from rl_rewards.models.engines.transformers import forward_pass, lanes
+from rl_rewards.models.engines.transformers import forward_pass
 
 
 @pytest.fixture
-def three_lanes(monkeypatch):
+def three_threads(monkeypatch):
     """Any pack of three rows or more runs in three lanes, however many cores there are."""
     usual = torch.get_num_threads()
-    monkeypatch.setattr(lanes, "_MIN_ROWS", 1)
+    monkeypatch.setattr(forward_pass, "_MIN_ROWS_PER_THREAD", 1)
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(usual)
@@ -22,7 +22,7 @@ def flash_calls(monkeypatch):
     Lists each call's sequences and keys.
     """
     calls = []
-    monkeypatch.setattr(lanes, "_MAX_LANES", 1)
+    monkeypatch.setattr(forward_pass, "_MAX_THREADS", 1)
 
     def kernel(query, key, value, row_offsets, key_offsets, most_rows, most_keys, causal, scale, window, *_):
         calls.append((len(row_offsets) - 1, len(key)))

@@ -5,11 +5,11 @@ import torch
 from torch.nn.attention import varlen
 
 from rl_rewards import RewardModel
-from rl_rewards.models.engines.transformers.flash import (
+from rl_rewards.models.engines.transformers.attention import (
     FlashAttention,
-    Shape,
+    LayerSpec,
     SharedPrefixAttention,
-    flash_fault,
+    flash_failure,
     flash_works,
 )
 from tests.support.scoring import assert_right, groups
@@ -38,12 +38,14 @@ def test_grouped_heads_reach_the_kernel_on_torch_2_11(flash_calls, monkeypatch):
         return torch.ops.torch_attn._varlen_attn(*tensors_and_lengths, True, scale, window_size)[:2]
 
     monkeypatch.setattr(varlen, "varlen_attn", without_enable_gqa)
-    assert flash_fault(FlashAttention, Shape(torch.device("cpu"), torch.bfloat16, 8, 2, 32, False)) is None
+    assert (
+        flash_failure(FlashAttention, LayerSpec(torch.device("cpu"), torch.bfloat16, 8, 2, 32, False)) is None
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("kernel", "windowed", "ignored"),
+    ("kernel", "has_window", "ignored"),
     [
         (FlashAttention, False, {"scale": 0.1}),
         (FlashAttention, False, {"window_size": (-1, 1)}),
@@ -51,20 +53,20 @@ def test_grouped_heads_reach_the_kernel_on_torch_2_11(flash_calls, monkeypatch):
         (SharedPrefixAttention, False, {"window_size": (-1, 0)}),
     ],
 )
-def test_a_kernel_is_used_only_if_it_agrees(flash_calls, monkeypatch, dtype, kernel, windowed, ignored):
-    shape, real = Shape(torch.device("cpu"), dtype, 32, 8, 128, windowed), varlen.varlen_attn
-    assert flash_fault(kernel, shape) is None
+def test_a_kernel_is_used_only_if_it_agrees(flash_calls, monkeypatch, dtype, kernel, has_window, ignored):
+    shape, real = LayerSpec(torch.device("cpu"), dtype, 32, 8, 128, has_window), varlen.varlen_attn
+    assert flash_failure(kernel, shape) is None
 
     def wrong(*arguments, enable_gqa, **options):
         return real(*arguments, enable_gqa=enable_gqa, **options | ignored)
 
     monkeypatch.setattr(varlen, "varlen_attn", wrong)
-    assert "disagrees" in flash_fault(kernel, shape)
+    assert "disagrees" in flash_failure(kernel, shape)
 
 
 def test_a_fallback_is_a_warning_with_its_cause_and_comes_once(monkeypatch, caplog):
     monkeypatch.delattr(varlen, "varlen_attn")
-    shape = Shape(torch.device("meta"), torch.float16, 6, 3, 8, False)
+    shape = LayerSpec(torch.device("meta"), torch.float16, 6, 3, 8, False)
     assert not flash_works(FlashAttention, shape) and not flash_works(FlashAttention, shape)
     [warning] = caplog.records
     assert warning.levelname == "WARNING" and "cannot import name 'varlen_attn'" in warning.message

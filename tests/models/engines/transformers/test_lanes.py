@@ -11,12 +11,12 @@ from rl_rewards import RewardModel, Sample
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.engines.transformers.engine import TransformersEngine
-from rl_rewards.models.engines.transformers.packed import PACKABLE
+from rl_rewards.models.engines.transformers.runners import PACKABLE
 from rl_rewards.models.network import LanguageModel
 from tests.support import checkpoints
 from tests.support.scoring import PAIRS, assert_right, groups
 
-pytestmark = pytest.mark.usefixtures("three_lanes")
+pytestmark = pytest.mark.usefixtures("three_threads")
 
 
 def in_first_layer(reward, hook):

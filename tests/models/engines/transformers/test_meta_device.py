@@ -9,9 +9,8 @@ import torch
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.engines.transformers import forward_pass
-from rl_rewards.models.engines.transformers.cudnn import without_cudnn_attention
-from rl_rewards.models.engines.transformers.engine import TransformersEngine
-from rl_rewards.models.engines.transformers.packed import PACKABLE
+from rl_rewards.models.engines.transformers.engine import TransformersEngine, without_cudnn_attention
+from rl_rewards.models.engines.transformers.runners import PACKABLE
 from rl_rewards.models.network import LanguageModel, Tokens
 from tests.support import checkpoints
 
@@ -26,7 +25,7 @@ def engine_on_meta(folder, architecture):
 def run(engine, prompt_tokens):
     """The batches' outputs for three completions, up to the one wait for the GPU."""
     inputs = [Tokens.read_at_end([7] * prompt_tokens + [branch] * 5) for branch in (8, 9, 10)]
-    return torch.cat(list(engine._in_batches(inputs, engine._runner.take, engine._runner.run)))
+    return torch.cat(engine._run_in_batches(inputs, engine._runner.next_batch, engine._runner.run))
 
 
 @pytest.mark.parametrize("architecture", PACKABLE)

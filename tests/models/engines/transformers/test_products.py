@@ -6,9 +6,8 @@ import torch
 
 from rl_rewards import RewardModel
 from rl_rewards.models.engines.transformers import forward_pass
-from rl_rewards.models.engines.transformers.pack import Pack
-from rl_rewards.models.engines.transformers.prefix_cache import PrefixCache
-from rl_rewards.models.engines.transformers.products import ProductAttention
+from rl_rewards.models.engines.transformers.attention import ProductAttention
+from rl_rewards.models.engines.transformers.pack import Pack, PrefixCache
 from rl_rewards.models.network import Tokens
 from tests.support.scoring import assert_right, groups
 
@@ -31,7 +30,7 @@ def test_scores_with_a_large_common_part_keep_their_differences(offset):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gptj"])
 def test_scores_in_bf16(tiny, monkeypatch, architecture):
-    monkeypatch.setattr(forward_pass, "products_pay", lambda *_: True)
+    monkeypatch.setattr(forward_pass, "products_are_faster", lambda *_: True)
     checkpoint = tiny("classifier", architecture)
     with RewardModel(checkpoint.path, dtype="bfloat16") as reward:
         assert_right(reward, checkpoint, groups(), 0.15)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from rl_rewards import RewardModel, Sample
 from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engines.base import EngineOptions
-from rl_rewards.models.engines.transformers import attention, flash, forward_pass, products
+from rl_rewards.models.engines.transformers import attention, forward_pass
 from rl_rewards.models.engines.transformers.engine import TransformersEngine
-from rl_rewards.models.engines.transformers.packed import PACKABLE
+from rl_rewards.models.engines.transformers.runners import PACKABLE
 from rl_rewards.models.families import FamilyOptions, load_family
 from rl_rewards.models.network import LanguageModel, Tokens
 from tests.support import checkpoints
@@ -96,7 +96,7 @@ def test_the_cache_keeps_within_its_bytes(tiny, limit):
     with RewardModel(tiny().path, cache_bytes=limit) as reward:
         for seed in range(3):
             assert_right(reward, tiny(), groups(seed=seed))
-        stores = reward._engine_thread.engine._runner._cache._stores
+        stores = reward._engine_thread.engine._runner._cache._layers
         assert limit * 0.7 <= sum(store.nbytes for pair in stores.values() for store in pair) <= limit
 
 
@@ -137,14 +137,16 @@ def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, k
     if kernel.startswith("flash"):
         request.getfixturevalue("flash_calls")
     elif architecture == "llama":
-        request.getfixturevalue("three_lanes")
-    monkeypatch.setattr(flash, "_MIN_PREFIX", 2)
-    monkeypatch.setattr(flash, "_MIN_PREFIX_PER_ROW", 1)
-    monkeypatch.setattr(forward_pass, "products_pay", lambda *_: kernel == "products")
-    monkeypatch.setattr(products, "_largest", lambda scores: scores.abs().max() * 8)  # some blocks go twice
-    monkeypatch.setattr(products, "_SHORT_BLOCK_ROWS", 16)
+        request.getfixturevalue("three_threads")
+    monkeypatch.setattr(attention, "_MIN_PREFIX_TOKENS", 2)
+    monkeypatch.setattr(attention, "_MIN_PREFIX_TOKENS_PER_ROW", 1)
+    monkeypatch.setattr(forward_pass, "products_are_faster", lambda *_: kernel == "products")
+    monkeypatch.setattr(
+        attention, "_top_score_bound", lambda scores: scores.abs().max() * 8
+    )  # some blocks go twice
+    monkeypatch.setattr(attention, "_SHORT_INPUT_BLOCK_ROWS", 16)
     monkeypatch.setattr(attention, "_CPU_BLOCK_ROWS", 7)
-    monkeypatch.setattr(attention, "_KEPT_MASK_KEYS", 12)
+    monkeypatch.setattr(attention, "_MAX_CACHED_MASK_KEYS", 12)
     path = tiny("classifier", architecture).path
     engine = TransformersEngine(load_family(FamilyOptions(path)).load_network(), EngineOptions(99))
     model = transformers.AutoModelForSequenceClassification.from_pretrained(path, attn_implementation="eager")
@@ -174,7 +176,7 @@ def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, k
     [("llama", {}), ("gemma2", {"final_logit_softcapping": 1.0}), ("cohere", {}), ("gptj", {}), ("gpt2", {})],
     ids=str,
 )
-@pytest.mark.usefixtures("three_lanes")
+@pytest.mark.usefixtures("three_threads")
 def test_a_language_model_gives_exact_logprobs_and_greedy_text(tmp_path, architecture, overrides):
     path = checkpoints.language_model(tmp_path, architecture, **overrides)
     checkpoints.edit_config(tmp_path, "generation_config.json", do_sample=True, repetition_penalty=9.0)
