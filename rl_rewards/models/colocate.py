@@ -185,7 +185,7 @@ class SharedEngineThread(ColocatedEngineThread):
         if _world_size() == 1 and os.environ.get("WORLD_SIZE", "1") == "1":
             super()._load()
             return
-        from rl_rewards.models.engines.vllm import VllmEngine
+        from rl_rewards.models.engines.vllm.engine import VllmEngine
 
         # vLLM starts at the first call, because only then have the other ranks made room on their GPUs.
         self.engine = VllmEngine(self.load_network(), self.options, start=False)

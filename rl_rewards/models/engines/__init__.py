@@ -8,7 +8,7 @@ from rl_rewards.models.engines.base import Engine
 # Each engine's module and class. The modules import torch, so they are imported on first use.
 ENGINES = {
     "transformers": ("transformers.engine", "TransformersEngine"),
-    "vllm": ("vllm", "VllmEngine"),
+    "vllm": ("vllm.engine", "VllmEngine"),
 }
 
 

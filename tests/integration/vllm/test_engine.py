@@ -90,7 +90,7 @@ def test_agrees_with_transformers_and_reads_the_prefix_cache(name, version, tmp_
 @pytest.mark.parametrize("version", ["0.29"], indirect=True)
 def test_inputs_that_fill_the_context_finish_when_they_are_split_over_steps(version, tmp_path, monkeypatch):
     """The model is a Gemma 3 with a vision tower. `check` runs on it too."""
-    monkeypatch.setattr(process, "STALL_SECONDS", 30)
+    monkeypatch.setattr(process, "MAX_STALL_SECONDS", 30)
     tiny = checkpoints.classifier(tmp_path / "model", "gemma3", checkpoints.llama_3_tokenizer())
     config = json.loads((tmp_path / "model/config.json").read_text())["text_config"]
     checkpoints.edit_config(tiny.path, text_config=config | {"max_position_embeddings": 128})

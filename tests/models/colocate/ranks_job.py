@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers.models.llama.modeling_llama  # noqa: F401  (imported once, before the ranks fork)
 
-import rl_rewards.models.engines.vllm  # noqa: F401
+import rl_rewards.models.engines.vllm.engine  # noqa: F401
 from rl_rewards import Cascade, Gate, RewardError, Sample, Sum, Tolerate, as_reward
 from tests.support.colocation import GIB, Rig, pretend_gpus
 

@@ -1,5 +1,5 @@
-"""The vLLM engine. vLLM itself is imported only in the engine's own process."""
+"""The engine that runs a model with vLLM, in a child process.
 
-from rl_rewards.models.engines.vllm.engine import VllmEngine
-
-__all__ = ["VllmEngine"]
+`engine` decides what to ask and when to restart, and `process` manages the child. `worker` is the child's
+program, and the only module that imports vLLM.
+"""

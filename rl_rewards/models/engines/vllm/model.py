@@ -1,120 +1,254 @@
-"""A network as vLLM is given it.
+"""Prepares a network for vLLM: checks that vLLM can run it, and converts its weights if necessary.
 
-Of a reward model, vLLM runs only the backbone, and the family's own head is applied to the hidden
-states that come back. So the head is the same as on the other engine, at any tensor-parallel size.
+For a reward model, vLLM runs only the backbone, and the family's head is applied to the hidden states that
+come back. So the head is the same as on the transformers engine, at any tensor-parallel size.
 """
 
 import copy
-from collections.abc import Mapping
+import hashlib
+import json
+import logging
+import os
+import shutil
+import socket
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from filelock import FileLock
+from huggingface_hub import constants
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
 from transformers.core_model_loading import revert_weight_conversion
 
 from rl_rewards.errors import UsageError
-from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.checkpoint import Checkpoint, read_shapes
 from rl_rewards.models.engines.devices import FLOAT_DTYPES
-from rl_rewards.models.engines.vllm.convert import converted
 from rl_rewards.models.families.weights import format_names
 from rl_rewards.models.network import Backbone, Classifier, Head, LanguageModel, Network
 
-OTHER_ENGINE = 'Use engine="transformers"'
+logger = logging.getLogger(__name__)
+
+Weights = Mapping[str, torch.Tensor]
+
+USE_TRANSFORMERS = 'Use engine="transformers"'
+
+_CONVERSION_VERSION = 1  # Raise this whenever the same files would be converted differently.
+_SHARD_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
-class Model:
-    """`arguments` are those of `vllm.LLM` that say what to load."""
+class VllmModel:
+    """A model that is ready for vLLM to load."""
 
     name: str
     config: Any
-    parameters: int
-    arguments: Mapping[str, Any]
-    head: Head | None = None
-    packed_bytes: int = 0  # of quantised weights, which `parameters` leaves out
+    parameters: int  # This counts only the weights that are not quantised.
+    arguments: Mapping[str, Any]  # These arguments of `vllm.LLM` say what to load.
+    head: Head | None = None  # A language model has none.
+    quantised_bytes: int = 0
 
 
-def prepare(network: Network, max_length: int) -> Model:
+def prepare_model(network: Network, max_length: int) -> VllmModel:
     if isinstance(network, Classifier):
         raise UsageError(
             f"vLLM cannot run '{network.checkpoint.name}', an encoder or a model with code of its own. "
-            f"{OTHER_ENGINE}"
+            f"{USE_TRANSFORMERS}"
         )
     if isinstance(network, LanguageModel):
-        return _language_model(network.checkpoint, max_length)
-    return _backbone(network, max_length)
+        return _prepare_language_model(network.checkpoint, max_length)
+    return _prepare_backbone(network, max_length)
 
 
-def _backbone(network: Backbone, max_length: int) -> Model:
-    checkpoint, config = network.checkpoint, copy.deepcopy(network.config)
-    causal_lm = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if causal_lm is None or config.get_text_config() is not config:
-        raise UsageError(f"vLLM cannot run '{checkpoint.name}', a {config.model_type} model. {OTHER_ENGINE}")
-    _check_positions(checkpoint, config, max_length)
+def _prepare_backbone(network: Backbone, max_length: int) -> VllmModel:
+    """Present the backbone as a causal language model, since vLLM can pool any of those."""
+    checkpoint = network.checkpoint
+    config = copy.deepcopy(network.config)
+    causal_lm_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if causal_lm_class is None or config.get_text_config() is not config:
+        raise UsageError(
+            f"vLLM cannot run '{checkpoint.name}', a {config.model_type} model. {USE_TRANSFORMERS}"
+        )
+    _check_longrope(checkpoint, config, max_length)
     _check_weights(checkpoint, transformers.MODEL_MAPPING[type(config)], config, network.weights)
-    config.architectures = [causal_lm.__name__]
+
+    config.architectures = [causal_lm_class.__name__]
     vars(config).pop("auto_map", None)
-    weights = {f"{causal_lm.base_model_prefix}.{name}": tensor for name, tensor in network.weights.items()}
-    folder = converted(checkpoint, config, weights)
+    prefix = causal_lm_class.base_model_prefix
+    weights = {f"{prefix}.{name}": tensor for name, tensor in network.weights.items()}
+    folder = convert(checkpoint, config, weights)
+
     arguments = {"model": str(folder), "runner": "pooling", "max_model_len": max_length}
-    return Model(checkpoint.name, config, _count(weights), arguments, network.head, _packed_bytes(weights))
+    parameters, quantised_bytes = _count_weights(weights)
+    return VllmModel(checkpoint.name, config, parameters, arguments, network.head, quantised_bytes)
 
 
-def _language_model(checkpoint: Checkpoint, max_length: int) -> Model:
-    config, weights = checkpoint.config, checkpoint.tensors()
-    _check_positions(checkpoint, config, max_length)
+def _prepare_language_model(checkpoint: Checkpoint, max_length: int) -> VllmModel:
+    config = checkpoint.config
+    weights = checkpoint.tensors()
+    _check_longrope(checkpoint, config, max_length)
     if config.get_text_config() is config and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         _check_weights(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, weights)
+
+    # vLLM reads the original files, unless an adapter has to be merged into them.
+    location = checkpoint.location
+    revision = checkpoint.revision
+    if checkpoint.adapter_config:
+        location = str(convert(checkpoint, config, weights))
+        revision = None
+
     arguments = {
-        "model": str(converted(checkpoint, config, weights))
-        if checkpoint.adapter_config
-        else checkpoint.location,
-        "revision": None if checkpoint.adapter_config else checkpoint.revision,
+        "model": location,
+        "revision": revision,
         "trust_remote_code": checkpoint.trust_remote_code,
         "runner": "generate",
         "max_model_len": max_length,
         "skip_tokenizer_init": True,
         "logprobs_mode": "raw_logprobs",
     }
-    return Model(checkpoint.name, config, _count(weights), arguments, None, _packed_bytes(weights))
+    parameters, quantised_bytes = _count_weights(weights)
+    return VllmModel(checkpoint.name, config, parameters, arguments, None, quantised_bytes)
 
 
-def _check_positions(checkpoint: Checkpoint, config: Any, length: int) -> None:
+def _check_longrope(checkpoint: Checkpoint, config: Any, max_length: int) -> None:
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and length > (short := rope["original_max_position_embeddings"]):
+    if rope.get("rope_type") != "longrope":
+        return
+    threshold = rope["original_max_position_embeddings"]
+    if max_length > threshold:
         raise UsageError(
             f"vLLM would run even short inputs to '{checkpoint.name}' with its long-context scaling, which "
-            f"changes the scores. {OTHER_ENGINE}, or set max_length to {short} or less"
+            f"changes the scores. {USE_TRANSFORMERS}, or set max_length to {threshold} or less"
         )
 
 
-def _check_weights(
-    checkpoint: Checkpoint, model_class: Any, config: Any, weights: Mapping[str, torch.Tensor]
-) -> None:
-    """vLLM's own check passes over linear layers, so a missing one would hold arbitrary numbers."""
+def _check_weights(checkpoint: Checkpoint, model_class: Any, config: Any, weights: Weights) -> None:
+    """Raise an error if a weight is missing or has the wrong shape.
+
+    vLLM's own check skips linear layers, so a missing one would run with arbitrary numbers.
+    """
     if getattr(config, "quantization_config", None):
         return
     with torch.device("meta"):
         model = model_class(copy.deepcopy(config))
-    in_memory = dict(model.named_parameters())
     shapes = {name: tensor.shape for name, tensor in weights.items()}
-    shapes |= {f"{model.base_model_prefix}.{name}": shape for name, shape in shapes.items()}  # as GPT-2's
-    # Some architectures are saved under other names than they have in memory, such as one for each expert.
-    wrong = (
-        [name for name, parameter in layout.items() if shapes.get(name) != parameter.shape]
-        for layout in (revert_weight_conversion(model, dict(in_memory)), in_memory)
-    )
-    if names := min(wrong, key=len):
+    # Some checkpoints, such as GPT-2's, leave the backbone's prefix off their names.
+    shapes |= {f"{model.base_model_prefix}.{name}": shape for name, shape in shapes.items()}
+
+    def wrong_names(expected: Weights) -> list[str]:
+        return [name for name, parameter in expected.items() if shapes.get(name) != parameter.shape]
+
+    # Some architectures are saved under other names than they have in memory, such as one name for each
+    # expert. The checkpoint may use either set of names.
+    in_memory = dict(model.named_parameters())
+    as_saved = revert_weight_conversion(model, dict(in_memory))
+    wrong = min(wrong_names(as_saved), wrong_names(in_memory), key=len)
+    if wrong:
         raise UsageError(
             f"'{checkpoint.name}' does not match its config, so its scores would be wrong. "
-            f"These weights are missing or have another shape: {format_names(names)}"
+            f"These weights are missing or have another shape: {format_names(wrong)}"
         )
 
 
-def _count(weights: Mapping[str, torch.Tensor]) -> int:
-    return sum(tensor.numel() for tensor in weights.values() if tensor.dtype in FLOAT_DTYPES)
+def _count_weights(weights: Weights) -> tuple[int, int]:
+    """Return the number of unquantised parameters, and the bytes that the quantised ones take."""
+    parameters = 0
+    quantised_bytes = 0
+    for tensor in weights.values():
+        if tensor.dtype in FLOAT_DTYPES:
+            parameters += tensor.numel()
+        else:
+            quantised_bytes += tensor.nbytes
+    return parameters, quantised_bytes
 
 
-def _packed_bytes(weights: Mapping[str, torch.Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in weights.values() if tensor.dtype not in FLOAT_DTYPES)
+def convert(checkpoint: Checkpoint, config: Any, weights: Weights) -> Path:
+    """Return a cached folder that holds the config and weights, and write it first if necessary.
+
+    The folder appears complete or not at all, however many processes race to write it.
+    """
+    cache = Path(constants.HF_ASSETS_CACHE, "rl-rewards", "vllm").absolute()
+    folder = cache / _fingerprint(checkpoint, config, weights)
+    if folder.is_dir():
+        return folder
+
+    # Each machine has its own draft, because a lock on a shared file system may not hold between machines.
+    draft = cache / f"{folder.name}.{socket.gethostname()}.draft"
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f"{folder.name}.lock"):
+            if folder.is_dir():
+                return folder
+            logger.info("Converting '%s' for vLLM, into %s", checkpoint.name, folder)
+            shutil.rmtree(draft, ignore_errors=True)  # A killed process may have left one.
+            try:
+                _write_folder(draft, checkpoint, config, weights)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        # The rename also fails if another machine finished first, and then the folder is ready.
+        if not folder.is_dir():
+            raise UsageError(
+                f"'{checkpoint.name}' could not be converted for vLLM: {error}. "
+                "Set HF_ASSETS_CACHE to a writable folder with room for a copy of the model"
+            ) from error
+    return folder
+
+
+def _fingerprint(checkpoint: Checkpoint, config: Any, weights: Weights) -> str:
+    """Return a name that changes whenever the source files or the result of converting them would."""
+    files = list(checkpoint.weight_files)
+    adapter_config = checkpoint.adapter_config
+    if adapter_config:
+        files += Checkpoint(checkpoint.base or adapter_config["base_model_name_or_path"]).weight_files
+    versions = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    description = [_CONVERSION_VERSION, versions, adapter_config, config.to_json_string(), sorted(weights)]
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:24]
+
+
+def _write_folder(folder: Path, checkpoint: Checkpoint, config: Any, weights: Weights) -> None:
+    folder.mkdir()
+    (folder / "config.json").write_text(config.to_json_string())
+
+    # vLLM is given token ids, but its embedding path does not start without some tokenizer.
+    Tokenizer(models.WordLevel({"?": 0}, unk_token="?")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+    # Link to each file that vLLM can read as it is, so that a 70B model needs no copy.
+    unlinked = dict(weights)
+    for number, path in enumerate(checkpoint.weight_files):
+        if checkpoint.adapter_config or path.suffix != ".safetensors":
+            continue
+        # vLLM ignores a language model's head in a backbone's files, but no other extra tensor.
+        names = set(read_shapes(path)) - {"lm_head.weight"}
+        if names and names <= unlinked.keys():
+            (folder / f"linked-{number:05}.safetensors").symlink_to(path.resolve())
+            for name in names:
+                del unlinked[name]
+    for number, shard in enumerate(_split_into_shards(unlinked)):
+        save_file(shard, folder / f"written-{number:05}.safetensors")
+
+    # The files must be on disk before the rename makes the folder visible.
+    for path in folder.iterdir():
+        if not path.is_symlink():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+def _split_into_shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
+    shard: dict[str, torch.Tensor] = {}
+    shard_bytes = 0
+    for name, tensor in weights.items():
+        # Copy the tensor, because safetensors refuses tensors that share storage.
+        shard[name] = tensor.clone(memory_format=torch.contiguous_format)
+        shard_bytes += tensor.nbytes
+        if shard_bytes >= _SHARD_BYTES:
+            yield shard
+            shard = {}
+            shard_bytes = 0
+    if shard:
+        yield shard

@@ -1,7 +1,7 @@
-"""The engine's process, seen from ours.
+"""Starts, calls and kills the child process in which vLLM runs.
 
-vLLM allows one sleeping engine a process, and TRL's policy engine takes that place. It is started with
-`subprocess`, which works in a daemon process and does not import the user's script again.
+vLLM allows only one engine with sleep mode in a process, and TRL's policy engine takes that place. The child
+is started with `subprocess`, which works in a daemon process and does not import the user's script again.
 """
 
 import logging
@@ -24,116 +24,142 @@ from rl_rewards.runtime.process import finalize
 
 logger = logging.getLogger(__name__)
 
-# How long the process may go without finishing a forward pass before it counts as hung.
-STALL_SECONDS = 600.0
+# The process counts as hung if it goes this long without finishing a forward pass.
+MAX_STALL_SECONDS = 600.0
 
-# Runs the worker with our import path, and without its own folder or the current one in front.
-_PROGRAM = "import runpy, sys; sys.path[:] = sys.argv[4:]; runpy.run_path(sys.argv[3], run_name='__main__')"
-_WORKER = Path(__file__).with_name("worker.py")
-# With these, vLLM would wait for the trainer's ranks, take the trainer's port or use its allocator.
+# This program runs the worker with the parent's import path, so that neither the worker's folder nor the
+# current one can shadow a module. Its arguments are: parent's pid, socket, worker's path, import path...
+_LAUNCHER = "import runpy, sys; sys.path[:] = sys.argv[4:]; runpy.run_path(sys.argv[3], run_name='__main__')"
+_WORKER_PATH = Path(__file__).with_name("worker.py")
+
+# The child must not inherit these variables. With them, vLLM would wait for the trainer's ranks, take the
+# trainer's port or use the trainer's allocator settings.
 _TRAINER_VARIABLE = re.compile(
-    r"((LOCAL|GROUP|ROLE|NODE|CROSS)_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|ROLE_NAME"
-    r"|(MASTER|TORCHELASTIC|PET|ACCELERATE|OMPI|PMIX?|MV2_COMM|VLLM_DP|VLLM_RAY)_.*"
-    r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS)"
-    r"|VLLM_(PORT|ENABLE_V1_MULTIPROCESSING)|PYTORCH_(CUDA_)?ALLOC_CONF"
+    r"""
+    ((LOCAL|GROUP|ROLE|NODE|CROSS)_)?(RANK|WORLD_SIZE)  # RANK, LOCAL_WORLD_SIZE
+    | (LOCAL|CROSS)_SIZE
+    | ROLE_NAME
+    | (MASTER|TORCHELASTIC|PET|ACCELERATE|OMPI|PMIX?|MV2_COMM|VLLM_DP|VLLM_RAY)_.*  # MASTER_PORT, PMI_RANK
+    | SLURM_(PROCID|LOCALID|NODEID|NTASKS)
+    | VLLM_(PORT|ENABLE_V1_MULTIPROCESSING)
+    | PYTORCH_(CUDA_)?ALLOC_CONF
+    """,
+    re.VERBOSE,
 )
-_EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): .+")
+# In "(Worker pid=1) ERROR torch.OutOfMemoryError: no room", this matches "OutOfMemoryError: no room".
+_LOGGED_EXCEPTION = re.compile(r"\b\w*(?:Error|Exception): .+")
 
 
 class EngineDied(RewardError):
-    """The process raised, hung or was killed. It is gone, and a new one may do better."""
+    """The process raised an error, hung or was killed. It has ended, and a new one may succeed."""
 
 
 class EngineProcess:
+    """Runs `worker.py` with the extra environment `variables`, and exchanges pickles with it on a socket."""
+
     def __init__(self, variables: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = [os.getpid(), theirs.fileno(), _WORKER, *sys.path]
+        parent_socket, child_socket = socket.socketpair()
+        with child_socket:
+            arguments = [os.getpid(), child_socket.fileno(), _WORKER_PATH, *sys.path]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *map(str, arguments)],
-                env={**_environment(os.environ), **variables},
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-c", _LAUNCHER, *map(str, arguments)],
+                env={**_child_environment(), **variables},
+                pass_fds=[child_socket.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
-                start_new_session=True,  # so that its workers end with it, and Ctrl-C reaches only us
+                # A new session lets one signal kill all of vLLM's workers, and keeps Ctrl-C away from them.
+                start_new_session=True,
             )
-        self._socket = ours
-        self._stream = ours.makefile("rwb")
-        self._output: deque[str] = deque(maxlen=300)
-        self._reader = threading.Thread(target=_relay, args=(self._process.stdout, self._output), daemon=True)
-        self._reader.start()
-        self._end = finalize(self, _end, self._process, ours)
-        self._end.atexit = False  # at exit the reward is closed, and an earlier kill would look like a crash
+        self._socket = parent_socket
+        self._stream = parent_socket.makefile("rwb")
 
-    def call(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
-        """Run a method of `worker.Vllm`. Anything but a result ends the process."""
-        patience = patience or STALL_SECONDS
+        self._recent_output: deque[str] = deque(maxlen=300)
+        self._output_reader = threading.Thread(
+            target=_log_output, args=(self._process.stdout, self._recent_output), daemon=True
+        )
+        self._output_reader.start()
+
+        self._finalizer = finalize(self, _kill_process_group, self._process, parent_socket)
+        # At exit the reward is closed anyway, and killing the process before that would look like a crash.
+        self._finalizer.atexit = False
+
+    def call(self, method: str, *arguments: Any, stall_seconds: float | None = None) -> Any:
+        """Run a method of `VllmWorker` and return its result. Any other outcome ends the process."""
+        stall_seconds = stall_seconds or MAX_STALL_SECONDS
         try:
-            kind, value = self._exchange((method, arguments), patience)
+            self._socket.settimeout(stall_seconds)
+            pickle.dump((method, arguments), self._stream)
+            self._stream.flush()
+            kind, value = pickle.load(self._stream)
+            while kind == "progress":  # Each of these messages restarts the timeout.
+                kind, value = pickle.load(self._stream)
+            if kind == "result":
+                return value
+            error = value
         except TimeoutError:
-            kind, value = "error", f"it made no progress for {patience:g} s"
+            error = f"it made no progress for {stall_seconds:g} s"
         except (EOFError, OSError, pickle.UnpicklingError):
-            kind, value = "error", None
+            error = None  # The process ended without a reply.
         except BaseException:
             self.kill()
             raise
-        if kind == "result":
-            return value
+
         self.kill()
         with suppress(OSError):
             self._stream.close()
-        raise EngineDied(self._explain(value))
+        raise EngineDied(self._describe_failure(error))
 
     def kill(self) -> None:
-        """End it and its workers. From another thread, this interrupts `call`."""
-        if pending := self._end.detach():  # calling a finalizer does nothing once Python is exiting
-            pending[1]()
+        """End the process and its workers. If another thread is in `call`, that call fails."""
+        # Calling a finalizer does nothing once Python is exiting, so detach it and call its function.
+        detached = self._finalizer.detach()
+        if detached:
+            _, kill_process_group, _, _ = detached
+            kill_process_group()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)  # its GPU memory is free only once it is gone
+            self._process.wait(30)  # The GPU's memory is free only once the process is gone.
 
-    def _exchange(self, request: Any, patience: float) -> tuple[str, Any]:
-        self._socket.settimeout(patience)
-        pickle.dump(request, self._stream)
-        self._stream.flush()
-        while (reply := pickle.load(self._stream))[0] == "progress":
-            pass
-        return reply
-
-    def _explain(self, error: str | None) -> str:
-        self._reader.join(2)
-        lines = list(self._output)
+    def _describe_failure(self, error: str | None) -> str:
+        """Return the error, or else how the process ended, followed by the exceptions that it logged."""
+        self._output_reader.join(2)
+        lines = list(self._recent_output)
         if error is None:
             status = self._process.returncode or 0
             ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            error = f"its process ended ({ending})" + "".join(f"\n  {line}" for line in lines[-3:])
-        # A worker's exception reaches us only as output: vLLM raises "see stack trace" in its place.
-        matches = (_EXCEPTION.search(line) for line in lines if "WARNING" not in line)
-        logged = dict.fromkeys(match[0] for match in matches if match)
-        return error + "".join(f"\n  after {cause}" for cause in list(logged)[-4:] if cause not in error)
+            error = "\n  ".join([f"its process ended ({ending})", *lines[-3:]])
+
+        # A vLLM worker's exception appears only in the output. vLLM itself raises "see stack trace".
+        logged = []
+        for line in lines:
+            match = _LOGGED_EXCEPTION.search(line)
+            if match and "WARNING" not in line and match[0] not in logged:
+                logged.append(match[0])
+        causes = [f"after {exception}" for exception in logged[-4:] if exception not in error]
+        return "\n  ".join([error, *causes])
 
 
-def _environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    kept = {name: value for name, value in inherited.items() if not _TRAINER_VARIABLE.fullmatch(name)}
+def _child_environment() -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not _TRAINER_VARIABLE.fullmatch(name)}
     return {
         "VLLM_NO_USAGE_STATS": "1",
-        **kept,
-        "VLLM_HOST_IP": "127.0.0.1",  # an engine never spans machines
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would keep our socket open after a crash
+        **inherited,
+        "VLLM_HOST_IP": "127.0.0.1",  # An engine never spans machines.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A forked worker would keep the socket open after a crash.
         "PYTHONUNBUFFERED": "1",
     }
 
 
-def _relay(pipe: Any, recent: deque[str]) -> None:
+def _log_output(pipe: Any, recent_lines: deque[str]) -> None:
     with pipe:
         for line in pipe:
-            recent.append(line.rstrip())
-            logger.debug("%s", recent[-1])
+            recent_lines.append(line.rstrip())
+            logger.debug("%s", recent_lines[-1])
 
 
-def _end(process: "subprocess.Popen[str]", connection: socket.socket) -> None:
+def _kill_process_group(process: "subprocess.Popen[str]", connection: socket.socket) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     connection.close()

@@ -1,6 +1,7 @@
-"""The main program of the engine's process: a `vllm.LLM` that answers requests on a socket.
+"""The main program of the vLLM process, which answers requests on a socket.
 
-It is run as a file and imports nothing from this package.
+A request is a pickled (method, arguments). The worker replies with any number of ("progress", None), and
+then either ("result", value) or ("error", message). It runs as a file, and imports nothing from this package.
 """
 
 import os
@@ -19,107 +20,117 @@ import numpy
 
 Sequences = Sequence[Sequence[int]]
 
-_MAX_TOKEN_IDS = 128  # that vLLM gives log-probabilities for in one request
+_MAX_LOGPROB_TOKEN_IDS = 128  # vLLM gives log-probabilities for at most this many tokens in one request.
 
 
-class Vllm:
-    """Every call that this package makes to vLLM."""
+def main(parent_pid: int, socket_descriptor: int) -> None:
+    threading.Thread(target=_exit_with_parent, args=(parent_pid,), daemon=True).start()
+    os.set_inheritable(socket_descriptor, False)
+    stream = socket.socket(fileno=socket_descriptor).makefile("rwb")
+
+    def reply(kind: str, value: Any = None) -> None:
+        pickle.dump((kind, value), stream)
+        stream.flush()
+
+    worker = VllmWorker(on_progress=lambda: reply("progress"))
+    with suppress(EOFError, OSError):  # These mean that the parent has closed the socket.
+        while True:
+            method, arguments = pickle.load(stream)
+            try:
+                reply("result", getattr(worker, method)(*arguments))
+            except Exception as error:
+                traceback.print_exc()
+                reply("error", f"{type(error).__name__}: {error}".removesuffix(": "))
+    _kill_own_process_group()
+
+
+class VllmWorker:
+    """Makes every call that this package makes to vLLM."""
 
     def __init__(self, on_progress: Callable[[], None]) -> None:
         self._on_progress = on_progress
 
     def load(self, arguments: dict[str, Any]) -> None:
-        # This process is the engine's own already, and one more would double the time to start.
+        # The engine has a process to itself already, and a second one would double the start-up time.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         from vllm import LLM
         from vllm.config import PoolerConfig
 
-        if arguments["runner"] == "pooling":
-            # Unlike the classify and reward paths, this one keeps the prefix cache on for every family.
+        is_pooling = arguments["runner"] == "pooling"
+        if is_pooling:
+            # Unlike vLLM's classify and reward tasks, embedding keeps the prefix cache on for every family.
             arguments["convert"] = "embed"
             arguments["pooler_config"] = PoolerConfig(task="embed", pooling_type="LAST", use_activation=False)
         self._llm = LLM(**arguments)
-        scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
-        if arguments["runner"] == "pooling":
-            # Before 0.32, vLLM keeps a slot for a token that it never samples. An input of max_model_len
-            # tokens that is split over steps then waits for ever for its last one.
-            scheduler.num_sampled_tokens_per_step = 0
-        schedule = scheduler.schedule
 
-        def schedule_and_report(*arguments: Any, **options: Any) -> Any:
-            step = schedule(*arguments, **options)
-            if step.total_num_scheduled_tokens:  # a stuck engine goes on taking empty steps
+        scheduler = self._llm.llm_engine.engine_core.engine_core.scheduler
+        if is_pooling:
+            # Before 0.32, vLLM reserves a slot for a token that it never samples. An input of max_model_len
+            # tokens that is split over several steps then waits for ever for its last token.
+            scheduler.num_sampled_tokens_per_step = 0
+
+        original_schedule = scheduler.schedule
+
+        def schedule_and_report(*args: Any, **kwargs: Any) -> Any:
+            step = original_schedule(*args, **kwargs)
+            # A stuck engine keeps taking empty steps, so those do not count as progress.
+            if step.total_num_scheduled_tokens:
                 self._on_progress()
             return step
 
         scheduler.schedule = schedule_and_report
 
     def hidden_states(self, sequences: Sequences) -> tuple[Any, int]:
-        """The final hidden state at the end of each, and how many tokens the prefix cache supplied."""
-        outputs = self._llm.encode(_prompts(sequences), pooling_task="embed", use_tqdm=False)
+        """Return each sequence's last hidden state, and how many tokens the prefix cache supplied."""
+        outputs = self._llm.encode(_as_prompts(sequences), pooling_task="embed", use_tqdm=False)
         hidden = numpy.stack([output.outputs.data.float().numpy() for output in outputs])
         return hidden, sum(output.num_cached_tokens for output in outputs)
 
     def logprobs(self, prompts: Sequences, token_ids: list[int]) -> list[list[float]]:
         rows: list[list[float]] = [[] for _ in prompts]
-        for start in range(0, len(token_ids), _MAX_TOKEN_IDS):
-            wanted = token_ids[start : start + _MAX_TOKEN_IDS]
-            completions = self._complete(prompts, max_tokens=1, logprob_token_ids=list(set(wanted)))
+        for start in range(0, len(token_ids), _MAX_LOGPROB_TOKEN_IDS):
+            chunk = token_ids[start : start + _MAX_LOGPROB_TOKEN_IDS]
+            completions = self._complete(prompts, max_tokens=1, logprob_token_ids=list(set(chunk)))
             for row, completion in zip(rows, completions, strict=True):
-                row += [completion.logprobs[0][token].logprob for token in wanted]
+                row += [completion.logprobs[0][token].logprob for token in chunk]
         return rows
 
     def generate(self, prompts: Sequences, max_new_tokens: int, stop_ids: list[int]) -> list[list[int]]:
-        completions = self._complete(prompts, max_tokens=max_new_tokens, stop_token_ids=stop_ids)
-        return [[token for token in c.token_ids if token not in stop_ids] for c in completions]
+        continuations = []
+        for completion in self._complete(prompts, max_tokens=max_new_tokens, stop_token_ids=stop_ids):
+            continuations.append([token for token in completion.token_ids if token not in stop_ids])
+        return continuations
 
     def sleep(self) -> None:
-        self._llm.sleep(level=1)  # level 2 would discard the weights
+        self._llm.sleep(level=1)  # Level 2 would discard the weights.
 
     def wake(self) -> None:
         self._llm.wake_up()
 
     def _complete(self, prompts: Sequences, **sampling: Any) -> list[Any]:
+        """Return vLLM's greedy completion of each prompt."""
         from vllm import SamplingParams
 
         greedy = SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **sampling)
-        return [output.outputs[0] for output in self._llm.generate(_prompts(prompts), greedy, use_tqdm=False)]
+        outputs = self._llm.generate(_as_prompts(prompts), greedy, use_tqdm=False)
+        return [output.outputs[0] for output in outputs]
 
 
-def _prompts(sequences: Sequences) -> list[dict[str, list[int]]]:
+def _as_prompts(sequences: Sequences) -> list[dict[str, list[int]]]:
     return [{"prompt_token_ids": list(ids)} for ids in sequences]
 
 
-def main(parent: int, descriptor: int) -> None:
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    os.set_inheritable(descriptor, False)
-    stream = socket.socket(fileno=descriptor).makefile("rwb")
-
-    def reply(kind: str, value: Any = None) -> None:
-        pickle.dump((kind, value), stream)
-        stream.flush()
-
-    vllm = Vllm(on_progress=lambda: reply("progress"))
-    with suppress(EOFError, OSError):
-        while True:
-            method, arguments = pickle.load(stream)
-            try:
-                reply("result", getattr(vllm, method)(*arguments))
-            except Exception as error:
-                traceback.print_exc()
-                reply("error", f"{type(error).__name__}: {error}".removesuffix(": "))
-    _end_process_group()
-
-
-def _die_with(parent: int) -> None:
-    # The parent's own forks keep the socket open, and Linux's death signal follows a thread, not a process.
-    while os.getppid() == parent:
+def _exit_with_parent(parent_pid: int) -> None:
+    # Only polling is reliable. The parent's forked children keep the socket open, and Linux's parent-death
+    # signal fires when the starting thread ends, even if the parent process lives on.
+    while os.getppid() == parent_pid:
         time.sleep(0.2)
-    _end_process_group()
+    _kill_own_process_group()
 
 
-def _end_process_group() -> None:
-    os.killpg(os.getpid(), signal.SIGKILL)  # this process leads it; tensor-parallel workers are in it
+def _kill_own_process_group() -> None:
+    # This process leads the group, which also holds vLLM's tensor-parallel workers.
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

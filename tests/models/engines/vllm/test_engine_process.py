@@ -19,7 +19,7 @@ from tests.support.colocation import SAMPLES, is_running, values, wait_until
 
 
 def test_scores_each_distinct_input_once_in_bounded_requests(rig, monkeypatch, capfd):
-    monkeypatch.setattr(engine, "_CHUNK_SEQUENCES", 2)
+    monkeypatch.setattr(engine, "_MAX_REQUEST_SEQUENCES", 2)
     assert values(rig.reward().score(SAMPLES)) == approx(rig.expected(SAMPLES), abs=1e-5)
     assert [entry["count"] for entry in rig.entries("score")] == [2, 1]
     assert capfd.readouterr().out == ""
@@ -94,7 +94,7 @@ def test_a_start_up_error_has_its_cause(rig, fault, cause):
 
 @pytest.mark.parametrize("fault", ["crash", "raise", "hang", "spin"])
 def test_restarts_after_a_fault_in_mid_call(rig, fault, monkeypatch, caplog):
-    monkeypatch.setattr(process, "STALL_SECONDS", 2.0 if fault in ("hang", "spin") else 600)
+    monkeypatch.setattr(process, "MAX_STALL_SECONDS", 2.0 if fault in ("hang", "spin") else 600)
     rig.order("score", fault)
     assert values(rig.reward().score(SAMPLES)) == approx(rig.expected(SAMPLES), abs=1e-5)
     assert "will be restarted" in caplog.text
@@ -102,7 +102,7 @@ def test_restarts_after_a_fault_in_mid_call(rig, fault, monkeypatch, caplog):
 
 
 def test_slow_work_is_not_a_hang(rig, monkeypatch):
-    monkeypatch.setattr(process, "STALL_SECONDS", 2.0)
+    monkeypatch.setattr(process, "MAX_STALL_SECONDS", 2.0)
     reward = rig.reward()
     reward.start()
     threading.Timer(2.5, rig.order("score", "labour").unlink).start()
@@ -153,7 +153,7 @@ def test_outlives_the_thread_that_started_it(rig):
 SCRIPT = """
 import json, multiprocessing, os, sys, time
 from rl_rewards import RewardModel, Sample
-import rl_rewards.models.engines.vllm, transformers.models.llama.modeling_llama
+import rl_rewards.models.engines.vllm.engine, transformers.models.llama.modeling_llama
 
 def score(settings):
     print(RewardModel(**settings).score([Sample("What is 1+1?", "2")])[0].value, flush=True)

@@ -11,14 +11,14 @@ from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.engines.devices import Gpu
 from rl_rewards.models.engines.transformers.offload import WeightOffloader
 from rl_rewards.models.engines.vllm import memory
-from rl_rewards.models.engines.vllm.memory import Needs
-from rl_rewards.models.engines.vllm.model import Model, prepare
+from rl_rewards.models.engines.vllm.memory import MemoryEstimate
+from rl_rewards.models.engines.vllm.model import VllmModel, prepare_model
 from rl_rewards.models.network import Head, LanguageModel
 from tests.support import checkpoints
 from tests.support.colocation import GIB, SAMPLES, pretend_gpus
 
 # Llama 3.1 70B has 320 KiB of keys and values a token in bf16.
-SEVENTY_B = Model(
+SEVENTY_B = VllmModel(
     "seventy",
     LlamaConfig(
         hidden_size=8192,
@@ -34,8 +34,10 @@ SEVENTY_B = Model(
 
 
 def size(free, shards=8, **options):
-    needs = Needs.of(SEVENTY_B, EngineOptions(4096, tensor_parallel_size=shards, **options), itemsize=2)
-    return needs.arguments(Gpu("3", int(free * GIB), 80 * GIB))
+    estimate = MemoryEstimate(
+        SEVENTY_B, EngineOptions(4096, tensor_parallel_size=shards, **options), itemsize=2
+    )
+    return estimate.vllm_arguments(Gpu("3", int(free * GIB), 80 * GIB))
 
 
 @pytest.mark.parametrize(
@@ -84,15 +86,15 @@ def test_packed_weights_count_by_their_bytes(tmp_path):
     floats = sum(
         t.numel() for name, t in load_file(tmp_path / "model.safetensors").items() if name not in packed
     )
-    model = prepare(LanguageModel(Checkpoint(str(tmp_path))), 512)
-    assert Needs.of(model, EngineOptions(512), itemsize=2).weights == 4_000_000 + 2 * floats
+    model = prepare_model(LanguageModel(Checkpoint(str(tmp_path))), 512)
+    assert MemoryEstimate(model, EngineOptions(512), itemsize=2).weight_bytes == 4_000_000 + 2 * floats
 
 
 def test_only_the_layers_with_attention_have_keys_and_values():
     config = AutoConfig.for_model("qwen3_5")  # 32 layers, of which every fourth has 4 key heads of 256
-    needs = Needs.of(Model("hybrid", config, 0, {}), EngineOptions(4096), itemsize=2)
-    assert needs.cache_a_token == 8 * 2 * 4 * 256 * 2
-    assert needs.states >= 24 * 32 * 128 * 128 * 4  # the other layers' states, in fp32
+    estimate = MemoryEstimate(VllmModel("hybrid", config, 0, {}), EngineOptions(4096), itemsize=2)
+    assert estimate.cache_bytes_per_token == 8 * 2 * 4 * 256 * 2
+    assert estimate.state_bytes >= 24 * 32 * 128 * 128 * 4  # the other layers' states, in fp32
 
 
 def test_says_what_is_needed_what_is_free_and_what_to_change():
@@ -125,7 +127,7 @@ def test_does_not_wake_once_the_trainer_has_taken_the_room(rig, monkeypatch):
 
 
 def test_restarts_with_a_smaller_cache_when_that_is_enough(rig, monkeypatch):
-    monkeypatch.setattr(memory, "_AMPLE_CACHE_TOKENS", 8 * GIB // 1024)  # this model has 1 KiB a token
+    monkeypatch.setattr(memory, "_MAX_DEFAULT_CACHE_TOKENS", 8 * GIB // 1024)  # this model has 1 KiB a token
     room = pretend_gpus(monkeypatch, rig)
     reward = rig.reward(colocate=True)
     reward.start()

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.engines.vllm import convert
-from rl_rewards.models.engines.vllm.model import prepare
+from rl_rewards.models.engines.vllm import model
+from rl_rewards.models.engines.vllm.model import prepare_model
 from rl_rewards.models.families import load_family
 from rl_rewards.models.families.base import FamilyOptions
 from rl_rewards.models.network import LanguageModel
@@ -27,7 +27,7 @@ def network(tiny):
 
 
 def folder_of(network):
-    return Path(prepare(network, 512).arguments["model"])
+    return Path(prepare_model(network, 512).arguments["model"])
 
 
 def tensors(folder):
@@ -35,7 +35,7 @@ def tensors(folder):
 
 
 def test_links_the_shards_without_a_head_and_writes_the_rest(tmp_path, monkeypatch):
-    monkeypatch.setattr(convert, "_SHARD_BYTES", 1000)
+    monkeypatch.setattr(model, "_SHARD_BYTES", 1000)
     tiny = checkpoints.classifier(tmp_path / "model", shard_size="300KB")
     folder, original = folder_of(network(tiny)), Checkpoint(tiny.path)
     assert sum(path.is_symlink() for path in folder.iterdir()) == len(original.weight_files) - 1
@@ -53,7 +53,7 @@ def test_converts_once_and_again_when_the_weights_change(tmp_path, monkeypatch):
     tiny = checkpoints.classifier(tmp_path / "model")
     first = folder_of(network(tiny))
     with monkeypatch.context() as patch:
-        patch.delattr(convert, "_write")
+        patch.delattr(model, "_write_folder")
         assert folder_of(network(tiny)) == first
     checkpoints.edit_weights(tiny.path, {"model.norm.weight": torch.full((128,), 7.0)})
     assert tensors(folder_of(network(tiny)))["model.norm.weight"].tolist() == [7] * 128
@@ -79,15 +79,15 @@ def test_an_adapter_is_merged_again_when_its_base_changes(tmp_path):
 @pytest.mark.parametrize("locks_work", [True, False])
 def test_eight_racers_each_get_the_whole_folder(tmp_path, monkeypatch, conversions, locks_work):
     source = network(checkpoints.internlm2(tmp_path / "model"))
-    writes, write, start = [], convert._write, threading.Barrier(8)
-    monkeypatch.setattr(convert, "_write", lambda *arguments: writes.append(write(*arguments)))
+    writes, write, start = [], model._write_folder, threading.Barrier(8)
+    monkeypatch.setattr(model, "_write_folder", lambda *arguments: writes.append(write(*arguments)))
     if not locks_work:  # as between machines
-        monkeypatch.setattr(convert, "FileLock", lambda path: nullcontext())
-        monkeypatch.setattr(convert.socket, "gethostname", threading.get_ident)
+        monkeypatch.setattr(model, "FileLock", lambda path: nullcontext())
+        monkeypatch.setattr(model.socket, "gethostname", threading.get_ident)
 
     def race(_):
         start.wait()
-        return tensors(convert.converted(source.checkpoint, source.config, source.weights))
+        return tensors(model.convert(source.checkpoint, source.config, source.weights))
 
     with ThreadPoolExecutor(8) as pool:
         for seen in pool.map(race, range(8)):
@@ -101,7 +101,7 @@ def test_a_full_disk_leaves_nothing_behind(tiny_classifier, monkeypatch, convers
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(convert, "save_file", full)
+    monkeypatch.setattr(model, "save_file", full)
     with pytest.raises(UsageError, match=r"No space left.*HF_ASSETS_CACHE"):
         folder_of(network(tiny_classifier))
     assert not any(path.is_dir() for path in conversions.iterdir())
@@ -115,7 +115,7 @@ def test_refuses_a_missing_or_misshapen_weight(tmp_path, replacement):
         checkpoints.edit_weights(path, {"model.layers.1.mlp.up_proj.weight": replacement})
     for broken in (network(tiny), LanguageModel(Checkpoint(judge))):
         with pytest.raises(UsageError, match=r"layers\.1\.mlp\.up_proj\.weight"):
-            prepare(broken, 512)
+            prepare_model(broken, 512)
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "gpt2", "mixtral", "gpt_neox"])
@@ -130,6 +130,6 @@ def test_refuses_long_rope_past_its_short_range(tmp_path):
     tiny = checkpoints.classifier(
         tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=512
     )
-    assert prepare(network(tiny), 512).head
+    assert prepare_model(network(tiny), 512).head
     with pytest.raises(UsageError, match="max_length to 512"):
-        prepare(network(tiny), 513)
+        prepare_model(network(tiny), 513)
