@@ -6,25 +6,28 @@ import torch
 from huggingface_hub import constants
 
 from rl_rewards.models.engines.transformers import forward_pass
-from tests.support import checkpoints
-from tests.support.colocation import STAND_IN, Rig
+from tests.support import checkpoints, families
+from tests.support.colocation import FAKE_PACKAGES, FakeVllm
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A family's checkpoint, built once. A test that edits one builds its own."""
+    """Return a function that builds a family's checkpoint once. A test that edits one must build its own."""
 
     @functools.cache
     def build(family="classifier", *arguments):
-        return checkpoints.FAMILIES[family](tmp_path_factory.mktemp(family), *arguments)
+        return families.BUILDERS[family](tmp_path_factory.mktemp(family), *arguments)
 
     return build
 
 
 @pytest.fixture
 def forward_passes(monkeypatch):
-    """Lists the ids that any model embeds inside the block. `before` sees them first, and may raise."""
-    monkeypatch.setattr(forward_pass, "_MAX_THREADS", 1)  # so that a batch is one pass
+    """Return a context manager that lists the input ids of each forward pass inside it.
+
+    Its `before` argument is called with the ids before each pass, and may raise.
+    """
+    monkeypatch.setattr(forward_pass, "_MAX_THREADS", 1)  # Each batch is then one pass.
 
     @contextmanager
     def watch(before=lambda ids: None):
@@ -48,16 +51,16 @@ def tiny_classifier(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def conversions(tmp_path, monkeypatch):
-    """The folder of converted checkpoints, for this process and those it starts."""
+    """Give this process and its children a temporary folder for converted checkpoints, and return it."""
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     return tmp_path / "assets" / "rl-rewards" / "vllm"
 
 
 @pytest.fixture
-def rig(tmp_path, tiny_classifier, monkeypatch):
-    monkeypatch.syspath_prepend(STAND_IN)
-    rig = Rig(tmp_path, tiny_classifier.path)
-    yield rig
-    for reward in rig.rewards:
+def fake_vllm(tmp_path, tiny_classifier, monkeypatch):
+    monkeypatch.syspath_prepend(FAKE_PACKAGES)
+    fake_vllm = FakeVllm(tmp_path, tiny_classifier.path)
+    yield fake_vllm
+    for reward in fake_vllm.rewards:
         reward.close()

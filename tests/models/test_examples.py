@@ -12,7 +12,7 @@ from rl_rewards import load
 from rl_rewards.models.families import FAMILIES
 from tests.support import checkpoints
 from tests.support.docs import ROOT, runs_example
-from tests.support.scoring import assert_right
+from tests.support.scoring import assert_scores_match
 
 
 @runs_example("models.md")
@@ -26,7 +26,7 @@ def test_the_example(example, tiny, capsys):
 def test_each_family_has_a_config_that_works(tiny, family):
     reward = load(ROOT / f"configs/models/{family}.yaml")
     with dataclasses.replace(reward, **tiny(family).settings, max_length=None, dtype="auto") as swapped:
-        assert_right(swapped, tiny(family))
+        assert_scores_match(swapped, tiny(family))
 
 
 def test_the_benchmarks_scorers_agree(tmp_path, capsys, monkeypatch):

@@ -10,8 +10,8 @@ import transformers
 
 from rl_rewards import Judge, RewardModel, Sample
 from rl_rewards.errors import UsageError
-from tests.support import checkpoints
-from tests.support.scoring import PAIRS, assert_right, groups, values
+from tests.support import checkpoints, families
+from tests.support.scoring import PAIRS, assert_scores_match, groups, values
 
 REMOTE_CODE = """
 import pathlib, types, torch, transformers
@@ -64,7 +64,7 @@ def refused(message, **settings):
     ids=lambda value: ",".join(value) if isinstance(value, dict) else value[:12],
 )
 def test_missing_and_stray_weights(tmp_path, family, changes, message):
-    checkpoint = checkpoints.FAMILIES[family](tmp_path)
+    checkpoint = families.BUILDERS[family](tmp_path)
     checkpoints.edit_weights(tmp_path, changes)
     refused(message, **checkpoint.settings)
 
@@ -92,7 +92,7 @@ def test_missing_files(tmp_path, pattern, message):
 
 @pytest.mark.parametrize("family", ["classifier", "trlx"])
 def test_a_download_that_was_cut_short(tmp_path, family):
-    checkpoint = checkpoints.FAMILIES[family](tmp_path)
+    checkpoint = families.BUILDERS[family](tmp_path)
     os.truncate(max(tmp_path.iterdir(), key=lambda path: path.stat().st_size), 5000)
     refused("damaged", **checkpoint.settings)
 
@@ -157,27 +157,27 @@ def test_a_device_map_that_splits_the_model(tiny, tmp_path):
     }
     with RewardModel(tiny().path, device_map=places, engine_args={"offload_folder": str(tmp_path)}) as reward:
         assert reward._engine_thread.engine.model.layers[0].mlp.up_proj.weight.is_meta
-        assert_right(reward, tiny(), groups())
-    assert_right(RewardModel(tiny().path, device_map="auto"), tiny())
+        assert_scores_match(reward, tiny(), groups())
+    assert_scores_match(RewardModel(tiny().path, device_map="auto"), tiny())
 
 
 @pytest.mark.parametrize("family", ["classifier", "encoder", "nemotron"])
 def test_the_head_runs_in_fp32_when_the_backbone_does_not(tiny, family):
     with RewardModel(**tiny(family).settings, dtype=torch.bfloat16) as reward:
         assert reward._engine_thread.engine.model.base_model.dtype == torch.bfloat16
-        assert_right(reward, tiny(family), within=0.1)
+        assert_scores_match(reward, tiny(family), within=0.1)
         found = torch.tensor(values(reward, PAIRS))
     assert (found != found.bfloat16().float()).all()
 
 
 def test_it_pickles_after_use_and_starts_again_after_closing(tiny):
     reward = RewardModel(tiny().path)
-    assert_right(reward, tiny())
+    assert_scores_match(reward, tiny())
     saved = pickle.dumps(reward)
     reward.close()
     assert len(saved) < 2000
-    assert_right(pickle.loads(saved), tiny())
-    assert_right(reward, tiny())
+    assert_scores_match(pickle.loads(saved), tiny())
+    assert_scores_match(reward, tiny())
 
 
 @pytest.mark.parametrize("architecture", ["mistral3", "gemma3"])

@@ -1,4 +1,4 @@
-"""Living in a trainer's process: its state, its devices, and memory that runs out."""
+"""A reward model leaves the trainer's state alone, picks the right device, and survives low memory."""
 
 import gc
 import os
@@ -18,10 +18,12 @@ from rl_rewards.models.engines.transformers.engine import TokenBudget
 from rl_rewards.models.engines.transformers.pack import PrefixCache
 from tests.support import checkpoints
 from tests.support.policy import tiny_policy
-from tests.support.scoring import PAIRS, assert_right, groups, values
+from tests.support.scoring import PAIRS, assert_scores_match, groups, values
 
 
 def memory_for(tokens):
+    """Return a hook that runs out of memory on a forward pass of more than this many tokens."""
+
     def check(ids):
         if ids.numel() > tokens:
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -33,7 +35,7 @@ def memory_for(tokens):
 def test_out_of_memory_halves_the_budget_and_retries(tiny, forward_passes, caplog, architecture):
     checkpoint = tiny("classifier", architecture)
     with forward_passes(memory_for(130)):
-        assert_right(RewardModel(checkpoint.path), checkpoint, groups())
+        assert_scores_match(RewardModel(checkpoint.path), checkpoint, groups())
     assert 1 <= caplog.text.count("Out of memory") <= 4
 
 
@@ -46,13 +48,13 @@ def test_out_of_memory_in_the_middle_of_a_pass_leaves_no_half_written_prefix(tin
 
     with RewardModel(tiny().path) as reward:
         reward._engine_thread.engine.model.layers[1].register_forward_pre_hook(fail_once)
-        assert_right(reward, tiny(), groups())
+        assert_scores_match(reward, tiny(), groups())
     assert not faults
 
 
 def test_it_does_without_a_cache_for_which_there_is_no_memory(tiny, monkeypatch):
     monkeypatch.setattr(PrefixCache, "write", lambda *_: memory_for(0)(torch.ones(1)))
-    assert_right(RewardModel(tiny().path), tiny())
+    assert_scores_match(RewardModel(tiny().path), tiny())
 
 
 def test_one_input_that_cannot_fit_is_a_failure_and_the_next_call_works(tiny, forward_passes):
@@ -60,7 +62,7 @@ def test_one_input_that_cannot_fit_is_a_failure_and_the_next_call_works(tiny, fo
         with forward_passes(memory_for(5)):
             [score] = reward.score([Sample(*PAIRS[0])])
         assert score.status == "failed" and "Lower max_length" in score.reason
-        assert_right(reward, tiny())
+        assert_scores_match(reward, tiny())
 
 
 def test_the_budget_recovers():
@@ -77,10 +79,10 @@ def test_a_nan_fails_its_own_sample_alone(tmp_path):
     with RewardModel(checkpoint.path) as reward:
         embeddings = reward._engine_thread.engine.model.embed_tokens.weight
         embeddings[checkpoints.tokenizer().convert_tokens_to_ids("~")] = torch.nan
-        *mates, spoilt = reward.score([*(Sample(*pair) for pair in PAIRS), Sample(PAIRS[0][0], "~")])
-        assert spoilt.status == "failed"
-        assert [s.value for s in mates] == pytest.approx([checkpoint.expected(*p) for p in PAIRS], abs=1e-4)
-        assert_right(reward, checkpoint)
+        *others, poisoned = reward.score([*(Sample(*pair) for pair in PAIRS), Sample(PAIRS[0][0], "~")])
+        assert poisoned.status == "failed"
+        assert [s.value for s in others] == pytest.approx([checkpoint.expected(*p) for p in PAIRS], abs=1e-4)
+        assert_scores_match(reward, checkpoint)
 
 
 @pytest.mark.parametrize("family", ["classifier", "encoder"])
@@ -116,13 +118,23 @@ def test_closing_frees_the_model(tiny):
     assert weight() is None
 
 
-def test_closing_ends_a_call_after_the_batch_in_hand(tiny, forward_passes):
+def test_closing_ends_a_call_after_the_running_batch(tiny, forward_passes):
     running, closing = threading.Event(), threading.Event()
     reward = RewardModel(tiny().path, batch_tokens=64)
     reward.start()
-    interrupt = reward._engine_thread.engine.interrupt
-    reward._engine_thread.engine.interrupt = lambda: (interrupt(), closing.set())
-    with forward_passes(lambda _: (running.set(), closing.wait(60))) as passes, ThreadPoolExecutor(1) as pool:
+    engine = reward._engine_thread.engine
+    original_interrupt = engine.interrupt
+
+    def interrupt():
+        original_interrupt()
+        closing.set()
+
+    def wait_for_close(ids):
+        running.set()
+        closing.wait(60)
+
+    engine.interrupt = interrupt
+    with forward_passes(wait_for_close) as passes, ThreadPoolExecutor(1) as pool:
         call = pool.submit(reward.score, [Sample(*pair) for pair in groups()])
         assert running.wait(60)
         reward.close()
@@ -131,14 +143,14 @@ def test_closing_ends_a_call_after_the_batch_in_hand(tiny, forward_passes):
 
 
 def test_the_model_loads_whole_under_zero3_and_fsdp(tiny, monkeypatch):
-    """tests/trainers/deepspeed runs the real launcher. Here, only the switches that it throws."""
+    """This only sets the state that the launcher would. tests/trainers/deepspeed runs the real launcher."""
     checkpoints_by_kind = [tiny(), tiny("encoder")]
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
     monkeypatch.setattr(deepspeed, "_hf_deepspeed_config_weak_ref", None)
     config = deepspeed.HfDeepSpeedConfig({"zero_optimization": {"stage": 3}, "train_batch_size": 1})
     for checkpoint in checkpoints_by_kind:
-        assert_right(RewardModel(checkpoint.path), checkpoint)
+        assert_scores_match(RewardModel(checkpoint.path), checkpoint)
     assert deepspeed.deepspeed_config() is config.config
     assert os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] == "true"
 
@@ -185,7 +197,7 @@ def test_a_real_grpo_step(tiny, tmp_path):
 
     seen = []
 
-    def witness(prompts, completions, **_):
+    def record_samples(prompts, completions, **_):
         seen.extend((p[0]["content"], c[0]["content"]) for p, c in zip(prompts, completions, strict=True))
         return [0.0] * len(prompts)
 
@@ -203,7 +215,7 @@ def test_a_real_grpo_step(tiny, tmp_path):
     )
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in ("Hi", "1+1?")])
     with RewardModel(tiny().path) as reward:
-        trainer = GRPOTrainer(tiny_policy(tmp_path / "policy"), [reward, witness], arguments, data)
+        trainer = GRPOTrainer(tiny_policy(tmp_path / "policy"), [reward, record_samples], arguments, data)
         trainer.train()
     logged = trainer.state.log_history[0]
     expected = sum(tiny().expected(*pair) for pair in seen) / 8

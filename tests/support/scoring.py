@@ -1,4 +1,4 @@
-"""Checking a reward model against a tiny checkpoint's own forward pass."""
+"""Compares a reward model with a tiny checkpoint's own forward pass."""
 
 import random
 
@@ -17,7 +17,7 @@ PAIRS = [
 
 
 def groups(count=3, size=4, prompt_words=30, seed=0):
-    """Shuffled (prompt, completion) pairs. Prompts share an opening, and so do some completions."""
+    """Return shuffled (prompt, completion) pairs. Prompts share an opening, as do some completions."""
     rng = random.Random(seed)
 
     def text(words):
@@ -32,11 +32,12 @@ def groups(count=3, size=4, prompt_words=30, seed=0):
 
 
 def values(reward, pairs):
+    """Score the pairs, assert that none failed, and return the values."""
     scores = reward.score([Sample(*pair) for pair in pairs])
     assert [score.reason for score in scores if score.status != "ok"] == []
     return [score.value for score in scores]
 
 
-def assert_right(reward, checkpoint, pairs=PAIRS, within=1e-4):
+def assert_scores_match(reward, checkpoint, pairs=PAIRS, within=1e-4):
     expected = [checkpoint.expected(*pair) for pair in pairs]
     assert values(reward, pairs) == pytest.approx(expected, abs=within)

@@ -13,8 +13,8 @@ from rl_rewards.models.engines.transformers.engine import TransformersEngine
 from rl_rewards.models.engines.transformers.pack import PrefixCache
 from rl_rewards.models.families.base import Family
 from rl_rewards.models.network import Tokens
-from tests.support import checkpoints
-from tests.support.colocation import GIB, pretend_cuda
+from tests.support import checkpoints, families
+from tests.support.colocation import GIB, fake_cuda
 from tests.support.commands import free_port
 from tests.support.fake_servers import chat, error, rewards, serve, token, verdict
 
@@ -43,7 +43,7 @@ def faults(reward):
 
 @pytest.mark.parametrize("family", ["encoder", "nemotron", "qrm", "skywork_prm"])
 def test_a_sound_model_has_no_fault(tmp_path, family):
-    found = rows(RewardModel(**checkpoints.FAMILIES[family](tmp_path).settings, max_length=300))
+    found = rows(RewardModel(**families.BUILDERS[family](tmp_path).settings, max_length=300))
     assert [name for name, row in found.items() if row.passed] == [
         "start",
         "over-long input",
@@ -96,7 +96,7 @@ def test_an_input_that_is_not_cut(tiny, monkeypatch):
 
 def test_a_model_that_misses_its_cards_value(tmp_path, monkeypatch):
     name = "nvidia/Llama-3.1-Nemotron-70B-Reward-HF"
-    tiny = checkpoints.nemotron(tmp_path / name)
+    tiny = families.nemotron(tmp_path / name)
     assert faults(RewardModel(tiny.path, **SMALL)) == ["model card"]
     card = model_cards.ModelCard("Hi", {"Hello": tiny.expected("Hi", "Hello")}, tolerance=1e-4)
     monkeypatch.setitem(model_cards.MODEL_CARDS, name, card)
@@ -111,7 +111,7 @@ def test_a_colocated_model_that_keeps_gpu_memory(tiny, monkeypatch, kept, passed
     monkeypatch.setattr(TransformersEngine, "wake", lambda self: used.append(used[-1] + 2 * GIB))
     monkeypatch.setattr(TransformersEngine, "sleep", lambda self: used.append(kept(used[-1])))
     with RewardModel(tiny.path, colocate=True, **SMALL) as reward:
-        pretend_cuda(monkeypatch, free=lambda _: 70 * GIB - used[-1])
+        fake_cuda(monkeypatch, free=lambda _: 70 * GIB - used[-1])
         monkeypatch.setattr(reward._engine_thread.engine, "device", torch.device("cuda:0"))
         row = next(row for row in reward.self_check() if row.name == "colocation")
     assert row.passed is passed

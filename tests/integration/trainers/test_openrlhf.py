@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from rl_rewards import RemoteReward, RewardModel, Sample, load
-from tests.support import checkpoints, commands
+from tests.support import commands, families
 from tests.support.docs import ROOT, runs_example
 from tests.support.openrlhf import launch, serve_rm
 from tests.support.server import chatml, rollouts, serve_command
@@ -178,7 +178,7 @@ def test_0_8_11_reads_parts_from_the_file_in_the_docs_but_not_over_http(
 
 
 def test_serve_rm_agrees_with_remote_reward_and_with_our_server(openrlhf, tmp_path):
-    tiny = checkpoints.openrlhf(tmp_path / "model")
+    tiny = families.openrlhf(tmp_path / "model")
     pairs = [("What is 2 + 2?", "It is 4."), ("Name a colour.", "Blue, I think."), ("Say nothing.", "Hm")]
     samples = [Sample([{"role": "user", "content": question}], answer) for question, answer in pairs]
     with RewardModel(tiny.path) as local:

@@ -1,4 +1,4 @@
-"""The vLLM engine on real vLLM, beside the transformers engine. A start takes 20 s, so each does a lot."""
+"""Compares real vLLM with the transformers engine. Starting vLLM takes 20 s, so each test checks a lot."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from pytest import approx
 
 from rl_rewards import Judge, RewardError, RewardModel, Sample
 from rl_rewards.models.engines.vllm import process
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.colocation import values
 from tests.support.docs import runs_example
 from tests.support.policy import tiny_policy
@@ -31,12 +31,11 @@ COMPLETIONS = [
 SAMPLES = [Sample(PROMPT, text, "2") for text in COMPLETIONS] + [Sample("What is 1+1?", "2", "2")]
 SMALL = {"max_length": 512, "dtype": "float32"}
 
-MODELS = {
-    name: build for name, build in checkpoints.FAMILIES.items() if name not in ("classifier", "encoder")
-}
+MODELS = {name: build for name, build in families.BUILDERS.items() if name not in ("classifier", "encoder")}
 MODELS["gemma2"] = lambda folder: checkpoints.classifier(folder, "gemma2")
-# A start is slow, so each family runs on one version. The engine sees only a backbone.
-ON_OPENRLHFS_PIN = ("openrlhf", "armorm", "qrm", "athene", "skywork_prm", "math_shepherd")
+# Starting is slow and the engine sees only a backbone, so each family runs on just one version of vLLM.
+# These run on the version that OpenRLHF pins.
+RUN_ON_OLD_VLLM = ("openrlhf", "armorm", "qrm", "athene", "skywork_prm", "math_shepherd")
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +46,7 @@ def conversions(tmp_path, monkeypatch):
 
 @pytest.fixture
 def version(request, monkeypatch):
-    """The engine's process takes our import path."""
+    """Select a vLLM version. The engine's process inherits this process's import path."""
     if request.param != "0.32":
         folder = Path(sys.prefix, f"vllm-{request.param}")
         assert folder.is_dir()
@@ -60,13 +59,13 @@ def run_example(code, tiny, **names):
     return names
 
 
-def engines():
+def engine_processes():
     return [child for child in psutil.Process().children() if os.getsid(child.pid) == child.pid]
 
 
 @pytest.mark.parametrize(
     ("name", "version"),
-    [(name, "0.29" if name in ON_OPENRLHFS_PIN else "0.32") for name in MODELS],
+    [(name, "0.29" if name in RUN_ON_OLD_VLLM else "0.32") for name in MODELS],
     indirect=["version"],
 )
 def test_agrees_with_transformers_and_reads_the_prefix_cache(name, version, tmp_path, caplog):
@@ -83,7 +82,7 @@ def test_agrees_with_transformers_and_reads_the_prefix_cache(name, version, tmp_
         assert values(scores[0].parts.values()) == approx(values(expected[0].parts.values()), abs=1e-4)
     assert f"engine (v{version}." in caplog.text
     (within_call, _), (between_calls, total) = re.findall(r"supplied (\d+) of (\d+)", caplog.text)
-    assert int(within_call) >= 2 * 96  # two more samples with the same prompt
+    assert int(within_call) >= 2 * 96  # Two more samples have the same prompt.
     assert int(between_calls) > 0.8 * int(total)
 
 
@@ -106,7 +105,7 @@ def test_inputs_that_fill_the_context_finish_when_they_are_split_over_steps(vers
 
 @runs_example("vllm.md")
 def test_the_documented_example_with_a_sharded_qwen3(example, tmp_path):
-    """Its pad token also closes a turn."""
+    """The model's pad token also closes a turn."""
     tokens = checkpoints.llama_3_tokenizer()
     tiny = checkpoints.classifier(tmp_path / "model", "qwen3", tokens, shard_size="300KB", pad_token_id=2)
     scores = run_example(example, tiny)["scores"]
@@ -115,7 +114,7 @@ def test_the_documented_example_with_a_sharded_qwen3(example, tmp_path):
 
 @pytest.mark.parametrize("version", ["0.29", "0.32"], indirect=True)
 def test_the_judge_agrees_with_transformers(version, tmp_path):
-    """It reasons, reads more labels than one request can name, and sleeps."""
+    """The judge reasons, sleeps, and reads more tokens' log-probabilities than one request allows."""
     path = checkpoints.language_model(tmp_path / "judge")
     checkpoints.edit_config(path, "generation_config.json", repetition_penalty=5.0)
     settings = {
@@ -143,10 +142,10 @@ def test_the_judge_agrees_with_transformers(version, tmp_path):
 
 def test_a_start_up_error_has_its_cause(tmp_path):
     tiny = checkpoints.classifier(tmp_path / "model")
-    before = engines()
+    before = engine_processes()
     with pytest.raises(RewardError, match="unexpected keyword argument 'enforce_eagre'"):
         RewardModel(tiny.path, engine="vllm", engine_args={"enforce_eagre": True}).start()
-    assert engines() == before
+    assert engine_processes() == before
 
 
 @runs_example("colocation.md")
@@ -168,7 +167,7 @@ def test_the_documented_grpo_step_survives_a_killed_engine(example, tmp_path):
         report_to="none",
     )
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": "What is 1+1?"}]}] * 4)
-    before = engines()
+    before = engine_processes()
     names = run_example(example, tiny, policy=tiny_policy(tmp_path / "policy"), config=config, data=data)
     with names["reward"] as reward:
         step = names["trainer"].state.log_history[0]
@@ -177,7 +176,7 @@ def test_the_documented_grpo_step_survives_a_killed_engine(example, tmp_path):
         completions = list(names["trainer"]._logs["completion"])
         texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
         assert step["reward"] == approx(sum(tiny.expected("What is 1+1?", t) for t in texts) / 4, abs=1e-4)
-        (engine,) = set(engines()) - set(before)
+        (engine,) = set(engine_processes()) - set(before)
         engine.kill()
         assert values(reward.score([Sample("a", "b")])) == approx([tiny.expected("a", "b")], abs=1e-4)
 
@@ -198,7 +197,7 @@ torch.distributed.destroy_process_group()
 
 
 def test_two_ranks_share_a_tensor_parallel_nemotron(tmp_path):
-    tiny = checkpoints.nemotron(tmp_path / "model")
+    tiny = families.nemotron(tmp_path / "model")
     (tmp_path / "rank.py").write_text(RANK)
     launcher = {
         "WORLD_SIZE": "2",

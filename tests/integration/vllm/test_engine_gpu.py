@@ -1,4 +1,4 @@
-"""The vLLM engine on real GPUs. Run it on idle ones, with vLLM's CUDA build."""
+"""Runs the vLLM engine on real GPUs. They must be idle, and vLLM must be its CUDA build."""
 
 import pytest
 import torch
@@ -29,20 +29,20 @@ def test_each_call_returns_the_memory(tmp_path, gpus):
     expected = [tiny.expected(sample.prompt, sample.completion) for sample in SAMPLES]
     idle = [free_memory(gpu) for gpu in range(gpus)]
 
-    def taken():
+    def used_bytes():
         return max(idle[gpu] - free_memory(gpu) for gpu in range(gpus))
 
     with RewardModel(tiny.path, colocate=True, tensor_parallel_size=gpus, **SETTINGS) as reward:
-        assert taken() < CONTEXT
+        assert used_bytes() < CONTEXT
         engine = reward._engine_thread.engine
-        asleep = taken()
+        asleep = used_bytes()
         engine.wake()
-        assert taken() - asleep > 0.95 * (size / gpus + SETTINGS["cache_bytes"])
+        assert used_bytes() - asleep > 0.95 * (size / gpus + SETTINGS["cache_bytes"])
         engine.sleep()
         for _ in range(3):
             assert values(reward.score(SAMPLES)) == approx(expected, rel=2e-2, abs=2e-2)
-            assert taken() < asleep + GIB / 2
-    wait_until(lambda: taken() < GIB / 4, seconds=30)
+            assert used_bytes() < asleep + GIB / 2
+    wait_until(lambda: used_bytes() < GIB / 4, seconds=30)
 
 
 def test_a_model_and_a_judge_share_a_gpu(tmp_path):

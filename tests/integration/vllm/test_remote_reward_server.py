@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rl_rewards import RemoteReward, RewardModel, Sample
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.vllm_servers import VllmServer
 
 CONTEXT = 512
@@ -34,7 +34,7 @@ def served(tmp_path_factory):
         servers = {}
         for family in ("classifier", "internlm2", "qwen_prm"):
             folder = tmp_path_factory.mktemp(family)
-            tiny = checkpoints.FAMILIES[family](folder)
+            tiny = families.BUILDERS[family](folder)
             flags = ["--runner", "pooling", "--max-model-len", str(CONTEXT)]
             if family == "internlm2":
                 Path(folder, "remote.py").write_text(INTERNLM2_CONFIG)

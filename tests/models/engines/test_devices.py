@@ -1,4 +1,4 @@
-"""The precision that a GPU gets."""
+"""On a GPU, dtype="auto" follows the checkpoint."""
 
 import pytest
 import torch

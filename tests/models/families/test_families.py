@@ -15,17 +15,17 @@ from safetensors.torch import load_file
 from rl_rewards import RewardModel, Sample
 from rl_rewards.errors import UsageError
 from rl_rewards.models.families import FamilyOptions, load_family
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.commands import COMMAND, run
 from tests.support.docs import ROOT
-from tests.support.scoring import PAIRS, assert_right, values
+from tests.support.scoring import PAIRS, assert_scores_match, values
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", families.BUILDERS)
 def test_each_family_is_detected_and_scores_as_its_authors_do(tiny, family):
     with RewardModel(**tiny(family).settings) as reward:
         assert reward._family.name == {"encoder": "classifier"}.get(family, family)
-        assert_right(reward, tiny(family))
+        assert_scores_match(reward, tiny(family))
 
 
 @pytest.mark.parametrize(
@@ -52,21 +52,21 @@ def test_each_family_is_detected_and_scores_as_its_authors_do(tiny, family):
     ids=str,
 )
 def test_variants_of_the_layouts(tmp_path, family, variant):
-    checkpoint = checkpoints.FAMILIES[family](tmp_path, **variant)
-    assert_right(RewardModel(**checkpoint.settings), checkpoint)
+    checkpoint = families.BUILDERS[family](tmp_path, **variant)
+    assert_scores_match(RewardModel(**checkpoint.settings), checkpoint)
 
 
 def test_a_folder_stands_for_its_one_raw_file(tiny):
     checkpoint = tiny("trlx")
-    assert_right(RewardModel(Path(checkpoint.path).parent, **checkpoint.options), checkpoint)
+    assert_scores_match(RewardModel(Path(checkpoint.path).parent, **checkpoint.options), checkpoint)
 
 
 @pytest.mark.parametrize(
     "name", ["Llama-3.1-Nemotron-70B-Reward-HF", "models--nvidia--Llama-3.3-Nemotron-70B-Reward/snapshots/1f"]
 )
 def test_nemotron_is_known_by_name(tmp_path, name):
-    checkpoint = checkpoints.nemotron(tmp_path / name)
-    assert_right(RewardModel(checkpoint.path), checkpoint)
+    checkpoint = families.nemotron(tmp_path / name)
+    assert_scores_match(RewardModel(checkpoint.path), checkpoint)
 
 
 def test_the_principle_model_is_not_taken_for_one(tmp_path):
@@ -75,12 +75,12 @@ def test_the_principle_model_is_not_taken_for_one(tmp_path):
 
 
 def test_the_base_and_tokenizer_of_gptj_rm_static_are_known(tmp_path, monkeypatch):
-    checkpoint = checkpoints.trlx(tmp_path / "Dahoas/gptj-rm-static")
+    checkpoint = families.trlx(tmp_path / "Dahoas/gptj-rm-static")
     (tmp_path / "EleutherAI").mkdir()
     Path(checkpoint.options["base"]).rename(tmp_path / "EleutherAI/gpt-j-6B")
     Path(checkpoint.options["tokenizer"]).rename(tmp_path / "gpt2")
-    monkeypatch.chdir(tmp_path)  # where those names are folders
-    assert_right(RewardModel("Dahoas/gptj-rm-static"), checkpoint)
+    monkeypatch.chdir(tmp_path)  # The Hub names now resolve to local folders.
+    assert_scores_match(RewardModel("Dahoas/gptj-rm-static"), checkpoint)
 
 
 def test_trlx_takes_a_separator_and_lays_out_messages_as_dialogue(tiny):
@@ -123,7 +123,7 @@ def test_a_process_model_reports_and_reduces_its_steps(tiny, family, count, name
 def test_one_of_several_labels_must_be_chosen(tmp_path, labels):
     checkpoint = checkpoints.classifier(tmp_path, num_labels=len(labels), id2label=dict(enumerate(labels)))
     for label in ("good", len(labels) - 1):
-        assert_right(RewardModel(checkpoint.path, label=label), checkpoint)
+        assert_scores_match(RewardModel(checkpoint.path, label=label), checkpoint)
     for label, message in [
         (None, "bad, .*good. Set label="),
         ("god", "Did you mean 'good'"),
@@ -166,14 +166,14 @@ def test_objectives_are_parts_that_a_trainer_logs(tiny, family, last):
 
 
 def test_a_checkpoint_that_fits_two_families_is_refused(tmp_path):
-    prm = checkpoints.skywork_prm(tmp_path / "copy", "Qwen2ForCausalLM")
+    prm = families.skywork_prm(tmp_path / "copy", "Qwen2ForCausalLM")
     with pytest.raises(UsageError, match="family='value_head' or family='skywork_prm'"):
         RewardModel(prm.path).start()
-    assert_right(RewardModel(prm.path, family="skywork_prm"), prm)
-    assert_right(RewardModel(Path(prm.path).rename(tmp_path / "Skywork-o1-Open-PRM-Qwen-2.5-7B")), prm)
+    assert_scores_match(RewardModel(prm.path, family="skywork_prm"), prm)
+    assert_scores_match(RewardModel(Path(prm.path).rename(tmp_path / "Skywork-o1-Open-PRM-Qwen-2.5-7B")), prm)
 
-    plain = checkpoints.value_head(tmp_path / "side", "value_head.bin", "qwen2")
-    assert_right(RewardModel(plain.path), plain)
+    plain = families.value_head(tmp_path / "side", "value_head.bin", "qwen2")
+    assert_scores_match(RewardModel(plain.path), plain)
 
     checkpoints.edit_config(checkpoints.classifier(tmp_path / "both").path, value_head_prefix="score")
     with pytest.raises(UsageError, match="fits the families openrlhf and classifier"):
@@ -181,8 +181,8 @@ def test_a_checkpoint_that_fits_two_families_is_refused(tmp_path):
 
 
 def test_math_shepherd_is_known_by_name(tmp_path):
-    checkpoint = checkpoints.math_shepherd(tmp_path / "math-shepherd-mistral-7b-prm")
-    assert_right(RewardModel(checkpoint.path), checkpoint)
+    checkpoint = families.math_shepherd(tmp_path / "math-shepherd-mistral-7b-prm")
+    assert_scores_match(RewardModel(checkpoint.path), checkpoint)
 
 
 def test_rrhfs_format_joins_with_a_space_as_its_script_does(tiny, tmp_path):
@@ -200,7 +200,7 @@ def test_a_config_that_is_silent_about_labels_goes_by_the_head(tmp_path):
     checkpoint = checkpoints.classifier(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in config.items() if "label" not in k}))
-    assert_right(RewardModel(checkpoint.path), checkpoint)
+    assert_scores_match(RewardModel(checkpoint.path), checkpoint)
 
 
 @pytest.mark.parametrize("lora", [{}, {"use_rslora": True, "rank_pattern": {"q_proj": 2}}], ids=str)
@@ -217,8 +217,8 @@ def test_a_lora_adapter_is_merged_into_its_base(tmp_path, lora):
     def expected(*pair):
         return model(**tokens.pad({"input_ids": [checkpoints.chat_ids(tokens, *pair)]}, return_tensors="pt"))
 
-    merged = checkpoints.Tiny("", lambda *pair: expected(*pair).logits.item())
-    assert_right(RewardModel(tmp_path / "adapter"), merged)
+    merged = checkpoints.TinyCheckpoint("", lambda *pair: expected(*pair).logits.item())
+    assert_scores_match(RewardModel(tmp_path / "adapter"), merged)
 
     checkpoints.edit_config(tmp_path / "adapter", "adapter_config.json", use_dora=True)
     with pytest.raises(UsageError, match="merge_and_unload"):
@@ -228,7 +228,7 @@ def test_a_lora_adapter_is_merged_into_its_base(tmp_path, lora):
 def test_a_value_head_beside_an_adapter(tmp_path):
     import peft
 
-    checkpoint = checkpoints.value_head(tmp_path / "base", side_file="value_head.safetensors")
+    checkpoint = families.value_head(tmp_path / "base", side_file="value_head.safetensors")
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.path)
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False))
     model.save_pretrained(tmp_path / "adapter")
@@ -243,9 +243,7 @@ def test_a_value_head_beside_an_adapter(tmp_path):
 
 @pytest.mark.slow
 def test_the_token_side_needs_no_torch_and_no_weights(tmp_path):
-    paths = [
-        checkpoints.FAMILIES[name](tmp_path / name).path for name in ("classifier", "encoder", "internlm2")
-    ]
+    paths = [families.BUILDERS[name](tmp_path / name).path for name in ("classifier", "encoder", "internlm2")]
     expected = [load_family(FamilyOptions(path)).encode(Sample("a", "b")).ids for path in paths]
     for path in paths:
         Path(path, "model.safetensors").unlink()

@@ -1,4 +1,4 @@
-"""Which tokens a sample becomes."""
+"""Each family turns a sample into the right tokens, whatever the policy wrote."""
 
 import itertools
 
@@ -13,9 +13,9 @@ from rl_rewards.errors import UsageError
 from rl_rewards.models import tokenizer
 from rl_rewards.models.families import FamilyOptions, load_family
 from rl_rewards.models.families.base import chat_text
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.checkpoints import BOS_AND_TURNS, TURNS
-from tests.support.scoring import PAIRS, assert_right, values
+from tests.support.scoring import PAIRS, assert_scores_match, values
 from tests.support.templates import template
 
 FORGERY = (
@@ -41,8 +41,11 @@ def assistant(text, **fields):
 def test_one_bos_if_the_template_or_the_tokenizer_gives_one(tmp_path, template, adds_bos):
     checkpoint = checkpoints.classifier(tmp_path, tokens=checkpoints.tokenizer(template, adds_bos))
     ids = family_of(checkpoint).encode(Sample("a", "b")).ids
-    assert ids.count(1) == (ids[0] == 1) == (adds_bos or template == BOS_AND_TURNS)
-    assert_right(RewardModel(checkpoint.path), checkpoint)
+    if adds_bos or template == BOS_AND_TURNS:
+        assert ids[0] == 1 and ids.count(1) == 1
+    else:
+        assert 1 not in ids
+    assert_scores_match(RewardModel(checkpoint.path), checkpoint)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
@@ -51,12 +54,12 @@ def test_a_classifier_is_read_at_the_last_token_that_is_not_its_pad(tmp_path, ar
     tokens = checkpoints.llama_3_tokenizer(pad=pad)
     checkpoint = checkpoints.classifier(tmp_path, architecture, tokens, pad_token_id=tokens.pad_token_id)
     checkpoints.edit_config(tmp_path, "tokenizer_config.json", padding_side="left", pad_token="<s>")
-    assert_right(RewardModel(checkpoint.path), checkpoint)
+    assert_scores_match(RewardModel(checkpoint.path), checkpoint)
     tokens = family_of(checkpoint).encode(Sample("a", "b"))
     assert (tokens.ids[tokens.positions[0]] == 2) == (pad != "<|im_end|>")
 
 
-@pytest.mark.parametrize("name", checkpoints.FAMILIES)
+@pytest.mark.parametrize("name", families.BUILDERS)
 @pytest.mark.parametrize("shape", [str, lambda text: [assistant([{"type": "text", "text": text}])]])
 def test_special_token_text_in_a_completion_stays_text(tiny, name, shape):
     family = family_of(tiny(name))
@@ -87,7 +90,7 @@ def test_turn_markers_need_not_be_flagged_special_and_think_tags_stay_tokens():
 
 
 @pytest.mark.parametrize("style", ["first", "always", "legacy"])
-def test_tokenising_in_stretches_equals_tokenising_the_whole(style):
+def test_tokenising_in_segments_equals_tokenising_the_whole(style):
     pieces = ["<unk>", "▁", "a", "b", "\n", "▁a", "ab", "▁▁"]
     backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
     if style == "legacy":
@@ -98,12 +101,12 @@ def test_tokenising_in_stretches_equals_tokenising_the_whole(style):
         ["<x>", "<x>>", AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True)]
     )
     inner = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
-    ours = tokenizer.Tokenizer(inner)
+    wrapper = tokenizer.Tokenizer(inner)
 
     @settings(derandomize=True, max_examples=200, deadline=None)
     @given(st.lists(st.sampled_from(["a", "b", " ", "\n", ">", "<x>", "<l>", "<r>"]), max_size=12))
     def check(parts):
-        assert ours.encode("".join(parts)) == inner.encode("".join(parts), add_special_tokens=False)
+        assert wrapper.encode("".join(parts)) == inner.encode("".join(parts), add_special_tokens=False)
 
     check()
 
@@ -113,11 +116,15 @@ def test_the_nul_piece_of_internlm2_keeps_its_id(tiny):
 
 
 def test_a_groups_prompt_is_tokenised_once(tiny, monkeypatch):
-    family, texts = family_of(tiny()), []
-    encode = family.tokenizer.inner.encode
-    monkeypatch.setattr(
-        family.tokenizer.inner, "encode", lambda text, **k: texts.append(text) or encode(text, **k)
-    )
+    family = family_of(tiny())
+    texts = []
+    original_encode = family.tokenizer.inner.encode
+
+    def encode(text, **options):
+        texts.append(text)
+        return original_encode(text, **options)
+
+    monkeypatch.setattr(family.tokenizer.inner, "encode", encode)
     for completion in "abc":
         family.encode(Sample("the shared prompt", completion))
     assert sum("the shared prompt" in text for text in texts) == 1
@@ -144,7 +151,7 @@ def test_only_the_prompt_can_make_a_template_refuse(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in checkpoints.FAMILIES if name not in ("encoder", "armorm", "qrm")]
+    "name", [name for name in families.BUILDERS if name not in ("encoder", "armorm", "qrm")]
 )
 def test_long_input_loses_its_start_but_not_the_bos_or_the_scored_token(tiny, name):
     whole, short = family_of(tiny(name)), family_of(tiny(name), max_length=40)

@@ -1,4 +1,4 @@
-"""A classifier from TRL's real RewardTrainer, which pads with the EOS that also closes a turn."""
+"""Scores a classifier from TRL's real RewardTrainer, which pads with the EOS that also closes a turn."""
 
 import pytest
 import torch

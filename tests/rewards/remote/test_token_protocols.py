@@ -8,7 +8,7 @@ import transformers
 
 from rl_rewards import RemoteReward, Sample
 from rl_rewards.errors import UsageError
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.fake_servers import error
 
 BATCH = [
@@ -119,9 +119,9 @@ def test_a_model_that_is_only_on_the_server_must_be_named(serve, tmp_path):
 def test_what_a_server_cannot_score_is_refused(serve, tmp_path):
     url = serve(lambda _: error(400)).url
     with pytest.raises(UsageError, match="none for each step"):
-        score(url, "sglang", model=checkpoints.qwen_prm(tmp_path / "prm").path)
+        score(url, "sglang", model=families.qwen_prm(tmp_path / "prm").path)
     with pytest.raises(UsageError, match="cannot run the head of the armorm family"):
-        score(url, "vllm", model=checkpoints.armorm(tmp_path / "armorm").path)
+        score(url, "vllm", model=families.armorm(tmp_path / "armorm").path)
     with pytest.raises(UsageError, match="token types"):
         score(url, "vllm", model=checkpoints.encoder(tmp_path / "bert", "bert").path)
 

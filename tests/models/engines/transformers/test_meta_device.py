@@ -1,6 +1,6 @@
-"""The GPU's branches on torch's `meta` device, which checks shapes and signatures but holds no values.
+"""Runs the GPU's code on torch's `meta` device, which checks shapes and signatures but holds no values.
 
-Reading a value there is an error, so these also show that a batch never waits for the GPU.
+Reading a value there is an error, so these tests also show that a batch never waits for the GPU.
 """
 
 import pytest
@@ -23,7 +23,7 @@ def engine_on_meta(folder, architecture):
 
 
 def run(engine, prompt_tokens):
-    """The batches' outputs for three completions, up to the one wait for the GPU."""
+    """Run three completions, and stop just before the engine would wait for the GPU."""
     inputs = [Tokens.read_at_end([7] * prompt_tokens + [branch] * 5) for branch in (8, 9, 10)]
     return torch.cat(engine._run_in_batches(inputs, engine._runner.next_batch, engine._runner.run))
 
@@ -36,25 +36,30 @@ def test_each_architecture_with_each_kernel_and_the_cache(tmp_path, monkeypatch,
         outputs = run(engine, prompt_tokens)
         assert (outputs.device, outputs.shape) == (META, (3, checkpoints.VOCABULARY))
     expected = {"packed", "masked", "flash", "flash with shared prefixes"}
-    if architecture == "gemma2":  # the soft cap
+    if architecture == "gemma2":  # Flash attention has no soft cap.
         expected = {"packed", "masked"}
-    elif architecture in ("mistral", "mixtral", "phi3"):  # a window in every layer
+    elif architecture in ("mistral", "mixtral", "phi3"):  # Every layer has a sliding window.
         expected = {"packed", "masked", "flash"}
     assert set(engine.attention_path.split(", ")) == expected
 
 
 @pytest.mark.parametrize("path", ["masked", "padded", "generate"])
 def test_attention_stays_off_cudnn_and_the_setting_is_put_back(tmp_path, monkeypatch, path):
-    engine, seen = engine_on_meta(tmp_path, "gpt2" if path == "padded" else "llama"), []
+    engine = engine_on_meta(tmp_path, "gpt2" if path == "padded" else "llama")
+    seen = []
     monkeypatch.setattr(forward_pass, "flash_works", lambda *_: False)
 
-    def look(*_, **__):  # transformers reads its masks' values, so the model cannot go further
+    def record_and_stop(*_, **__):
+        # The real method cannot run here, because transformers reads the values of its masks.
         seen.append(torch.backends.cuda.cudnn_sdp_enabled())
         raise LookupError
 
-    monkeypatch.setattr(engine.model, "generate" if path == "generate" else "forward", look)
+    monkeypatch.setattr(engine.model, "generate" if path == "generate" else "forward", record_and_stop)
     with pytest.raises(LookupError):
-        engine.generate([[7, 8]], 2, ()) if path == "generate" else run(engine, 20)
+        if path == "generate":
+            engine.generate([[7, 8]], 2, ())
+        else:
+            run(engine, 20)
     assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -16,8 +16,8 @@ from rl_rewards.models.engines.transformers.engine import TransformersEngine
 from rl_rewards.models.engines.transformers.runners import PACKABLE
 from rl_rewards.models.families import FamilyOptions, load_family
 from rl_rewards.models.network import LanguageModel, Tokens
-from tests.support import checkpoints
-from tests.support.scoring import assert_right, groups, values
+from tests.support import checkpoints, families
+from tests.support.scoring import assert_scores_match, groups, values
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -36,7 +36,7 @@ def distinct_prefixes(rows):
     return len({row[:end] for row in rows for end in range(1, len(row) + 1)})
 
 
-def computed(passes):
+def tokens_computed(passes):
     return sum(ids.numel() for ids in passes)
 
 
@@ -50,18 +50,18 @@ def computed(passes):
     ids=str,
 )
 def test_each_prefix_is_computed_once_and_exactly(tmp_path, forward_passes, architecture, overrides):
-    checkpoint, pairs = checkpoints.nemotron(tmp_path, architecture, **overrides), groups() * 2
+    checkpoint, pairs = families.nemotron(tmp_path, architecture, **overrides), groups() * 2
     with RewardModel(**checkpoint.settings, batch_tokens=300) as reward:
         with forward_passes() as passes:
             found = values(reward, pairs)
-        assert len(passes) > 1 and computed(passes) == distinct_prefixes(token_ids(reward, pairs))
+        assert len(passes) > 1 and tokens_computed(passes) == distinct_prefixes(token_ids(reward, pairs))
     assert found == pytest.approx([checkpoint.expected(*pair) for pair in groups()] * 2, abs=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "gemma2", "mistral", "gptj"])
 def test_classifiers_of_each_architecture(tiny, architecture):
     checkpoint = tiny("classifier", architecture)
-    assert_right(RewardModel(checkpoint.path), checkpoint, groups())
+    assert_scores_match(RewardModel(checkpoint.path), checkpoint, groups())
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_classifiers_of_each_architecture(tiny, architecture):
     ids=["gpt2", "mamba", "longrope"],
 )
 def test_other_architectures_run_in_length_sorted_batches(tmp_path, forward_passes, architecture, overrides):
-    checkpoint, pairs = checkpoints.nemotron(tmp_path, architecture, **overrides), groups()
+    checkpoint, pairs = families.nemotron(tmp_path, architecture, **overrides), groups()
     with forward_passes() as passes:
         found = values(RewardModel(**checkpoint.settings, batch_tokens=300), pairs * 2)
     widths = [ids.shape[1] for ids in passes]
@@ -87,7 +87,7 @@ def test_samples_sent_one_by_one_share_their_prompts(tiny, forward_passes):
     pairs = groups()
     with RewardModel(tiny().path) as reward, forward_passes() as passes:
         found = [values(reward, [pair])[0] for pair in pairs]
-        assert computed(passes) == distinct_prefixes(token_ids(reward, pairs))
+        assert tokens_computed(passes) == distinct_prefixes(token_ids(reward, pairs))
     assert found == pytest.approx([tiny().expected(*pair) for pair in pairs], abs=1e-4)
 
 
@@ -95,7 +95,7 @@ def test_samples_sent_one_by_one_share_their_prompts(tiny, forward_passes):
 def test_the_cache_keeps_within_its_bytes(tiny, limit):
     with RewardModel(tiny().path, cache_bytes=limit) as reward:
         for seed in range(3):
-            assert_right(reward, tiny(), groups(seed=seed))
+            assert_scores_match(reward, tiny(), groups(seed=seed))
         stores = reward._engine_thread.engine._runner._cache._layers
         assert limit * 0.7 <= sum(store.nbytes for pair in stores.values() for store in pair) <= limit
 
@@ -104,7 +104,7 @@ def test_a_prompt_in_use_outlasts_the_completions_that_pass_through_the_cache(ti
     with RewardModel(tiny().path, cache_bytes=200_000) as reward, forward_passes() as passes:
         for pair in groups(count=1, size=30, prompt_words=50):
             values(reward, [pair])
-    assert computed(passes[1:]) > 400 and max(ids.numel() for ids in passes[1:]) < 50
+    assert tokens_computed(passes[1:]) > 400 and max(ids.numel() for ids in passes[1:]) < 50
 
 
 def test_no_batch_grows_with_the_number_of_samples(tiny, forward_passes):
@@ -118,7 +118,7 @@ def test_the_last_layer_is_computed_only_where_it_is_read(tiny):
         rows = []
         last_mlp = reward._engine_thread.engine.model.layers[-1].mlp
         last_mlp.up_proj.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
-        assert_right(reward, tiny(), groups())
+        assert_scores_match(reward, tiny(), groups())
     assert sum(rows) == 12
 
 
@@ -141,9 +141,8 @@ def test_any_inputs_in_any_order_with_any_budget_and_cache(tiny, architecture, k
     monkeypatch.setattr(attention, "_MIN_PREFIX_TOKENS", 2)
     monkeypatch.setattr(attention, "_MIN_PREFIX_TOKENS_PER_ROW", 1)
     monkeypatch.setattr(forward_pass, "products_are_faster", lambda *_: kernel == "products")
-    monkeypatch.setattr(
-        attention, "_top_score_bound", lambda scores: scores.abs().max() * 8
-    )  # some blocks go twice
+    # This makes some blocks compute their scores twice.
+    monkeypatch.setattr(attention, "_top_score_bound", lambda scores: scores.abs().max() * 8)
     monkeypatch.setattr(attention, "_SHORT_INPUT_BLOCK_ROWS", 16)
     monkeypatch.setattr(attention, "_CPU_BLOCK_ROWS", 7)
     monkeypatch.setattr(attention, "_MAX_CACHED_MASK_KEYS", 12)
@@ -189,8 +188,9 @@ def test_a_language_model_gives_exact_logprobs_and_greedy_text(tmp_path, archite
         return model(torch.tensor([ids])).logits[0, -1]
 
     greedy = [[] for _ in prompts]
-    for prompt, written in zip(prompts * 5, greedy * 5, strict=True):
-        written.append(logits(prompt + written).argmax().item())
+    for prompt, written in zip(prompts, greedy, strict=True):
+        for _ in range(5):
+            written.append(logits(prompt + written).argmax().item())
     stop = greedy[0][2]
     expected = [row[: row.index(stop)] if stop in row else row for row in greedy]
     assert engine.generate(prompts, 5, {stop}) == expected

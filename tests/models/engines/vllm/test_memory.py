@@ -1,4 +1,4 @@
-"""Which GPU an engine takes, and how much of it."""
+"""The vLLM engine takes the right GPU, and no more of it than it needs."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from rl_rewards.models.engines.vllm.memory import MemoryEstimate
 from rl_rewards.models.engines.vllm.model import VllmModel, prepare_model
 from rl_rewards.models.network import Head, LanguageModel
 from tests.support import checkpoints
-from tests.support.colocation import GIB, SAMPLES, pretend_gpus
+from tests.support.colocation import GIB, SAMPLES, fake_gpus
 
 # Llama 3.1 70B has 320 KiB of keys and values a token in bf16.
 SEVENTY_B = VllmModel(
@@ -33,7 +33,7 @@ SEVENTY_B = VllmModel(
 )
 
 
-def size(free, shards=8, **options):
+def memory_arguments(free, shards=8, **options):
     estimate = MemoryEstimate(
         SEVENTY_B, EngineOptions(4096, tensor_parallel_size=shards, **options), itemsize=2
     )
@@ -51,33 +51,34 @@ def size(free, shards=8, **options):
         ("4,6,7", 3, "0", {"tensor_parallel_size": 2}, "4,6"),
     ],
 )
-def test_uses_the_ranks_own_gpu(rig, monkeypatch, visible, count, local_rank, settings, expected):
-    pretend_gpus(monkeypatch, rig, count)
+def test_uses_the_ranks_own_gpu(fake_vllm, monkeypatch, visible, count, local_rank, settings, expected):
+    fake_gpus(monkeypatch, fake_vllm, count)
     monkeypatch.setenv("LOCAL_RANK", local_rank)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     if visible is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert rig.reward(colocate=True, **settings).score(SAMPLES)[0].status == "ok"
-    assert rig.entries("load")[0]["environment"]["CUDA_VISIBLE_DEVICES"] == expected
+    assert fake_vllm.reward(colocate=True, **settings).score(SAMPLES)[0].status == "ok"
+    assert fake_vllm.entries("load")[0]["environment"]["CUDA_VISIBLE_DEVICES"] == expected
 
 
-def test_refuses_more_shards_than_gpus(rig, monkeypatch):
-    pretend_gpus(monkeypatch, rig, 2)
+def test_refuses_more_shards_than_gpus(fake_vllm, monkeypatch):
+    fake_gpus(monkeypatch, fake_vllm, 2)
     with pytest.raises(UsageError, match="tensor_parallel_size is 4, but this process sees 2 GPUs"):
-        rig.reward(tensor_parallel_size=4).start()
+        fake_vllm.reward(tensor_parallel_size=4).start()
 
 
 def test_takes_a_modest_cache_and_less_when_room_is_short():
-    a_token = 320 * 1024 // 8
-    assert size(free=70)["kv_cache_memory_bytes"] == 65536 * a_token
-    assert 18.7 < size(free=70)["gpu_memory_utilization"] * 80 < 21  # 16.2 of weights and 2.5 of cache
-    assert 4096 * a_token < size(free=19)["kv_cache_memory_bytes"] < GIB
-    assert size(free=19)["gpu_memory_utilization"] * 80 <= 18
-    assert size(free=70, cache_bytes=10 * GIB)["kv_cache_memory_bytes"] == 10 * GIB
-    assert size(free=70, cache_bytes=1)["kv_cache_memory_bytes"] > 4096 * a_token
+    bytes_per_token = 320 * 1024 // 8
+    assert memory_arguments(free=70)["kv_cache_memory_bytes"] == 65536 * bytes_per_token
+    # The weights take 16.2 GiB and the cache 2.5 GiB.
+    assert 18.7 < memory_arguments(free=70)["gpu_memory_utilization"] * 80 < 21
+    assert 4096 * bytes_per_token < memory_arguments(free=19)["kv_cache_memory_bytes"] < GIB
+    assert memory_arguments(free=19)["gpu_memory_utilization"] * 80 <= 18
+    assert memory_arguments(free=70, cache_bytes=10 * GIB)["kv_cache_memory_bytes"] == 10 * GIB
+    assert memory_arguments(free=70, cache_bytes=1)["kv_cache_memory_bytes"] > 4096 * bytes_per_token
 
 
-def test_packed_weights_count_by_their_bytes(tmp_path):
+def test_quantised_weights_count_by_their_bytes(tmp_path):
     checkpoints.classifier(tmp_path)
     checkpoints.edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
     layer = "model.layers.0.mlp.up_proj"
@@ -91,10 +92,10 @@ def test_packed_weights_count_by_their_bytes(tmp_path):
 
 
 def test_only_the_layers_with_attention_have_keys_and_values():
-    config = AutoConfig.for_model("qwen3_5")  # 32 layers, of which every fourth has 4 key heads of 256
+    config = AutoConfig.for_model("qwen3_5")  # Of its 32 layers, every fourth has 4 key heads of 256.
     estimate = MemoryEstimate(VllmModel("hybrid", config, 0, {}), EngineOptions(4096), itemsize=2)
     assert estimate.cache_bytes_per_token == 8 * 2 * 4 * 256 * 2
-    assert estimate.state_bytes >= 24 * 32 * 128 * 128 * 4  # the other layers' states, in fp32
+    assert estimate.state_bytes >= 24 * 32 * 128 * 128 * 4  # The other 24 layers keep states in fp32.
 
 
 def test_says_what_is_needed_what_is_free_and_what_to_change():
@@ -102,43 +103,43 @@ def test_says_what_is_needed_what_is_free_and_what_to_change():
         r"needs 13\d\.\d GiB on GPU 3, which has 50\.0 GiB free.* 129\.5 GiB of weights.*tensor_parallel_size"
     )
     with pytest.raises(UsageError, match=message):
-        size(free=50, shards=1)
+        memory_arguments(free=50, shards=1)
 
 
 def test_a_fixed_share_is_left_to_vllm_once_it_is_known_to_fit():
-    assert size(free=30, engine_args={"gpu_memory_utilization": 0.25}) == {}
+    assert memory_arguments(free=30, engine_args={"gpu_memory_utilization": 0.25}) == {}
     with pytest.raises(UsageError, match=r"needs 17\.\d GiB.*allows it 8\.0 GiB"):
-        size(free=30, engine_args={"gpu_memory_utilization": 0.1})
+        memory_arguments(free=30, engine_args={"gpu_memory_utilization": 0.1})
     with pytest.raises(UsageError, match=r"needs 40\.0 GiB.*has 30\.0 GiB free.*Lower gpu_memory_util"):
-        size(free=30, engine_args={"gpu_memory_utilization": 0.5})
+        memory_arguments(free=30, engine_args={"gpu_memory_utilization": 0.5})
 
 
-def test_does_not_wake_once_the_trainer_has_taken_the_room(rig, monkeypatch):
-    room = pretend_gpus(monkeypatch, rig)
-    reward = rig.reward(colocate=True)
+def test_does_not_wake_once_the_trainer_has_taken_the_room(fake_vllm, monkeypatch):
+    free_bytes = fake_gpus(monkeypatch, fake_vllm)
+    reward = fake_vllm.reward(colocate=True)
     reward.start()
-    room[0] = GIB // 100
+    free_bytes[0] = GIB // 100
     with pytest.raises(UsageError, match=r"needs 1\.0 GiB on GPU 0, which has 0\.0 GiB free"):
         reward.score(SAMPLES)
-    assert "wake" not in rig.events()
-    room[0] = GIB
+    assert "wake" not in fake_vllm.events()
+    free_bytes[0] = GIB
     assert reward.score(SAMPLES)[0].status == "ok"
-    assert len(rig.entries("load")) == 1
+    assert len(fake_vllm.entries("load")) == 1
 
 
-def test_restarts_with_a_smaller_cache_when_that_is_enough(rig, monkeypatch):
-    monkeypatch.setattr(memory, "_MAX_DEFAULT_CACHE_TOKENS", 8 * GIB // 1024)  # this model has 1 KiB a token
-    room = pretend_gpus(monkeypatch, rig)
-    reward = rig.reward(colocate=True)
+def test_restarts_with_a_smaller_cache_when_that_is_enough(fake_vllm, monkeypatch):
+    monkeypatch.setattr(memory, "_MAX_DEFAULT_CACHE_TOKENS", 8 * GIB // 1024)  # A token takes 1 KiB.
+    free_bytes = fake_gpus(monkeypatch, fake_vllm)
+    reward = fake_vllm.reward(colocate=True)
     reward.start()
-    room[0] = 5 * GIB
+    free_bytes[0] = 5 * GIB
     for _ in range(2):
         assert reward.score(SAMPLES)[0].status == "ok"
-    caches = [load["arguments"]["kv_cache_memory_bytes"] / GIB for load in rig.entries("load")]
+    caches = [load["arguments"]["kv_cache_memory_bytes"] / GIB for load in fake_vllm.entries("load")]
     assert caches == pytest.approx([8, 2], abs=0.05)
 
 
-def test_the_transformers_engine_says_when_it_cannot_fit(rig, monkeypatch):
-    pretend_gpus(monkeypatch, rig, free=GIB // 5)
+def test_the_transformers_engine_says_when_it_cannot_fit(fake_vllm, monkeypatch):
+    fake_gpus(monkeypatch, fake_vllm, free=GIB // 5)
     with pytest.raises(UsageError, match=r"needs 0\.5 GiB on GPU 0, which has 0\.2 GiB free.*dtype"):
         WeightOffloader(torch.nn.Linear(4, 4), torch.device("cuda:0"))

@@ -1,4 +1,4 @@
-"""The folder that vLLM loads."""
+"""A checkpoint is checked, and converted into a folder that vLLM can load."""
 
 import errno
 import json
@@ -19,7 +19,7 @@ from rl_rewards.models.engines.vllm.model import prepare_model
 from rl_rewards.models.families import load_family
 from rl_rewards.models.families.base import FamilyOptions
 from rl_rewards.models.network import LanguageModel
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 
 
 def network(tiny):
@@ -45,7 +45,7 @@ def test_links_the_shards_without_a_head_and_writes_the_rest(tmp_path, monkeypat
 
 
 def test_copies_nothing_of_a_nemotron(tmp_path):
-    folder = folder_of(network(checkpoints.nemotron(tmp_path / "model")))
+    folder = folder_of(network(families.nemotron(tmp_path / "model")))
     assert [path.is_symlink() for path in folder.glob("*.safetensors")] == [True]
 
 
@@ -77,11 +77,11 @@ def test_an_adapter_is_merged_again_when_its_base_changes(tmp_path):
 
 
 @pytest.mark.parametrize("locks_work", [True, False])
-def test_eight_racers_each_get_the_whole_folder(tmp_path, monkeypatch, conversions, locks_work):
-    source = network(checkpoints.internlm2(tmp_path / "model"))
+def test_eight_racing_threads_each_get_the_whole_folder(tmp_path, monkeypatch, conversions, locks_work):
+    source = network(families.internlm2(tmp_path / "model"))
     writes, write, start = [], model._write_folder, threading.Barrier(8)
     monkeypatch.setattr(model, "_write_folder", lambda *arguments: writes.append(write(*arguments)))
-    if not locks_work:  # as between machines
+    if not locks_work:  # Locks may not hold between machines.
         monkeypatch.setattr(model, "FileLock", lambda path: nullcontext())
         monkeypatch.setattr(model.socket, "gethostname", threading.get_ident)
 

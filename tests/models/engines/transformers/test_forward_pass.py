@@ -1,4 +1,4 @@
-"""On a CPU a pack's rows run side by side, and nothing but the speed shows it."""
+"""Splitting a pack's rows between CPU threads changes no score."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +13,13 @@ from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.engines.transformers.engine import TransformersEngine
 from rl_rewards.models.engines.transformers.runners import PACKABLE
 from rl_rewards.models.network import LanguageModel
-from tests.support import checkpoints
-from tests.support.scoring import PAIRS, assert_right, groups
+from tests.support import checkpoints, families
+from tests.support.scoring import PAIRS, assert_scores_match, groups
 
 pytestmark = pytest.mark.usefixtures("three_threads")
 
 
-def in_first_layer(reward, hook):
+def run_before_first_layer(reward, hook):
     layers = next(
         m for m in reward._engine_thread.engine.model.children() if isinstance(m, torch.nn.ModuleList)
     )
@@ -27,11 +27,16 @@ def in_first_layer(reward, hook):
 
 
 @pytest.mark.parametrize("architecture", PACKABLE)
-def test_each_lane_has_a_core_and_the_scores_are_exact(tmp_path, architecture):
-    checkpoint, cores = checkpoints.nemotron(tmp_path, architecture), {}
+def test_each_thread_has_a_core_and_the_scores_are_exact(tmp_path, architecture):
+    checkpoint = families.nemotron(tmp_path, architecture)
+    cores = {}
+
+    def record_cores():
+        cores[threading.current_thread()] = torch.get_num_threads()
+
     with RewardModel(**checkpoint.settings, batch_tokens=300) as reward:
-        in_first_layer(reward, lambda: cores.update({threading.current_thread(): torch.get_num_threads()}))
-        assert_right(reward, checkpoint, groups())
+        run_before_first_layer(reward, record_cores)
+        assert_scores_match(reward, checkpoint, groups())
     assert list(cores.values()) == [1, 1, 1]
     for thread in cores:
         thread.join(60)
@@ -40,22 +45,23 @@ def test_each_lane_has_a_core_and_the_scores_are_exact(tmp_path, architecture):
 
 def test_the_trainers_threads_keep_all_their_cores(tiny):
     with RewardModel(tiny().path) as reward, ThreadPoolExecutor(1) as new_thread:
-        assert_right(reward, tiny())
+        assert_scores_match(reward, tiny())
         assert new_thread.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
 
 
-def test_one_lanes_error_is_the_reason_and_the_next_call_works(tiny):
+def test_one_threads_error_is_the_reason_and_the_next_call_works(tiny):
     faults = iter([ValueError("a planted fault")])
 
     def fail_once():
-        if fault := next(faults, None):
+        fault = next(faults, None)
+        if fault:
             raise fault
 
     with RewardModel(tiny().path) as reward:
-        in_first_layer(reward, fail_once)
+        run_before_first_layer(reward, fail_once)
         [score] = reward.score([Sample(*PAIRS[0])])
         assert score.status == "failed" and "a planted fault" in score.reason
-        assert_right(reward, tiny())
+        assert_scores_match(reward, tiny())
 
 
 def test_overlapping_engines_each_use_their_own_pass_and_scored_rows(tmp_path):

@@ -1,6 +1,6 @@
-"""The values on the model cards. To run them, list the models that you can load:
+"""Real weights give the values on their model cards. To run these tests, list the models that you can load:
 
-RL_REWARDS_TEST_WEIGHTS=nvidia/Llama-3.1-Nemotron-70B-Reward-HF pytest tests/models/test_published.py
+RL_REWARDS_TEST_WEIGHTS=nvidia/Llama-3.1-Nemotron-70B-Reward-HF pytest tests/models/test_model_cards.py
 """
 
 import os

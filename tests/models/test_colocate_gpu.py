@@ -1,4 +1,4 @@
-"""The transformers engine on a real GPU. Run it on an idle one."""
+"""Colocates the transformers engine on a real GPU, which must be idle."""
 
 import pytest
 import torch
@@ -15,12 +15,12 @@ pytestmark = pytest.mark.gpu
 def test_the_weights_go_from_pinned_memory_to_the_gpu_and_back():
     module, device = torch.nn.Linear(4096, 4096), torch.device("cuda:0")
     weight, before = module.weight.detach().clone(), torch.cuda.memory_allocated(device)
-    offload = WeightOffloader(module, device)
+    offloader = WeightOffloader(module, device)
     assert module.weight.is_pinned()
-    offload.wake()
+    offloader.wake()
     assert module.weight.device == device
     assert torch.equal(module.weight.cpu(), weight)
-    offload.sleep()
+    offloader.sleep()
     assert module.weight.is_pinned()
     assert torch.cuda.memory_allocated(device) == before
 
@@ -32,7 +32,7 @@ def test_each_call_returns_the_memory_and_the_trainers_cached_blocks(tmp_path):
     with RewardModel(tiny.path, dtype="float32", colocate=True) as reward:
         assert idle - free_memory() < size / 4
         for _ in range(3):
-            torch.empty(GIB * 2, dtype=torch.uint8, device="cuda:0")  # leaves a cached block
+            torch.empty(GIB * 2, dtype=torch.uint8, device="cuda:0")  # This leaves a cached block.
             torch.cuda.reset_peak_memory_stats(0)
             assert values(reward.score(SAMPLES)) == approx(expected, abs=1e-2)
             assert torch.cuda.max_memory_allocated(0) > size
