@@ -1,4 +1,4 @@
-"""The reward-model workloads: GRPO groups of made-up text, and a model to score them."""
+"""Makes the reward-model benchmarks' inputs: GRPO groups of random text, and a model to score them."""
 
 import itertools
 import math
@@ -14,8 +14,10 @@ GROUP_SIZE = 8
 
 
 class Workload(NamedTuple):
-    prompt: int  # tokens
-    median: int  # of a completion's tokens, which are log-normal
+    """Completion lengths are log-normal, with the given median and sigma."""
+
+    prompt_tokens: int
+    median_completion_tokens: int
     sigma: float = 0.5
     groups: int = 2
 
@@ -41,27 +43,29 @@ SHAPES = {
         "num_hidden_layers": 36,
     },
 }
-_TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+_CHAT_TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
 
 def make_samples(workload: str, tokenizer: Any, seed: int = 0, groups: int | None = None) -> list[Sample]:
-    """Groups of one chat prompt with eight completions. The template adds a few tokens to each.
+    """Return groups of one chat prompt and eight completions. The template adds a few tokens to each.
 
-    The lengths are the same for every seed, and the words are not. Give each repeat its own seed, or
+    The seed changes the words but not the lengths. Give each repeat its own seed, or
     a prefix cache will have seen the samples before.
     """
-    prompt_tokens, median, sigma, usual_groups = WORKLOADS[workload]
-    lengths, choices = random.Random(0), random.Random(f"{workload} {seed}")
+    prompt_tokens, median, sigma, default_groups = WORKLOADS[workload]
+    length_rng = random.Random(0)
+    word_rng = random.Random(f"{workload} {seed}")
     words = _one_token_words(tokenizer)
 
     def text(tokens: int) -> str:
-        return "".join(choices.choices(words, k=tokens))
+        return "".join(word_rng.choices(words, k=tokens))
 
     samples = []
-    for _ in range(groups or usual_groups):
+    for _ in range(groups or default_groups):
         prompt = [{"role": "user", "content": text(prompt_tokens)}]
         for _ in range(GROUP_SIZE):
-            completion = text(max(1, round(lengths.lognormvariate(math.log(median), sigma))))
+            length = round(length_rng.lognormvariate(math.log(median), sigma))
+            completion = text(max(1, length))
             samples.append(Sample(prompt, [{"role": "assistant", "content": completion}]))
     return samples
 
@@ -96,42 +100,44 @@ def save_model(
 
 
 def save_shape(folder: Path, shape: str, layers: int | None = None) -> str:
-    """Save a classifier with a real model's layers, random weights and a small vocabulary. No download."""
+    """Save a classifier with a real model's layers, random weights and a small vocabulary, offline."""
     import torch
     from transformers import AutoModelForSequenceClassification, Qwen3Config
 
-    tokenizer = _made_up_tokenizer()
-    sizes = _QWEN3 | SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    tokenizer = _train_tokenizer()
+    sizes = _QWEN3 | SHAPES[shape]
+    if layers:
+        sizes["num_hidden_layers"] = layers
     config = Qwen3Config(
         **sizes, vocab_size=len(tokenizer), num_labels=1, pad_token_id=tokenizer.pad_token_id
     )
     torch.manual_seed(0)
-    with torch.device(
-        "cuda" if torch.cuda.is_available() else "cpu"
-    ):  # a CPU takes minutes to draw 8B weights
+    # A CPU takes minutes to draw 8B random weights, so use a GPU if there is one.
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         classifier = AutoModelForSequenceClassification.from_config(config, dtype=torch.bfloat16)
     classifier.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
 
-def _made_up_tokenizer() -> Any:
-    """Byte-level BPE, as Qwen's is, which knows every word of two letters."""
+def _train_tokenizer() -> Any:
+    """Return a byte-level BPE tokenizer, like Qwen's, that has a token for every two-letter word."""
     from tokenizers import ByteLevelBPETokenizer, Tokenizer
     from transformers import PreTrainedTokenizerFast
 
     words = [f" {a}{b}" for a, b in itertools.product(string.ascii_letters, repeat=2)]
-    trained, special = ByteLevelBPETokenizer(), ["<pad>", "<|im_start|>", "<|im_end|>"]
+    special = ["<pad>", "<|im_start|>", "<|im_end|>"]
+    trained = ByteLevelBPETokenizer()
     trained.train_from_iterator(words, min_frequency=1, show_progress=False, special_tokens=special)
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(trained.to_str()),
         pad_token="<pad>",
         eos_token="<|im_end|>",
-        chat_template=_TURNS,
+        chat_template=_CHAT_TEMPLATE,
     )
 
 
 def _one_token_words(tokenizer: Any) -> list[str]:
-    """Words with their leading space, which a byte-level tokenizer keeps whole."""
+    """Return words that are one token each. They have a leading space, so they stay apart when joined."""
     pieces = (tokenizer.decode([token]) for token in range(min(4000, len(tokenizer))))
     return [piece for piece in pieces if piece.startswith(" ") and piece.isascii() and piece[1:].isalpha()]

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.reward_model import Scorer, race, values
+from benchmarks.reward_model import Scorer, as_scorer, time_scorers
 from benchmarks.reward_model_workloads import make_samples, save_model
 from benchmarks.server import post_all
 from rl_rewards import RewardModel, Sample
@@ -52,13 +52,13 @@ def compare(folder: Path, arguments: argparse.Namespace) -> None:
         scorers = {
             "serve_rm": over_http(theirs, tokenizer),
             "served": over_http(f"{ours.url}/get_reward", tokenizer),
-            "in process": values(reward),
+            "in process": as_scorer(reward),
         }
-        race(scorers, [make_samples("512/64", tokenizer, seed=-1)[:1]])  # warm up
+        time_scorers(scorers, [make_samples("512/64", tokenizer, seed=-1)[:1]])  # warm up
         batches = [
             make_samples("512/64", tokenizer, seed, arguments.groups) for seed in range(arguments.repeats)
         ]
-        seconds, furthest = race(scorers, batches)
+        seconds, furthest = time_scorers(scorers, batches)
     print(f"{dtype}, {torch.get_num_threads()} threads, {len(batches[0])} samples, max diff {furthest:.0e}")
     for name, taken in seconds.items():
         print(f"{name}: {taken:.2f} s; served runs at {taken / seconds['served']:.2f}x its rate")
