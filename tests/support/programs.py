@@ -28,3 +28,29 @@ def fenced(program):
 def judge(reward, program, tests, prompt="Solve it.", **info):
     (score,) = reward.score([Sample(prompt, fenced(program), tests, info=info)])
     return score
+
+
+# Nothing uses the import that fails. The class can be defined only under the __future__ import.
+BROKEN_PROMPT = '''from __future__ import annotations
+import no_such_module
+from os import no_such_name
+
+class Node:
+    def link(self, other: Node):
+        return other
+
+def encode(s):
+    return Node().link(s[::-1])
+
+def decode(s):
+    """Undo it."""
+'''
+DECODING = {
+    "calls": {"fn_name": "decode", "inputs": [["cba"]], "outputs": ["abc"]},
+    "asserts": ["assert decode('cba') == 'abc'"],
+    "with the prompt's helper": {
+        "test": "def check(f):\n    assert f(encode('abc')) == 'abc'",
+        "entry_point": "decode",
+    },
+}
+DECODERS = {"def decode(s): return encode(s)": 1, "    return encode(s)": 1, "    return s": 0}

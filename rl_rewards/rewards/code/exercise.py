@@ -89,7 +89,7 @@ def prepare(suite: Suite, question: str) -> Exercise:
         job |= {"names": sorted(script.names), "required": sorted(names), "inert": script.inert}
     # A finished function in the prompt that the tests call must not stand in for the policy's own.
     helpers = scripts.prompt_definitions(stub, entry or _functions(stub) & names)
-    job["prelude"] = "\n".join(map(ast.unparse, helpers))
+    job["prelude"] = "\n".join(map(ast.unparse, scripts.ignore_failures(helpers)))
     return Exercise(
         suite, labels, names or frozenset(_functions(stub)) or frozenset({"Solution"}), stub, job, script
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from rl_rewards.core.sample import Sample
+from rl_rewards.rewards.code.scripts import ignore_failures_before_last_definition
 
 _OPENING = re.compile(r"(?P<before>[^`~]*)(?P<fence>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)[^`]*")
 _TAG = re.compile(r"^<(?:answer|code|solution)>|</(?:answer|code|solution)>$", re.MULTILINE)
@@ -138,4 +139,4 @@ def _continued(stub: str, body: str) -> str:
         inner = f"{margin} " if first.rstrip().endswith(":") else margin
         lost_only_the_first = rest.lstrip("\n").startswith(inner)
         body = margin + body if lost_only_the_first else textwrap.indent(body, margin)
-    return f"{stub.rstrip()}\n{body}\n"
+    return f"{ignore_failures_before_last_definition(stub).rstrip()}\n{body}\n"

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType
 
@@ -60,13 +61,73 @@ def compiled(statements: list[ast.stmt]) -> CodeType:
 
 def prompt_definitions(code: str, without: Collection[str]) -> list[ast.stmt]:
     """The prompt's imports and finished helpers."""
+    return [s for s in _parse_prompt(code) if _is_helper(s) and getattr(s, "name", None) not in without]
+
+
+def _parse_prompt(code: str) -> list[ast.stmt]:
     for ending in ("", "\n    pass", "\n        pass"):  # it may stop at a signature
-        try:
-            statements = parse(code.rstrip() + ending)
-        except BadTests:
-            continue
-        return [s for s in statements if _is_helper(s) and getattr(s, "name", None) not in without]
+        with suppress(BadTests):
+            return parse(code.rstrip() + ending)
     return []
+
+
+def ignore_failures(statements: list[ast.stmt], essential: Collection[ast.stmt] = ()) -> list[ast.stmt]:
+    """Wrap each statement in its own `try`, so that one that raises does not stop the later ones.
+
+    The `essential` statements are left to raise. Any other statement that does not compile is dropped.
+    """
+    future_imports, others = [], []
+    for statement in statements:
+        if statement not in essential:
+            try:
+                compiled([statement])
+            except BadTests:
+                continue
+        if _is_future_import(statement):
+            future_imports.append(statement)  # Python allows these only at the top, outside any block.
+        elif statement in essential:
+            others.append(statement)
+        else:
+            handler = ast.ExceptHandler(ast.Name("Exception", ast.Load()), None, [ast.Pass()])
+            others.append(ast.fix_missing_locations(ast.Try([statement], [handler], [], [])))
+    return [*future_imports, *others]
+
+
+def ignore_failures_before_last_definition(code: str) -> str:
+    """Rewrite the prompt's code so that the definition which a reply continues is always reached."""
+    statements = _parse_prompt(code)
+    definitions = [statement for statement in statements if isinstance(statement, _DEFINITIONS)]
+    if not definitions or definitions[-1] is statements[0]:
+        return code
+    last = definitions[-1]
+    earlier = ignore_failures(statements[: statements.index(last)])
+    # The earlier statements are folded into one line, so that the reply's line numbers stay the same.
+    first_line = [ast.unparse(statement) for statement in earlier if _is_future_import(statement)]
+    source = "\n".join(map(ast.unparse, earlier))
+    first_line.append(f"exec({source!r})")
+    start = min(node.lineno for node in (last, *last.decorator_list)) - 1
+    lines = re.split(r"\r\n?|\n", code)
+    return "; ".join(first_line) + "\n" * start + "\n".join(lines[start:])
+
+
+def _is_future_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+
+
+def _needed_statements(statements: list[ast.stmt], names: set[str]) -> set[ast.stmt]:
+    """Return the statements that define `names`, and the statements that those depend on in turn."""
+    wanted = names | {"*"}  # A star import may define any name.
+    needed: set[ast.stmt] = set()
+    while True:
+        count = len(needed)
+        for statement in statements:
+            defined = set(_bound_at_top(statement))
+            # A statement such as `TABLE[0] = 1` defines no name, but may change any object.
+            if defined & wanted or not defined:
+                needed.add(statement)
+                wanted.update(node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+        if len(needed) == count:
+            return needed
 
 
 def _is_helper(statement: ast.stmt) -> bool:
@@ -105,7 +166,11 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
     required = (free - trusted) | targets | (imported - {"*"})
     if not required and not any(map(_imports_module, nodes)):
         raise BadTests("they never call the program. A check function needs an entry_point.")
-    helpers = [*parse("\n".join(sorted(imports.values()))), *(given if provided else [])]
+    helpers = parse("\n".join(sorted(imports.values())))
+    if provided:
+        # If a statement that the tests need fails, the row is at fault, and the failure must show.
+        essential = {*helpers, *_needed_statements(given, provided)}
+        helpers = ignore_failures([*helpers, *given], essential)
     inert = suite.kind == "asserts" and not provided and imports.keys() <= {"math"}
     inert = inert and used.isdisjoint(_UNSAFE_BUILTINS - required) and all(map(_is_inert, nodes))
     return Script(steps, helpers, frozenset(required), frozenset((used - trusted) | required), inert)

@@ -5,7 +5,18 @@ import pickle
 import pytest
 
 from rl_rewards import Code, RewardError, Sample
-from tests.support.programs import ADDER, ADDING, ASSERTS, DOUBLER, DOUBLING, fenced, judge
+from tests.support.programs import (
+    ADDER,
+    ADDING,
+    ASSERTS,
+    BROKEN_PROMPT,
+    DECODERS,
+    DECODING,
+    DOUBLER,
+    DOUBLING,
+    fenced,
+    judge,
+)
 
 STUB = 'from math import floor\n\ndef add(a, b):\n    """Their sum."""\n'
 WRONG = "def add(a, b):\n    return 0"
@@ -124,6 +135,31 @@ def test_the_prompt_s_helpers_are_the_tests_own(code):
     tests = {"test": "def check(f):\n    assert f(encode('abc')) == 'abc'", "entry_point": "decode"}
     assert judge(code, "def decode(s): return encode(s)", tests, prompt).value == 1
     assert judge(code, "def encode(s): return s\ndef decode(s): return s", tests, prompt).value == 0
+
+
+@pytest.mark.parametrize("form", DECODING)
+def test_a_failing_statement_in_the_prompt_does_not_stop_the_later_ones(code, form):
+    scores = {reply: judge(code, reply, DECODING[form], BROKEN_PROMPT).value for reply in DECODERS}
+    assert scores == DECODERS
+
+
+@pytest.mark.parametrize("statement", ["def twice(a, a): return a", "from __future__ import braces", "N = M"])
+def test_other_faults_in_the_prompt_are_passed_over_too(code, statement):
+    prompt = BROKEN_PROMPT.replace("import no_such_module", statement)
+    tests = DECODING["with the prompt's helper"]
+    assert {reply: judge(code, reply, tests, prompt).value for reply in DECODERS} == DECODERS
+
+
+@pytest.mark.parametrize("statement", ["from no_such_module import flip", "from no_such_module import *"])
+def test_a_failing_statement_that_the_tests_need_is_the_row_s_fault(code, statement):
+    prompt = f'{statement}\ndef encode(s):\n    return flip(s)\ndef decode(s):\n    """Undo it."""\n'
+    with pytest.raises(RewardError, match="No module named 'no_such_module'"):
+        judge(code, "def decode(s): return s[::-1]", DECODING["with the prompt's helper"], prompt)
+
+
+def test_a_body_s_line_numbers_count_the_prompt_s_lines(code):
+    score = judge(code, "    return +", DECODING["asserts"], BROKEN_PROMPT)
+    assert score.reason.endswith("(solution.py, line 14)")
 
 
 PYTEST = """

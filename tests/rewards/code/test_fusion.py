@@ -11,7 +11,7 @@ import pytest
 
 from rl_rewards import Code, RewardError, Sample
 from tests.support.fake_servers import FakeServer
-from tests.support.programs import ADDER, ADDING, DOUBLER, DOUBLING, judge
+from tests.support.programs import ADDER, ADDING, BROKEN_PROMPT, DECODERS, DECODING, DOUBLER, DOUBLING, judge
 
 
 def result(status="Finished", return_code=0, stdout="", stderr=""):
@@ -42,6 +42,13 @@ def test_each_form_of_tests(form):
     programs = {ADDER: 1, "def add(a, b): return 3": 0, "def add(a, b): os._exit(0)": 0}
     with closing(FakeServer(run_code)) as server, Code(url=server.url) as reward:
         assert {program: judge(reward, program, ADDING[form]).value for program in programs} == programs
+
+
+@pytest.mark.parametrize("form", DECODING)
+def test_a_failing_statement_in_the_prompt_does_not_stop_the_later_ones(form):
+    with closing(FakeServer(run_code)) as server, Code(url=server.url) as reward:
+        scores = {reply: judge(reward, reply, DECODING[form], BROKEN_PROMPT).value for reply in DECODERS}
+    assert scores == DECODERS
 
 
 def test_expected_output_is_never_sent():
