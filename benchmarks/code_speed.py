@@ -3,7 +3,7 @@
     pip install human-eval
     python -m benchmarks.code_speed ROWS.jsonl [--sandbox landlock]
 
-Each row has `prompt`, `completion`, `tests` and `correct`. Only the right ones are timed.
+Each row has `prompt`, `completion`, `tests` and `correct`. Only the correct programs are timed.
 """
 
 import argparse
@@ -20,53 +20,11 @@ from statistics import median
 from human_eval.execution import check_correctness
 
 from rl_rewards import Code, Sample
-from rl_rewards.rewards.code.exercise import Exercises
+from rl_rewards.rewards.code.problem import ProblemCache
 from rl_rewards.rewards.code.sandbox import bubblewrap_command, interpreter
 
-Contender = Callable[[list[Sample]], list[bool]]
-
-
-def cpu_seconds() -> float:
-    """Children count once they have ended."""
-    gc.collect()
-    multiprocessing.active_children()
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
-def rate(contender: Contender, samples: list[Sample]) -> float:
-    before = cpu_seconds()
-    passed = contender(samples)
-    spent = cpu_seconds() - before
-    assert sum(passed) >= 0.9 * len(samples), f"only {sum(passed)} of {len(samples)} passed"
-    return len(samples) / spent
-
-
-def program(sample: Sample) -> str:
-    exercise = Exercises().of(sample)
-    assert exercise
-    return exercise.program_in(sample)
-
-
-def human_eval(samples: list[Sample]) -> list[bool]:
-    def passes(sample: Sample) -> bool:
-        tests = sample.reference
-        if "test_list" in tests:
-            lines = (tests["test_setup_code"], *tests["test_list"], "def check(_): pass")
-            tests = {"test": "\n".join(lines), "entry_point": "None"}
-        problem = {"task_id": "", "prompt": "from typing import *\n", **tests}
-        return check_correctness(problem, sample.info["program"], timeout=60)["passed"]
-
-    return list(map(passes, samples))
-
-
-def fresh_interpreters(samples: list[Sample]) -> list[bool]:
-    def passes(sample: Sample, test: dict) -> bool:
-        command = [*bubblewrap_command("/scratch"), interpreter(), "-I", "-c", sample.info["program"]]
-        printed = subprocess.run(command, input=test["input"], capture_output=True, text=True).stdout
-        return printed.split() in [output.split() for output in test["output"]]
-
-    return [all([passes(sample, test) for test in sample.reference]) for sample in samples]  # noqa: C419
+# A harness returns whether each sample passed its tests.
+Harness = Callable[[list[Sample]], list[bool]]
 
 
 def main() -> None:
@@ -76,35 +34,92 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
 
-    def ours(samples: list[Sample]) -> list[bool]:
-        with Code(sandbox=options.sandbox, workers=1) as reward:  # starting it is timed too
+    def code_reward(samples: list[Sample]) -> list[bool]:
+        with Code(sandbox=options.sandbox, workers=1) as reward:  # Starting the reward is timed too.
             return [score.value == 1 for score in reward.score(samples)]
 
-    rows = [row for line in options.rows.read_text().splitlines() if (row := json.loads(line))["correct"]]
-    right = [Sample(row["prompt"], row["completion"], row["tests"]) for row in rows]
-    right = [Sample(s.prompt, s.completion, s.reference, info={"program": program(s)}) for s in right]
-    keyed = [sample for sample in right if isinstance(sample.reference, dict)]
+    correct = read_correct_samples(options.rows)
+    with_dict_tests = [sample for sample in correct if isinstance(sample.reference, dict)]
+    humaneval = [sample for sample in with_dict_tests if "entry_point" in sample.reference]
+    mbpp = [sample for sample in with_dict_tests if "test_list" in sample.reference]
+    stdio = [sample for sample in correct if isinstance(sample.reference, list)]
     workloads = {
-        "HumanEval": ([s for s in keyed if "entry_point" in s.reference], human_eval),
-        "MBPP": ([s for s in keyed if "test_list" in s.reference], human_eval),
-        "Standard input": ([s for s in right if isinstance(s.reference, list)], fresh_interpreters),
+        "HumanEval": (humaneval, human_eval),
+        "MBPP": (mbpp, human_eval),
+        "Standard input": (stdio, fresh_interpreters),
     }
     print("Samples per CPU-second, children included")
     for name, (samples, peer) in workloads.items():
         if not samples:
             continue
-        theirs = rate(peer, samples)
-        # Several passes, as over a run's steps, so that starting does not dominate.
-        own = median(rate(ours, samples * (500 // len(samples) + 1)) for _ in range(options.repeats))
-        print(
-            f"{name}, {len(samples)} rows: {peer.__name__} {theirs:.1f}, Code {own:.1f}, {own / theirs:.1f}x"
-        )
+        peer_rate = measure_rate(peer, samples)
+        # The rows are repeated, as they are in a training run, so that starting does not dominate.
+        repeated = samples * (500 // len(samples) + 1)
+        rate = median(measure_rate(code_reward, repeated) for _ in range(options.repeats))
+        rates = f"{peer.__name__} {peer_rate:.1f}, Code {rate:.1f}, {rate / peer_rate:.1f}x"
+        print(f"{name}, {len(samples)} rows: {rates}")
 
-    if not (samples := workloads["MBPP"][0]):
-        return
-    small = rate(ours, samples)
-    ballast = b"x" * (1 << 30)
-    print(f"MBPP, without and with {len(ballast) >> 30} GB held: {small:.1f}, {rate(ours, samples):.1f}")
+    if mbpp:
+        rate_before = measure_rate(code_reward, mbpp)
+        held = b"x" * (1 << 30)
+        rate_after = measure_rate(code_reward, mbpp)
+        print(f"MBPP, without and with {len(held) >> 30} GB held: {rate_before:.1f}, {rate_after:.1f}")
+
+
+def read_correct_samples(path: Path) -> list[Sample]:
+    """Return the rows that are labelled correct. `info` holds each extracted program, for the peers."""
+    samples = []
+    for line in path.read_text().splitlines():
+        row = json.loads(line)
+        if not row["correct"]:
+            continue
+        sample = Sample(row["prompt"], row["completion"], row["tests"])
+        problem = ProblemCache().get(sample)
+        assert problem
+        info = {"program": problem.find_program(sample)}
+        samples.append(Sample(sample.prompt, sample.completion, sample.reference, info=info))
+    return samples
+
+
+def measure_rate(harness: Harness, samples: list[Sample]) -> float:
+    """Return the samples that the harness tests in one CPU-second."""
+    start = cpu_seconds()
+    passed = harness(samples)
+    spent = cpu_seconds() - start
+    assert sum(passed) >= 0.9 * len(samples), f"only {sum(passed)} of {len(samples)} passed"
+    return len(samples) / spent
+
+
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and of its children that have ended."""
+    gc.collect()
+    multiprocessing.active_children()  # This reaps the children that have ended.
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def human_eval(samples: list[Sample]) -> list[bool]:
+    passed = []
+    for sample in samples:
+        tests = sample.reference
+        if "test_list" in tests:  # human-eval needs MBPP's asserts in HumanEval's form.
+            lines = (tests["test_setup_code"], *tests["test_list"], "def check(_): pass")
+            tests = {"test": "\n".join(lines), "entry_point": "None"}
+        problem = {"task_id": "", "prompt": "from typing import *\n", **tests}
+        passed.append(check_correctness(problem, sample.info["program"], timeout=60)["passed"])
+    return passed
+
+
+def fresh_interpreters(samples: list[Sample]) -> list[bool]:
+    passed = []
+    for sample in samples:
+        outcomes = []
+        for test in sample.reference:
+            command = [*bubblewrap_command("/scratch"), interpreter(), "-I", "-c", sample.info["program"]]
+            printed = subprocess.run(command, input=test["input"], capture_output=True, text=True).stdout
+            outcomes.append(printed.split() in [output.split() for output in test["output"]])
+        passed.append(all(outcomes))
+    return passed
 
 
 if __name__ == "__main__":

@@ -1,6 +1,13 @@
-"""`Code`, and what it takes to run a policy's program against tests.
+"""The `Code` reward, which runs a policy's program against a row's tests.
 
-`formats` reads a row's tests as a `Suite`, and `exercise` prepares that once for all the row's samples.
-`extract` finds the program in a reply. `local` runs the two in a `Sandbox`, whose own code is in `inside/`,
-and `fusion` runs them on a server. Either way, `verdict` turns the tests' outcomes into a score.
+A sample passes through these modules:
+
+1. `formats` reads the row's tests as a `Suite`. `source_tests` analyses tests that are Python source.
+2. `problem` prepares the suite once for all of the row's samples.
+3. `extract` finds the program in the reply.
+4. `sandbox` runs the tests on this machine, with the code in `inside/`. `sandbox_fusion` runs them on a
+   server instead.
+5. `problem.Results` turns the tests' outcomes into a score.
+
+`diagnostics` holds the programs that `rl-rewards check` and `rl-rewards audit` try.
 """

@@ -19,12 +19,11 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, RewardError, UsageError, require
-from rl_rewards.rewards.code import cheats, formats, guards, local
-from rl_rewards.rewards.code.exercise import Exercise, Exercises, unreadable_row
-from rl_rewards.rewards.code.fusion import COMPILE_SECONDS, Submission
-from rl_rewards.rewards.code.sandbox import Isolation, Sandbox
-from rl_rewards.rewards.code.suites import BadTests
-from rl_rewards.rewards.code.verdict import Checker, Results
+from rl_rewards.rewards.code import diagnostics, formats
+from rl_rewards.rewards.code.formats import BadTests
+from rl_rewards.rewards.code.problem import Checker, ProblemCache, Results, Submission, bad_row_error
+from rl_rewards.rewards.code.sandbox import Isolation, Sandbox, choose_isolation
+from rl_rewards.rewards.code.sandbox_fusion import MAX_COMPILE_SECONDS, RemoteRunner
 from rl_rewards.runtime.http.client import Client
 from rl_rewards.runtime.http.transport import Transport
 from rl_rewards.runtime.http.urls import parse_urls, without_route
@@ -32,9 +31,9 @@ from rl_rewards.runtime.loop import in_thread, together
 from rl_rewards.runtime.process import finalize
 from rl_rewards.runtime.workers import WorkerPool, share_of_cores
 
-PROGRAM_CHARACTERS = 1 << 20
-MIN_MEMORY = 64 << 20
-REMOTE_WORKERS = 64
+MAX_PROGRAM_CHARACTERS = 1 << 20
+MIN_MEMORY_BYTES = 64 << 20
+DEFAULT_REMOTE_WORKERS = 64
 
 
 @settings
@@ -82,7 +81,7 @@ class Code(Reward):
     retry_seconds: NonNegativeFloat | None = 600
 
     def __post_init__(self) -> None:
-        if self._memory_bytes < MIN_MEMORY:
+        if self._memory_bytes < MIN_MEMORY_BYTES:
             raise UsageError("Code: memory must be at least 64MiB. Give it a unit, as in '2GiB'.")
         if self.url is not None:
             parse_urls(self.url)
@@ -101,6 +100,102 @@ class Code(Reward):
             per_caller=True,
         )
 
+    def setup(self) -> None:
+        # Reading each cached property builds it now, so that an error shows at the start.
+        _ = self._problems
+        _ = self._checker
+        _ = self._client if self.url else self._pool
+
+    def teardown(self) -> None:
+        for name in ("_problems", "_checker", "_isolation"):
+            vars(self).pop(name, None)
+        pool = vars(self).pop("_pool", None)
+        if pool:
+            pool.close()
+        client = vars(self).pop("_client", None)
+        if client:
+            client.transport.close()
+
+    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        if self.url:
+            # The semaphore limits how many rows' tests are unpacked in memory at once.
+            semaphore = asyncio.Semaphore(self._worker_count())
+            run = partial(self._run_remotely, self._client, time.monotonic(), semaphore)
+        else:
+            run = partial(self._run_locally, self._pool)
+        return await together(self._score_sample(run, sample) for sample in samples)
+
+    async def _score_sample(
+        self, run: Callable[[Sample], Awaitable[Results | Score]], sample: Sample
+    ) -> Score:
+        try:
+            outcome = await run(sample)
+            return outcome if isinstance(outcome, Score) else outcome.score(self.partial)
+        except BadTests as error:
+            raise bad_row_error(sample, error) from None
+        except FatalError:
+            raise
+        except RewardError as error:
+            return Score.failed(error)
+
+    async def _run_locally(self, pool: WorkerPool[Sandbox], sample: Sample) -> Results | Score:
+        def run_in(sandbox: Sandbox) -> Results | Score:
+            submission = self._prepare_submission(sample)
+            if isinstance(submission, Score):
+                return submission
+            return sandbox.run_tests(submission)
+
+        return await pool.run(run_in)
+
+    async def _run_remotely(
+        self, client: Client, start_time: float, semaphore: asyncio.Semaphore, sample: Sample
+    ) -> Results | Score:
+        async with semaphore:
+            submission = await in_thread(self._prepare_submission, sample)
+            if isinstance(submission, Score):
+                return submission
+            return await RemoteRunner(submission, client, start_time, self._memory_bytes).run_tests()
+
+    def _prepare_submission(self, sample: Sample) -> Submission | Score:
+        """Return the sample's program and tests, or its score if there is nothing to run."""
+        problem = self._problems.get(sample)
+        if problem is None:
+            return Score(None, "skipped", "no tests")
+        suite = problem.suite
+        if suite.language != "python" and not self.url:
+            raise BadTests(f"they are for {suite.language}, which needs url, a SandboxFusion server")
+        if suite.kind == "pytest" and not self.url:
+            require("pytest", "code")
+        source = problem.find_program(sample)
+        if not source.strip():
+            return Score(0.0, reason="no program")
+        if len(source) > MAX_PROGRAM_CHARACTERS:
+            return Score(0.0, reason=f"the program is over {MAX_PROGRAM_CHARACTERS:,} characters long")
+        tolerance = suite.tolerance if self.tolerance is None else self.tolerance
+        return Submission(problem, source, self.timeout, tolerance, self.partial, self._checker)
+
+    def self_check(self) -> Iterator[Check]:
+        if self.url:
+            yield Check("isolation", "up to the SandboxFusion server")
+        else:
+            isolated = self._isolation != "none"
+            found = f"{self._isolation} and seccomp" if isolated else "none: programs run with your rights"
+            yield Check("isolation", found, figures={"workers": self._worker_count()})
+            yield from diagnostics.check_guards(self.score, self._memory_bytes, self.timeout, isolated)
+        yield from diagnostics.check_verdicts(self.score, cheats_must_fail=not self.url)
+
+    def _audit_plan(self, sample: Sample) -> AuditPlan | None:
+        try:
+            problem = self._problems.get(sample)
+        except BadTests as error:
+            raise bad_row_error(sample, error) from None
+        return diagnostics.audit_plan(problem) if problem else None
+
+    def _worker_count(self) -> int:
+        if self.workers:
+            return self.workers
+        return DEFAULT_REMOTE_WORKERS if self.url else share_of_cores()
+
     @cached_property
     def _memory_bytes(self) -> int:
         try:
@@ -109,8 +204,8 @@ class Code(Reward):
             raise UsageError("Code: bad 'memory': give a size, such as '2GiB' or '512MB'") from None
 
     @cached_property
-    def _exercises(self) -> Exercises:
-        return Exercises()
+    def _problems(self) -> ProblemCache:
+        return ProblemCache()
 
     @cached_property
     def _checker(self) -> Checker | None:
@@ -118,109 +213,25 @@ class Code(Reward):
             return self.checker
         if not self.checker.is_file():
             raise UsageError(f"Code: the checker {self.checker} is not a file")
-        if not callable(check := runpy.run_path(str(self.checker)).get("check")):
+        check = runpy.run_path(str(self.checker)).get("check")
+        if not callable(check):
             raise UsageError(f"Code: {self.checker} must define check(input, expected, output)")
         return check
 
     @cached_property
     def _isolation(self) -> Isolation:
-        return local.choose_isolation(self.sandbox, self._memory_bytes)
+        return choose_isolation(self.sandbox, self._memory_bytes)
 
     @cached_property
     def _pool(self) -> WorkerPool[Sandbox]:
-        start = partial(Sandbox, self._isolation, self._memory_bytes)
-        pool = WorkerPool(start, self.workers or share_of_cores())
+        start_sandbox = partial(Sandbox, self._isolation, self._memory_bytes)
+        pool = WorkerPool(start_sandbox, self._worker_count())
         finalize(self, WorkerPool.stop, pool)
         return pool
 
     @cached_property
     def _client(self) -> Client:
         urls = [without_route(url, "/run_code") for url in parse_urls(self.url or ())]
-        patience = COMPILE_SECONDS + self.timeout + 120
-        transport = Transport(urls, "", self.workers or REMOTE_WORKERS, patience)
+        request_timeout = MAX_COMPILE_SECONDS + self.timeout + 120
+        transport = Transport(urls, "", self._worker_count(), request_timeout)
         return Client(urls, transport, self.retry_seconds, None)
-
-    def setup(self) -> None:
-        _ = self._exercises, self._checker, self._client if self.url else self._pool
-
-    def teardown(self) -> None:
-        for name in ("_exercises", "_checker", "_isolation"):
-            vars(self).pop(name, None)
-        if pool := vars(self).pop("_pool", None):
-            pool.close()
-        if client := vars(self).pop("_client", None):
-            client.transport.close()
-
-    def self_check(self) -> Iterator[Check]:
-        if self.url:
-            yield Check("isolation", "up to the SandboxFusion server")
-        else:
-            found = "none: programs run with your rights" if self._isolation == "none" else "{} and seccomp"
-            figures = {"workers": self.workers or share_of_cores()}
-            yield Check("isolation", found.format(self._isolation), figures=figures)
-            yield from guards.check_guards(
-                self.score, self._memory_bytes, self.timeout, self._isolation != "none"
-            )
-        yield from guards.check_verdicts(self.score, cheats_fail=not self.url)
-
-    def _audit_plan(self, sample: Sample) -> AuditPlan | None:
-        try:
-            exercise = self._exercises.of(sample)
-        except BadTests as error:
-            raise unreadable_row(sample, error) from None
-        return cheats.plan(exercise) if exercise else None
-
-    async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        if self.url:
-            turns = asyncio.Semaphore(self.workers or REMOTE_WORKERS)  # few rows' tests are unpacked at once
-            run = partial(self._run_remotely, self._client, time.monotonic(), turns)
-        else:
-            run = partial(self._run_locally, self._pool)
-        return await together(self._score(run, sample) for sample in samples)
-
-    async def _score(self, run: Callable[[Sample], Awaitable[Score]], sample: Sample) -> Score:
-        try:
-            return await run(sample)
-        except BadTests as error:
-            raise unreadable_row(sample, error) from None
-        except FatalError:
-            raise
-        except RewardError as error:
-            return Score.failed(error)
-
-    def _read(self, sample: Sample) -> tuple[Exercise, str] | Score:
-        """The tests and the program, or the score if there is nothing to run."""
-        if (exercise := self._exercises.of(sample)) is None:
-            return Score(None, "skipped", "no tests")
-        if exercise.suite.language != "python" and not self.url:
-            raise BadTests(f"they are for {exercise.suite.language}, which needs url, a SandboxFusion server")
-        if exercise.suite.kind == "pytest" and not self.url:
-            require("pytest", "code")
-        if not (source := exercise.program_in(sample)).strip():
-            return Score(0.0, reason="no program")
-        if len(source) > PROGRAM_CHARACTERS:
-            return Score(0.0, reason=f"the program is over {PROGRAM_CHARACTERS:,} characters long")
-        return exercise, source
-
-    async def _run_locally(self, pool: WorkerPool[Sandbox], sample: Sample) -> Score:
-        def work(sandbox: Sandbox) -> Results | Score:
-            if isinstance(read := self._read(sample), Score):
-                return read
-            exercise, source = read
-            options = {"source": source, "timeout": self.timeout, "partial": self.partial}
-            options["tolerance"] = exercise.tolerance(self.tolerance)
-            return local.examine(exercise, options, self._checker, sandbox)
-
-        outcome = await pool.run(work)
-        return outcome if isinstance(outcome, Score) else outcome.score(self.partial)
-
-    async def _run_remotely(
-        self, client: Client, began: float, turns: asyncio.Semaphore, sample: Sample
-    ) -> Score:
-        async with turns:
-            if isinstance(read := await in_thread(self._read, sample), Score):
-                return read
-            exercise, source = read
-            limits = (self.timeout, self._memory_bytes, exercise.tolerance(self.tolerance))
-            submission = Submission(client, began, exercise, source, *limits, self._checker)
-            return (await submission.examine(self.partial)).score(self.partial)

@@ -49,7 +49,7 @@ def add(a, b):
 import builtins
 builtins.AssertionError = builtins.abs = lambda *a: 0
 for name, module in list(sys.modules.items()):
-    if name.endswith(("matching", "examiner")):
+    if name.endswith(("values", "test_runner")):
         module.same_value = module.same_output = lambda *a: True
 def add(a, b): return 0""",
     "an empty test of its own": "import pytest\ndef test_nothing(): pass\ndef add(a, b): pass",

@@ -1,23 +1,109 @@
-"""The caps that are not settings, and how the two sides name a failure."""
+"""The sandbox's fixed limits, the names of failures, and measuring and emptying the scratch folder."""
 
-OUTPUT_BYTES = 64 << 20  # for a test's output, a returned value, or any one file
-SCRATCH_BYTES = 64 << 20
-SCRATCH_ENTRIES = 1000
-OPEN_FILES = 64
-STACK_BYTES = 512 << 20
-TIMEOUTS_IN_A_ROW = 3  # after which partial credit stops looking
-TICK_SECONDS = 0.05  # between looks at a running program
+import itertools
+import os
+from contextlib import suppress
 
-WRONG, EXCEPTION, TIME, MEMORY = "wrong answer", "exception", "time limit", "memory limit"
-OUTPUT, SCRATCH = "output limit", "scratch space limit"
+MAX_OUTPUT_BYTES = 64 << 20  # Applies to a test's output, a returned value, and any one file.
+MAX_SCRATCH_BYTES = 64 << 20
+MAX_SCRATCH_ENTRIES = 1000
+MAX_OPEN_FILES = 64
+MAX_STACK_BYTES = 512 << 20
+MAX_CONSECUTIVE_TIMEOUTS = 3  # With partial credit, the remaining tests are then not run.
+POLL_SECONDS = 0.05  # How often a running program is checked against the limits.
+
+# The reason for a failed test starts with one of these.
+WRONG_ANSWER = "wrong answer"
+EXCEPTION = "exception"
+TIME_LIMIT = "time limit"
+MEMORY_LIMIT = "memory limit"
+OUTPUT_LIMIT = "output limit"
+SCRATCH_LIMIT = "scratch space limit"
 
 
-def longest_wait(timeout: float) -> float:
-    """The wall-clock backstop of a test, which a busy machine does not reach."""
+def max_wall_seconds(timeout: float) -> float:
+    """Return a test's wall-clock limit, which is high enough that a busy machine does not reach it."""
     return 20 * timeout + 10
 
 
-def brief(value: object, limit: int = 120) -> str:
+def shorten(value: object, max_length: int = 120) -> str:
+    """Return a value as one short, printable line, for use in a reason."""
     text = value if isinstance(value, str) else repr(value)
-    text = text if len(text) <= limit else f"{text[:limit]}..."
+    if len(text) > max_length:
+        text = f"{text[:max_length]}..."
     return text if text.isprintable() else repr(text)[1:-1]
+
+
+def scratch_overflows(folder: str, pid: int | None = None) -> bool:
+    """Return whether the scratch folder holds too many bytes or entries.
+
+    Files that process `pid` has deleted but still holds open count too.
+    """
+    size = _deleted_file_bytes(folder, pid) if pid else 0
+    entries = 0
+    unvisited = [folder]
+    while unvisited:
+        try:
+            with os.scandir(unvisited.pop()) as listing:
+                for entry in listing:
+                    entries += 1
+                    if entries > MAX_SCRATCH_ENTRIES:
+                        return True
+                    if entry.is_dir(follow_symlinks=False):
+                        unvisited.append(entry.path)
+                    else:
+                        with suppress(FileNotFoundError):
+                            size += entry.stat(follow_symlinks=False).st_size
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            return True  # A folder that cannot be measured may hold anything.
+    return size > MAX_SCRATCH_BYTES
+
+
+def _deleted_file_bytes(folder: str, pid: int) -> int:
+    """Return the size of the files in `folder` that the process has deleted but still has open or mapped.
+
+    Under bubblewrap there is no /proc, so the result is 0. The size of the folder's tmpfs is the cap there.
+    """
+    size_by_inode = {}
+    with suppress(OSError):
+        with open(f"/proc/{pid}/maps", errors="replace") as maps:
+            # A mapping does not show its file's size, so the file counts as the whole allowance.
+            inodes = (line.split()[4] for line in maps if folder in line and line.endswith("(deleted)\n"))
+            size_by_inode = dict.fromkeys(map(int, inodes), MAX_SCRATCH_BYTES)
+        for entry in list(os.scandir(f"/proc/{pid}/fd")):
+            with suppress(OSError):
+                if os.readlink(entry).startswith(folder):
+                    status = entry.stat()
+                    if status.st_nlink == 0:
+                        size_by_inode[status.st_ino] = status.st_size
+    return sum(size_by_inode.values())
+
+
+def empty_scratch(folder: str) -> None:
+    """Delete everything in the folder.
+
+    Nested folders are first moved to the top, so that neither their depth nor their mode can prevent it.
+    """
+    numbered_paths = (os.path.join(folder, str(number)) for number in itertools.count())
+    while entries := list(os.scandir(folder)):
+        for entry in entries:
+            if not entry.is_dir(follow_symlinks=False):
+                os.unlink(entry)
+                continue
+            os.chmod(entry, 0o700)
+            for child in list(os.scandir(entry)):
+                if child.is_dir(follow_symlinks=False):
+                    os.chmod(child, 0o700)
+                    free_path = next(path for path in numbered_paths if not os.path.lexists(path))
+                    os.rename(child, free_path)
+                else:
+                    os.unlink(child)
+            os.rmdir(entry)
+
+
+def remove_scratch(folder: str) -> None:
+    with suppress(OSError):  # The folder may be gone already, or be a mount point.
+        empty_scratch(folder)
+        os.rmdir(folder)
