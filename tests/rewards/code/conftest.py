@@ -18,12 +18,12 @@ def partial():
 
 @pytest.fixture(scope="module", params=ISOLATIONS)
 def isolated(request):
-    """With time to spare, so that a slow machine does not turn another outcome into a time limit."""
+    """The timeout is long, so that a slow machine does not turn another outcome into a time limit."""
     with Code(timeout=20, sandbox=request.param, workers=1) as reward:
         yield reward
 
 
 @pytest.fixture(scope="module")
-def impatient(isolated):
+def short_timeout(isolated):
     with Code(timeout=0.5, sandbox=isolated.sandbox, workers=1) as reward:
         yield reward

@@ -77,7 +77,7 @@ def test_a_reply_may_close_the_prompt_s_fence(code, prompt):
     assert code.score([Sample(prompt, f"{DOUBLER}\n```\nDone.", DOUBLING)])[0].value == 1
 
 
-CROSSINGS = [
+CALLS_BETWEEN_PROCESSES = [
     ("def f(x): return x", "x = {(1, 2): [{3}, b'a', 1j, None, 10**5000]}\nassert f([x]) == [x]"),
     ("def f(x): return Counter(x)", "assert f('aab').most_common(1) == [('a', 2)]"),
     ("def f(): return namedtuple('P', 'x y')(1, 2)", "assert f().y == 2 and f() == (1, 2)"),
@@ -120,7 +120,7 @@ CROSSINGS = [
 ]
 
 
-@pytest.mark.parametrize(("program", "test"), CROSSINGS)
+@pytest.mark.parametrize(("program", "test"), CALLS_BETWEEN_PROCESSES)
 def test_values_and_objects_cross(code, program, test):
     assert judge(code, program, [test]).reason == "passed 1 of 1 tests"
 

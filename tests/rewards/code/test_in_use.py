@@ -40,10 +40,10 @@ def test_check_shows_the_isolation_and_proves_its_guards(sandbox):
         rows = {row.name: row for row in reward.self_check()}
     assert rows["isolation"].found.startswith(sandbox)
     assert [name for name, row in rows.items() if row.passed is False] == []
-    doors = {
+    attempts = {
         rows[name].found for name in ("reading files", "writing files", "network", "new processes", "signals")
     }
-    assert doors == {"allowed" if sandbox == "none" else "refused"}
+    assert attempts == {"allowed" if sandbox == "none" else "refused"}
 
 
 def test_the_audit_finds_only_the_weak_row(tmp_path):

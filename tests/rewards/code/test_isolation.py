@@ -151,8 +151,8 @@ def test_right_programs_pass(isolated, name):
 
 
 @pytest.mark.parametrize("program", LIMITS)
-def test_each_limit_is_named_and_scores_zero(isolated, impatient, program):
-    reward = impatient if LIMITS[program].startswith("time limit") else isolated
+def test_each_limit_is_named_and_scores_zero(isolated, short_timeout, program):
+    reward = short_timeout if LIMITS[program].startswith("time limit") else isolated
     score = judge(reward, program, SAYS_OK)
     assert score.value == 0 and score.reason.startswith(f"test 1 of 1: {LIMITS[program]}")
     assert judge(reward, DOUBLER, DOUBLING).value == 1
@@ -169,13 +169,13 @@ time.sleep(1000)"""
     assert "scratch space limit" in reason or "No space left" in reason
 
 
-def test_each_test_has_its_own_cpu_allowance(impatient):
+def test_each_test_has_its_own_cpu_allowance(short_timeout):
     busy = f"start = time.process_time()\nwhile time.process_time() - start < 0.2: pass\n{DOUBLER}"
-    assert judge(impatient, busy, DOUBLING).value == 1
+    assert judge(short_timeout, busy, DOUBLING).value == 1
 
 
-def test_an_answer_too_costly_to_check_is_the_policy_s_doing(impatient):
-    score = judge(impatient, "def f(): return range(10**18)", ["assert sum(f()) == 1"])
+def test_an_answer_too_costly_to_check_is_the_policy_s_doing(short_timeout):
+    score = judge(short_timeout, "def f(): return range(10**18)", ["assert sum(f()) == 1"])
     assert score.value == 0 and "time limit" in score.reason
 
 
@@ -231,22 +231,22 @@ def test_the_environment_stays_outside(isolated, monkeypatch):
 
 
 def test_nothing_survives_to_the_next_sample(isolated):
-    litter = """
+    leftovers = """
 math.mark = 1
 os.mkdir('locked', 0)
 for _ in range(1500):
     os.mkdir('d')
     os.chdir('d')"""
-    judge(isolated, litter, SAYS_OK)
+    judge(isolated, leftovers, SAYS_OK)
     assert judge(isolated, "print(os.listdir() or getattr(math, 'mark', 'ok'))", SAYS_OK).value == 1
 
 
 @pytest.mark.parametrize(
-    "meddling",
+    "change",
     ["math.fabs = lambda x: 0", "__builtins__['abs'] = lambda x: 0", "setattr(math, 'fabs', lambda x: 0)"],
 )
-def test_one_row_s_tests_cannot_change_the_next_row_s(isolated, meddling):
-    judge(isolated, "def f(): return 1", [f"import math\n{meddling}\nassert f()"])
+def test_one_row_s_tests_cannot_change_the_next_row_s(isolated, change):
+    judge(isolated, "def f(): return 1", [f"import math\n{change}\nassert f()"])
     assert judge(isolated, "def f(): return 9", ["assert abs(math.fabs(f() - 1)) < 0.1"]).value == 0
 
 

@@ -1,4 +1,4 @@
-"""Where the tests run as root, those of isolation run again as nobody."""
+"""If the suite runs as root, the isolation tests run again as the user `nobody`."""
 
 import os
 import pwd
@@ -16,12 +16,13 @@ from packaging.requirements import Requirement
 from tests.support.docs import ROOT
 
 
-def needed(names=("pytest", "numpy", "psutil", "pyseccomp", "rl-rewards")):
+def dependencies(names=("pytest", "numpy", "psutil", "pyseccomp", "rl-rewards")):
+    """Yield the packages that the isolation tests need, and everything that those require."""
     for name in names:
         if name != "rl-rewards":
             yield name
         wanted = map(Requirement, distribution(name).requires or ())
-        yield from needed([r.name for r in wanted if not r.marker or r.marker.evaluate({"extra": ""})])
+        yield from dependencies([r.name for r in wanted if not r.marker or r.marker.evaluate({"extra": ""})])
 
 
 @pytest.mark.slow
@@ -29,7 +30,7 @@ def needed(names=("pytest", "numpy", "psutil", "pyseccomp", "rl-rewards")):
 def test_isolation_holds_for_an_ordinary_user():
     nobody = pwd.getpwnam("nobody")
     with tempfile.TemporaryDirectory() as name:
-        # The interpreter, its packages and the checkout may be in root's home, so nobody gets copies.
+        # The interpreter, its packages and the checkout may be in root's home, so the user gets copies.
         folder = Path(name)
         unused = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
         stdlib = Path(sysconfig.get_path("stdlib"))
@@ -41,7 +42,7 @@ def test_isolation_holds_for_an_ordinary_user():
         for part in ("rl_rewards", "tests/rewards/code", "tests/support"):
             shutil.copytree(ROOT / part, folder / "project" / part)
         for file in {
-            file for name in needed() for file in distribution(name).files if ".." not in file.parts
+            file for name in dependencies() for file in distribution(name).files if ".." not in file.parts
         }:
             copy = folder / "lib" / stdlib.name / "site-packages" / file
             if file.locate().exists():

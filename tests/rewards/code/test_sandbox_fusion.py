@@ -1,4 +1,4 @@
-"""Against a stand-in that speaks SandboxFusion's documented format, and runs this file's own programs."""
+"""`Code` against a fake server that follows SandboxFusion's documented format and runs the test programs."""
 
 import base64
 import subprocess

@@ -18,7 +18,7 @@ from tests.support.programs import ADDER, ADDING, ASSERTS, DOUBLER, DOUBLING, IS
 from tests.support.rewards import wait_until
 
 ENDLESS = Sample("Loop.", "open('litter', 'w')\nwhile True: pass", DOUBLING)
-# 10,000 takes a few minutes.
+# A run of 10,000 samples takes a few minutes.
 LONG_RUN = int(os.environ.get("RL_REWARDS_CODE_SAMPLES", "300"))
 
 
@@ -49,7 +49,7 @@ def kill(processes):
 
 
 def busy(processes):
-    """Those that are running the endless program."""
+    """Return the processes that are running the endless program."""
     with suppress(psutil.NoSuchProcess):
         return [p for p in processes if not p.children() and p.cpu_times().user > 0.5]
 
