@@ -3,89 +3,109 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rl_rewards.chat import calls, harmony, thinking
+from rl_rewards.chat import call_syntax, thinking
 from rl_rewards.chat.messages import Message, Text, as_messages, content, reasoning
+from rl_rewards.chat.turns import HARMONY_TOKENS
 from rl_rewards.errors import describe
 
-_OPENERS = (*thinking.TAGS, *calls.OPENERS)
-_MARKERS = (*thinking.TAGS, *calls.MARKERS, *harmony.TOKENS)
+_STARTING_TAGS = (*thinking.TAGS, *call_syntax.OPENING_TAGS)
+_ALL_TAGS = (*thinking.TAGS, *call_syntax.ALL_TAGS, *HARMONY_TOKENS)
 
 
 class Policy:
-    """`processor` is a tokenizer, or holds one. `options` are those given to its `apply_chat_template`."""
+    """Recovers what a trainer's completions do not show, from the policy's chat template and token ids.
+
+    Args:
+        processor: The policy's tokenizer, or a processor that holds one.
+        options: What the trainer passes to the processor's `apply_chat_template`.
+
+    Attributes:
+        template_error: Why the template could not be rendered, if a prefill is unknown for that reason.
+    """
 
     def __init__(self, processor: Any, options: Mapping[str, Any]) -> None:
-        self._processor, self._options = processor, {**options, "tokenize": False}
+        self._processor = processor
+        self._options = {**options, "tokenize": False, "add_generation_prompt": True}
         self._tokenizer = getattr(processor, "tokenizer", processor)
         if not hasattr(self._tokenizer, "added_tokens_decoder"):
             self._tokenizer = processor
-        added = getattr(self._tokenizer, "added_tokens_decoder", None)
-        special = {i: t.content for i, t in added.items() if t.special} if isinstance(added, Mapping) else {}
-        # Decoding drops special tokens, and in some vocabularies the tags that we read are among them.
-        self._not_markers = {i for i, token in special.items() if not any(token in tag for tag in _MARKERS)}
-        self._lost_openers = {
-            i for i, token in special.items() if token != "<|end|>" and _starts_a_tag(token)
-        }
         self._prefills: dict[tuple[tuple[str, str], ...], str | None] = {}
-        self.template_error: str | None = None  # why a prefill is not known
+        self.template_error: str | None = None
+
+        # A trainer decodes without special tokens, and in some vocabularies our tags are special tokens.
+        self._lost_tag_ids: set[int] = set()  # Each of these special tokens starts a tag.
+        self._ids_to_skip: set[int] = set()  # These special tokens are no part of any tag.
+        added_tokens = getattr(self._tokenizer, "added_tokens_decoder", None)
+        if not isinstance(added_tokens, Mapping):
+            return
+        for token_id, token in added_tokens.items():
+            if not token.special:
+                continue
+            if not any(token.content in tag for tag in _ALL_TAGS):
+                self._ids_to_skip.add(token_id)
+            # <|end|> starts harmony's closing tag, but other models end every turn with it.
+            if token.content != "<|end|>" and any(tag.startswith(token.content) for tag in _STARTING_TAGS):
+                self._lost_tag_ids.add(token_id)
 
     def prefill(self, prompt: Text) -> str | None:
-        """The thinking that the template opens after a prompt: "" for none, and None if that is not known."""
+        """Return the thinking that the template opens after a prompt: "" for none, or None if unknown."""
         if isinstance(prompt, str):
             return None
         key = tuple((message["role"], content(message)) for message in prompt)
         if key not in self._prefills:
-            self._prefills[key] = self._render_prefill(prompt)
+            try:
+                self._prefills[key] = self._render_prefill(prompt)
+            except Exception as error:  # A template is a program, and may need arguments that we lack.
+                self.template_error = describe(error)
+                self._prefills[key] = None
         return self._prefills[key]
 
     def as_generated(self, prompt: Text, completion: Text, ids: Sequence[int]) -> Text:
-        """The completion, with the tags that decoding or parsing lost."""
-        if not self._lost_openers.isdisjoint(ids) and _is_undivided(completion):
+        """Return the completion with the tags that decoding or parsing lost."""
+        if not self._lost_tag_ids.isdisjoint(ids) and _is_one_unparsed_turn(completion):
             text = self._decode(ids)
             return text if isinstance(completion, str) else [{**completion[0], "content": text}]
         if isinstance(prompt, str) or isinstance(completion, str) or not completion:
             return completion
+
         messages = list(completion)
         opened = thinking.left_open(self.prefill(prompt) or "")
-        if opened and _shows_no_thinking(messages[0]) and opened.close in self._decode(ids):
-            messages[0] = {**messages[0], "reasoning_content": ""}  # a parser drops an empty thought
-        if len(messages) > 1 and _shows_no_thinking(last := messages[-1]):
-            reopened = self.prefill([*prompt, *messages[:-1]])
-            if reopened and thinking.left_open(self._decode(ids)):
-                messages[-1] = {**last, "content": reopened + content(last)}
+        if opened and _is_reply_without_thinking(messages[0]) and opened.close in self._decode(ids):
+            # The policy closed the thinking at once, and the parser dropped the empty thought.
+            messages[0] = {**messages[0], "reasoning_content": ""}
+
+        last = messages[-1]
+        if len(messages) > 1 and _is_reply_without_thinking(last):
+            last_prefill = self.prefill([*prompt, *messages[:-1]])
+            if last_prefill and thinking.left_open(self._decode(ids)):
+                # The template opened the last turn of a tool loop too, and the policy never closed it.
+                messages[-1] = {**last, "content": last_prefill + content(last)}
         return messages
 
-    def _render_prefill(self, prompt: Sequence[Message]) -> str | None:
-        try:
-            text = self._processor.apply_chat_template(
-                list(prompt), **{**self._options, "add_generation_prompt": True}
-            )
-            return thinking.prefill_ending(text) or _open_thought(text, content(prompt[-1]).strip())
-        except Exception as error:  # a template is a program, and the trainer may have called it with more
-            self.template_error = describe(error)
-            return None
+    def _render_prefill(self, prompt: Sequence[Message]) -> str:
+        rendered = self._processor.apply_chat_template(list(prompt), **self._options)
+        prefill = thinking.prefill_ending(rendered)
+        if prefill:
+            return prefill
+        # Some templates go on past the tag, and write the first words of the thought.
+        last_message = content(prompt[-1]).strip()
+        if not last_message or last_message not in rendered:
+            return ""
+        added = rendered.rpartition(last_message)[2]
+        opened = thinking.left_open(added)
+        return added[added.rindex(opened.open) :] if opened else ""
 
     def _decode(self, ids: Sequence[int]) -> str:
-        kept = [token for token in ids if token not in self._not_markers]
+        kept = [token_id for token_id in ids if token_id not in self._ids_to_skip]
         return self._tokenizer.decode(kept, skip_special_tokens=False)
 
 
-def _starts_a_tag(token: str) -> bool:
-    return any(tag.startswith(token) for tag in _OPENERS)
+def _is_one_unparsed_turn(completion: Text) -> bool:
+    messages = as_messages(completion, "assistant")
+    return len(messages) == 1 and sorted(messages[0]) == ["content", "role"]
 
 
-def _open_thought(rendered: str, last_message: str) -> str:
-    """For a template that goes on to write the thought's first words."""
-    added = rendered.rpartition(last_message)[2] if last_message and last_message in rendered else ""
-    form = thinking.left_open(added)
-    return added[added.rindex(form.open) :] if form else ""
-
-
-def _is_undivided(completion: Text) -> bool:
-    """Whether it is one turn that no parser has taken apart."""
-    return [sorted(message) for message in as_messages(completion, "assistant")] == [["content", "role"]]
-
-
-def _shows_no_thinking(message: Message) -> bool:
-    is_reply = message["role"] == "assistant"
-    return is_reply and reasoning(message) is None and not thinking.formats_in(content(message))
+def _is_reply_without_thinking(message: Message) -> bool:
+    if message["role"] != "assistant":
+        return False
+    return reasoning(message) is None and not thinking.thinking_tags(content(message))

@@ -2,11 +2,12 @@
 
 import re
 
-CUT_MARK = "\n[...]\n"
-SHORTEST_CUT = 256  # characters
+SHORTEST_CUT = 256  # A text that is too long for a server is never cut below this many characters.
+_CUT_MARK = "\n[...]\n"
 
-# A server's tokenizer reads these as control tokens wherever they stand. Its vocabulary is unknown
-# here, so this goes by the shapes that chat models use.
+# A server's tokenizer reads control tokens wherever they stand. Its vocabulary is unknown here, so the
+# pattern goes by the shapes that chat models use. It matches the first character of <|im_end|>, </s>,
+# <start_of_turn>, [INST] and the like.
 _CONTROL_TOKEN = re.compile(
     r"""<(?= [|｜][^\s<>]{1,64}> | [^\s<>]{1,64}[|｜]>
            | /?(?: s | SYS | bos | eos | pad | unk | mask | sop | eop | tool_call | tool_response
@@ -20,12 +21,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def well_formed(text: str, replacement: str = "\ufffd") -> str:
-    """Without lone surrogates, which no tokenizer and no UTF-8 file takes."""
+    """Replace lone surrogates, which no tokenizer and no UTF-8 file accepts."""
     return text if text.isascii() else _SURROGATE.sub(replacement, text)
 
 
 def defuse(text: str) -> str:
-    """Break up what looks like a control token, with a space: `< |im_end|>` is only text."""
+    """Put a space in whatever looks like a control token, because `< |im_end|>` is only text."""
     return _CONTROL_TOKEN.sub(r"\g<0> ", well_formed(text))
 
 
@@ -34,4 +35,5 @@ def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     head = limit // 4
-    return text[:head] + CUT_MARK + text[head - limit :]
+    tail = limit - head
+    return text[:head] + _CUT_MARK + text[-tail:]

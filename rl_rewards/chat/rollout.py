@@ -1,12 +1,9 @@
-"""The one reading of what the policy wrote."""
+"""The one reading of what the policy wrote. Every view of a `Sample` comes from here."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 
-from rl_rewards.chat.call_syntax import ToolCall
-from rl_rewards.chat.calls import LLAMA, MARKERS, Calls, parsed_calls, split_calls
-from rl_rewards.chat.harmony import as_tags
-from rl_rewards.chat.markers import Markers
+from rl_rewards.chat.call_syntax import Calls, ToolCall, parsed_calls
 from rl_rewards.chat.messages import (
     REASONING_KEYS,
     Message,
@@ -16,67 +13,108 @@ from rl_rewards.chat.messages import (
     reasoning,
     without_repeat,
 )
-from rl_rewards.chat.results import HINTS, FlatTurn, split_results
 from rl_rewards.chat.thinking import (
-    TAGS,
     THINK,
     Thinking,
-    closes_unopened,
-    formats_in,
+    find_markup,
+    first_tag_closes,
     left_open,
-    outside_thinking,
     prefill_ending,
+    thinking_tags,
+)
+from rl_rewards.chat.turns import (
+    RawTurn,
+    SimpleMessage,
+    Turn,
+    harmony_as_tags,
+    read_simple_message,
+    read_turn,
+    split_results,
+    with_calls,
 )
 
-_POLICYS_KEYS = ("content", *REASONING_KEYS, "tool_calls", "function_call")
-_MARKERS = Markers((*TAGS, *MARKERS, *HINTS))
-_Unread = tuple[FlatTurn, str, Calls]  # a turn, and its parsed calls as text and as calls
+_KEYS_WRITTEN_BY_POLICY = ("content", *REASONING_KEYS, "tool_calls", "function_call")
 
-
-class Turn(NamedTuple):
-    text: str  # as written, with what a parser took out put back
-    tagged: str  # with the tag that the template opened in front, and harmony's channels as tags
-    thinks: bool  # whether that has any thinking tag
-    reply: str  # without thinking
-    final_text: str  # without calls either
-    calls: Calls
+# Most samples of a run have the same prefill.
+_opened_by_prefill = lru_cache(maxsize=16)(left_open)
 
 
 class Rollout:
-    """A completion, read into turns on first use.
+    """A completion, which is read into turns on first use.
 
-    The argument `prefill` is what the template opened the reply with, or None; what the prompt shows
-    outranks it. The attribute `prefill` is the whole opening, and `unshown` the part that the prompt lacks.
+    Args:
+        prompt: The prompt. A prefill that it shows overrides the next argument.
+        completion: What the policy replied.
+        prefill: The text with which the template opened the reply, or None if that is not known.
+        markup: The `find_markup` of a string completion, if the caller has it already.
+
+    Attributes:
+        prefill: The whole text with which the reply was opened, or None if that is not known.
+        unshown: The part of the prefill that the prompt does not show.
     """
 
-    def __init__(self, prompt: Text, completion: Text, prefill: str | None) -> None:
-        self._prompt, self._completion = prompt, without_repeat(prompt, completion)
-        self.unshown, self.prefill = _prefill(prompt, prefill)
-        self._opened = left_open(self.prefill) if self.prefill else None
+    def __init__(
+        self, prompt: Text, completion: Text, prefill: str | None, markup: list[str] | None = None
+    ) -> None:
+        self._prompt = prompt
+        self._completion = completion if isinstance(completion, str) else without_repeat(prompt, completion)
+        self._markup = markup
+
+        self.prefill = prefill
+        self.unshown = prefill or ""
+        if isinstance(prompt, str):
+            shown = prefill_ending(prompt)
+            if shown is not None:
+                self.prefill, self.unshown = shown, ""
+        elif prompt and prompt[-1]["role"] == "assistant":
+            shown = content(prompt[-1])
+            self.unshown = ""
+            if thinking_tags(shown):
+                self.prefill = shown
+            elif shown:  # The prompt's last message goes on from whatever the template opens.
+                self.prefill = (prefill or "") + shown
+        self._opened = _opened_by_prefill(self.prefill) if self.prefill else None
+
+        self._tried_simple = False
+        self._simple: SimpleMessage | None = None
         self._turns: list[Turn] | None = None
-        self._split: list[_Unread] | None = None
+        self._raw_turns: list[RawTurn] | None = None
 
     @property
     def written(self) -> str:
-        """As `text`, but with the results that came in a flat string: the policy may have made them up."""
-        return "\n".join([_joined(text, call_text) for text, call_text, _ in self._written()])
+        """All that the policy wrote, with the inline tool results, which it may have made up."""
+        return "\n".join([with_calls(text, call_text) for text, call_text, _ in self._assistant_messages()])
 
     @property
     def text(self) -> str:
-        return "\n".join(filter(None, [_joined(turn.text, call_text) for turn, call_text, _ in self._flat]))
+        """All that the policy wrote, without any tool result."""
+        texts = [with_calls(turn.text, turn.parsed_call_text) for turn in self._split_into_turns()]
+        return "\n".join(filter(None, texts))
 
     @property
     def turns(self) -> list[Turn]:
-        """At least one."""
-        if self._turns is None:
-            self._turns = [_read(None if n else self._opened, *turn) for n, turn in enumerate(self._flat)]
+        """The policy's turns. There is at least one."""
+        if self._turns is not None:
+            return self._turns
+        simple = self.read_simple()
+        if simple:
+            tags, reply = simple
+            text = self.written
+            tagged = self._opened.open + text if self._opened else text
+            self._turns = [Turn(text, tagged, tags, reply, reply, [])]
+        else:
+            first, *later = self._split_into_turns()
+            self._turns = [read_turn(first, self._opened), *(read_turn(turn, None) for turn in later)]
         return self._turns
 
     @property
     def final_text(self) -> str:
-        if self._turns is None and not self._opened and (text := _plain_text(self._completion)) is not None:
-            return text.strip()  # a short cut for the most common kind of reply
-        return self.turns[-1].final_text
+        """The last turn without thinking or tool calls."""
+        simple = self.read_simple()
+        if simple is None:
+            return self.turns[-1].final_text
+        _, reply = simple
+        return reply
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -87,137 +125,156 @@ class Rollout:
         return sum(turn.calls.count(None) for turn in self.turns)
 
     @property
-    def flat_results(self) -> list[str]:
-        """The tool results that came inside the policy's text."""
-        return [result for turn, *_ in self._flat for result in (*turn.thought_results, *turn.results)]
+    def inline_results(self) -> list[str]:
+        """The tool results that came inside the policy's text, and not as messages of their own."""
+        if self.read_simple():
+            return []
+        results = []
+        for turn in self._split_into_turns():
+            results += turn.results_in_thinking + turn.results_after
+        return results
 
     @property
     def trailing_results(self) -> list[str]:
-        """Those of them that follow the last turn."""
-        return self._flat[-1][0].results
+        """The inline results that follow the last turn."""
+        return self._split_into_turns()[-1].results_after
 
     @property
     def closes_unopened_thinking(self) -> bool:
         """Whether the reply shows that its template opened thinking, although no prefill is known."""
-        first_turn = self._first_turn_if_prefill_is_unknown()
-        return first_turn is not None and closes_unopened(first_turn)
+        return self.prefill is None and first_tag_closes(self._tags_in_first_message())
 
     @property
     def may_be_draft(self) -> bool:
         """Whether the reply has no thinking tag, and so would be all thinking had the template opened it."""
-        first_turn = self._first_turn_if_prefill_is_unknown()
-        return first_turn is not None and bool(first_turn.strip()) and not formats_in(first_turn)
-
-    def _first_turn_if_prefill_is_unknown(self) -> str | None:
-        written = self._written() if self.prefill is None else []
-        return as_tags(written[0][0]) if written else None
-
-    @property
-    def _flat(self) -> list[_Unread]:
-        if self._split is None:
-            split: list[_Unread] = []
-            for text, call_text, calls in self._written() or [("", "", [])]:
-                split += [(turn, "", []) for turn in split_results(text, None if split else self._opened)]
-                split[-1] = (split[-1][0], call_text, calls)
-            self._split = split
-        return self._split
+        if self.prefill is not None or self._tags_in_first_message():
+            return False
+        return bool(self._first_message().strip())
 
     @property
     def messages(self) -> list[Message]:
+        """The whole conversation. Each inline result becomes a message with the role "tool"."""
         reply: list[Message] = []
         for message in as_messages(self._completion, "assistant"):
-            text, opened = message.get("content"), None if reply else self._opened
+            text = message.get("content")
             if message["role"] != "assistant" or not isinstance(text, str):
                 reply.append(dict(message))
                 continue
-            for number, turn in enumerate(split_results(text, opened)):
-                reply.append({**({"role": "assistant"} if number else message), "content": turn.text})
-                reply += ({"role": "tool", "content": result} for result in turn.results)
-        if reply and reasoning(reply[0]) is None:
-            reply = continued([{"role": "assistant", "content": self.unshown}] if self.unshown else [], reply)
-        return continued([dict(message) for message in as_messages(self._prompt, "user")], reply)
+            fields = message  # The message's other fields stay with its first turn.
+            for turn in split_results(text, None if reply else self._opened):
+                reply.append({**fields, "content": turn.text})
+                reply += [{"role": "tool", "content": result} for result in turn.results_after]
+                fields = {"role": "assistant"}
+        if self.unshown and reply and reasoning(reply[0]) is None:
+            reply = continued([{"role": "assistant", "content": self.unshown}], reply)
+        prompt: list[Message] = [dict(message) for message in as_messages(self._prompt, "user")]
+        return continued(prompt, reply)
 
-    def for_template(self, shown: Collection[tuple[str, bool]] = ()) -> list[Message]:
-        """The completion as messages for a chat template, each with a string as its content.
+    def for_template(self, rendered_keys: Collection[tuple[str, bool]] = ()) -> list[Message]:
+        """Return the completion as messages for a chat template, each with a string as its content.
 
-        Thinking and calls that the template would drop are moved into that string. `shown` has the keys that
-        the template writes itself, each paired with whether that holds for a turn with calls.
+        Thinking and calls that the template would drop are moved into that string.
+
+        Args:
+            rendered_keys: The keys that the template renders itself. A pair `(key, True)` says that it does
+                so in a message with tool calls, and `(key, False)` in a message without.
         """
         reply: list[Message] = []
         for message in as_messages(self._completion or "", "assistant"):
             # A data set pads each message with None for the keys that other messages have.
-            given = {key: value for key, value in message.items() if value is not None}
-            text = content(message)
-            if message["role"] == "assistant":
-                opened, prefill = (None, "") if reply else (self._opened, self.unshown)
-                has_calls = bool(given.get("tool_calls"))
-                moved = {key for key in _POLICYS_KEYS if (key, has_calls) not in shown}
-                moved.update(REASONING_KEYS if opened else ())
-                taken = {key: given.pop(key) for key in moved & given.keys()}
-                text = _joined(prefill + _with_thinking(taken, opened), parsed_calls(taken)[0])
-            reply.append({**given, "content": text})
+            fields = {key: value for key, value in message.items() if value is not None}
+            if message["role"] != "assistant":
+                reply.append({**fields, "content": content(message)})
+                continue
+
+            opened, prefill = (None, "") if reply else (self._opened, self.unshown)
+            has_calls = bool(fields.get("tool_calls"))
+            keys_to_move = {key for key in _KEYS_WRITTEN_BY_POLICY if (key, has_calls) not in rendered_keys}
+            if opened:
+                keys_to_move.update(REASONING_KEYS)  # The thinking must follow the prefill that opened it.
+            moved = {key: fields.pop(key) for key in keys_to_move & fields.keys()}
+            call_text, _ = parsed_calls(moved)
+            text = with_calls(prefill + _text_with_thinking(moved, opened), call_text)
+            reply.append({**fields, "content": text})
         return reply
 
-    def _written(self) -> list[tuple[str, str, Calls]]:
-        """The text of each of the policy's messages, then its parsed calls."""
-        if (text := _lone_text(self._completion)) is not None:
+    def read_simple(self) -> SimpleMessage | None:
+        """Return the thinking tags and the reply, if the completion is one simple message.
+
+        That is a message with no tool use and at most one `<think>` block, which comes first.
+        """
+        if not self._tried_simple:
+            completion = self._completion
+            text = completion if isinstance(completion, str) else _text_of_lone_message(completion)
+            if text is not None:
+                markup = find_markup(text) if self._markup is None else self._markup
+                self._simple = read_simple_message(text, markup, self._opened)
+            self._tried_simple = True
+        return self._simple
+
+    def _tags_in_first_message(self) -> list[str]:
+        simple = self.read_simple()
+        if simple is None:
+            return thinking_tags(self._first_message())
+        tags, _ = simple
+        return tags
+
+    def _first_message(self) -> str:
+        """Return the text of the policy's first message, with harmony's channels as tags."""
+        messages = self._assistant_messages()
+        if not messages:
+            return ""
+        text, _, _ = messages[0]
+        return text if self.read_simple() else harmony_as_tags(text)
+
+    def _split_into_turns(self) -> list[RawTurn]:
+        if self._raw_turns is None:
+            turns: list[RawTurn] = []
+            for text, call_text, calls in self._assistant_messages():
+                turns += split_results(text, None if turns else self._opened)
+                turns[-1].parsed_call_text, turns[-1].parsed_calls = call_text, calls
+            self._raw_turns = turns or [RawTurn("")]
+        return self._raw_turns
+
+    def _assistant_messages(self) -> list[tuple[str, str, Calls]]:
+        """Return each of the policy's messages as its text, the text of its parsed calls, and those calls."""
+        if isinstance(self._completion, str):
+            return [(self._completion, "", [])]
+        text = _text_of_lone_message(self._completion)
+        if text is not None:
             return [(text, "", [])]
-        own = enumerate(m for m in as_messages(self._completion, "assistant") if m["role"] == "assistant")
-        return [(_with_thinking(m, None if n else self._opened), *parsed_calls(m)) for n, m in own]
+        messages: list[tuple[str, str, Calls]] = []
+        for message in self._completion:
+            if message["role"] == "assistant":
+                text = _text_with_thinking(message, None if messages else self._opened)
+                messages.append((text, *parsed_calls(message)))
+        return messages
 
 
 def continued(earlier: list[Message], reply: list[Message]) -> list[Message]:
-    """Two lists as one conversation. An assistant's turn at the end of the first is a prefill."""
-    text = reply[0].get("content") or "" if reply else None
-    if earlier and isinstance(text, str) and earlier[-1]["role"] == reply[0]["role"] == "assistant":
-        return [*earlier[:-1], {**reply[0], "content": content(earlier[-1]) + text}, *reply[1:]]
+    """Join two lists of messages. An assistant message that ends `earlier` is a prefill of the reply."""
+    if earlier and reply and earlier[-1]["role"] == reply[0]["role"] == "assistant":
+        text = reply[0].get("content") or ""
+        if isinstance(text, str):
+            merged = {**reply[0], "content": content(earlier[-1]) + text}
+            return [*earlier[:-1], merged, *reply[1:]]
     return [*earlier, *reply]
 
 
-def _prefill(prompt: Text, given: str | None) -> tuple[str, str | None]:
-    """The part of the reply's opening that the prompt lacks, and the whole of that opening."""
-    if isinstance(prompt, str):
-        shown = prefill_ending(prompt)
-    else:
-        shown = content(prompt[-1]) if prompt and prompt[-1]["role"] == "assistant" else None
-        if shown is not None and not formats_in(shown):
-            return "", (given or "") + shown or given
-    return (given or "", given) if shown is None else ("", shown)
-
-
-def _lone_text(completion: Text) -> str | None:
-    """Its text, if it is a string or one message that holds nothing else."""
-    if isinstance(completion, str):
-        return completion
-    is_lone = len(completion) == 1 and len(completion[0]) == 2 and completion[0]["role"] == "assistant"
-    return text if is_lone and isinstance(text := completion[0].get("content"), str) else None
-
-
-def _plain_text(completion: Text) -> str | None:
-    """Its text, if it is one turn with no thinking, calls or results."""
-    text = _lone_text(completion)
-    if text is None or any(_MARKERS.found_in(text)) or LLAMA.match(text) or as_tags(text) is not text:
+def _text_of_lone_message(messages: Sequence[Message]) -> str | None:
+    """Return the text if there is one assistant message, and it holds nothing else."""
+    if len(messages) != 1:
         return None
-    return text
+    message = messages[0]
+    text = message.get("content")
+    return text if len(message) == 2 and message["role"] == "assistant" and isinstance(text, str) else None
 
 
-def _with_thinking(message: Message, opened: Thinking | None) -> str:
+def _text_with_thinking(message: Message, opened: Thinking | None) -> str:
+    """Return a message's text, with the thinking that a parser took out put back."""
     thought = reasoning(message)
     if opened and thought is not None:
         return thought + opened.close + content(message)
-    return THINK.open + thought + THINK.close + content(message) if thought else content(message)
-
-
-def _read(opened: Thinking | None, turn: FlatTurn, call_text: str, parsed: Calls) -> Turn:
-    tagged = as_tags(opened.open + turn.text if opened else turn.text)
-    stretches = outside_thinking(tagged)
-    calls: Calls = []
-    for stretch in stretches:
-        said, found = split_calls(stretch)
-        calls += found
-    text, reply = _joined(turn.text, call_text), _joined(stretch.strip(), call_text)
-    return Turn(text, tagged, stretches != [tagged], reply, said.strip(), calls + parsed)
-
-
-def _joined(text: str, calls: str) -> str:
-    return f"{text}\n{calls}" if text and calls else text or calls
+    if thought:
+        return THINK.open + thought + THINK.close + content(message)
+    return content(message)

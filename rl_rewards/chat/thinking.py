@@ -1,28 +1,25 @@
-"""The ways in which models mark their thinking. A new one is an entry in `FORMATS`."""
+"""The tags with which models mark their thinking, and the search for tags in a text.
+
+To support a new way of marking thinking, add an entry to `FORMATS`.
+"""
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
-
-from rl_rewards.chat.markers import Markers
 
 
 class Thinking(NamedTuple):
+    """One way to mark thinking."""
+
     open: str
     close: str
-    around_reply: tuple[str, ...] = ()  # markers that enclose what follows the thinking
-
-    def outside(self, text: str) -> list[str]:
-        """The stretches that are not thinking. All before a lone closing tag is: a template opened it."""
-        *closed, last = text.split(self.close)
-        stretches = [piece.partition(self.open)[0] if self.open in piece else "" for piece in closed]
-        if closed and not last.strip():
-            return stretches  # it may have answered, then thought
-        return [*stretches, last.partition(self.open)[0]]
+    reply_tags: tuple[str, ...] = ()  # Some formats also enclose the reply that follows the thinking.
 
 
 THINK = Thinking("<think>", "</think>")
-# Harmony has more channels than these two, and harmony.py reads them all.
+# Harmony is gpt-oss's format. It has more channels than these two, and turns.py reads them all.
 HARMONY = Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>")
+GEMMA = Thinking("<|channel>thought", "<channel|>")
 FORMATS = (
     THINK,
     Thinking("<thinking>", "</thinking>"),
@@ -32,75 +29,170 @@ FORMATS = (
     Thinking("<start_working_out>", "<end_working_out>"),
     Thinking("◁think▷", "◁/think▷"),
     Thinking("<|begin_of_thought|>", "<|end_of_thought|>", ("<|begin_of_solution|>", "<|end_of_solution|>")),
-    Thinking("<|channel>thought", "<channel|>"),
+    GEMMA,
     Thinking("<|START_THINKING|>", "<|END_THINKING|>", ("<|START_RESPONSE|>", "<|END_RESPONSE|>")),
     HARMONY,
 )
 
+# Decoding without special tokens leaves these words of harmony's closing tag, and of a tool result's header.
+BARE_HARMONY_CLOSE = "assistantfinal"
+BARE_HARMONY_RESULT = "to=assistant"
+
 _OPENED_BY = {form.open: form for form in FORMATS}
 _CLOSED_BY = {form.close: form for form in FORMATS}
-TAGS = (*_OPENED_BY, *_CLOSED_BY)
+_FORMAT_OF = _OPENED_BY | _CLOSED_BY
+TAGS = tuple(_FORMAT_OF)
+_LAST_CHARACTERS = {tag[-1] for tag in TAGS}
 TAG = re.compile("|".join(map(re.escape, TAGS)))
-_OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, _OPENED_BY))})")
-_TAGS = Markers(TAGS)
-_FIRST_CHARACTERS = {tag[0] for tag in TAGS}
+_OPENING_TAG = re.compile(rf"\s*({'|'.join(map(re.escape, _OPENED_BY))})")
 
 
-def formats_in(text: str) -> list[Thinking]:
-    """Those with a tag in the text. The one that opens the text comes first, since it encloses the others."""
-    if not (tags := set(_TAGS.found_in(text))):
-        return []
-    found = [form for form in FORMATS if form.open in tags or form.close in tags]
-    return sorted(found, key=lambda form: form is not opening(text)) if len(found) > 1 else found
+# Finding tags. Every reply is searched, so this part is written for speed.
+
+# There is one pattern for each first character, because `re` is many times faster with a fixed start.
+# The first matches <think>, </tool_call> or <|im_start|>. Its lookahead quickly rejects the `<` of "x < 1".
+_COMPOUND_TAGS = "|".join(re.escape(tag[1:]) for tag in (HARMONY.open, HARMONY.close, GEMMA.open))
+_ANGLE_TAG = re.compile(rf"<(?=[a-z/|｜])(?:{_COMPOUND_TAGS}|[A-Za-z_:/|｜▁]{{2,30}}>)")
+_MISTRAL_TAG = re.compile(r"\[(?:/?THINK|TOOL_[A-Z]{1,20})\]")
+_KIMI_TAG = re.compile("◁/?think▷")
+
+# `str.find` jumps to the next `<` far faster than `re` walks there, but each jump has a cost of its own.
+# So a text gets one jump for this many characters, and `re` searches the rest.
+_CHARS_PER_JUMP = 2000
 
 
-def opening(text: str) -> Thinking | None:
-    """The format whose opening tag starts the text."""
-    match = _OPENING.match(text)
+def find_tags(text: str) -> list[str]:
+    """Return whatever has the shape of a tag for thinking, a tool call or a tool result.
+
+    Tags that start with the same character are in the order of the text.
+    """
+    tags: list[str] = []
+    if "<" in text:
+        tags = _ANGLE_TAG.findall(text) if len(text) < _CHARS_PER_JUMP else _angle_tags_in_long_text(text)
+    # Mathematics is full of `[`, so the text must also have some rarer characters of THINK or TOOL_.
+    if "[" in text and ("K" in text or ("O" in text and "_" in text)):
+        tags += _MISTRAL_TAG.findall(text)
+    if "◁" in text:
+        tags += _KIMI_TAG.findall(text)
+    return tags
+
+
+def _angle_tags_in_long_text(text: str) -> list[str]:
+    tags: list[str] = []
+    position = -1
+    for _ in range(len(text) // _CHARS_PER_JUMP):
+        position = text.find("<", position + 1)
+        if position < 0:
+            return tags
+        match = _ANGLE_TAG.match(text, position)
+        if match:
+            tags.append(match[0])
+    return tags + _ANGLE_TAG.findall(text, position + 1)
+
+
+def find_markup(text: str) -> list[str]:
+    """Return the text's tags, then any words that harmony's tags leave without their special tokens."""
+    markup = find_tags(text)
+    # One search usually rules out both. A longer string is ruled out faster, and a text with no "=" can
+    # only have the closing tag.
+    needle = "assistant" if "=" in text else BARE_HARMONY_CLOSE
+    if needle in text:
+        markup += [words for words in (BARE_HARMONY_CLOSE, BARE_HARMONY_RESULT) if words in text]
+    return markup
+
+
+def thinking_tags(text: str, found: list[str] | None = None) -> list[str]:
+    """Return the text's thinking tags in order. Pass what `find_tags` has `found` to save a search."""
+    if found is None:
+        found = find_tags(text)
+    tags = [tag for tag in found if tag in _FORMAT_OF]
+    if tags and tags[0][0] != tags[-1][0]:
+        return TAG.findall(text)  # The tags start with different characters, so their order was lost.
+    return tags
+
+
+# Reading thinking.
+
+
+def opening_format(text: str) -> Thinking | None:
+    """Return the format whose opening tag starts the text, apart from white space."""
+    match = _OPENING_TAG.match(text)
     return _OPENED_BY[match[1]] if match else None
 
 
-def outside_thinking(text: str) -> list[str]:
-    """The stretches of a turn that are not thinking. The last is its reply."""
-    stretches = [text]
-    for form in formats_in(text):
-        stretches = [part for stretch in stretches for part in form.outside(stretch)]
-        for marker in form.around_reply:
-            stretches = [stretch.replace(marker, "") for stretch in stretches]
-    return stretches
+def formats_used(text: str, tags: Collection[str]) -> list[Thinking]:
+    """Return the formats of a text's thinking tags. A format that starts the text encloses the others.
+
+    So that format comes first, and the others follow in the order of `FORMATS`.
+    """
+    formats = list({_FORMAT_OF[tag] for tag in tags})
+    if len(formats) > 1:
+        outermost = opening_format(text)
+        formats.sort(key=lambda form: (form is not outermost, FORMATS.index(form)))
+    return formats
+
+
+def outside_thinking(text: str, tags: list[str] | None = None) -> list[str]:
+    """Return the segments of a turn that are not thinking. The last segment is the turn's reply.
+
+    Pass the turn's `thinking_tags` to save a search.
+    """
+    if tags is None:
+        tags = thinking_tags(text)
+    segments = [text]
+    for form in formats_used(text, tags):
+        segments = [part for segment in segments for part in _outside_format(segment, form)]
+        for tag in form.reply_tags:
+            segments = [segment.replace(tag, "") for segment in segments]
+    return segments
+
+
+def _outside_format(text: str, form: Thinking) -> list[str]:
+    *closed_pieces, last_piece = text.split(form.close)
+    segments = []
+    for piece in closed_pieces:
+        before, opening_tag, _ = piece.partition(form.open)
+        # A piece with no opening tag is all thinking, because the template wrote that tag.
+        segments.append(before if opening_tag else "")
+    if closed_pieces and not last_piece.strip():
+        return segments  # The model may have answered first and thought afterwards.
+    return [*segments, last_piece.partition(form.open)[0]]
 
 
 def left_open(text: str) -> Thinking | None:
-    """The format of the thinking that the text ends inside."""
-    for form in formats_in(text):
+    """Return the format of the thinking that is still open at the end of the text."""
+    for form in formats_used(text, thinking_tags(text)):
         text = text.rpartition(form.close)[2]
         if form.open in text:
             return form
     return None
 
 
-def closes_unopened(text: str) -> bool:
-    """Whether the first tag is a closing one."""
-    tags = set() if opening(text) else set(_TAGS.found_in(text))
-    return bool(tags) and min(tags, key=text.index) in _CLOSED_BY
+def first_tag_closes(tags: list[str]) -> bool:
+    """Tell whether the first of a text's `thinking_tags` is a closing tag."""
+    return bool(tags) and tags[0] in _CLOSED_BY
 
 
-def may_close_unopened(text: str) -> bool:
-    """Take a quick look that rules out most replies, before `Rollout.closes_unopened_thinking` parses one."""
-    if "assistantfinal" in text:  # This is HARMONY's closing tag without its special tokens.
-        return True
-    return any(first in text for first in _FIRST_CHARACTERS) and closes_unopened(text)
+def may_close_unopened(text: str, markup: list[str]) -> bool:
+    """Rule out most replies by their `find_markup`, before `Rollout.closes_unopened_thinking` reads one."""
+    if not markup:
+        return False
+    return BARE_HARMONY_CLOSE in markup or first_tag_closes(thinking_tags(text, markup))
 
 
 def prefill_ending(prompt: str) -> str | None:
-    """The opening tag that ends a rendered prompt; "" if it turns thinking off; else None."""
+    """Return the opening tag that ends a rendered prompt, with the white space after it.
+
+    The result is "" if the prompt turns thinking off with an empty thought, and None if it shows neither.
+    """
     text = prompt.rstrip()
-    if not text.endswith(TAGS):
+    if not text or text[-1] not in _LAST_CHARACTERS or not text.endswith(TAGS):
         return None
     for form in FORMATS:
         if text.endswith(form.open):
             return form.open + prompt[len(text) :]
         if text.endswith(form.close):
             before = text.removesuffix(form.close).rstrip().removesuffix(form.open)
-            return None if before.endswith((" ", ".")) else ""  # not "Reason in <think>...</think>"
+            # A prompt such as "Reason in <think>...</think>" only mentions the tags.
+            return None if before.endswith((" ", ".")) else ""
     return None

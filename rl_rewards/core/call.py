@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from rl_rewards.chat.thinking import may_close_unopened
+from rl_rewards.chat.thinking import THINK, find_markup, may_close_unopened
 from rl_rewards.core.columns import (
     ABSENT,
     NOTHING_MISSING,
@@ -23,7 +23,7 @@ from rl_rewards.core.columns import (
 from rl_rewards.core.groups import digest, map_groups
 from rl_rewards.core.metrics import TrainerLogs
 from rl_rewards.core.outcomes import check_skips, outcomes
-from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.sample import Sample, cache_markup, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, build, check_prefill, ensure_setup, start
 from rl_rewards.errors import FatalError, RewardError, UsageError, describe, excerpt
@@ -200,8 +200,15 @@ def _check_prefill_is_known(root: Node, samples: Sequence[Sample]) -> None:
 
 def closes_unopened_thinking(sample: Sample) -> bool:
     """Tell whether a reply shows that its template opened thinking which nobody told us of."""
-    if isinstance(sample.completion, str) and not may_close_unopened(sample.completion):
-        return False
+    text = sample.completion
+    if isinstance(text, str):
+        # Most strings can be ruled out without the full reading, which the reward may never need.
+        if text.startswith(THINK.open):
+            return False
+        markup = find_markup(text)
+        cache_markup(sample, markup)  # A later `read` need not search the text again.
+        if not may_close_unopened(text, markup):
+            return False
     return read(sample).closes_unopened_thinking
 
 

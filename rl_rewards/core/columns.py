@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rl_rewards.core.sample import Sample, Text
+from rl_rewards.core.sample import Sample, Text, with_prefill
 from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, suggest
 
@@ -130,7 +130,7 @@ def apply_settings(node: Node, samples: Sequence[Sample]) -> Sequence[Sample]:
     if name:
         samples = [replace(s, reference=column(s.info, name, s.reference)) for s in samples]
     if prefill is not None:
-        samples = [replace(s, prefill=prefill) if s.prefill is None else s for s in samples]
+        samples = [with_prefill(s, prefill) if s.prefill is None else s for s in samples]
     return samples
 
 

@@ -1,7 +1,7 @@
 """What a reward is given."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rl_rewards.chat import messages as chat
@@ -13,7 +13,12 @@ from rl_rewards.errors import UsageError, excerpt
 
 
 class _Readable:
-    __slots__ = ("_rollout",)  # A slot keeps the cached reading out of `vars(sample)`.
+    __slots__ = ("_markup", "_rollout")  # Slots keep the cached reading out of `vars(sample)`.
+
+
+# Each of these takes a sample and a value. A frozen dataclass refuses plain assignment.
+cache_markup = vars(_Readable)["_markup"].__set__  # The value is the completion's `find_markup`.
+_cache_rollout = vars(_Readable)["_rollout"].__set__
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,9 @@ class Sample(_Readable):
     prefill: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_rollout", None)  # Reading an empty slot is slow.
+        # Reading an empty slot is slow, so both are filled.
+        cache_markup(self, None)
+        _cache_rollout(self, None)
         for name, value in (("prompt", self.prompt), ("completion", self.completion)):
             if not isinstance(value, str) and not is_chat(value):
                 raise UsageError(
@@ -99,6 +106,19 @@ def read(sample: Sample) -> Rollout:
     """Return the parsed completion behind a sample's views. It is made once."""
     rollout = getattr(sample, "_rollout", None)
     if rollout is None:
-        rollout = Rollout(sample.prompt, sample.completion, sample.prefill)
-        object.__setattr__(sample, "_rollout", rollout)
+        rollout = Rollout(sample.prompt, sample.completion, sample.prefill, getattr(sample, "_markup", None))
+        _cache_rollout(sample, rollout)
     return rollout
+
+
+def with_prefill(sample: Sample, prefill: str) -> Sample:
+    """Return a copy of the sample with this prefill, several times faster than `dataclasses.replace`."""
+    if type(sample) is not Sample:
+        return replace(sample, prefill=prefill)  # A subclass may do more when it is built.
+    fields = sample.__dict__.copy()
+    fields["prefill"] = prefill
+    copy = object.__new__(Sample)
+    object.__setattr__(copy, "__dict__", fields)
+    cache_markup(copy, None)
+    _cache_rollout(copy, None)
+    return copy

@@ -6,7 +6,7 @@ from functools import cached_property
 import regex
 
 from rl_rewards.chat.rollout import Rollout, Turn
-from rl_rewards.chat.thinking import THINK, formats_in, opening
+from rl_rewards.chat.thinking import THINK, formats_used, thinking_tags
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
@@ -17,6 +17,8 @@ from rl_rewards.rewards.pattern import MAX_CPU_SECONDS, Pattern
 from rl_rewards.runtime.loop import in_thread
 
 ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
+_NO_ANSWER_AFTER_THINKING = "no answer after the thinking"
+_NO_THINKING = f"expected one {THINK.close}, found 0"
 
 
 @settings
@@ -65,65 +67,114 @@ class Format(Reward):
             _ = self._pattern
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        flaws = await in_thread(lambda: [self._flaw(read(sample)) for sample in samples])
+        flaws = await in_thread(lambda: [self._find_flaw(read(sample)) for sample in samples])
+        # A batch has few distinct verdicts, and a `Score` is slow to build.
         scores = {flaw: Score(0.0 if flaw else 1.0, reason=flaw or "well formed") for flaw in set(flaws)}
         return [scores[flaw] for flaw in flaws]
 
-    def _flaw(self, rollout: Rollout) -> str | None:
-        """Thinking opens the first turn and may open later ones. The answer ends the last."""
-        turns, results = rollout.turns, rollout.flat_results
+    def _find_flaw(self, rollout: Rollout) -> str | None:
+        """Return the first thing that is wrong with the reply's shape, or None."""
+        simple = rollout.read_simple() if self.think and not self.pattern else None
+        if simple is None:
+            return self._find_flaw_in_turns(rollout)
+        # Most replies are simple, and for those the same checks come down to these few.
+        tags, reply = simple
+        if THINK.close not in tags:
+            return _NO_THINKING
+        if not reply:
+            return _NO_ANSWER_AFTER_THINKING
+        if self.answer or _has_answer_tag(reply):
+            return _answer_flaw(reply)
+        return None
+
+    def _find_flaw_in_turns(self, rollout: Rollout) -> str | None:
+        turns = rollout.turns
         last = turns[-1]
-        # The policy may have made a tool's result up, so one must not hide what would otherwise be a flaw.
-        hidden, trailing = (" ".join(results), "".join(rollout.trailing_results)) if results else ("", "")
+        # The policy may have made up an inline tool result, so a flaw inside one counts too.
+        results = trailing_results = ""
+        if rollout.inline_results:
+            results = " ".join(rollout.inline_results)
+            trailing_results = "".join(rollout.trailing_results)
+
         if self.think:
-            for number, turn in enumerate(turns):
-                if (turn.thinks or not number) and (flaw := _thinking_flaw(turn)):
+            # The first turn must think, and later turns may.
+            if not turns[0].thinks:
+                return _NO_THINKING
+            for turn in turns:
+                flaw = _thinking_flaw(turn)
+                if flaw:
                     return flaw
-            if hidden and formats_in(hidden):
+            if results and thinking_tags(results):
                 return "thinking tags in a tool's result"
-        if (self.think or self.answer) and not last.reply:
-            return "no answer after the thinking" if last.thinks else "no answer"
-        if self.answer or (self.think and _has_answer_tag(last.reply + hidden)):
-            if _has_answer_tag(hidden):
-                return f"{ANSWER_OPEN} tags in a tool's result"
-            if flaw := _answer_flaw((last.reply if self.think else last.tagged) + trailing):
-                return flaw
+
+        if self.think or self.answer:
+            if not last.reply:
+                return _NO_ANSWER_AFTER_THINKING if last.thinks else "no answer"
+            # Answer tags that were not demanded must still be well formed.
+            if self.answer or _has_answer_tag(last.reply + results):
+                if results and _has_answer_tag(results):
+                    return f"{ANSWER_OPEN} tags in a tool's result"
+                reply = last.reply if self.think else last.tagged
+                flaw = _answer_flaw(reply + trailing_results)
+                if flaw:
+                    return flaw
+
         if not self.pattern:
             return None
-        prefills = dict.fromkeys(("", "" if turns[1:] else rollout.prefill or ""))
-        flaws = [_pattern_flaw(self._pattern, prefill + last.text, trailing) for prefill in prefills]
-        return flaws[0] if all(flaws) else None
+        flaw = _pattern_flaw(self._pattern, last.text, trailing_results)
+        if flaw and rollout.prefill and len(turns) == 1:
+            # The pattern may have been written to include the prefill.
+            with_prefill = rollout.prefill + last.text
+            if _pattern_flaw(self._pattern, with_prefill, trailing_results) is None:
+                return None
+        return flaw
 
 
 def _thinking_flaw(turn: Turn) -> str | None:
-    if not turn.thinks:
-        return f"expected one {THINK.close}, found 0"
+    """Check that a turn's thinking, if it has any, is one block at its start."""
+    tags = turn.thinking_tags
+    if not tags:
+        return None
+    form = formats_used(turn.tagged, tags)[0]
     # The opening tag is optional, because many chat templates put it in the prompt.
-    form = opening(turn.tagged) or formats_in(turn.tagged)[0]
-    thought, closed, rest = turn.tagged.lstrip().removeprefix(form.open).partition(form.close)
-    if form.open in thought or form.open in rest:
+    if turn.tagged.lstrip().startswith(form.open):
+        tags = tags[1:]
+    if form.open in tags:
         return f"{form.open} is repeated or does not come first"
-    if not closed or form.close in rest:
-        return f"expected one {form.close}, found {turn.tagged.count(form.close)}"
-    return "thinking tags after the thinking" if formats_in(rest) else None
+    if tags.count(form.close) != 1:
+        return f"expected one {form.close}, found {tags.count(form.close)}"
+    if tags[-1] != form.close:
+        return "thinking tags after the thinking"
+    return None
 
 
 def _has_answer_tag(text: str) -> bool:
+    if text.endswith(ANSWER_CLOSE):
+        return True
+    # Most other texts have neither tag, which a search for what the two share shows faster.
+    if ">" not in text or "answer>" not in text:
+        return False
     return ANSWER_OPEN in text or ANSWER_CLOSE in text
 
 
 def _answer_flaw(reply: str) -> str | None:
     if reply.count(ANSWER_OPEN) != 1 or reply.count(ANSWER_CLOSE) != 1:
         return f"expected one pair of {ANSWER_OPEN} tags"
-    answer, closed, rest = reply.partition(ANSWER_OPEN)[2].partition(ANSWER_CLOSE)
+    _, _, after_opening = reply.rpartition(ANSWER_OPEN)
+    answer, closed, rest = after_opening.partition(ANSWER_CLOSE)
     if not closed or not answer.strip():
         return f"nothing between the {ANSWER_OPEN} tags"
-    return f"text after {ANSWER_CLOSE}" if rest.strip() else None
+    if rest.strip():
+        return f"text after {ANSWER_CLOSE}"
+    return None
 
 
-def _pattern_flaw(pattern: Pattern, turn: str, trailing: str) -> str | None:
+def _pattern_flaw(pattern: Pattern, turn: str, trailing_results: str) -> str | None:
+    """Check that the pattern matches the turn, both without and with the results that follow it."""
     try:
-        found = pattern.found_in(turn) and (not trailing or pattern.found_in(turn + trailing))
+        found = pattern.found_in(turn)
+        if found and trailing_results:
+            found = pattern.found_in(turn + trailing_results)
     except TimeoutError:
         return f"the pattern did not match within {MAX_CPU_SECONDS:g} s"
     return None if found else "the pattern does not match"

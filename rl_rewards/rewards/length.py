@@ -16,7 +16,7 @@ from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
 from rl_rewards.runtime.loop import in_thread
 
-_CHARACTERS_AT_ONCE = 500_000  # a tokenizer takes some 40 bytes for each
+_BATCH_CHARS = 500_000  # A tokenizer takes some 40 bytes of memory for each character that it is given.
 
 
 @settings
@@ -63,15 +63,16 @@ class Length(Reward):
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.tokenizer is None:
-            counts = [_trainer_count(sample) for sample in samples]
+            counts = [_count_completion_ids(sample) for sample in samples]
         else:
-            counts = await in_thread(self._tokenizer_counts, samples)
+            counts = await in_thread(self._count_with_tokenizer, samples)
         return [Score(self._penalty(count), reason=f"{count} tokens") for count in counts]
 
-    def _tokenizer_counts(self, samples: Sequence[Sample]) -> list[int]:
+    def _count_with_tokenizer(self, samples: Sequence[Sample]) -> list[int]:
+        texts = (well_formed(read(sample).written, "?") for sample in samples)
         counts: list[int] = []
-        for texts in _few_at_a_time(well_formed(read(sample).written, "?") for sample in samples):
-            counts += map(len, self._tokenizer(texts, add_special_tokens=False)["input_ids"])
+        for batch in _batches(texts):
+            counts += map(len, self._tokenizer(batch, add_special_tokens=False)["input_ids"])
         return counts
 
     def _penalty(self, count: int) -> float:
@@ -82,18 +83,20 @@ class Length(Reward):
         return -excess / buffer if excess < buffer else -1.0
 
 
-def _few_at_a_time(texts: Iterable[str]) -> Iterator[list[str]]:
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Yield the texts in batches of about `_BATCH_CHARS` characters."""
     batch, size = [], 0
     for text in texts:
         batch.append(text)
-        if (size := size + len(text)) >= _CHARACTERS_AT_ONCE:
+        size += len(text)
+        if size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
 
 
-def _trainer_count(sample: Sample) -> int:
+def _count_completion_ids(sample: Sample) -> int:
     ids = sample.info.get("completion_ids")
     if ids is None or isinstance(ids, str):
         raise UsageError(

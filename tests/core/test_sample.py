@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from rl_rewards import Sample
+from rl_rewards.core.sample import with_prefill
 from tests.support.templates import assistant, call, tool, user
 
 VIEWS = ("question", "text", "final_text", "tool_calls", "messages", "images")
@@ -57,6 +58,14 @@ def test_reading_leaves_no_trace():
     assert pickle.dumps(sample) == pickle.dumps(unread)
     assert pickle.loads(pickle.dumps(sample)) == copy.deepcopy(sample) == unread
     assert dataclasses.replace(sample, completion="4").final_text == "4"
+
+
+def test_a_copy_with_a_prefill_is_read_anew():
+    sample = Sample("q", "Hm", "4", "group", {"step": 1})
+    assert sample.final_text == "Hm"
+    opened = with_prefill(sample, "<think>")
+    assert opened == dataclasses.replace(sample, prefill="<think>")
+    assert (opened.final_text, sample.final_text, sample.prefill) == ("", "Hm", None)
 
 
 @pytest.mark.parametrize(
