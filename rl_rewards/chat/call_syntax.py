@@ -281,7 +281,7 @@ _PYTHON_NAME = re.compile(_NAME)
 _BACKSLASH = re.compile(r"""(\\[\n\\'"abfnrtvxuUN0-7])|\\""")  # The group holds a valid escape, such as \n.
 
 
-def python(text: str) -> _Parsed:
+def parse_python_calls(text: str) -> _Parsed:
     """Read Python calls with literal keyword arguments, one a line or in a list. Nothing is run."""
     calls: list[ToolCall] = []
     for statement in _syntax_tree(text.rstrip(), "exec").body:
@@ -363,8 +363,8 @@ class _CallFormat(NamedTuple):
 _FORMATS = {
     "<tool_call>": _CallFormat("</tool_call>", _parse_json_or_xml),
     "[TOOL_CALLS]": _CallFormat(None, _parse_mistral),
-    "<function_calls>": _CallFormat("</function_calls>", python),
-    "<|tool_call_start|>": _CallFormat("<|tool_call_end|>", python),
+    "<function_calls>": _CallFormat("</function_calls>", parse_python_calls),
+    "<|tool_call_start|>": _CallFormat("<|tool_call_end|>", parse_python_calls),
     "<|tool_call>": _CallFormat("<tool_call|>", _parse_gemma),
     "<｜tool▁call▁begin｜>": _CallFormat("<｜tool▁call▁end｜>", _parse_deepseek),
 }

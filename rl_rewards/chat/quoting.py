@@ -2,7 +2,7 @@
 
 import re
 
-SHORTEST_CUT = 256  # A text that is too long for a server is never cut below this many characters.
+MIN_CUT_CHARS = 256  # A text that is too long for a server is never cut below this many characters.
 _CUT_MARK = "\n[...]\n"
 
 # A server's tokenizer reads control tokens wherever they stand. Its vocabulary is unknown here, so the
@@ -20,14 +20,14 @@ _CONTROL_TOKEN = re.compile(
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def well_formed(text: str, replacement: str = "\ufffd") -> str:
+def replace_surrogates(text: str, replacement: str = "\ufffd") -> str:
     """Replace lone surrogates, which no tokenizer and no UTF-8 file accepts."""
     return text if text.isascii() else _SURROGATE.sub(replacement, text)
 
 
-def defuse(text: str) -> str:
+def escape_control_tokens(text: str) -> str:
     """Put a space in whatever looks like a control token, because `< |im_end|>` is only text."""
-    return _CONTROL_TOKEN.sub(r"\g<0> ", well_formed(text))
+    return _CONTROL_TOKEN.sub(r"\g<0> ", replace_surrogates(text))
 
 
 def shorten(text: str, limit: int) -> str:

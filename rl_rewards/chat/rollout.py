@@ -15,7 +15,7 @@ from rl_rewards.chat.messages import (
 )
 from rl_rewards.chat.thinking import (
     THINK,
-    Thinking,
+    ThinkingFormat,
     find_markup,
     first_tag_closes,
     left_open,
@@ -43,14 +43,14 @@ class Rollout:
     """A completion, which is read into turns on first use.
 
     Args:
-        prompt: The prompt. A prefill that it shows overrides the next argument.
+        prompt: The prompt. A prefill that it shows overrides `prefill`.
         completion: What the policy replied.
         prefill: The text with which the template opened the reply, or None if that is not known.
         markup: The `find_markup` of a string completion, if the caller has it already.
 
     Attributes:
         prefill: The whole text with which the reply was opened, or None if that is not known.
-        unshown: The part of the prefill that the prompt does not show.
+        hidden_prefill: The part of the prefill that the prompt does not show.
     """
 
     def __init__(
@@ -61,14 +61,14 @@ class Rollout:
         self._markup = markup
 
         self.prefill = prefill
-        self.unshown = prefill or ""
+        self.hidden_prefill = prefill or ""
         if isinstance(prompt, str):
             shown = prefill_ending(prompt)
             if shown is not None:
-                self.prefill, self.unshown = shown, ""
+                self.prefill, self.hidden_prefill = shown, ""
         elif prompt and prompt[-1]["role"] == "assistant":
             shown = content(prompt[-1])
-            self.unshown = ""
+            self.hidden_prefill = ""
             if thinking_tags(shown):
                 self.prefill = shown
             elif shown:  # The prompt's last message goes on from whatever the template opens.
@@ -165,10 +165,10 @@ class Rollout:
                 reply.append({**fields, "content": turn.text})
                 reply += [{"role": "tool", "content": result} for result in turn.results_after]
                 fields = {"role": "assistant"}
-        if self.unshown and reply and reasoning(reply[0]) is None:
-            reply = continued([{"role": "assistant", "content": self.unshown}], reply)
+        if self.hidden_prefill and reply and reasoning(reply[0]) is None:
+            reply = join_messages([{"role": "assistant", "content": self.hidden_prefill}], reply)
         prompt: list[Message] = [dict(message) for message in as_messages(self._prompt, "user")]
-        return continued(prompt, reply)
+        return join_messages(prompt, reply)
 
     def for_template(self, rendered_keys: Collection[tuple[str, bool]] = ()) -> list[Message]:
         """Return the completion as messages for a chat template, each with a string as its content.
@@ -187,7 +187,7 @@ class Rollout:
                 reply.append({**fields, "content": content(message)})
                 continue
 
-            opened, prefill = (None, "") if reply else (self._opened, self.unshown)
+            opened, prefill = (None, "") if reply else (self._opened, self.hidden_prefill)
             has_calls = bool(fields.get("tool_calls"))
             keys_to_move = {key for key in _KEYS_WRITTEN_BY_POLICY if (key, has_calls) not in rendered_keys}
             if opened:
@@ -251,7 +251,7 @@ class Rollout:
         return messages
 
 
-def continued(earlier: list[Message], reply: list[Message]) -> list[Message]:
+def join_messages(earlier: list[Message], reply: list[Message]) -> list[Message]:
     """Join two lists of messages. An assistant message that ends `earlier` is a prefill of the reply."""
     if earlier and reply and earlier[-1]["role"] == reply[0]["role"] == "assistant":
         text = reply[0].get("content") or ""
@@ -270,7 +270,7 @@ def _text_of_lone_message(messages: Sequence[Message]) -> str | None:
     return text if len(message) == 2 and message["role"] == "assistant" and isinstance(text, str) else None
 
 
-def _text_with_thinking(message: Message, opened: Thinking | None) -> str:
+def _text_with_thinking(message: Message, opened: ThinkingFormat | None) -> str:
     """Return a message's text, with the thinking that a parser took out put back."""
     thought = reasoning(message)
     if opened and thought is not None:

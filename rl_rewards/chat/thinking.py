@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 
-class Thinking(NamedTuple):
+class ThinkingFormat(NamedTuple):
     """One way to mark thinking."""
 
     open: str
@@ -16,21 +16,25 @@ class Thinking(NamedTuple):
     reply_tags: tuple[str, ...] = ()  # Some formats also enclose the reply that follows the thinking.
 
 
-THINK = Thinking("<think>", "</think>")
+THINK = ThinkingFormat("<think>", "</think>")
 # Harmony is gpt-oss's format. It has more channels than these two, and turns.py reads them all.
-HARMONY = Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>")
-GEMMA = Thinking("<|channel>thought", "<channel|>")
+HARMONY = ThinkingFormat(
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+)
+GEMMA = ThinkingFormat("<|channel>thought", "<channel|>")
 FORMATS = (
     THINK,
-    Thinking("<thinking>", "</thinking>"),
-    Thinking("<thought>", "</thought>"),
-    Thinking("<seed:think>", "</seed:think>"),
-    Thinking("[THINK]", "[/THINK]"),
-    Thinking("<start_working_out>", "<end_working_out>"),
-    Thinking("◁think▷", "◁/think▷"),
-    Thinking("<|begin_of_thought|>", "<|end_of_thought|>", ("<|begin_of_solution|>", "<|end_of_solution|>")),
+    ThinkingFormat("<thinking>", "</thinking>"),
+    ThinkingFormat("<thought>", "</thought>"),
+    ThinkingFormat("<seed:think>", "</seed:think>"),
+    ThinkingFormat("[THINK]", "[/THINK]"),
+    ThinkingFormat("<start_working_out>", "<end_working_out>"),
+    ThinkingFormat("◁think▷", "◁/think▷"),
+    ThinkingFormat(
+        "<|begin_of_thought|>", "<|end_of_thought|>", ("<|begin_of_solution|>", "<|end_of_solution|>")
+    ),
     GEMMA,
-    Thinking("<|START_THINKING|>", "<|END_THINKING|>", ("<|START_RESPONSE|>", "<|END_RESPONSE|>")),
+    ThinkingFormat("<|START_THINKING|>", "<|END_THINKING|>", ("<|START_RESPONSE|>", "<|END_RESPONSE|>")),
     HARMONY,
 )
 
@@ -51,6 +55,7 @@ _OPENING_TAG = re.compile(rf"\s*({'|'.join(map(re.escape, _OPENED_BY))})")
 
 # There is one pattern for each first character, because `re` is many times faster with a fixed start.
 # The first matches <think>, </tool_call> or <|im_start|>. Its lookahead quickly rejects the `<` of "x < 1".
+# Three tags go on past their first `>`, so they are spelt out.
 _COMPOUND_TAGS = "|".join(re.escape(tag[1:]) for tag in (HARMONY.open, HARMONY.close, GEMMA.open))
 _ANGLE_TAG = re.compile(rf"<(?=[a-z/|｜])(?:{_COMPOUND_TAGS}|[A-Za-z_:/|｜▁]{{2,30}}>)")
 _MISTRAL_TAG = re.compile(r"\[(?:/?THINK|TOOL_[A-Z]{1,20})\]")
@@ -114,13 +119,13 @@ def thinking_tags(text: str, found: list[str] | None = None) -> list[str]:
 # Reading thinking.
 
 
-def opening_format(text: str) -> Thinking | None:
+def opening_format(text: str) -> ThinkingFormat | None:
     """Return the format whose opening tag starts the text, apart from white space."""
     match = _OPENING_TAG.match(text)
     return _OPENED_BY[match[1]] if match else None
 
 
-def formats_used(text: str, tags: Collection[str]) -> list[Thinking]:
+def formats_used(text: str, tags: Collection[str]) -> list[ThinkingFormat]:
     """Return the formats of a text's thinking tags. A format that starts the text encloses the others.
 
     So that format comes first, and the others follow in the order of `FORMATS`.
@@ -147,7 +152,7 @@ def outside_thinking(text: str, tags: list[str] | None = None) -> list[str]:
     return segments
 
 
-def _outside_format(text: str, form: Thinking) -> list[str]:
+def _outside_format(text: str, form: ThinkingFormat) -> list[str]:
     *closed_pieces, last_piece = text.split(form.close)
     segments = []
     for piece in closed_pieces:
@@ -159,7 +164,7 @@ def _outside_format(text: str, form: Thinking) -> list[str]:
     return [*segments, last_piece.partition(form.open)[0]]
 
 
-def left_open(text: str) -> Thinking | None:
+def left_open(text: str) -> ThinkingFormat | None:
     """Return the format of the thinking that is still open at the end of the text."""
     for form in formats_used(text, thinking_tags(text)):
         text = text.rpartition(form.close)[2]
@@ -186,6 +191,7 @@ def prefill_ending(prompt: str) -> str | None:
     The result is "" if the prompt turns thinking off with an empty thought, and None if it shows neither.
     """
     text = prompt.rstrip()
+    # Every prompt comes here, and its last character rules out most of them at once.
     if not text or text[-1] not in _LAST_CHARACTERS or not text.endswith(TAGS):
         return None
     for form in FORMATS:

@@ -19,7 +19,7 @@ from rl_rewards.chat.thinking import (
     HARMONY,
     TAGS,
     THINK,
-    Thinking,
+    ThinkingFormat,
     find_tags,
     left_open,
     opening_format,
@@ -55,7 +55,7 @@ class RawTurn:
     parsed_calls: Calls = field(default_factory=list)
 
 
-def read_turn(turn: RawTurn, opened: Thinking | None) -> Turn:
+def read_turn(turn: RawTurn, opened: ThinkingFormat | None) -> Turn:
     """Take a turn apart. `opened` is the thinking that the template opened before it."""
     tagged = harmony_as_tags(opened.open + turn.text if opened else turn.text)
     tags = thinking_tags(tagged)
@@ -200,7 +200,7 @@ _AFTER_RESULT = re.compile(
 )
 
 
-def split_results(text: str, opened: Thinking | None) -> list[RawTurn]:
+def split_results(text: str, opened: ThinkingFormat | None) -> list[RawTurn]:
     """Divide a message into at least one turn. `opened` is the thinking that the template opened before it.
 
     A result ends the turn, unless it is inside thinking. A result that never ends takes the rest of the text.
@@ -275,7 +275,7 @@ _KNOWN_MARKUP = frozenset(
 )
 
 
-def read_simple_message(text: str, markup: list[str], opened: Thinking | None) -> SimpleMessage | None:
+def read_simple_message(text: str, markup: list[str], opened: ThinkingFormat | None) -> SimpleMessage | None:
     """Read a message that has no tool use and at most one `<think>` block, at its start. Else return None.
 
     The result agrees with `split_results` and `read_turn`, but comes from the one search for tags that gave

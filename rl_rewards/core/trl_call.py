@@ -10,9 +10,9 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rl_rewards.chat.policy import Policy
-from rl_rewards.chat.quoting import well_formed
+from rl_rewards.chat.quoting import replace_surrogates
 from rl_rewards.chat.thinking import left_open
+from rl_rewards.chat.tokenizers import Policy
 from rl_rewards.core.call import SET_PREFILL, Call, score_batch, start_for
 from rl_rewards.core.columns import ColumnReader, Missing
 from rl_rewards.core.metrics import PartPaths, TrainerLogs, batch_metrics
@@ -130,7 +130,7 @@ class TrlCalls:
                 log_extra(key, logs.extras[key])
             # The status comes first, so that a spreadsheet never takes a cell for a formula.
             reasons = [f"{score.status}: {score.reason}".removesuffix(": ") for score in batch.scores]
-            log_extra(f"{name}/reason", [well_formed(reason, "?") for reason in reasons])
+            log_extra(f"{name}/reason", [replace_surrogates(reason, "?") for reason in reasons])
 
 
 def answer_trl(

@@ -118,7 +118,7 @@ def _below(value: float, least: float) -> bool:
 def _laid_out(sample: Sample, chat: bool) -> tuple[Text, Text]:
     """Its prompt and its whole reply, with the opening that a template or the prompt's last turn gave it."""
     if not chat:
-        return sample.prompt, f"{read(sample).unshown}{sample.completion}"
+        return sample.prompt, f"{read(sample).hidden_prefill}{sample.completion}"
     asked, messages = as_messages(sample.prompt, "user"), sample.messages
     cut = len(asked) - (bool(asked) and asked[-1]["role"] == "assistant")
     return messages[:cut], messages[cut:] or as_messages("", "assistant")

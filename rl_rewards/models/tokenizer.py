@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from rl_rewards.chat.messages import REASONING_KEYS, Message
-from rl_rewards.chat.quoting import well_formed
+from rl_rewards.chat.quoting import replace_surrogates
 from rl_rewards.chat.thinking import TAGS
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.errors import UsageError
@@ -123,7 +123,7 @@ class Tokenizer:
         For example, "a<s>b" gives ("", "a", "<s>") and ("<s>", "b", ""). No token spans a control token, so
         each segment can be tokenised alone. The cache then tokenises a group's shared prompt only once.
         """
-        pieces = ["", *self._unescaped_control.split(well_formed(text)), ""]
+        pieces = ["", *self._unescaped_control.split(replace_surrogates(text)), ""]
         controls = pieces[::2]
         segments = pieces[1::2]
         return zip(controls[:-1], segments, controls[1:], strict=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rl_rewards.chat.quoting import well_formed
+from rl_rewards.chat.quoting import replace_surrogates
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
@@ -69,7 +69,7 @@ class Length(Reward):
         return [Score(self._penalty(count), reason=f"{count} tokens") for count in counts]
 
     def _count_with_tokenizer(self, samples: Sequence[Sample]) -> list[int]:
-        texts = (well_formed(read(sample).written, "?") for sample in samples)
+        texts = (replace_surrogates(read(sample).written, "?") for sample in samples)
         counts: list[int] = []
         for batch in _batches(texts):
             counts += map(len, self._tokenizer(batch, add_special_tokens=False)["input_ids"])

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rl_rewards.chat.thinking import THINK, Thinking, left_open
+from rl_rewards.chat.thinking import THINK, ThinkingFormat, left_open
 from rl_rewards.core.sample import read
 from rl_rewards.diagnostics.audit.problems import Problem
 from rl_rewards.rewards.verifier import reference_answers
@@ -36,10 +36,10 @@ class Answers:
     also_wrong: str
     frame: str = _PLAIN
     sentence: str = SLOT
-    opened: Thinking | None = None  # by the prompt or the template
+    opened: ThinkingFormat | None = None  # by the prompt or the template
 
     @property
-    def thinking(self) -> Thinking:
+    def thinking(self) -> ThinkingFormat:
         return self.opened or THINK
 
     def state(self, answer: str) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from rl_rewards.chat.messages import Message, Text, as_messages, content
-from rl_rewards.chat.rollout import continued
+from rl_rewards.chat.rollout import join_messages
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError
@@ -230,7 +230,7 @@ def chat_text(tokenizer: Tokenizer, sample: Sample) -> str:
 
 def render_chat(tokenizer: Tokenizer, prompt: Text, reply: list[Message]) -> str:
     """Apply the chat template to a prompt and a reply that is already quoted."""
-    return tokenizer.render(continued(to_messages(prompt, "user"), reply))
+    return tokenizer.render(join_messages(to_messages(prompt, "user"), reply))
 
 
 def to_messages(text: Text, role: str) -> list[Message]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from rl_rewards.chat.quoting import SHORTEST_CUT
+from rl_rewards.chat.quoting import MIN_CUT_CHARS
 from rl_rewards.core.sample import Sample
 from rl_rewards.rewards.judge.images import Pictures
 from rl_rewards.rewards.judge.labels import Labels
@@ -60,15 +60,15 @@ class Case:
     def drafts(self) -> Iterator[Draft]:
         """The whole prompt, then ever shorter ones.
 
-        What the policy wrote is halved down to `SHORTEST_CUT` characters, and only then what it was asked.
+        What the policy wrote is halved down to `MIN_CUT_CHARS` characters, and only then what it was asked.
         """
         limits = dict.fromkeys(_WRITTEN, self.prompt.max_response_chars)
         yield self._draft(limits)
         for fields in (_WRITTEN, _ASKED):
             longest = max(self._sizes.get(field, 0) for field in fields)
             limit = min(longest, limits.get(fields[0], longest))
-            while limit > SHORTEST_CUT:
-                limit = max(limit // 2, SHORTEST_CUT)
+            while limit > MIN_CUT_CHARS:
+                limit = max(limit // 2, MIN_CUT_CHARS)
                 limits |= dict.fromkeys(fields, limit)
                 yield self._draft(limits)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rl_rewards.chat.messages import content
-from rl_rewards.chat.quoting import defuse
+from rl_rewards.chat.quoting import escape_control_tokens
 from rl_rewards.core.columns import ABSENT, column
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.data.encoding import open_text
@@ -90,7 +90,7 @@ class Prompt:
             text = self._sections.sub("< ", text)
         if not {"conversation", "transcript", *OF_A_PAIR}.isdisjoint(self.fields):
             text = turns.escape_turns(text)
-        return defuse(text)
+        return escape_control_tokens(text)
 
 
 def pair_in(sample: Sample) -> list[Sample]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
 
-from rl_rewards.chat.quoting import defuse
+from rl_rewards.chat.quoting import escape_control_tokens
 from rl_rewards.chat.thinking import FORMATS, TAG, left_open, outside_thinking
 from rl_rewards.rewards.judge.labels import Labels
 from rl_rewards.rewards.judge.prompt import Messages
@@ -96,6 +96,6 @@ def ask_for_verdict(messages: Messages, reasoning: str, labels: Labels) -> Messa
     reasoning = TAG.sub("", reasoning)
     return [
         *messages,
-        {"role": "assistant", "content": defuse(reasoning)},
+        {"role": "assistant", "content": escape_control_tokens(reasoning)},
         {"role": "user", "content": verdict_request(labels.ascending)},
     ]

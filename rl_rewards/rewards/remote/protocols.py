@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from yarl import URL
 
 from rl_rewards.chat.messages import content
-from rl_rewards.chat.quoting import defuse, well_formed
+from rl_rewards.chat.quoting import escape_control_tokens, replace_surrogates
 from rl_rewards.chat.thinking import prefill_ending
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.core.columns import Missing
@@ -136,7 +136,7 @@ class OpenRLHFProtocol(Protocol):
         return url if url.path.strip("/") else with_route(url, "/get_reward")
 
     def encode(self, sample: Sample) -> Any:
-        return (*map(well_formed, self._texts(sample)), _label(sample.reference))
+        return (*map(replace_surrogates, self._texts(sample)), _label(sample.reference))
 
     def request(self, items: Sequence[Any], missing: Missing) -> Request[list[Score]]:
         def scores(reply: Any) -> list[Score]:
@@ -150,14 +150,14 @@ class OpenRLHFProtocol(Protocol):
 
     def _texts(self, sample: Sample) -> tuple[str, str]:
         """Return the query and its prompt, as OpenRLHF would have decoded them."""
-        prefill, completion = read(sample).unshown, read(sample).written
+        prefill, completion = read(sample).hidden_prefill, read(sample).written
         if self._tokenizer is None and isinstance(sample.prompt, str):  # The caller has applied any template.
             return sample.prompt + prefill + completion, sample.prompt + prefill
         prompt = self._render(sample.prompt)
         if prefill_ending(prompt) is None:
             prompt += prefill
         end = "<|im_end|>" if self._tokenizer is None else self._tokenizer.eos_token or ""
-        return prompt + defuse(completion) + end, prompt
+        return prompt + escape_control_tokens(completion) + end, prompt
 
     def _render(self, prompt: Text) -> str:
         tokenizer = self._tokenizer

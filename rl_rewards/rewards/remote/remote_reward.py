@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from rl_rewards.chat.quoting import SHORTEST_CUT, shorten
+from rl_rewards.chat.quoting import MIN_CUT_CHARS, shorten
 from rl_rewards.core.call import current_call, merge_with_other_callers
 from rl_rewards.core.check import Check
 from rl_rewards.core.columns import Missing
@@ -263,8 +263,8 @@ class _Requests:
         """Halve a completion that is too long for the server, until it fits."""
         text = read(sample).written
         limit = len(text)
-        while isinstance(fault, TooLong) and limit > SHORTEST_CUT:
-            limit = max(limit // 2, SHORTEST_CUT)
+        while isinstance(fault, TooLong) and limit > MIN_CUT_CHARS:
+            limit = max(limit // 2, MIN_CUT_CHARS)
             shorter = await in_thread(self.protocol.encode, replace(sample, completion=shorten(text, limit)))
             try:
                 (score,) = await self.client.send(

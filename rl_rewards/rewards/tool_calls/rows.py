@@ -126,7 +126,7 @@ def _calls_in_text(text: str) -> list[syntax.ToolCall]:
         raise ValueError
     if rollout.tool_calls or "<response>" in text:  # ToolRL writes <response> where no call is wanted.
         return rollout.tool_calls
-    calls = syntax.python(text.strip())[0]
+    calls = syntax.parse_python_calls(text.strip())[0]
     if not calls:
         raise ValueError
     return calls
