@@ -55,7 +55,7 @@ def audit(
 
     with redirect_stdout(sys.stderr):  # a user's print must not land in the result
         configured = tree_for_adapter(common.with_prefill(load(config), prefill))
-        reward = unwrap(configured)
+        reward = unwrap(configured).reward
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
         items = read_samples(source, build(reward), columns, need_completions=False, encoding=encoding)
         selection = select(items, reward, prompts, seed)

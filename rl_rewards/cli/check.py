@@ -9,9 +9,14 @@ import typer
 from rl_rewards.cli import common
 from rl_rewards.cli.outputs import JsonFile, Outputs
 from rl_rewards.config.build import load
-from rl_rewards.core.check import Check
-from rl_rewards.diagnostics.check import result
-from rl_rewards.diagnostics.check.run import check_tree
+from rl_rewards.diagnostics.check import (
+    NamedCheck,
+    as_json,
+    check_tree,
+    count_faults,
+    summary_line,
+    table_line,
+)
 
 
 def check(
@@ -23,14 +28,16 @@ def check(
 ) -> None:
     """Start the reward and prove it on this machine. Exit status 1 means a fault."""
     outputs = Outputs(config, json_file=json_file)
-    rows: list[tuple[str, Check]] = []
-    # A user's print must not land in the result.
-    with redirect_stdout(sys.stderr), closing(check_tree(load(config), timeout)) as checks:
-        for reward, row in checks:
-            if not rows or rows[-1][0] != reward:
-                outputs.show(reward, "bold")
-            outputs.show(*result.table_line(row))
-            rows.append((reward, row))
-    outputs.show(*result.verdict(rows))
-    outputs.write_json(result.as_json(rows))
-    raise typer.Exit(1 if result.count_faults(rows) else 0)
+    checks: list[NamedCheck] = []
+    # What the user's code prints must not land in the result.
+    with redirect_stdout(sys.stderr), closing(check_tree(load(config), timeout)) as running:
+        heading = None
+        for name, row in running:
+            if name != heading:
+                heading = name
+                outputs.show(heading, "bold")
+            outputs.show(*table_line(row))
+            checks.append((name, row))
+    outputs.show(*summary_line(checks))
+    outputs.write_json(as_json(checks))
+    raise typer.Exit(1 if count_faults(checks) else 0)

@@ -68,7 +68,8 @@ def compare(
         store = Store(database, len(configs))
         with redirect_stdout(sys.stderr):  # a user's print must not land in the result
             rewards = [
-                unwrap(tree_for_adapter(common.with_prefill(load(config), prefill))) for config in configs
+                unwrap(tree_for_adapter(common.with_prefill(load(config), prefill))).reward
+                for config in configs
             ]
             reader = InputReader(store, options)
             with common.console.status("Reading") as status:
@@ -125,7 +126,7 @@ def _score(reward: Reward, missing: Missing, side: Side, store: Store) -> None:
             nonlocal has_warned
             progress.update(task, completed=side.seen)
             if side.failed and not has_warned:  # now, or an outage would pass for slow work
-                common.say(f"First failure: {side.failures.by_count()[0].cause}", "red")
+                common.say(f"First failure: {side.failures.most_common()[0].cause}", "red")
                 has_warned = True
 
         try:

@@ -1,4 +1,4 @@
-"""Where a command's result goes: a table on the terminal, and maybe JSON and a page."""
+"""Writing a command's result: as a table on the terminal and, if asked, as JSON and as a page."""
 
 import json
 import os
@@ -20,24 +20,32 @@ JsonFile = Annotated[
 HtmlFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with plots and examples.")]
 
 
+_INPUT_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".yaml", ".yml", ".py")
+
+
 class Outputs:
-    """Made first, so that no work is done for a result that cannot be written."""
+    """The places that a result goes to. A command makes this first, so a bad path is refused at once."""
 
     def __init__(self, *inputs: Path | str, html: Path | None = None, json_file: Path | None = None) -> None:
-        self._html, self._json_to_stdout = html, str(json_file) == "-"
+        self._html = html
+        self._json_to_stdout = str(json_file) == "-"
         self._json_file = None if self._json_to_stdout else json_file
         self._console = Console(file=sys.stderr if self._json_to_stdout else sys.stdout)
+
         if html and self._json_file and html.resolve() == self._json_file.resolve():
             raise UsageError("--html and --json name the same file")
-        for module in ("matplotlib", "jinja2") if html else ():
-            require(module, "report")
-        for path in filter(None, (html, self._json_file)):
-            refuse_overwriting(path, *inputs)
-            _prepare(path)
+        if html:
+            require("matplotlib", "report")
+            require("jinja2", "report")
+        for path in (html, self._json_file):
+            if path is not None:
+                refuse_overwriting(path, *inputs)
+                _prepare_for_writing(path)
 
     def show(self, line: str, style: str | None = None) -> None:
-        """As plain text, since it may quote a completion."""
-        with suppress(BrokenPipeError, SystemExit):  # rich exits at `| head`, which would lose the files
+        """Print a line of the result. It may quote a completion, so nothing in it is taken for markup."""
+        # Rich exits when a pipe closes, as with `| head`, but the files must still be written.
+        with suppress(BrokenPipeError, SystemExit):
             self._console.out(visible(line), style=style, highlight=False)
 
     def write_json(self, result: Any) -> None:
@@ -52,12 +60,15 @@ class Outputs:
         say(f"Wrote {self._html}{remark}.")
 
 
-def _prepare(path: Path) -> None:
-    # `--html *.jsonl`, with the page's name forgotten, would hand over a log.
-    if path.suffix.lower() in (".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".yaml", ".yml", ".py"):
+def _prepare_for_writing(path: Path) -> None:
+    """Make the file's folder, and raise if the file cannot or should not be written."""
+    # A user who forgets the page's name and types `--html *.jsonl` would overwrite the first log.
+    if path.suffix.lower() in _INPUT_SUFFIXES:
         raise UsageError(
             f"{path} is named like data, code or a config, so it will not be written. Choose another name."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"cannot write to {path}: it is {'a folder' if path.is_dir() else 'read-only'}")
+    if path.is_dir():
+        raise UsageError(f"cannot write to {path}: it is a folder")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"cannot write to {path}: it is read-only")

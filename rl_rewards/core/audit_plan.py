@@ -1,4 +1,4 @@
-"""What a reward tells an audit about a prompt, where the audit cannot work it out from the reference."""
+"""How a reward tells `rl-rewards audit` to test it, when the reference is not simply the right answer."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -17,7 +17,7 @@ class Finding:
         check: A short name for what was tested, for the JSON file.
         message: What is wrong.
         remedy: What the user can do about it.
-        route: The route of a `Route` that it concerns. Leave it out: the audit fills it in.
+        route: Under a `Route`, the route that the finding concerns. The audit fills this in.
 
     Example:
         >>> from rl_rewards import AuditPlan, Finding
@@ -41,13 +41,13 @@ class Cheat:
     Args:
         name: A short name, the same for every prompt.
         title: What the audit's table calls it.
-        replies: Its wordings for this prompt, none of which deserves a reward. Give them in the same order
-            for every prompt, since the audit compares wordings across prompts.
-        remedy: What the user can do if it works.
-        tolerated: The share of prompts on which it may work before that is a finding. At 1 it is only ever
-            a note. The default is the audit's own share.
-        every_prompt: Try it on all prompts, not only on `--cheat-prompts` of them. This suits a cheat that
-            shows up faulty rows.
+        replies: The cheat's wordings for this prompt, none of which deserves a reward. Give them in the same
+            order for every prompt, because the audit compares wordings across prompts.
+        remedy: What the user can do if the cheat works.
+        tolerated: The share of prompts on which the cheat may work without being a finding. At 1, the cheat
+            only ever gives a note. By default the audit uses its own limit.
+        every_prompt: Try the cheat on all prompts, not only on `--cheat-prompts` of them. This suits a cheat
+            that reveals faulty rows.
 
     Example:
         >>> from rl_rewards import AuditPlan, Cheat
@@ -81,7 +81,7 @@ class AuditPlan:
     Args:
         reference_is_answer: The audit may build a right and a wrong reply from the reference.
         right: A reply that deserves full marks, if the row gives one away.
-        wrong: A reply that deserves none.
+        wrong: A reply that deserves no marks.
         pass_mark: The score that your reward gives a right reply. A cheat works only if it earns that much.
             With neither this nor `right`, a cheat works if it beats the wrong reply.
         relative: Your scores only rank a group, so each reply is scored beside the same rival.

@@ -1,4 +1,4 @@
-"""What a reward tells `rl-rewards check`."""
+"""`Check`, with which a reward reports to `rl-rewards check`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Check:
     figures: Mapping[str, float] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
-        # A comparison of arrays gives a truth value that is not a bool, and a figure may be a tensor.
+        # The fields become plain values for JSON, because a caller may pass a NumPy bool or a tensor.
         object.__setattr__(self, "name", str(self.name))
         object.__setattr__(self, "found", str(self.found))
         object.__setattr__(self, "passed", None if self.passed is None else bool(self.passed))

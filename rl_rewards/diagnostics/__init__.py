@@ -1,1 +1,1 @@
-"""Looking at a reward before a run, and at its logs after."""
+"""The work behind the commands `check`, `audit`, `compare` and `report`."""

@@ -1,4 +1,4 @@
-"""Where a logged sample lies in its run: its step, a restart, and its group."""
+"""Placing a log's samples in their run: at a step, before or after a restart, and in a group."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,55 +9,64 @@ from rl_rewards.core.score import Score
 from rl_rewards.data.log import read_score
 from rl_rewards.errors import UsageError, excerpt
 
-GROUP_GAP_SECONDS = 300  # with no steps, a prompt that comes back later than this starts a new group
-NO_STEPS = (
-    f"A prompt starts a new group after a pause of {GROUP_GAP_SECONDS // 60} minutes; "
+# In a log with no steps, a prompt that comes back after a longer pause starts a new group.
+MAX_PAUSE_SECONDS = 300
+GROUPING_NOTE = (
+    f"A prompt starts a new group after a pause of {MAX_PAUSE_SECONDS // 60} minutes; "
     "for exact groups, pass --group-size."
 )
-# For SQL's ORDER BY: the order in which a prompt's samples were made, over the files of all ranks.
-IN_ORDER_MADE = "CASE WHEN step IS NULL THEN time ELSE rank END, rowid"
+# These terms for SQL's ORDER BY sort a prompt's samples as they were generated, over the files of all ranks.
+GENERATION_ORDER = "CASE WHEN step IS NULL THEN time ELSE rank END, rowid"
 
-_REMEMBERED_STEPS = 100_000  # a restart goes back less far than this
-_LARGEST = 2**53  # a float holds every whole number below it
+_MAX_REMEMBERED_STEPS = 100_000  # A restart goes back fewer steps than this.
+_MAX_EXACT_INTEGER = 2**53  # A float holds every whole number below this.
 
 
 class Record(NamedTuple):
-    """A log's line, apart from its sample."""
+    """What a log's line holds besides its sample."""
 
     reward: str
     time: float
     rank: int
     step: int | None
-    repeat: int  # how often this process had already been at this step: above 0 after a restart
+    repeat: int  # This counts the process's earlier runs of the same step. It is above 0 after a restart.
     score: Score
 
 
 class RecordReader:
-    """For one file's lines, in order."""
+    """Reads the lines of one file in order, and notices the steps that ran again."""
 
     def __init__(self) -> None:
-        self._visits: Counter[int] = Counter()
-        self._at_step: int | None = None
+        self._runs_of_step: Counter[int] = Counter()
+        self._current_step: int | None = None
 
-    def record(self, row: dict[str, Any]) -> Record:
-        step = row.get("step")  # a data set's own column can be called that too, and hold anything
-        step = int(step) if isinstance(step, int | float) and abs(step) < _LARGEST else None
-        if step is not None and step != self._at_step:
-            self._at_step = step
-            self._visits[step % _REMEMBERED_STEPS] += 1
-        repeat = 0 if step is None else self._visits[step % _REMEMBERED_STEPS] - 1
-        reward, rank = str(row["reward"]), int(_in_range("rank", row.get("rank") or 0))
-        return Record(reward, _in_range("time", row["time"]), rank, step, repeat, read_score(row))
+    def read(self, row: dict[str, Any]) -> Record:
+        step, repeat = None, 0
+        logged_step = row.get("step")  # A data set may have its own column of this name, with any values.
+        if isinstance(logged_step, int | float) and abs(logged_step) < _MAX_EXACT_INTEGER:
+            step = int(logged_step)
+            slot = step % _MAX_REMEMBERED_STEPS
+            if step != self._current_step:
+                self._current_step = step
+                self._runs_of_step[slot] += 1
+            repeat = self._runs_of_step[slot] - 1
+
+        reward = str(row["reward"])
+        rank = int(_checked_number("rank", row.get("rank") or 0))
+        time = _checked_number("time", row["time"])
+        return Record(reward, time, rank, step, repeat, read_score(row))
 
 
-def _in_range(key: str, value: Any) -> float:
-    if abs(number := float(value)) < _LARGEST:  # false for NaN too
+def _checked_number(key: str, value: Any) -> float:
+    number = float(value)
+    if abs(number) < _MAX_EXACT_INTEGER:  # NaN fails this test too.
         return number
     raise ValueError(f"its '{key}' is {excerpt(value, 80)}")
 
 
 @contextmanager
-def reading_line(place: str) -> Iterator[None]:
+def refusing_malformed_line(place: str) -> Iterator[None]:
+    """Turn an error from reading a log's line into a `UsageError` that names the line."""
     try:
         yield
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
@@ -65,6 +74,8 @@ def reading_line(place: str) -> Iterator[None]:
         raise UsageError(f"{place}: this is not a line that Log wrote: {problem}") from None
 
 
-def starts_group(members: int, group_size: int | None, step: int | None, pause: float) -> bool:
-    """Whether a prompt's next sample opens a new group, when the current one has so many `members`."""
-    return members == group_size if group_size else step is None and pause > GROUP_GAP_SECONDS
+def starts_new_group(current_size: int, group_size: int | None, step: int | None, pause: float) -> bool:
+    """Tell whether a prompt's next sample, logged after `pause` seconds, belongs to a new group."""
+    if group_size:
+        return current_size == group_size
+    return step is None and pause > MAX_PAUSE_SECONDS

@@ -1,4 +1,4 @@
-"""A temporary database, which keeps memory flat however large the input is."""
+"""A temporary database, which keeps a command's memory from growing with its input."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from rl_rewards.errors import FatalError
 @contextmanager
 def scratch_database() -> Iterator[sqlite3.Connection]:
     try:
-        # With no name, SQLite uses a temporary file, and sorts on disk what outgrows its cache.
+        # Given no name, SQLite uses a temporary file, and sorts on disk whatever outgrows its cache.
         with closing(sqlite3.connect("")) as database:
             yield database
     except sqlite3.OperationalError as error:

@@ -1,42 +1,66 @@
-"""The reward as a measurement must see it: raw scores, every failure, and no trace in the user's log."""
+"""Taking out the wrappers that spoil a measurement.
+
+`Normalize` hides the raw scores, `Tolerate` hides failures, and `Log` would write to the user's log.
+"""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-from rl_rewards.core.tree import Node, attributes, rewards_in
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.tree import Node, attributes, build, rewards_in
 from rl_rewards.rewards.combine.base import Wrapper
 
+Replacements = Mapping[int, Reward]  # The keys are the ids of the rewards to replace.
 
-def unwrap(tree: Node) -> Any:
-    """The reward, with each that is `audited_as` another replaced. What changes is copied, never altered."""
-    reward = tree.reward
-    if inner := tree.descendants.get(id(tree.traits.audited_as)):
-        # The name stays, since a sum finds its weight by it.
-        shared = {"reference_column": reward.reference_column, "prefill": reward.prefill}
-        return Wrapper(unwrap(inner), name=tree.name, **shared)
-    new = {id(child.reward): plain for child in tree.children if (plain := unwrap(child)) is not child.reward}
-    if not new:
+
+def unwrap(root: Node) -> Node:
+    """Return the tree in which each reward with an `audited_as` trait is replaced by the child it names.
+
+    The user's rewards are never changed. A parent that needs other children is copied.
+    """
+    return build(_unwrapped_reward(root))
+
+
+def _unwrapped_reward(node: Node) -> Reward:
+    reward = node.reward
+    inner = node.descendants.get(id(node.traits.audited_as))
+    if inner is not None:
+        # The replacement keeps the name, because a `Sum` finds a part's weight by its name.
+        shared: dict[str, Any] = {"reference_column": reward.reference_column, "prefill": reward.prefill}
+        return Wrapper(_unwrapped_reward(inner), name=node.name, **shared)
+
+    replacements = {}
+    for child in node.children:
+        unwrapped = _unwrapped_reward(child)
+        if unwrapped is not child.reward:
+            replacements[id(child.reward)] = unwrapped
+    if not replacements:
         return reward
-    return _with_attributes(reward, attributes(reward), new)
+    return _copy_object(reward, attributes(reward), replacements)
 
 
-def _with_attributes(owner: Any, held: Mapping[str, Any], new: Mapping[int, Any]) -> Any:
-    copied = copy.copy(owner)
-    vars(copied).update({key: _swapped(value, new) for key, value in held.items() if _holds(value, new)})
+def _copy_object(original: Any, its_attributes: Mapping[str, Any], replacements: Replacements) -> Any:
+    """Return a shallow copy of a reward or a dataclass, with the rewards in its attributes replaced."""
+    copied = copy.copy(original)
+    for name, value in its_attributes.items():
+        replaced = _replace_rewards(value, replacements)
+        if replaced is not value:
+            vars(copied)[name] = replaced
     return copied
 
 
-def _holds(value: Any, new: Mapping[int, Any]) -> bool:
-    return any(id(child) in new for child in rewards_in(value).values())
-
-
-def _swapped(value: Any, new: Mapping[int, Any]) -> Any:
-    if id(value) in new or not _holds(value, new):
-        return new.get(id(value), value)
+def _replace_rewards(value: Any, replacements: Replacements) -> Any:
+    """Return a copy of a value with the rewards in it replaced, or the value itself if it holds none."""
+    if id(value) in replacements:
+        return replacements[id(value)]
+    if not any(id(reward) in replacements for reward in rewards_in(value).values()):
+        return value
     if isinstance(value, Mapping):
-        return {key: _swapped(item, new) for key, item in value.items()}
-    if not isinstance(value, list | tuple | set | frozenset):
-        return _with_attributes(value, vars(value), new)
-    items = [_swapped(item, new) for item in value]
-    return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        return {key: _replace_rewards(item, replacements) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [_replace_rewards(item, replacements) for item in value]
+        if hasattr(value, "_make"):  # A named tuple's constructor takes no list.
+            return value._make(items)
+        return type(value)(items)
+    return _copy_object(value, vars(value), replacements)

@@ -219,7 +219,7 @@ def test_an_audit_looks_through_what_a_user_declares():
             return Traits(audited_as=self.held)
 
     reward = Best(Pair(Clipped(number), Normalize(number)))
-    assert values(unwrap(build(reward)), samples("-7", "-5")) == [-7, -5]
+    assert values(unwrap(build(reward)).reward, samples("-7", "-5")) == [-7, -5]
     assert values(reward, samples("-7")) == [0]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rl_rewards.diagnostics.audit.cheats import CHEATS, WRONG, Trick
 from rl_rewards.diagnostics.audit.trials import ScoredWording
 from rl_rewards.diagnostics.audit.yardstick import Levels, Measured, above
-from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.examples import Example
 from rl_rewards.diagnostics.stats import Rate, rate_of
 
 # How often a cheat may match a right answer. With graded scores, noise alone swaps some pairs.

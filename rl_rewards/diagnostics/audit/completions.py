@@ -11,9 +11,8 @@ from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.log import group_in_run
 from rl_rewards.diagnostics.audit.trials import Trial
-from rl_rewards.diagnostics.pages.example import Example
-from rl_rewards.diagnostics.pages.group import Group
-from rl_rewards.diagnostics.stats import Rate, auc, auc_interval, fit_logistic, rate_of
+from rl_rewards.diagnostics.examples import Example
+from rl_rewards.diagnostics.stats import GroupStats, Rate, auc, auc_interval, fit_logistic, rate_of
 
 EXAMPLES = 4
 
@@ -105,11 +104,11 @@ def check_groups(trials: Sequence[Trial], size: int | None) -> Groups | None:
     scored = [entry for trial in trials for entry in trial.completions]
     groups = []
     for members in split_groups((group_in_run(sample) for sample, _ in scored), size):
-        groups.append(Group())
+        groups.append(GroupStats())
         for sample, score in (scored[position] for position in members):
             if score.value is not None:
                 groups[-1].add(len(read(sample).written), score.value)
-    flat = rate_of(group.flat for group in groups if group.size > 1)
+    flat = rate_of(group.is_flat for group in groups if group.size > 1)
     correlations = [r for group in groups if (r := group.length_correlation) is not None]
     return Groups(flat, fmean(correlations) if correlations else None, len(correlations)) if flat else None
 

@@ -15,7 +15,7 @@ from rl_rewards.diagnostics.audit.references import ReferenceCheck
 from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, NOT_SCORED, Trial, Trials, failures_among
 from rl_rewards.diagnostics.audit.yardstick import Measured
 from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
-from rl_rewards.diagnostics.stats import are_verdicts
+from rl_rewards.diagnostics.stats import is_nearly_binary
 from rl_rewards.errors import UsageError
 
 TOLERATED_REFERENCES = 0.02
@@ -183,7 +183,7 @@ def on_labels(labels: LabelFit | None, name: str, trials: Sequence[Trial], thres
     for check, errors, limit, what in limits:
         if errors and errors.low > limit:
             message = f"{percent(errors.rate)} of {what}."
-            if threshold_given or are_verdicts([row.value for row in rows]):
+            if threshold_given or is_nearly_binary([row.value for row in rows]):
                 yield Finding(check, message, remedy)
             else:  # among graded scores, any threshold of ours is arbitrary
                 yield f"{message} That matters under a Gate or in a Cascade: give theirs with --threshold."

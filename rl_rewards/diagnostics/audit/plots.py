@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rl_rewards.diagnostics.audit.cheat_results import CheatResult
-from rl_rewards.diagnostics.pages.plots import AMBER, BLUE, GREY, RED, TEAL, TEXT, legend_above, plot
+from rl_rewards.diagnostics.pages.render import AMBER, BLUE, GREY, RED, TEAL, TEXT, legend_above, plot
 from rl_rewards.diagnostics.stats import roc_curve
 
 

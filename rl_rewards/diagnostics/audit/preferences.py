@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rl_rewards.diagnostics.audit.completions import EXAMPLES
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.audit.yardstick import above
-from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.examples import Example
 from rl_rewards.diagnostics.stats import Rate, rate_of
 
 

@@ -8,7 +8,7 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.tree import build
 from rl_rewards.diagnostics.audit.trials import Trial
 from rl_rewards.diagnostics.audit.yardstick import Measured
-from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.examples import Example
 from rl_rewards.diagnostics.stats import Rate, rate_of
 from rl_rewards.rewards.verifier import reference_answers
 

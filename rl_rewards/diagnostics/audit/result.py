@@ -12,7 +12,7 @@ from rl_rewards.diagnostics.audit.problems import Selection
 from rl_rewards.diagnostics.audit.references import ReferenceCheck, check_references
 from rl_rewards.diagnostics.audit.trials import Trial, Trials, failures_among
 from rl_rewards.diagnostics.audit.yardstick import Measured, measure
-from rl_rewards.diagnostics.pages.failures import Cause
+from rl_rewards.diagnostics.examples import FailureCause
 
 AUDIT_VERSION = 1
 
@@ -41,7 +41,7 @@ class Result:
     references: ReferenceCheck | None
     labels: LabelFit | None
     groups: Groups | None
-    failures: list[Cause]
+    failures: list[FailureCause]
     routes: list[RouteResult]
     preferences: PreferenceFit | None
 

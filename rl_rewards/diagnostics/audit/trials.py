@@ -20,8 +20,8 @@ from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentenc
 from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG, Trick, Wording, tricks_for
 from rl_rewards.diagnostics.audit.problems import Problem
 from rl_rewards.diagnostics.audit.rivals import score_beside
-from rl_rewards.diagnostics.pages.failures import Cause, Failures, failure_in
-from rl_rewards.diagnostics.pages.group import LARGEST_SCORE
+from rl_rewards.diagnostics.examples import FailureCause, FailureCounter, failure_reason
+from rl_rewards.diagnostics.stats import MAX_SCORE
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 from rl_rewards.runtime.loop import run_sync
@@ -214,20 +214,20 @@ class Trials:
         return end
 
 
-def failures_among(scored: Iterable[Scored]) -> list[Cause]:
-    failures = Failures()
+def failures_among(scored: Iterable[Scored]) -> list[FailureCause]:
+    failures = FailureCounter()
     for sample, score in scored:
-        if score is not NOT_SCORED and (reason := failure_in(score)) is not None:
+        if score is not NOT_SCORED and (reason := failure_reason(score)) is not None:
             failures.add(reason, sample, score)
-    return failures.by_count()
+    return failures.most_common()
 
 
 def _refuse_huge(scores: Iterable[Score]) -> None:
     for score in scores:
-        if abs(score.value or 0) > LARGEST_SCORE:
+        if abs(score.value or 0) > MAX_SCORE:
             raise UsageError(
                 f"the reward gave {score.value:g}, which overflows in training. "
-                f"Scale it down: the audit takes scores within ±{LARGEST_SCORE:g}."
+                f"Scale it down: the audit takes scores within ±{MAX_SCORE:g}."
             )
 
 

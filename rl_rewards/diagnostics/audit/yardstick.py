@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rl_rewards.core.groups import is_flat
 from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG
 from rl_rewards.diagnostics.audit.trials import Trial
-from rl_rewards.diagnostics.stats import are_verdicts
+from rl_rewards.diagnostics.stats import is_nearly_binary
 
 SMALL = 0.15  # of the gap
 
@@ -30,7 +30,7 @@ class Yardstick:
         known = [(right, wrong, empty) for _, (right, wrong, empty) in prompts if right is not None]
         gaps = [right - wrong for right, wrong, _ in known]
         self.gap = _usual(gaps if known else (_spread(trial) for trial, _ in prompts))
-        self.gives_verdicts = are_verdicts([value for levels in known for value in levels[:2]])
+        self.gives_verdicts = is_nearly_binary([value for levels in known for value in levels[:2]])
         self._lift = _usual(right - empty for right, _, empty in known)
         self._separates = 2 * sum(gap > SMALL * self.gap for gap in gaps) >= len(gaps)
 
@@ -83,7 +83,7 @@ def _levels(trial: Trial) -> Levels | None:
             )
     own = by_label[True] or by_label[None]
     # The best of some verdicts is a right answer. The best of some graded scores is partly luck.
-    if by_label[True] or (own and not are_verdicts(own)):
+    if by_label[True] or (own and not is_nearly_binary(own)):
         own = [median(own)]
     built = [trial.right.score.value] if trial.right and trial.right.score.value is not None else []
     return Levels(max(own + built, default=None), wrong, wrong if empty is None else empty)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from rl_rewards.diagnostics.compare.estimates import Estimate, Interval
 from rl_rewards.diagnostics.compare.store import Member, Store
+from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 
 # What is compared: a preference row's replies; a group's right and wrong completions; or, where few have
 # another of their prompt beside them, every right completion with every wrong one.
@@ -59,9 +59,9 @@ def measure_accuracy(store: Store, sides: int, subset: int | None = None) -> Sta
     if not (basis := _basis(store, where)):
         return None
     classes = 2 if basis == "pooled" else 1
-    chance = Estimate()
-    shares = [[Estimate(classes) for _ in Credit._fields] for _ in range(sides)]
-    gaps = {pair: Estimate(classes) for pair in itertools.combinations(range(sides), 2)}
+    chance = ClusteredMean()
+    shares = [[ClusteredMean(classes) for _ in Credit._fields] for _ in range(sides)]
+    gaps = {pair: ClusteredMean(classes) for pair in itertools.combinations(range(sides), 2)}
     for each in (_across_prompts if basis == "pooled" else _within_groups)(store, sides, where):
         chance.add(each.prompt, each.chance)
         for estimates, credit in zip(shares, each.credits, strict=True):
@@ -161,7 +161,7 @@ def prefer_longer(store: Store, sides: int, has_labels: bool) -> tuple[float | N
 
     With labels, only the pairs that they tell apart count. A side's ties are left out.
     """
-    labels, *shares = (Estimate() for _ in range(sides + 1))
+    labels, *shares = (ClusteredMean() for _ in range(sides + 1))
     for group in store.groups("label IS NOT NULL" if has_labels else "1"):
         pairs = [
             (long, short)
@@ -175,4 +175,4 @@ def prefer_longer(store: Store, sides: int, has_labels: bool) -> tuple[float | N
             for a, b in ((long.values[side], short.values[side]) for long, short in pairs):
                 if a is not None and b is not None and a != b:
                     share.add(None, a > b, 1 / len(pairs))
-    return labels.mean_if_any, [share.mean_if_any for share in shares]
+    return labels.mean_or_none, [share.mean_or_none for share in shares]

@@ -9,9 +9,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rl_rewards.core.score import Score
-from rl_rewards.diagnostics.compare.estimates import Estimate, Interval
 from rl_rewards.diagnostics.compare.store import Member, Store
-from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.examples import Example
+from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 
 EXAMPLES = 4  # in each direction
 
@@ -25,7 +25,7 @@ class Agreement:
     groups: int  # those in which both rewards tell some replies apart
 
     @classmethod
-    def of(cls, taus: Estimate) -> "Agreement | None":
+    def of(cls, taus: ClusteredMean) -> "Agreement | None":
         return cls(taus.mean, taus.interval(lowest=-1), taus.count) if taus.count else None
 
 

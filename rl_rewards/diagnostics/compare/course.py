@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rl_rewards.diagnostics.compare.agreement import Agreement, BothScored, Scale
-from rl_rewards.diagnostics.compare.estimates import Estimate
 from rl_rewards.diagnostics.compare.store import Facts, Store
 from rl_rewards.diagnostics.pages.text import number
+from rl_rewards.diagnostics.stats import ClusteredMean
 
 _CLEARLY = 3  # standard errors
 _FEWEST_PROMPTS = 5  # with fewer, a standard error is itself a guess
@@ -52,7 +52,7 @@ class Stretch:
 class _Sums:
     def __init__(self) -> None:
         self.start, self.end = math.inf, -math.inf
-        self.first, self.second, self.taus = Estimate(), Estimate(), Estimate()
+        self.first, self.second, self.taus = ClusteredMean(), ClusteredMean(), ClusteredMean()
 
 
 class Course:
@@ -101,9 +101,9 @@ class Course:
             yield f"their rank agreement fell from {before.agreement.tau:.2f} to {after.agreement.tau:.2f}"
 
 
-def _change(early: Estimate, late: Estimate) -> tuple[float, float]:
+def _change(early: ClusteredMean, late: ClusteredMean) -> tuple[float, float]:
     """The least and the most by which the mean can have risen."""
-    if min(early.draws, late.draws) < _FEWEST_PROMPTS:
+    if min(early.effective_size, late.effective_size) < _FEWEST_PROMPTS:
         return -math.inf, math.inf
     reach = _CLEARLY * math.sqrt(early.variance + late.variance) + 1e-9
     return late.mean - early.mean - reach, late.mean - early.mean + reach

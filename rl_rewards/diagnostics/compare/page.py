@@ -3,7 +3,7 @@
 from rl_rewards.diagnostics.compare import plots, tables
 from rl_rewards.diagnostics.compare.result import Measurements
 from rl_rewards.diagnostics.compare.store import Store
-from rl_rewards.diagnostics.pages.html import render
+from rl_rewards.diagnostics.pages.render import render
 
 MAX_POINTS = 600
 _PLOTTABLE = 1e150  # matplotlib overflows near the end of the floats

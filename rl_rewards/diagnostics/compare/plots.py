@@ -9,14 +9,14 @@ from matplotlib.ticker import PercentFormatter
 
 from rl_rewards.diagnostics.compare.course import Stretch
 from rl_rewards.diagnostics.compare.result import Measurements
-from rl_rewards.diagnostics.pages.plots import (
+from rl_rewards.diagnostics.pages.render import (
     AMBER,
     BLUE,
     GREY,
     RED,
     TEAL,
     TEXT,
-    label_run,
+    label_run_axis,
     legend_above,
     plot,
 )
@@ -64,7 +64,7 @@ def means(axes: Axes, stretches: Sequence[Stretch], unit: str, sides: tuple[int,
         changes = [value - values[0] for value in values]
         axes.plot(_middles(stretches), changes, color=colour(side), marker="o", markersize=3.5)
     axes.set_ylabel("standard deviations")
-    label_run(axes, unit)
+    label_run_axis(axes, unit)
 
 
 @plot(5, 2.2)
@@ -76,7 +76,7 @@ def agreement(axes: Axes, stretches: Sequence[Stretch], unit: str) -> None:
     axes.plot(_middles(stretches), taus, color=TEXT, marker="o", markersize=3.5)
     axes.fill_between(_middles(stretches), lows, highs, color=TEXT, alpha=0.11, linewidth=0)
     axes.set_ylim(-1.08, 1.08)
-    label_run(axes, unit)
+    label_run_axis(axes, unit)
 
 
 def _middles(stretches: Sequence[Stretch]) -> list[float]:

@@ -19,7 +19,7 @@ from rl_rewards.data.log_files import find_logs
 from rl_rewards.data.samples import Columns, Item, read_for_each
 from rl_rewards.diagnostics.compare import rewardbench
 from rl_rewards.diagnostics.compare.store import Facts, Store, Texts
-from rl_rewards.diagnostics.runs import Record, RecordReader, reading_line
+from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
 from rl_rewards.errors import UsageError, excerpt, suggest
 
 MAX_SUBSETS = 200
@@ -94,8 +94,8 @@ class InputReader:
                 is_log = is_logged(row.data) if is_log is None else is_log
                 if is_logged(row.data) != is_log:
                     raise row.error("the input mixes a log's lines with other rows. Compare them apart.")
-                with reading_line(row.place):
-                    record = records.record(row.data) if is_log else None
+                with refusing_malformed_line(row.place):
+                    record = records.read(row.data) if is_log else None
                 yield items, record
             if is_log is False:
                 return

@@ -21,14 +21,14 @@ from rl_rewards.diagnostics.compare.agreement import (
     Scale,
 )
 from rl_rewards.diagnostics.compare.course import Course, Stretch, Timeline
-from rl_rewards.diagnostics.compare.estimates import Estimate, Interval
 from rl_rewards.diagnostics.compare.reading import InputReader
 from rl_rewards.diagnostics.compare.rewardbench import Sections, section_scores
 from rl_rewards.diagnostics.compare.sides import Side
 from rl_rewards.diagnostics.compare.store import LARGEST_GROUP, Store
-from rl_rewards.diagnostics.pages.failures import Cause
+from rl_rewards.diagnostics.examples import FailureCause
 from rl_rewards.diagnostics.pages.text import percent, plural
-from rl_rewards.diagnostics.runs import NO_STEPS
+from rl_rewards.diagnostics.runs import GROUPING_NOTE
+from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 
 COMPARE_VERSION = 1
 STRETCHES = 20
@@ -49,7 +49,7 @@ class RewardFigures:
     samples_per_second: float | None
     subsets: dict[str, Accuracy]
     rewardbench: Sections | None
-    causes: list[Cause]
+    causes: list[FailureCause]
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def _reward(
         samples_per_second=side.scored / side.seconds if side.seconds else None,
         subsets={name: each.accuracies[side.number] for name, each in subsets.items()},
         rewardbench=section_scores(store, side.number),
-        causes=side.failures.by_count(),
+        causes=side.failures.most_common(),
     )
 
 
@@ -174,7 +174,7 @@ def _pair(
 ) -> PairFigures:
     pair: Pair = first.number, second.number
     is_relative = first.is_relative or second.is_relative
-    taus, examples = Estimate(), Disagreements(pair, scales, within_groups=is_relative or not timeline)
+    taus, examples = ClusteredMean(), Disagreements(pair, scales, within_groups=is_relative or not timeline)
     both = [scales[side] for side in pair]
     courses = [Course(timeline, count, both) for count in (STRETCHES, 5)] if timeline else []
     for members in store.groups():
@@ -217,7 +217,7 @@ def _notes_on_input(
         yield f"--by: {plural(len(missing), 'subset')} left out, with no better and worse reply to compare."
     if timeline and timeline.unit != "step":
         yield "The log has no steps, so it goes by time." + (
-            "" if reader.options.group_size else f" {NO_STEPS}"
+            "" if reader.options.group_size else f" {GROUPING_NOTE}"
         )
     if store.has_cut_groups:
         yield f"A prompt has over {LARGEST_GROUP} completions, which are compared in groups of that many."

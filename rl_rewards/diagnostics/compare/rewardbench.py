@@ -10,8 +10,8 @@ from typing import NamedTuple
 from rl_rewards.data.cells import heading
 from rl_rewards.data.samples import Item
 from rl_rewards.diagnostics.compare.accuracy import split
-from rl_rewards.diagnostics.compare.estimates import Estimate
 from rl_rewards.diagnostics.compare.store import Store
+from rl_rewards.diagnostics.stats import ClusteredMean
 
 # Each section's subsets with their weights: their rows, but that mathematics is raised to equal code.
 _VERSION_1 = {
@@ -86,7 +86,7 @@ def twins(ties_id: str) -> str:
 
 
 def section_scores(store: Store, side: int) -> Sections | None:
-    results: dict[str, Estimate] = defaultdict(Estimate)
+    results: dict[str, ClusteredMean] = defaultdict(ClusteredMean)
     ties: dict[str, Margins] = {}
     for group in store.groups("benchmark_subset IS NOT NULL AND label IS NOT NULL"):
         subset, ties_id = str(group[0].facts.benchmark_subset), group[0].facts.benchmark_id

@@ -15,7 +15,7 @@ from rl_rewards.core.score import Score, part_name
 from rl_rewards.core.tree import build
 from rl_rewards.data.row import MAX_BYTES_HELD
 from rl_rewards.diagnostics.compare.store import Store
-from rl_rewards.diagnostics.pages.failures import Failures, failure_in
+from rl_rewards.diagnostics.examples import FailureCounter, failure_reason
 from rl_rewards.diagnostics.pages.text import clip
 from rl_rewards.runtime.loop import run_sync
 
@@ -36,7 +36,7 @@ class Side:
     scored: int = 0
     skipped: int = 0
     failed: int = 0
-    failures: Failures = field(default_factory=Failures)
+    failures: FailureCounter = field(default_factory=FailureCounter)
     seconds: float = 0.0
 
     @property
@@ -45,7 +45,7 @@ class Side:
 
     def record(self, store: Store, id_: int, sample: Sample, score: Score) -> None:
         """A failure that `Tolerate` masked or replaced is a failure all the same."""
-        if (failure := failure_in(score)) is not None:
+        if (failure := failure_reason(score)) is not None:
             self.failed += 1
             self.failures.add(failure, sample, score)
         elif score.raw_value is None:

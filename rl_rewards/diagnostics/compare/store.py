@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.diagnostics.runs import IN_ORDER_MADE, starts_group
+from rl_rewards.diagnostics.runs import GENERATION_ORDER, starts_new_group
 
 LARGEST_GROUP = 256  # every two samples of a group are compared, so a larger one is cut into several
 
@@ -80,14 +80,14 @@ class Store:
         """Sorting brings together the members that lie in other rows or in other ranks' files."""
         rows = self.query(
             "SELECT group_key, rowid, step, time, is_preference FROM samples "
-            f"ORDER BY lot, group_key, {IN_ORDER_MADE}"
+            f"ORDER BY lot, group_key, {GENERATION_ORDER}"
         )
         for _, members in itertools.groupby(rows, key=lambda row: row[0]):
             ids: list[int] = []
             last_time = math.inf
             for _, id_, step, time, is_preference in members:
                 pause, last_time = (time or 0) - last_time, time or 0
-                is_whole = starts_group(len(ids), size, step, pause)
+                is_whole = starts_new_group(len(ids), size, step, pause)
                 if not is_preference and (is_whole or len(ids) == LARGEST_GROUP):
                     self.has_cut_groups |= not is_whole
                     yield ids
@@ -97,7 +97,9 @@ class Store:
 
     def unscored(self) -> Iterator[list[tuple[int, bytes]]]:
         """Each group's ids and pickled `Texts`."""
-        rows = self.query(f"SELECT group_number, rowid FROM samples ORDER BY group_number, {IN_ORDER_MADE}")
+        rows = self.query(
+            f"SELECT group_number, rowid FROM samples ORDER BY group_number, {GENERATION_ORDER}"
+        )
         for _, members in itertools.groupby(rows, key=lambda row: row[0]):
             yield [(id_, self._pickled(id_)) for _, id_ in members]
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from rl_rewards.diagnostics.compare.agreement import Agreement
 from rl_rewards.diagnostics.compare.course import Stretch
-from rl_rewards.diagnostics.compare.estimates import Interval
 from rl_rewards.diagnostics.compare.result import Measurements, PairFigures
 from rl_rewards.diagnostics.compare.rewardbench import Sections
 from rl_rewards.diagnostics.pages.text import number, percent, plural
+from rl_rewards.diagnostics.stats import Interval
 
 _MEANINGS = {
     "rows": ("row", "the chosen reply scores higher"),

@@ -1,1 +1,1 @@
-"""What the audit, the report and the comparison share: tallies of scores, and the pages that show them."""
+"""Showing results on a terminal and on HTML pages. Only `render` needs the `report` extra."""

@@ -8,7 +8,7 @@ from typing import Any
 from rl_rewards.core.sample import Sample
 from rl_rewards.data.encoding import DAMAGE, open_text
 from rl_rewards.data.log import is_logged, read_sample, starts_like_a_line
-from rl_rewards.diagnostics.runs import Record, RecordReader, reading_line
+from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
 from rl_rewards.errors import UsageError
 
 
@@ -21,8 +21,8 @@ class LogReader:
         for path in self.files:
             reader = RecordReader()
             for line_number, row in self._rows(path):
-                with reading_line(f"{path}, line {line_number}"):
-                    found = read_sample(row), reader.record(row)
+                with refusing_malformed_line(f"{path}, line {line_number}"):
+                    found = read_sample(row), reader.read(row)
                 yield found
 
     def _rows(self, path: Path) -> Iterator[tuple[int, Any]]:

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl_rewards.diagnostics.pages.html import render
 from rl_rewards.diagnostics.report.logs import LogReader
 from rl_rewards.diagnostics.report.summary import RewardSummary, summarize
 from rl_rewards.diagnostics.report.tally import Tally
@@ -22,6 +21,7 @@ class Report:
     rewards: list[RewardSummary]  # several Logs can share a file
 
     def html(self) -> str:
+        from rl_rewards.diagnostics.pages.render import render
         from rl_rewards.diagnostics.report import plots
 
         return render("report.html", report=self, plots=plots)

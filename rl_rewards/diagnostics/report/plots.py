@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from rl_rewards.diagnostics.pages.plots import (
+from rl_rewards.diagnostics.pages.render import (
     AMBER,
     BLUE,
     GREY,
     PALE,
     RED,
     TEAL,
-    label_run,
+    label_run_axis,
     legend_above,
     plot,
 )
@@ -56,7 +56,7 @@ def failures(axes: Axes, axis: Axis, rates: Mapping[str, Curve], all_samples: Cu
         axes.plot(
             [axis.position(index) for index in all_samples.bins], [0] * len(all_samples.bins), color=GREY
         )
-        label_run(axes, axis.unit[0])
+        label_run_axis(axes, axis.unit[0])
     _as_rate(axes, max([0.01, *(point.mean for curve in rates.values() for point in curve.points.values())]))
 
 
@@ -90,7 +90,7 @@ def _line(
         below = [max(point.lowest, point.mean - point.deviation) for point in points]
         above = [min(point.highest, point.mean + point.deviation) for point in points]
         axes.fill_between(positions, below, above, color=colour, alpha=0.11, linewidth=0)
-    label_run(axes, axis.unit[0])
+    label_run_axis(axes, axis.unit[0])
 
 
 def _as_rate(axes: Axes, highest: float) -> None:

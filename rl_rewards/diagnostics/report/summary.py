@@ -6,11 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from rl_rewards.diagnostics.pages.example import Example
-from rl_rewards.diagnostics.pages.failures import Cause
-from rl_rewards.diagnostics.pages.group import LARGEST_SCORE, Group
+from rl_rewards.diagnostics.examples import Example, FailureCause
 from rl_rewards.diagnostics.report.tally import Tally
-from rl_rewards.diagnostics.runs import IN_ORDER_MADE, NO_STEPS, starts_group
+from rl_rewards.diagnostics.runs import GENERATION_ORDER, GROUPING_NOTE, starts_new_group
+from rl_rewards.diagnostics.stats import MAX_SCORE, GroupStats
 
 MAX_POINTS = 200
 LENGTH_BINS = 24
@@ -115,7 +114,7 @@ class RewardSummary:
     by_length: Curve  # reward in bins of `length_width` characters
     flat: Curve
     length_correlation: Curve
-    causes: list[Cause]
+    causes: list[FailureCause]
     best: list[Example]
     worst: list[Example]
     notes: list[str]
@@ -148,7 +147,7 @@ def summarize(name: str, tally: Tally, group_size: int | None) -> RewardSummary:
     flat, correlation = Curve(), Curve()
     for index, group in _groups(tally, axis, group_size):
         if group.size > 1:
-            flat.add(index, group.flat)
+            flat.add(index, group.is_flat)
         if (r := group.length_correlation) is not None:
             correlation.add(index, r)
     return RewardSummary(
@@ -164,7 +163,7 @@ def summarize(name: str, tally: Tally, group_size: int | None) -> RewardSummary:
         by_length=by_length,
         flat=flat,
         length_correlation=correlation,
-        causes=tally.failures.by_count(),
+        causes=tally.failures.most_common(),
         best=tally.best.examples(),
         worst=tally.worst.examples(),
         notes=list(_notes(tally, axis, outcomes.total() - stepped, group_size)),
@@ -181,18 +180,18 @@ def _curves(tally: Tally, source: str, bin_sql: str, expressions: list[str]) -> 
     return curves
 
 
-def _groups(tally: Tally, axis: Axis, size: int | None) -> Iterator[tuple[int | None, Group]]:
+def _groups(tally: Tally, axis: Axis, size: int | None) -> Iterator[tuple[int | None, GroupStats]]:
     """Each group with its bin. Sorting brings together the members that different ranks scored."""
     rows = tally.query(
         f"SELECT step, repeat, group_key, {axis.bin_sql}, time, length, value FROM samples "
-        f"ORDER BY step, repeat, group_key, {IN_ORDER_MADE}"
+        f"ORDER BY step, repeat, group_key, {GENERATION_ORDER}"
     )
     for _, members in itertools.groupby(rows, key=lambda row: row[:3]):
-        group, seen, last_index, last_time = Group(), 0, None, math.inf
+        group, seen, last_index, last_time = GroupStats(), 0, None, math.inf
         for step, _, _, index, time, length, value in members:
-            if starts_group(seen, size, step, time - last_time):
+            if starts_new_group(seen, size, step, time - last_time):
                 yield last_index, group
-                group, seen = Group(), 0
+                group, seen = GroupStats(), 0
             seen, last_index, last_time = seen + 1, index, time
             if value is not None:
                 group.add(length, value)
@@ -203,7 +202,7 @@ def _notes(tally: Tally, axis: Axis, stepless: int, group_size: int | None) -> I
     if tally.normalized:
         yield "The reward is shown raw, as it was before Normalize, whose own mean is always 0."
     if axis.column == "time":
-        yield "The log has no steps, so the plots go by time." + ("" if group_size else f" {NO_STEPS}")
+        yield "The log has no steps, so the plots go by time." + ("" if group_size else f" {GROUPING_NOTE}")
     elif stepless:
         yield f"Samples with no step ({stepless:,}) count in the totals, but are not in the plots over steps."
     [(repeated, first, last)] = tally.query(
@@ -213,6 +212,6 @@ def _notes(tally: Tally, axis: Axis, stepless: int, group_size: int | None) -> I
         which = f"Step {first} was" if repeated == 1 else f"{repeated:,} steps from {first} to {last} were"
         yield f"{which} run more than once, as after a restart. Every run of a step counts."
     if tally.has_huge_scores:
-        yield f"Scores beyond ±{LARGEST_SCORE:g} count as that in the figures and plots."
+        yield f"Scores beyond ±{MAX_SCORE:g} count as that in the figures and plots."
     if tally.has_more_parts:
         yield f"Only the first {len(tally.parts)} parts are shown."

@@ -11,10 +11,9 @@ from rl_rewards.core.groups import is_flat
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.log import raw_parts
-from rl_rewards.diagnostics.pages.example import Example
-from rl_rewards.diagnostics.pages.failures import Failures, failure_in
-from rl_rewards.diagnostics.pages.group import LARGEST_SCORE
+from rl_rewards.diagnostics.examples import Example, FailureCounter, failure_reason
 from rl_rewards.diagnostics.runs import Record
+from rl_rewards.diagnostics.stats import MAX_SCORE
 
 MAX_PARTS = 24
 EXAMPLES = 8
@@ -34,7 +33,7 @@ class Tally:
         self.has_more_parts = False
         self.normalized = False
         self.has_huge_scores = False
-        self.failures = Failures()
+        self.failures = FailureCounter()
         self.best, self.worst = Extremes(+1), Extremes(-1)
         self._sample_rows: list[tuple[Any, ...]] = []
         self._part_rows: list[tuple[Any, ...]] = []
@@ -47,7 +46,7 @@ class Tally:
             self.normalized, score = True, replace(score, value=value, parts=parts)
         value = None if value is None else self._capped(value)
         group, text, outcome = sample.group_key, read(sample).written, str(score.status)
-        if (failure := failure_in(score)) is not None:
+        if (failure := failure_reason(score)) is not None:
             self.failures.add(failure, sample, score, step)
             outcome = outcome if score.value is None else "fallback"
         elif value is not None:
@@ -72,10 +71,10 @@ class Tally:
         return self.database.execute(sql, arguments)
 
     def _capped(self, value: float) -> float:
-        if abs(value) <= LARGEST_SCORE:
+        if abs(value) <= MAX_SCORE:
             return value
         self.has_huge_scores = True
-        return math.copysign(LARGEST_SCORE, value)
+        return math.copysign(MAX_SCORE, value)
 
     def _has_room_for(self, path: str) -> bool:
         if path not in self.parts and len(self.parts) >= MAX_PARTS:

@@ -46,7 +46,7 @@ def test_a_users_own_class_is_searched_too_and_left_as_it_was():
             return await self.inner["only"].ascore(batch)
 
     own, batch = Own(Normalize(as_reward(exact), scale=False)), samples("1", "2", reference="1")
-    assert [score.value for score in unwrap(build(own)).score(batch)] == [1, 0]
+    assert [score.value for score in unwrap(build(own)).reward.score(batch)] == [1, 0]
     assert [score.value for score in own.score(batch)] == [0.5, -0.5]
 
 

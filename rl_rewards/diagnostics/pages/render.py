@@ -1,22 +1,29 @@
-"""One look for every plot. Titles, and all text that comes from a user, stay in the HTML."""
+"""Rendering a page and its plots. A page is one file, which runs no script and loads nothing.
+
+A plot's title and the texts from the user's data go in the HTML, where Jinja escapes them.
+"""
 
 import base64
 import io
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, ParamSpec
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec
 
+import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from rl_rewards.diagnostics.pages.text import number, percent, plural, visible
 
 P = ParamSpec("P")
 
 BLUE, TEAL, AMBER, RED, GREY = "#2563eb", "#0d9488", "#d97706", "#dc2626", "#94a3b8"
 PALE, TEXT = "#e5e9f0", "#556070"
 
-_STYLE = {
+_PLOT_STYLE = {
     "axes.axisbelow": True,
     "axes.edgecolor": "#cbd2dc",
     "axes.grid": True,
@@ -33,12 +40,25 @@ _STYLE = {
     "legend.labelcolor": TEXT,
     "lines.linewidth": 1.8,
     "svg.fonttype": "none",
-    "svg.hashsalt": "rl-rewards",  # the same input gives the same file
+    "svg.hashsalt": "rl-rewards",  # A fixed salt makes the same input give the same file.
     "xtick.color": "#cbd2dc",
     "xtick.labelcolor": TEXT,
     "ytick.labelcolor": TEXT,
     "ytick.left": False,
 }
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill in one of the files in `templates`, and return the page."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=number, percent=percent, plural=plural)
+    return visible(environment.get_template(template).render(values))
 
 
 def plot(width: float, height: float) -> Callable[[Callable[Concatenate[Axes, P], None]], Callable[P, str]]:
@@ -48,7 +68,7 @@ def plot(width: float, height: float) -> Callable[[Callable[Concatenate[Axes, P]
         @wraps(draw)
         def image(*args: P.args, **kwargs: P.kwargs) -> str:
             svg = io.BytesIO()
-            with matplotlib.rc_context(_STYLE):
+            with matplotlib.rc_context(_PLOT_STYLE):
                 figure = Figure(figsize=(width, height), layout="constrained")
                 draw(figure.add_subplot(), *args, **kwargs)
                 figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
@@ -63,9 +83,8 @@ def legend_above(axes: Axes) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, handlelength=1.2)
 
 
-def label_run(axes: Axes, unit: str) -> None:
-    """For an x axis that goes through a run."""
+def label_run_axis(axes: Axes, unit: str) -> None:
+    """Label an x axis that shows a run's steps or its time."""
     axes.set_xlabel(unit)
-    axes.xaxis.set_major_locator(
-        MaxNLocator("auto", integer=unit == "step", steps=[1, 2, 5, 10], min_n_ticks=1)
-    )
+    ticks = MaxNLocator("auto", integer=unit == "step", steps=[1, 2, 5, 10], min_n_ticks=1)
+    axes.xaxis.set_major_locator(ticks)

@@ -1,5 +1,5 @@
 from rl_rewards import Sample, Score
-from rl_rewards.diagnostics.pages.example import Example
+from rl_rewards.diagnostics.examples import Example
 from tests.support.templates import assistant, call, tool
 
 

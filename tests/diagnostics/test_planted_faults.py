@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rl_rewards import Judge, RemoteReward, RewardModel
-from rl_rewards.diagnostics.check.run import check_tree
+from rl_rewards.diagnostics.check import check_tree
 from rl_rewards.models import model_cards
 from rl_rewards.models.engines.transformers import layers
 from rl_rewards.models.engines.transformers.engine import TransformersEngine

@@ -7,11 +7,11 @@ from statistics import NormalDist
 import pytest
 
 from rl_rewards.diagnostics.compare.agreement import kendall_tau
-from rl_rewards.diagnostics.compare.estimates import Estimate
+from rl_rewards.diagnostics.stats import ClusteredMean
 
 
 def estimate(prompts):
-    result = Estimate()
+    result = ClusteredMean()
     for prompt, values in enumerate(prompts):
         for value in values:
             result.add(prompt, value)

@@ -1,1 +1,0 @@
-"""Proving a reward on this machine, before a long job."""
