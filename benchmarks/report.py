@@ -1,6 +1,8 @@
-"""Peak memory and time of `rl-rewards report` as a log grows, beside a bare `json.loads` of each line.
+"""Measure the peak memory and CPU time of `rl-rewards report`, beside a bare `json.loads` of each line.
 
-python benchmarks/report.py [--rows 1000000] [--keep FOLDER]
+It runs on a tenth of the rows and then on all of them, to show whether memory grows with the log.
+
+python -m benchmarks.report [--rows 1000000] [--keep FOLDER]
 """
 
 import argparse
@@ -17,7 +19,9 @@ from rl_rewards.core.score import Score
 from rl_rewards.data.log import LOG_VERSION
 from rl_rewards.plain import json_line
 
-RANKS, GROUP, GROUPS_A_STEP = 4, 8, 64
+RANKS = 4
+GROUP_SIZE = 8
+GROUPS_PER_STEP = 64
 PARSE_ONLY = "import fileinput, json\nfor line in fileinput.input(encoding='utf-8'): json.loads(line)"
 
 
@@ -26,21 +30,28 @@ def simulated_score(rng: random.Random, right: bool, length: int) -> Score:
         failure = Score.failed(f"helpful: HTTP 503 after {rng.randint(2, 9)} tries")
         return Score(None, "masked", failure.reason, {"failure": failure})
     correct = Score(float(right), reason="matches" if right else "does not match")
-    helpful = Score(rng.gauss(length / 400, 1))
-    return Score.of(right + 0.1 * (helpful.value or 0), "sum", {"correct": correct, "helpful": helpful})
+    helpfulness = rng.gauss(length / 400, 1)
+    total = float(right) + 0.1 * helpfulness
+    return Score.of(total, "sum", {"correct": correct, "helpful": Score(helpfulness)})
 
 
 def write_log(folder: Path, rows: int) -> list[Path]:
-    """A run that learns and grows longer. Every group has its own prompt and is split over all ranks."""
+    """Write the log of a run whose replies get better and longer, and return its files.
+
+    Every group has its own prompt, and is split over all ranks.
+    """
     rng = random.Random(0)
-    paths = [folder / (f"run.rank{rank}.jsonl" if rank else "run.jsonl") for rank in range(RANKS)]
+    paths = [folder / "run.jsonl", *(folder / f"run.rank{rank}.jsonl" for rank in range(1, RANKS))]
     with ExitStack() as stack:
         files = [stack.enter_context(path.open("wb")) for path in paths]
         for row in range(rows):
-            problem, progress, rank = row // GROUP, row / rows, row % RANKS
+            problem = row // GROUP_SIZE
+            step = problem // GROUPS_PER_STEP
+            rank = row % RANKS
+            progress = row / rows
             right = rng.random() < 0.3 + 0.6 * progress**0.5
             working = "Let me work this out. " * int(rng.lognormvariate(2.6 + progress, 0.5))
-            step = problem // GROUPS_A_STEP
+            answer = problem + 1 if right else problem
             record = {
                 "log_version": LOG_VERSION,
                 "time": 1.7e9 + 30 * step,
@@ -48,7 +59,7 @@ def write_log(folder: Path, rows: int) -> list[Path]:
                 "reward": "sum",
                 "step": step,
                 "prompt": [{"role": "user", "content": f"What is {problem} + 1?"}],
-                "completion": [{"role": "assistant", "content": f"{working}It is {problem + right}."}],
+                "completion": [{"role": "assistant", "content": f"{working}It is {answer}."}],
                 "reference": problem + 1,
                 "group": None,
                 "info": {"step": step},
@@ -58,12 +69,13 @@ def write_log(folder: Path, rows: int) -> list[Path]:
 
 
 def measure(*arguments: object) -> tuple[float, float]:
-    """CPU seconds and peak resident megabytes of one Python process."""
+    """Run Python with these arguments, and return its CPU seconds and peak resident megabytes."""
     process = subprocess.Popen([sys.executable, *map(str, arguments)])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{arguments} failed")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    units_per_megabyte = 1e6 if sys.platform == "darwin" else 1e3  # macOS counts bytes, and Linux kilobytes.
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / units_per_megabyte
 
 
 def main() -> None:

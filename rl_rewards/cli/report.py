@@ -20,7 +20,7 @@ def report(
     group_size: common.GroupSize = None,
 ) -> None:
     """Show what a run has been rewarding, as one HTML page."""
-    from rl_rewards.diagnostics.report.page import read_report
+    from rl_rewards.diagnostics.report.summary import read_report
 
     files = find_logs(logs)
     outputs = Outputs(*files, html=html)
@@ -28,5 +28,10 @@ def report(
         result = read_report(files, group_size, lambda rows: status.update(f"Read {rows:,} samples"))
     if result.cut_lines:
         common.say(f"Left out {plural(result.cut_lines, 'line')} cut short, as by a crash.", "yellow")
+
+    # This module needs the `report` extra, so it is imported after `Outputs` has checked for that.
+    from rl_rewards.diagnostics.report.page import report_page
+
     samples = sum(reward.outcomes.total() for reward in result.rewards)
-    outputs.write_page(result.html(), f": {plural(samples, 'sample')} from {plural(len(files), 'file')}")
+    remark = f": {plural(samples, 'sample')} from {plural(len(files), 'file')}"
+    outputs.write_page(report_page(result), remark)

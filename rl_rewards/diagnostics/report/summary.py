@@ -1,53 +1,77 @@
-"""From a tally to the curves and figures on the page."""
+"""Summarising a run's logs as the curves and figures that the report shows."""
 
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 
 from rl_rewards.diagnostics.examples import Example, FailureCause
-from rl_rewards.diagnostics.report.tally import Tally
+from rl_rewards.diagnostics.report.reading import LogReader, RunStore
 from rl_rewards.diagnostics.runs import GENERATION_ORDER, GROUPING_NOTE, starts_new_group
+from rl_rewards.diagnostics.scratch import scratch_database
 from rl_rewards.diagnostics.stats import MAX_SCORE, GroupStats
+from rl_rewards.errors import UsageError
 
+MAX_REWARDS = 16
 MAX_POINTS = 200
 LENGTH_BINS = 24
 
+_UNIT_SIZES = {"step": 1, "seconds": 1, "minutes": 60, "hours": 3600}
+
 
 @dataclass(frozen=True)
-class Axis:
-    """Where a sample lies in the run. Long runs are cut into bins, each a point on a curve."""
+class RunAxis:
+    """The x axis of the plots. It cuts the run into bins, and each bin is one point of a curve."""
 
-    column: str  # "step", or "time" for a log with no steps
+    column: str  # This is "step", or "time" for a log with no steps.
     first: float
     last: float
 
     @property
-    def width(self) -> float:
+    def bin_width(self) -> float:
+        """The width of a bin, in steps or in seconds."""
         span = self.last - self.first
-        return math.ceil((span + 1) / MAX_POINTS) if self.column == "step" else span / (MAX_POINTS - 0.5) or 1
+        if self.column == "step":
+            return math.ceil((span + 1) / MAX_POINTS)
+        # The half bin keeps the last sample from getting a bin of its own.
+        width = span / (MAX_POINTS - 0.5)
+        return width if width > 0 else 1
 
     @property
     def bin_sql(self) -> str:
-        return f"CAST(({self.column} - {self.first!r}) / {self.width!r} AS INTEGER)"
+        """The SQL expression for the index of a row's bin."""
+        return f"CAST(({self.column} - {self.first!r}) / {self.bin_width!r} AS INTEGER)"
 
     @property
-    def unit(self) -> tuple[str, int]:
+    def unit(self) -> str:
         if self.column == "step":
-            return "step", 1
-        units = (("hours", 3600), ("minutes", 60))
-        return next((unit for unit in units if self.last - self.first > 3 * unit[1]), ("seconds", 1))
+            return "step"
+        for unit in ("hours", "minutes"):
+            if self.last - self.first > 3 * _UNIT_SIZES[unit]:
+                return unit
+        return "seconds"
 
-    def position(self, index: int) -> float:
+    @property
+    def duration(self) -> float:
+        """The length of the run, in `unit`s."""
+        return (self.last - self.first) / _UNIT_SIZES[self.unit]
+
+    def position(self, bin_index: int) -> float:
+        """Return where a bin is drawn, in `unit`s."""
         if self.column == "time":
-            return index * self.width / self.unit[1]
-        start = self.first + index * self.width
-        return (start + min(start + self.width - 1, self.last)) / 2
+            return bin_index * self.bin_width / _UNIT_SIZES[self.unit]
+        first_step = self.first + bin_index * self.bin_width
+        last_step = min(first_step + self.bin_width - 1, self.last)
+        return (first_step + last_step) / 2
 
 
 @dataclass
 class Point:
+    """The totals of the values in one bin."""
+
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
@@ -63,18 +87,16 @@ class Point:
         return math.sqrt(max(0.0, self.squares / self.count - self.mean * self.mean))
 
 
-_POINT_SQL = "count({0}), total({0}), total(({0}) * ({0})), min({0}), max({0})"
-
-
 @dataclass
 class Curve:
-    """A point for each bin that has data. The samples that have no step are under None."""
+    """A point for each bin that has data. The samples that have no step are in the bin None."""
 
     points: dict[int | None, Point] = field(default_factory=lambda: defaultdict(Point))
 
-    def add(self, index: int | None, value: float) -> None:
-        self.points[index].count += 1
-        self.points[index].total += value
+    def add(self, bin_index: int | None, value: float) -> None:
+        """Count a value towards its bin's mean. The spread of such values is not tracked."""
+        self.points[bin_index].count += 1
+        self.points[bin_index].total += value
 
     @property
     def bins(self) -> list[int]:
@@ -86,32 +108,36 @@ class Curve:
 
     @property
     def mean(self) -> float | None:
-        return self._mean(self.points)
+        return self._mean_over(self.points)
 
     @property
     def ends(self) -> tuple[float | None, float | None]:
-        """The means over the first and the last fifth. A single point has no start."""
+        """The means over the first and the last fifth of the run. A single point counts as the last."""
         bins = self.bins
+        if len(bins) <= 1:
+            return None, self.mean
         fifth = max(1, len(bins) // 5)
-        return (self._mean(bins[:fifth]), self._mean(bins[-fifth:])) if len(bins) > 1 else (None, self.mean)
+        return self._mean_over(bins[:fifth]), self._mean_over(bins[-fifth:])
 
-    def _mean(self, bins: Iterable[int | None]) -> float | None:
+    def _mean_over(self, bins: Iterable[int | None]) -> float | None:
         points = [self.points[index] for index in bins]
-        return sum(p.total for p in points) / sum(p.count for p in points) if points else None
+        if not points:
+            return None
+        return sum(point.total for point in points) / sum(point.count for point in points)
 
 
 @dataclass(frozen=True)
 class RewardSummary:
     name: str
-    axis: Axis
+    axis: RunAxis
     ranks: int
-    outcomes: Counter[str]  # the four statuses, and "fallback"
+    outcomes: Counter[str]  # The keys are the four statuses and "fallback".
     reward: Curve
     parts: dict[str, Curve]
-    rates: dict[str, Curve]  # of each outcome but ok that occurs
+    rates: dict[str, Curve]  # There is one for each outcome that occurs, except "ok".
     length: Curve
-    length_width: int
-    by_length: Curve  # reward in bins of `length_width` characters
+    length_bin_width: int
+    by_length: Curve  # This is the reward in bins of `length_bin_width` characters, not in bins of the run.
     flat: Curve
     length_correlation: Curve
     causes: list[FailureCause]
@@ -120,36 +146,69 @@ class RewardSummary:
     notes: list[str]
 
 
-def summarize(name: str, tally: Tally, group_size: int | None) -> RewardSummary:
-    tally.flush()
-    outcomes = Counter(dict(tally.query("SELECT outcome, count(*) FROM samples GROUP BY outcome")))
-    [(stepped, ranks, longest)] = tally.query(
+@dataclass(frozen=True)
+class Report:
+    files: list[Path]
+    cut_lines: int
+    rewards: list[RewardSummary]  # Several `Log`s can share a file.
+
+
+def read_report(
+    files: list[Path], group_size: int | None = None, on_progress: Callable[[int], None] = lambda rows: None
+) -> Report:
+    """Read the logs, and summarise each reward that wrote to them."""
+    reader = LogReader(files)
+    stores: dict[str, RunStore] = {}
+    with ExitStack() as databases:
+        for count, (sample, record) in enumerate(reader.records(), 1):
+            if record.reward not in stores:
+                if len(stores) == MAX_REWARDS:
+                    raise UsageError(f"the logs are of over {MAX_REWARDS} rewards. Report on fewer files.")
+                stores[record.reward] = RunStore(databases.enter_context(scratch_database()))
+            stores[record.reward].add(sample, record)
+            if count % 1000 == 0:
+                on_progress(count)
+        rewards = [_summarize(name, store, group_size) for name, store in stores.items()]
+    if not rewards:
+        raise UsageError(f"there are no samples in {', '.join(map(str, files))} yet")
+    return Report(files, reader.cut_lines, rewards)
+
+
+def _summarize(name: str, store: RunStore, group_size: int | None) -> RewardSummary:
+    store.flush()
+    outcomes = Counter(dict(store.query("SELECT outcome, count(*) FROM samples GROUP BY outcome")))
+    sample_count = outcomes.total()
+    [(count_with_step, ranks, max_length)] = store.query(
         "SELECT count(step), count(DISTINCT rank), max(length) FROM samples"
     )
-    column = "step" if 2 * stepped > outcomes.total() else "time"
-    [(first, last)] = tally.query(f"SELECT min({column}), max({column}) FROM samples")
-    axis = Axis(column, first, last)
+    column = "step" if 2 * count_with_step > sample_count else "time"
+    [(first, last)] = store.query(f"SELECT min({column}), max({column}) FROM samples")
+    axis = RunAxis(column, first, last)
 
-    unusual = [outcome for outcome in outcomes if outcome != "ok"]
-    tests = [f"outcome = '{outcome}'" for outcome in unusual]
-    reward, length, *rates = _curves(tally, "samples", axis.bin_sql, ["value", "length", *tests])
-    parts = {
-        path: _curves(tally, f"parts WHERE part = {number}", axis.bin_sql, ["value"])[0]
-        for path, number in tally.parts.items()
-    }
-    # A few runaway completions share the last bin, so that they do not squeeze the rest into the first.
-    [(usual,)] = tally.query(
-        "SELECT length FROM samples ORDER BY 1 DESC LIMIT 1 OFFSET ?", outcomes.total() // 200
+    other_outcomes = [outcome for outcome in outcomes if outcome != "ok"]
+    has_outcome = [f"outcome = '{outcome}'" for outcome in other_outcomes]
+    reward, length, *rates = _query_curves(store, "samples", axis.bin_sql, ["value", "length", *has_outcome])
+    parts = {}
+    for path, number in store.part_numbers.items():
+        [parts[path]] = _query_curves(store, f"parts WHERE part = {number}", axis.bin_sql, ["value"])
+
+    # The length bins end at twice the 99.5th percentile, and longer completions share the last bin.
+    # Otherwise a few runaway completions would squeeze all others into the first bin.
+    [(length_percentile,)] = store.query(
+        "SELECT length FROM samples ORDER BY 1 DESC LIMIT 1 OFFSET ?", sample_count // 200
     )
-    length_width = min(longest, 2 * usual) // LENGTH_BINS + 1
-    [by_length] = _curves(tally, "samples", f"min(length / {length_width}, {LENGTH_BINS - 1})", ["value"])
+    length_bin_width = min(max_length, 2 * length_percentile) // LENGTH_BINS + 1
+    length_bin_sql = f"min(length / {length_bin_width}, {LENGTH_BINS - 1})"
+    [by_length] = _query_curves(store, "samples", length_bin_sql, ["value"])
 
-    flat, correlation = Curve(), Curve()
-    for index, group in _groups(tally, axis, group_size):
+    flat, length_correlation = Curve(), Curve()
+    for bin_index, group in _groups(store, axis, group_size):
         if group.size > 1:
-            flat.add(index, group.is_flat)
-        if (r := group.length_correlation) is not None:
-            correlation.add(index, r)
+            flat.add(bin_index, group.is_flat)
+        correlation = group.length_correlation
+        if correlation is not None:
+            length_correlation.add(bin_index, correlation)
+
     return RewardSummary(
         name=name,
         axis=axis,
@@ -157,61 +216,79 @@ def summarize(name: str, tally: Tally, group_size: int | None) -> RewardSummary:
         outcomes=outcomes,
         reward=reward,
         parts=parts,
-        rates=dict(zip(unusual, rates, strict=True)),
+        rates=dict(zip(other_outcomes, rates, strict=True)),
         length=length,
-        length_width=length_width,
+        length_bin_width=length_bin_width,
         by_length=by_length,
         flat=flat,
-        length_correlation=correlation,
-        causes=tally.failures.most_common(),
-        best=tally.best.examples(),
-        worst=tally.worst.examples(),
-        notes=list(_notes(tally, axis, outcomes.total() - stepped, group_size)),
+        length_correlation=length_correlation,
+        causes=store.failures.most_common(),
+        best=store.best.examples(),
+        worst=store.worst.examples(),
+        notes=list(_notes(store, axis, sample_count - count_with_step, group_size)),
     )
 
 
-def _curves(tally: Tally, source: str, bin_sql: str, expressions: list[str]) -> list[Curve]:
+def _query_curves(store: RunStore, table: str, bin_sql: str, expressions: list[str]) -> list[Curve]:
+    """Return a curve for each SQL expression. They share one query, so the table is sorted only once."""
+    # Each expression gets one column for each field of a `Point`.
+    columns = ", ".join(
+        f"count({x}), total({x}), total(({x}) * ({x})), min({x}), max({x})" for x in expressions
+    )
+    width = len(fields(Point))
     curves = [Curve() for _ in expressions]
-    columns = ", ".join(_POINT_SQL.format(expression) for expression in expressions)
-    for index, *figures in tally.query(f"SELECT {bin_sql}, {columns} FROM {source} GROUP BY 1"):
-        for number, curve in enumerate(curves):
-            if (point := Point(*figures[5 * number : 5 * number + 5])).count:
-                curve.points[index] = point
+    for bin_index, *cells in store.query(f"SELECT {bin_sql}, {columns} FROM {table} GROUP BY 1"):
+        for position, curve in enumerate(curves):
+            point = Point(*cells[position * width : (position + 1) * width])
+            if point.count:
+                curve.points[bin_index] = point
     return curves
 
 
-def _groups(tally: Tally, axis: Axis, size: int | None) -> Iterator[tuple[int | None, GroupStats]]:
-    """Each group with its bin. Sorting brings together the members that different ranks scored."""
-    rows = tally.query(
+def _groups(
+    store: RunStore, axis: RunAxis, group_size: int | None
+) -> Iterator[tuple[int | None, GroupStats]]:
+    """Yield each group after its bin's index. Sorting brings together the samples from different ranks."""
+    rows = store.query(
         f"SELECT step, repeat, group_key, {axis.bin_sql}, time, length, value FROM samples "
         f"ORDER BY step, repeat, group_key, {GENERATION_ORDER}"
     )
-    for _, members in itertools.groupby(rows, key=lambda row: row[:3]):
-        group, seen, last_index, last_time = GroupStats(), 0, None, math.inf
-        for step, _, _, index, time, length, value in members:
-            if starts_new_group(seen, size, step, time - last_time):
-                yield last_index, group
-                group, seen = GroupStats(), 0
-            seen, last_index, last_time = seen + 1, index, time
+    for _, rows_of_prompt in itertools.groupby(rows, key=lambda row: row[:3]):
+        group = GroupStats()
+        size = 0  # Unlike `group.size`, this counts the samples that have no score too.
+        last_bin, last_time = None, math.inf
+        for step, _, _, bin_index, time, length, value in rows_of_prompt:
+            if starts_new_group(size, group_size, step, pause=time - last_time):
+                yield last_bin, group
+                group, size = GroupStats(), 0
+            size += 1
+            last_bin, last_time = bin_index, time
             if value is not None:
                 group.add(length, value)
-        yield last_index, group
+        yield last_bin, group
 
 
-def _notes(tally: Tally, axis: Axis, stepless: int, group_size: int | None) -> Iterator[str]:
-    if tally.normalized:
+def _notes(store: RunStore, axis: RunAxis, count_without_step: int, group_size: int | None) -> Iterator[str]:
+    if store.was_normalized:
         yield "The reward is shown raw, as it was before Normalize, whose own mean is always 0."
+
     if axis.column == "time":
-        yield "The log has no steps, so the plots go by time." + ("" if group_size else f" {GROUPING_NOTE}")
-    elif stepless:
-        yield f"Samples with no step ({stepless:,}) count in the totals, but are not in the plots over steps."
-    [(repeated, first, last)] = tally.query(
+        note = "The log has no steps, so the plots go by time."
+        yield note if group_size else f"{note} {GROUPING_NOTE}"
+    elif count_without_step:
+        yield (
+            f"Samples with no step ({count_without_step:,}) count in the totals, "
+            "but are not in the plots over steps."
+        )
+
+    [(repeated, first, last)] = store.query(
         "SELECT count(DISTINCT step), min(step), max(step) FROM samples WHERE repeat"
     )
     if repeated:
-        which = f"Step {first} was" if repeated == 1 else f"{repeated:,} steps from {first} to {last} were"
-        yield f"{which} run more than once, as after a restart. Every run of a step counts."
-    if tally.has_huge_scores:
+        subject = f"Step {first} was" if repeated == 1 else f"{repeated:,} steps from {first} to {last} were"
+        yield f"{subject} run more than once, as after a restart. Every run of a step counts."
+
+    if store.has_huge_scores:
         yield f"Scores beyond ±{MAX_SCORE:g} count as that in the figures and plots."
-    if tally.has_more_parts:
-        yield f"Only the first {len(tally.parts)} parts are shown."
+    if store.has_more_parts:
+        yield f"Only the first {len(store.part_numbers)} parts are shown."

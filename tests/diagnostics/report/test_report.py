@@ -10,9 +10,8 @@ from PIL import Image
 
 from rl_rewards import Log, Normalize, Sample, Score, Sum, Tolerate, as_reward
 from rl_rewards.data.log_files import find_logs
-from rl_rewards.diagnostics.report import tally
-from rl_rewards.diagnostics.report.page import read_report
-from rl_rewards.diagnostics.report.summary import MAX_POINTS
+from rl_rewards.diagnostics.report import reading
+from rl_rewards.diagnostics.report.summary import MAX_POINTS, read_report
 from rl_rewards.errors import UsageError
 from tests.support.commands import COMMAND
 from tests.support.commands import run as run_process
@@ -166,7 +165,7 @@ def test_a_servers_log_goes_by_time(tmp_path):
         tmp_path / "run.jsonl", [row(score, step=None, time=1.7e9 + t) for t, score in arrivals]
     )
     run = summary(path)
-    assert run.axis.unit[0] == "minutes" and run.axis.position(run.reward.bins[-1]) == pytest.approx(
+    assert run.axis.unit == "minutes" and run.axis.position(run.reward.bins[-1]) == pytest.approx(
         16.6, abs=0.1
     )
     assert (run.flat.count, run.flat.mean) == (2, 0.5)
@@ -215,7 +214,7 @@ def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(tally, "_BUFFERED_ROWS", 100)
+    monkeypatch.setattr(reading, "_MAX_BUFFERED_ROWS", 100)
     assert peak(12_000) < peak(2000) + 100_000  # 10 bytes a row
 
 
