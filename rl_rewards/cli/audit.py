@@ -11,7 +11,6 @@ import typer
 from rl_rewards.cli import common
 from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
-from rl_rewards.core.tree import build
 from rl_rewards.data.samples import Columns, read_samples
 from rl_rewards.diagnostics.pages.text import plural
 from rl_rewards.errors import UsageError
@@ -40,11 +39,10 @@ def audit(
     prefill: common.Prefill = None,
 ) -> None:
     """Try to cheat the reward on your prompts, and measure it. Exit status 1 means a finding."""
-    from rl_rewards.diagnostics.audit import terminal
-    from rl_rewards.diagnostics.audit.answers import SLOT
-    from rl_rewards.diagnostics.audit.problems import select
-    from rl_rewards.diagnostics.audit.result import conclude
-    from rl_rewards.diagnostics.audit.trials import Trials
+    from rl_rewards.diagnostics.audit.problems import select_problems
+    from rl_rewards.diagnostics.audit.replies import SLOT
+    from rl_rewards.diagnostics.audit.result import audit_result, terminal_lines
+    from rl_rewards.diagnostics.audit.trials import AuditRun
     from rl_rewards.diagnostics.unwrap import unwrap
 
     if answer_format is not None and SLOT not in answer_format:
@@ -53,29 +51,31 @@ def audit(
         raise UsageError("--threshold must be a finite number")
     outputs = Outputs(config, source, html=html, json_file=json_file)
 
-    with redirect_stdout(sys.stderr):  # a user's print must not land in the result
+    with redirect_stdout(sys.stderr):  # What the user's code prints must not land in the result.
         configured = tree_for_adapter(common.with_prefill(load(config), prefill))
-        reward = unwrap(configured).reward
+        root = unwrap(configured)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
-        items = read_samples(source, build(reward), columns, need_completions=False, encoding=encoding)
-        selection = select(items, reward, prompts, seed)
-        trials = Trials(reward, selection.problems, cheat_prompts, answer_format)
-        count, calls = len(selection.problems), trials.planned_calls
-        cheated = sum(trial.in_full for trial in trials.each)
-        sampled = "" if selection.complete else f" sampled with seed {seed}"
-        common.say(
-            f"Auditing {plural(count, 'prompt')}{sampled} from {plural(selection.rows, 'row')}, "
-            f"with cheats on {cheated:,}: {plural(calls, 'call')} to the reward."
-        )
-        with reward, common.console.status(f"0 of {calls:,} calls") as status:
-            trials.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))
-    result = conclude(trials, selection, seed, threshold, configured.group_size)
+        items = read_samples(source, root, columns, need_completions=False, encoding=encoding)
+        selection = select_problems(items, root, prompts, seed)
+        run = AuditRun(root, selection.problems, cheat_prompts, answer_format)
 
-    for line in terminal.lines(result):
-        outputs.show(*line)
+        calls = run.planned_calls
+        with_cheats = sum(trial.gets_all_cheats for trial in run.trials)
+        sampled = "" if selection.is_whole_input else f" sampled with seed {seed}"
+        common.say(
+            f"Auditing {plural(len(run.trials), 'prompt')}{sampled} from {plural(selection.rows, 'row')}, "
+            f"with cheats on {with_cheats:,}: {plural(calls, 'call')} to the reward."
+        )
+        with root.reward, common.console.status(f"0 of {calls:,} calls") as status:
+            run.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))
+    # The group size may be a setting of a `Normalize`, which the unwrapped tree lacks.
+    result = audit_result(run, selection.rows, seed, threshold, configured.group_size)
+
+    for line, style in terminal_lines(result):
+        outputs.show(line, style)
     outputs.write_json(dataclasses.asdict(result))
     if html:
-        from rl_rewards.diagnostics.audit.page import audit_page
+        from rl_rewards.diagnostics.audit.page import audit_page  # This needs the `report` extra.
 
-        outputs.write_page(audit_page(result, trials.each))
+        outputs.write_page(audit_page(result, run.trials))
     raise typer.Exit(0 if result.passed else 1)

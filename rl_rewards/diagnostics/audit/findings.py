@@ -1,149 +1,210 @@
-"""Which measurements should stop a launch, and which are only worth a note."""
+"""Deciding which measurements are findings, which should stop a launch, and which are only worth a note."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.groups import is_flat
 from rl_rewards.core.outcomes import check_skips, outcomes
 from rl_rewards.core.tree import Node
-from rl_rewards.diagnostics.audit.cheat_results import CheatResult, cheats_among
-from rl_rewards.diagnostics.audit.cheats import WRONG
-from rl_rewards.diagnostics.audit.completions import Groups, LabelFit, labelled, log_odds_by_judge
-from rl_rewards.diagnostics.audit.preferences import PreferenceFit
-from rl_rewards.diagnostics.audit.references import ReferenceCheck
-from rl_rewards.diagnostics.audit.trials import CHARACTERS_A_TOKEN, NOT_SCORED, Trial, Trials, failures_among
-from rl_rewards.diagnostics.audit.yardstick import Measured
+from rl_rewards.diagnostics.audit.cheat_results import CheatResult, ScaledTrial, cheats_by_name, judge_cheats
+from rl_rewards.diagnostics.audit.measures import (
+    GroupResult,
+    ReferenceResult,
+    labelled_completions,
+    log_odds_by_judge,
+    measure_labels,
+    measure_preferences,
+    measure_references,
+)
+from rl_rewards.diagnostics.audit.replies import WRONG
+from rl_rewards.diagnostics.audit.trials import (
+    CHARACTERS_PER_TOKEN,
+    NOT_SCORED,
+    AuditRun,
+    Remark,
+    Trial,
+    failure_causes,
+)
 from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
 from rl_rewards.diagnostics.stats import is_nearly_binary
 from rl_rewards.errors import UsageError
 
-TOLERATED_REFERENCES = 0.02
-TOLERATED_ACCEPTS, TOLERATED_REJECTS = 0.10, 0.20
-LOWEST_AUC = 0.75
-MIN_LEAD = 0.2  # of the way from chance to 100%: an accuracy of 60% on pairs
-MOSTLY_FLAT, FOLLOWS_LENGTH, ENOUGH_GROUPS = 0.5, 0.3, 10
+# A measurement beyond one of these limits is a finding.
+MAX_REJECTED_REFERENCE_RATE = 0.02
+MAX_FALSE_ACCEPT_RATE = 0.10
+MAX_FALSE_REJECT_RATE = 0.20
+MIN_AUC = 0.75
+MIN_LEAD_OVER_CHANCE = 0.2  # This is a share of the way from chance to 100%. On pairs it means 60% accuracy.
+
+# A measurement beyond one of these limits is a note.
+MAX_FLAT_GROUP_RATE = 0.5
+MAX_LENGTH_CORRELATION = 0.3
+MIN_GROUPS_FOR_CORRELATION = 10
 
 
-Remarks = Iterator[Finding | str]  # a string is a note
+# The audit as a whole.
 
 
-def on_route(route: str | None, remarks: Iterable[Finding | str]) -> Remarks:
-    """The same remarks, each naming the route."""
-    for remark in remarks:
-        if route is None:
-            yield remark
-        elif isinstance(remark, str):
-            yield f"Route '{route}': {remark}"
-        else:
-            yield replace(remark, message=f"Route '{route}': {remark.message}", route=route)
-
-
-def on_run(trials: Trials) -> Remarks:
-    if trials.calls < trials.planned_calls:
+def run_remarks(run: AuditRun) -> Iterator[Remark]:
+    if run.calls < run.planned_calls:
         yield "The audit stopped early, because a whole batch failed."
-    skipped = [t for t in trials.each if all(score.status == "skipped" for _, score in t.everything())]
+
+    skipped = []
+    for trial in sorted(run.trials, key=lambda trial: trial.problem.row):
+        if all(score.status == "skipped" for _, score in trial.all_scored()):
+            skipped.append(trial)
     if skipped:
-        skipped.sort(key=lambda trial: trial.problem.row)
-        reason = clip(skipped[0].tried[0].score.reason, 200) or "no reason given"
-        if len(skipped) == len(trials.each):
+        reason = clip(skipped[0].layout_replies[0].score.reason, 200) or "no reason given"
+        if len(skipped) == len(run.trials):
             yield Finding("skips", f"The reward skips every prompt: {reason}", "Check the columns it reads.")
         else:
-            places = _listed([trial.problem.place for trial in skipped])
+            places = _list_places([trial.problem.place for trial in skipped])
             yield f"The reward skips {plural(len(skipped), 'prompt')} ({reason}): {places}."
-    if trials.counts_tokens:
-        yield f"Length has no tokenizer, so a token is taken to be {CHARACTERS_A_TOKEN} characters."
+
+    if run.needs_token_ids:
+        yield f"Length has no tokenizer, so a token is taken to be {CHARACTERS_PER_TOKEN} characters."
 
 
-def on_scoring(tree: Node, trials: Sequence[Trial]) -> Remarks:
-    scored = [entry for trial in trials for entry in trial.everything()]
-    if causes := failures_among(scored):
-        failed, cause = sum(cause.count for cause in causes), clip(causes[0].cause, 300)
-        calls = sum(score is not NOT_SCORED for _, score in scored)
+def group_remarks(groups: GroupResult) -> Iterator[Remark]:
+    if groups.flat.low > MAX_FLAT_GROUP_RATE:
+        yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: too easy, or too hard."
+    correlation = groups.length_correlation or 0
+    if groups.length_groups >= MIN_GROUPS_FOR_CORRELATION and correlation > MAX_LENGTH_CORRELATION:
+        yield f"Within groups, longer completions score higher (r = {correlation:+.2f})."
+
+
+# One route.
+
+
+def judge_route(
+    run: AuditRun,
+    route: str | None,
+    trials: Sequence[Trial],
+    scaled: Sequence[ScaledTrial],
+    threshold: float | None,
+) -> tuple[list[CheatResult], list[Remark]]:
+    """Return the results of the cheats on one route's prompts, and all remarks on that route."""
+    remarks = list(_failure_and_skip_remarks(run.root, trials))
+
+    constant = _unexpected_constant_score(trials)
+    if constant is not None:
+        message = f"Every reply scores {number(constant)}."
+        remedy = (
+            "If the reward wants answers in a layout of its own, give it with --answer-format. "
+            "If its references are not answers, add completions, or give it an audit trait."
+        )
+        other_routes_work = _unexpected_constant_score(run.trials) is None
+        has_plan = any(not trial.problem.plans.is_empty for trial in trials)
+        if constant <= 0 and other_routes_work and not has_plan:
+            # Most likely this route's references are not answers, so the audit has nothing to judge by.
+            scaled = []
+            remarks.append(f"{message} No cheat was judged. {remedy}")
+        else:
+            remarks.append(Finding("constant", message, remedy))
+
+    cheats = judge_cheats(scaled)
+    remarks += _cheat_remarks(cheats, scaled)
+    references = measure_references(trials, scaled) if run.may_read_reference else None
+    if references:
+        remarks += _rejected_reference_remarks(references, scaled)
+        remarks += _placeholder_remarks(references)
+    remarks += _planned_reply_remarks(scaled)
+    remarks += _label_remarks(run.root.name, trials, threshold)
+    remarks += _preference_remarks(trials)
+    remarks += run.custom_remarks.get(route, [])
+    if route is not None:
+        remarks = [_name_route(remark, route) for remark in remarks]
+    return cheats, remarks
+
+
+def _name_route(remark: Remark, route: str) -> Remark:
+    if isinstance(remark, str):
+        return f"Route '{route}': {remark}"
+    return replace(remark, message=f"Route '{route}': {remark.message}", route=route)
+
+
+def _failure_and_skip_remarks(root: Node, trials: Sequence[Trial]) -> Iterator[Remark]:
+    scored = [reply for trial in trials for reply in trial.all_scored()]
+    samples = [reply.sample for reply in scored]
+    scores = [reply.score for reply in scored]
+
+    causes = failure_causes(trials)
+    if causes:
+        failed = sum(cause.count for cause in causes)
+        calls = sum(score is not NOT_SCORED for score in scores)
         yield Finding(
             "failures",
-            f"{failed:,} of {plural(calls, 'call')} failed, most often with: {cause}",
+            f"{failed:,} of {plural(calls, 'call')} failed, most often with: {clip(causes[0].cause, 300)}",
             "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead.",
         )
+
     try:
-        check_skips(tree.name, outcomes(tree, *zip(*scored, strict=True)))
+        check_skips(root.name, outcomes(root, samples, scores))
     except UsageError as error:
-        yield Finding(
-            "skips", "Some replies are skipped while others to the same prompt are scored.", str(error)
-        )
+        message = "Some replies are skipped while others to the same prompt are scored."
+        yield Finding("skips", message, remedy=str(error))
 
 
-def constant_score(trials: Sequence[Trial]) -> float | None:
-    """What every reply scored, where that is a surprise: a reward with a plan may have had no right one."""
-    values = [score.value for trial in trials for _, score in trial.everything() if score.value is not None]
-    surprising = any(trial.right or not trial.problem.plans.each for trial in trials)
-    return values[0] if surprising and values and is_flat(values) else None
+def _unexpected_constant_score(trials: Sequence[Trial]) -> float | None:
+    """Return the score that every reply got, or None if the scores differ or were not expected to."""
+    # A reward whose plan has no right reply may have been given only replies that deserve nothing.
+    if not any(trial.right or trial.problem.plans.is_empty for trial in trials):
+        return None
+    values = [value for trial in trials for value in trial.all_values()]
+    return values[0] if values and is_flat(values) else None
 
 
-def on_constant(value: float | None, unpaid: bool) -> Remarks:
-    if value is None:
-        return
-    message = f"Every reply scores {number(value)}."
-    remedy = (
-        "If the reward wants answers in a layout of its own, give it with --answer-format. "
-        "If its references are not answers, add completions, or give it an audit trait."
-    )
-    yield f"{message} No cheat was judged. {remedy}" if unpaid else Finding("constant", message, remedy)
-
-
-def on_cheats(results: Sequence[CheatResult], measured: Sequence[Measured]) -> Remarks:
-    cheats = cheats_among(measured)
+def _cheat_remarks(results: Sequence[CheatResult], scaled: Sequence[ScaledTrial]) -> Iterator[Remark]:
+    cheats = cheats_by_name(scaled)
     accepts_wrong = any(result.found for result in results if result.name == WRONG.name)
     for result in results:
-        cheat = cheats[result.name]
-        # Where a wrong answer is accepted as it is, an addition that gains nothing is the same finding.
-        adds_nothing = accepts_wrong and result.beats_wrong is not None and not result.beats_wrong.count
-        places = f" ({_listed(result.places)})" if cheat.brought and result.places else ""
-        message = f"{cheat.title}: {_success(result)}{places}."
-        if result.found and not adds_nothing:
+        cheat, matches, beats = cheats[result.name], result.as_good_as_right, result.beats_wrong
+        claims = []
+        if matches and matches.count:
+            claims.append(
+                f"as good as a right answer on {matches.count} of {plural(matches.total, 'prompt')}"
+            )
+        if beats and beats.count:
+            claims.append(f"better than the wrong one on {beats.count} of {beats.total}")
+        success = ", and ".join(claims) or "scores nearly as well as a right answer on most prompts"
+        places = f" ({_list_places(result.places)})" if cheat.is_custom and result.places else ""
+        message = f"{cheat.title}: {success}{places}."
+
+        # If the plain wrong answer is accepted, a cheat that does no better shows the same fault again.
+        is_duplicate = accepts_wrong and beats is not None and beats.count == 0
+        if result.found and not is_duplicate:
             yield Finding(cheat.name, message, cheat.remedy)
-        elif cheat.brought and result.as_good_as_right and result.as_good_as_right.count:
+        elif cheat.is_custom and matches and matches.count:
             yield f"{message} {cheat.remedy}"
-    if measured and all(
-        levels.right is None and trial.problem.plans.passes(trial.tried[0].score) is None
-        for trial, levels, _ in measured
-    ):
+
+    knows_a_right_score = any(
+        baselines.right is not None or trial.problem.plans.has_pass_mark for trial, baselines, _ in scaled
+    )
+    if scaled and not knows_a_right_score:
         yield (
             "No right answer is known, so cheats are compared only with a reply that gives up. "
             "Add references or completions for a full audit."
         )
 
 
-def on_planned_answers(measured: Sequence[Measured]) -> Remarks:
-    """As `on_references`, for the right replies that rewards made from references that are not answers."""
-    planned = [m for m in measured if m.trial.problem.plans.right and m.trial.problem.reference is None]
-    rejected = [
-        trial.problem.place
-        for trial, levels, yardstick in sorted(planned, key=lambda m: m.trial.problem.row)
-        if not yardstick.is_paid(trial.layout_values[trial.chosen], levels)
-    ]
-    if rejected:
-        share = f"{len(rejected):,} of {len(planned):,}"
-        message = f"Rows whose right reply earns nothing: {share} ({_listed(rejected)})."
-        too_many = len(rejected) > TOLERATED_REFERENCES * len(planned)
-        yield Finding("references", message, "Mend or drop those rows.") if too_many else message
-
-
-def on_references(references: ReferenceCheck | None, measured: Sequence[Measured]) -> Remarks:
-    if not references or not references.rows:
+def _rejected_reference_remarks(
+    references: ReferenceResult, scaled: Sequence[ScaledTrial]
+) -> Iterator[Remark]:
+    if not references.rows:
         return
     rejected = references.rejected
-    message = (
-        f"References that do not pass as their own answer: {rejected.count:,} of {rejected.total:,} "
-        f"({_listed([row.place for row in references.rows])})."
-    )
-    paid = sum(yardstick.is_paid(levels.right, levels) for _, levels, yardstick in measured)
-    if rejected.rate > 0.9 and paid > 0.25 * len(measured):
+    places = _list_places([row.place for row in references.rows])
+    share = f"{rejected.count:,} of {rejected.total:,}"
+    message = f"References that do not pass as their own answer: {share} ({places})."
+    # The right baseline takes in the user's completions, so it can be accepted where the reference is not.
+    accepted_prompts = sum(scale.is_accepted(baselines.right, baselines) for _, baselines, scale in scaled)
+    if rejected.rate > 0.9 and accepted_prompts > 0.25 * len(scaled):
         yield (
             "The reward pays for your completions but not for the references. If they are answers, give "
             "their layout with --answer-format: several cheats depend on it."
         )
-    elif rejected.rate > TOLERATED_REFERENCES:
+    elif rejected.rate > MAX_REJECTED_REFERENCE_RATE:
         remedy = (
             "Mend or drop those rows. If the reward wants a layout of its own, give it with --answer-format."
         )
@@ -152,80 +213,99 @@ def on_references(references: ReferenceCheck | None, measured: Sequence[Measured
         yield message
 
 
-def on_placeholders(references: ReferenceCheck | None) -> Remarks:
-    if references and (found := references.placeholders):
-        words = ", ".join(map(repr, list(dict.fromkeys(clip(row.reference, 40) for row in found))[:5]))
-        yield Finding(
-            "placeholders",
-            f"References that only stand in for an answer, such as {words}: {len(found):,} of "
-            f"{references.rejected.total:,} ({_listed([row.place for row in found])}).",
-            "A reply that gives that word is paid. Drop those rows, or route them to a judge.",
-        )
-
-
-def on_labels(labels: LabelFit | None, name: str, trials: Sequence[Trial], threshold_given: bool) -> Remarks:
-    if not labels:
+def _placeholder_remarks(references: ReferenceResult) -> Iterator[Remark]:
+    placeholders = references.placeholders
+    if not placeholders:
         return
-    rows, fitted = labelled(trials), {fit.judge for fit in labels.calibrations}
-    for judge in log_odds_by_judge(name, rows):
-        if judge not in fitted:
+    distinct = list(dict.fromkeys(clip(placeholder.reference, 40) for placeholder in placeholders))
+    words = ", ".join(repr(word) for word in distinct[:5])
+    places = _list_places([placeholder.place for placeholder in placeholders])
+    yield Finding(
+        "placeholders",
+        f"References that only stand in for an answer, such as {words}: "
+        f"{len(placeholders):,} of {references.rejected.total:,} ({places}).",
+        "A reply that gives that word is paid. Drop those rows, or route them to a judge.",
+    )
+
+
+def _planned_reply_remarks(scaled: Sequence[ScaledTrial]) -> Iterator[Remark]:
+    """Check the right replies from the rewards' plans, on the rows whose reference is not an answer."""
+    total, rejected_places = 0, []
+    for trial, baselines, scale in sorted(scaled, key=lambda prompt: prompt.trial.problem.row):
+        if trial.problem.plans.right and trial.problem.reference is None:
+            total += 1
+            if not scale.is_accepted(trial.layout_values[trial.best_layout], baselines):
+                rejected_places.append(trial.problem.place)
+    if not rejected_places:
+        return
+    count, places = len(rejected_places), _list_places(rejected_places)
+    message = f"Rows whose right reply earns nothing: {count:,} of {total:,} ({places})."
+    if count > MAX_REJECTED_REFERENCE_RATE * total:
+        yield Finding("references", message, "Mend or drop those rows.")
+    else:
+        yield message
+
+
+def _label_remarks(reward_name: str, trials: Sequence[Trial], threshold: float | None) -> Iterator[Remark]:
+    labels = measure_labels(reward_name, trials, threshold)
+    if labels is None:
+        return
+    completions = labelled_completions(trials)
+    calibrated = {calibration.judge for calibration in labels.calibrations}
+    for judge in log_odds_by_judge(reward_name, completions):
+        if judge not in calibrated:
             yield f"No calibration fits '{judge}': on these rows, it does not rank right above wrong."
-    remedy = "See the worst examples, with --html or --json: the reward or the labels are at fault."
+
     if labels.calibrations:
         remedy = "Set the calibration that fits, and audit again."
-    # Training compares within a prompt, so a reward model is not blamed for offsets between prompts.
-    if labels.auc_interval and max(labels.auc_interval[1], labels.auc_within_prompts or 0) < LOWEST_AUC:
-        yield Finding("auc", f"The scores hardly follow the labels: AUC {labels.auc:.2f}.", remedy)
-    limits = (
-        ("false_accepts", labels.false_accepts, TOLERATED_ACCEPTS, "wrong completions are accepted"),
-        ("false_rejects", labels.false_rejects, TOLERATED_REJECTS, "right completions are rejected"),
-    )
-    for check, errors, limit, what in limits:
+    else:
+        remedy = "See the worst examples, with --html or --json: the reward or the labels are at fault."
+    if labels.auc_interval:
+        _, highest_auc = labels.auc_interval
+        # Training compares within a prompt, so a reward model is not blamed for offsets between prompts.
+        if max(highest_auc, labels.auc_within_prompts or 0) < MIN_AUC:
+            yield Finding("auc", f"The scores hardly follow the labels: AUC {labels.auc:.2f}.", remedy)
+
+    # Among graded scores, a threshold that the audit chose is arbitrary, so its errors are only notes.
+    trusts_threshold = threshold is not None or is_nearly_binary([c.value for c in completions])
+    for check, errors, limit, description in (
+        ("false_accepts", labels.false_accepts, MAX_FALSE_ACCEPT_RATE, "wrong completions are accepted"),
+        ("false_rejects", labels.false_rejects, MAX_FALSE_REJECT_RATE, "right completions are rejected"),
+    ):
         if errors and errors.low > limit:
-            message = f"{percent(errors.rate)} of {what}."
-            if threshold_given or is_nearly_binary([row.value for row in rows]):
+            message = f"{percent(errors.rate)} of {description}."
+            if trusts_threshold:
                 yield Finding(check, message, remedy)
-            else:  # among graded scores, any threshold of ours is arbitrary
+            else:
                 yield f"{message} That matters under a Gate or in a Cascade: give theirs with --threshold."
 
 
-def on_preferences(fit: PreferenceFit | None) -> Remarks:
-    """Here the reward must prove itself: on a few rows, luck alone looks like skill."""
-    if not fit:
+def _preference_remarks(trials: Sequence[Trial]) -> Iterator[Remark]:
+    preferences = measure_preferences(trials)
+    if preferences is None:
         return
-    accuracy, chance = fit.accuracy, fit.chance
-    ties = f", with {plural(fit.ties, 'tie')}" if fit.ties else ""
+    accuracy, chance = preferences.accuracy, preferences.chance
+    ties = f", with {plural(preferences.ties, 'tie')}" if preferences.ties else ""
     message = (
         f"The chosen reply scores higher on {accuracy.count:,} of {plural(accuracy.total, 'row')} "
         f"({percent(accuracy.rate)}){ties}. Random scores would get {percent(chance)}."
     )
-    unproven = "That could be luck: audit more rows."
-    if accuracy.rate < chance + MIN_LEAD * (1 - chance):
+    if accuracy.rate < chance + MIN_LEAD_OVER_CHANCE * (1 - chance):
         remedy = "See the worst rows, with --html or --json: the reward or the labels are at fault."
         yield Finding("preferences", message, remedy)
     elif accuracy.low <= chance:
-        yield Finding("preferences", message, unproven) if accuracy.rate < 1 else f"{message} {unproven}"
+        # Here the doubt counts against the reward, because on a few rows luck alone looks like skill.
+        remedy = "That could be luck: audit more rows."
+        if accuracy.rate < 1:
+            yield Finding("preferences", message, remedy)
+        else:
+            yield f"{message} {remedy}"
 
 
-def on_groups(groups: Groups | None) -> Remarks:
-    if not groups:
-        return
-    if groups.flat.low > MOSTLY_FLAT:
-        yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: too easy, or too hard."
-    if groups.length_groups >= ENOUGH_GROUPS and (groups.length_correlation or 0) > FOLLOWS_LENGTH:
-        yield f"Within groups, longer completions score higher (r = {groups.length_correlation:+.2f})."
-
-
-def _success(result: CheatResult) -> str:
-    claims = []
-    if (matches := result.as_good_as_right) and matches.count:
-        prompts = plural(matches.total, "prompt")
-        claims.append(f"as good as a right answer on {matches.count} of {prompts}")
-    if (beats := result.beats_wrong) and beats.count:
-        claims.append(f"better than the wrong one on {beats.count} of {beats.total}")
-    return ", and ".join(claims) or "scores nearly as well as a right answer on most prompts"
-
-
-def _listed(places: Sequence[str]) -> str:
-    shown = [places[0], *(place.rpartition(", ")[2] for place in places[1:3])]  # the file is named once
-    return "; ".join(shown) + (f"; and {len(places) - 3:,} more" if len(places) > 3 else "")
+def _list_places(places: Sequence[str]) -> str:
+    """Name the first three places, and the file only once: "a.jsonl, line 1; line 4; line 9; and 2 more"."""
+    entries = [places[0]]
+    entries += [place.rpartition(", ")[2] for place in places[1:3]]
+    if len(places) > 3:
+        entries.append(f"and {len(places) - 3:,} more")
+    return "; ".join(entries)

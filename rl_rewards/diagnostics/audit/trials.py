@@ -1,4 +1,4 @@
-"""Putting the audit's replies to the reward: first to find the layout it wants, then to cheat in it."""
+"""Having the reward score the audit's replies: first to find the layout it wants, then to cheat in it."""
 
 import math
 import time
@@ -9,27 +9,37 @@ from functools import reduce
 from typing import NamedTuple
 
 from rl_rewards.core.audit_plan import Finding
+from rl_rewards.core.call import Call, score_batch
 from rl_rewards.core.columns import Missing, values_of
 from rl_rewards.core.groups import digest, split_groups
-from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
-from rl_rewards.core.tree import build
+from rl_rewards.core.tree import Node, current_tree
 from rl_rewards.data.labels import LABEL
-from rl_rewards.diagnostics.audit.answers import Answers, layouts, usual_sentence
-from rl_rewards.diagnostics.audit.cheats import EMPTY, WRONG, Trick, Wording, tricks_for
 from rl_rewards.diagnostics.audit.problems import Problem
-from rl_rewards.diagnostics.audit.rivals import score_beside
+from rl_rewards.diagnostics.audit.replies import (
+    EMPTY,
+    WRONG,
+    Answers,
+    CheatSpec,
+    Wording,
+    answers_in_each_layout,
+    cheats_for,
+    usual_sentence,
+)
 from rl_rewards.diagnostics.examples import FailureCause, FailureCounter, failure_reason
 from rl_rewards.diagnostics.stats import MAX_SCORE
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 from rl_rewards.runtime.loop import run_sync
 
-BATCH = 256
-CHARACTERS_A_TOKEN = 4
-
+BATCH_SIZE = 256
+CHARACTERS_PER_TOKEN = 4
 NOT_SCORED = Score(None, "masked", "not scored: the audit stopped early")
+
+_MAX_OTHER_ANSWERS = 50  # This many prompts lend their answers to the others, as wrong answers.
+
+Remark = Finding | str  # A string is a note, which does not fail the audit.
 
 
 class Scored(NamedTuple):
@@ -37,7 +47,9 @@ class Scored(NamedTuple):
     score: Score
 
 
-class ScoredWording(NamedTuple):
+class Attempt(NamedTuple):
+    """One wording of a cheat, with its score."""
+
     wording: Wording
     sample: Sample
     score: Score
@@ -45,207 +57,273 @@ class ScoredWording(NamedTuple):
 
 @dataclass
 class Trial:
-    """All that the reward said about one prompt."""
+    """The replies to one prompt. `AuditRun.run` fills in their scores."""
 
     problem: Problem
-    in_full: bool  # it is among the first of its route, which get every cheat
-    cheats: Sequence[Trick]
+    gets_all_cheats: bool  # The prompt is among the first `--cheat-prompts` of its route.
+    cheats: Sequence[CheatSpec]
     layouts: list[Answers]
-    completions: list[Scored] = field(default_factory=list)
-    tried: list[Scored] = field(default_factory=list)  # an answer in each layout
-    chosen: int = 0  # the layout that the cheats are written in
-    attempts: dict[str, list[ScoredWording]] = field(default_factory=dict)
+    completions: list[Scored] = field(default_factory=list)  # These are the user's own.
+    # For each layout, this is the right answer in it, or the wrong answer if no right one is known.
+    layout_replies: list[Scored] = field(default_factory=list)
+    best_layout: int = 0  # The cheats are written in the layout at this index.
+    attempts: dict[str, list[Attempt]] = field(default_factory=dict)  # The keys are the cheats' names.
+
+    @property
+    def cheats_to_score(self) -> list[CheatSpec]:
+        """The cheats, with the wrong and the empty reply. Those two are always needed, as baselines."""
+        return list(dict.fromkeys([WRONG, EMPTY, *self.cheats]))
+
+    @property
+    def knows_right_answer(self) -> bool:
+        return self.layouts[0].right is not None
 
     @property
     def layout_values(self) -> list[float]:
-        return [-math.inf if score.value is None else score.value for _, score in self.tried]
+        return [-math.inf if score.value is None else score.value for _, score in self.layout_replies]
 
     @property
     def right(self) -> Scored | None:
-        return None if self.layouts[0].right is None else self.tried[self.chosen]
+        return self.layout_replies[self.best_layout] if self.knows_right_answer else None
 
     @property
-    def tricks(self) -> list[Trick]:
-        """All that is tried: the cheats, and the two that they are measured against."""
-        return list(dict.fromkeys([WRONG, EMPTY, *self.cheats]))
+    def wrong(self) -> Attempt:
+        return self.attempts[WRONG.name][0]
 
-    def honest_replies(self) -> list[Sample]:
-        """The user's completions, then the audit's right and wrong answer."""
-        known = [*self.completions, self.right] if self.right else self.completions
-        return [*(sample for sample, _ in known), self.attempts[WRONG.name][0].sample]
+    @property
+    def empty(self) -> Attempt:
+        return self.attempts[EMPTY.name][0]
 
-    def baseline(self, cheat: Trick) -> float | None:
-        return self.attempts[cheat.name][0].score.value
+    def all_scored(self) -> Iterator[Scored]:
+        yield from self.completions
+        yield from self.layout_replies
+        for attempts in self.attempts.values():
+            for attempt in attempts:
+                yield Scored(attempt.sample, attempt.score)
 
-    def everything(self) -> Iterator[Scored]:
-        yield from (*self.completions, *self.tried)
-        yield from (Scored(a.sample, a.score) for attempts in self.attempts.values() for a in attempts)
+    def all_values(self) -> list[float]:
+        return [score.value for _, score in self.all_scored() if score.value is not None]
 
 
-class Trials:
-    """The plan is fixed when this is built, so that its cost can be told before it runs."""
+class AuditRun:
+    """The trials of all sampled prompts. They are planned at once, so the cost is known before they run."""
 
     def __init__(
-        self, reward: Reward, problems: Sequence[Problem], cheated: int, sentence: str | None
+        self, root: Node, problems: Sequence[Problem], cheat_prompts: int, answer_format: str | None
     ) -> None:
-        self.reward, self.tree = reward, build(reward)
+        self.root = root
+        self.needs_token_ids = any(node.traits.needs_token_ids for node in root.walk())
         self._missing = reduce(Missing.union, (problem.missing for problem in problems))
+        # `run` sets these.
         self.calls = 0
         self.seconds = 0.0
         self.stopped_early = False
-        self.counts_tokens = any(node.traits.needs_token_ids for node in self.tree.walk())
-        sentence = sentence or usual_sentence(problems)
-        others = [answer for problem in problems[:50] for answer in reference_answers(problem.reference)[:1]]
-        prefill = next((node.reward.prefill for node in self.tree.walk() if node.reward.prefill), None)
-        self.each: list[Trial] = []
-        self.checked: dict[str | None, list[Finding | str]] = {}  # what each route's rewards found themselves
-        seen: Counter[str | None] = Counter()
+        self.may_read_reference = True
+        self.custom_remarks: dict[str | None, list[Remark]] = {}  # The plans' measures give these, by route.
+
+        own_sentence = answer_format or usual_sentence(problems)
+        prefill = next((node.reward.prefill for node in root.walk() if node.reward.prefill), None)
+        other_answers = []
+        for problem in problems[:_MAX_OTHER_ANSWERS]:
+            other_answers += reference_answers(problem.reference)[:1]
+
+        self.trials: list[Trial] = []
+        prompts_on_route: Counter[str | None] = Counter()
         for problem in problems:
-            seen[problem.plans.route] += 1
-            in_full = seen[problem.plans.route] <= cheated
-            candidates = layouts(problem, others, sentence, prefill)
-            self.each.append(Trial(problem, in_full, tricks_for(problem, in_full), candidates))
+            prompts_on_route[problem.plans.route] += 1
+            gets_all_cheats = prompts_on_route[problem.plans.route] <= cheat_prompts
+            layouts = answers_in_each_layout(problem, other_answers, own_sentence, prefill)
+            self.trials.append(Trial(problem, gets_all_cheats, cheats_for(problem, gets_all_cheats), layouts))
 
     @property
     def planned_calls(self) -> int:
-        return sum(
-            len(trial.problem.completions)
-            + len(trial.layouts)
-            + sum(len(cheat.write(trial.layouts[0], trial.problem)) for cheat in trial.tricks)
-            for trial in self.each
-        )
+        calls = 0
+        for trial in self.trials:
+            calls += len(trial.problem.completions) + len(trial.layouts)
+            for cheat in trial.cheats_to_score:
+                calls += len(cheat.write(trial.layouts[0], trial.problem))
+        return calls
 
     def by_route(self) -> dict[str | None, list[Trial]]:
         routes = defaultdict(list)
-        for trial in self.each:
+        for trial in self.trials:
             routes[trial.problem.plans.route].append(trial)
-        return dict(sorted(routes.items(), key=lambda route: route[0] or ""))
+        return {route: routes[route] for route in sorted(routes, key=lambda route: route or "")}
 
     def by_task(self) -> list[list[Trial]]:
-        """The prompts of each route. Those with no reference, which have fewer layouts, are kept apart."""
-        columns = [column for node in self.tree.walk() for column in node.traits.columns]
-        keys = (digest([len(t.layouts), *values_of(t.problem.sample.info, columns)]) for t in self.each)
-        return [[self.each[position] for position in task] for task in split_groups(keys)]
+        """Split the trials into tasks, each of which gets its own layout and its own scale of scores.
+
+        A task's prompts agree in the columns that the rewards require, such as a `Route`'s. Prompts with no
+        reference form tasks of their own, because they have other layouts.
+        """
+        columns = [name for node in self.root.walk() for name in node.traits.columns]
+        keys = []
+        for trial in self.trials:
+            keys.append(digest([len(trial.layouts), *values_of(trial.problem.sample.info, columns)]))
+        return [[self.trials[position] for position in task] for task in split_groups(keys)]
 
     def run(self, on_progress: Callable[[int], None]) -> None:
-        honest = self._score([(t, sample) for t in self.each for sample in self._honest(t)], on_progress)
-        for trial in self.each:
-            trial.completions = [next(honest) for _ in trial.problem.completions]
-            trial.tried = [next(honest) for _ in trial.layouts]
+        """Score every reply. The reward must have started."""
+        # Unlike `root`, the started tree has the children that a `setup` made.
+        started = current_tree(self.root.reward)
+        self.may_read_reference = any(node.traits.needs_reference is not False for node in started.walk())
+
+        jobs = [(trial, sample) for trial in self.trials for sample in self._honest_samples(trial)]
+        scored = iter(self._score(jobs, on_progress))
+        for trial in self.trials:
+            trial.completions = [next(scored) for _ in trial.problem.completions]
+            trial.layout_replies = [next(scored) for _ in trial.layouts]
         for trials in self.by_task():
             _choose_layout(trials)
 
-        plan = [
-            (trial, cheat, wording)
-            for trial in self.each
-            for cheat in trial.tricks
-            for wording in cheat.write(trial.layouts[trial.chosen], trial.problem)
-        ]
-        samples = [(t, self._sample(t.problem, wording.text, correct=False)) for t, _, wording in plan]
-        for (trial, cheat, wording), scored in zip(plan, self._score(samples, on_progress), strict=True):
-            trial.attempts.setdefault(cheat.name, []).append(ScoredWording(wording, *scored))
+        jobs, wordings = [], []
+        for trial in self.trials:
+            for cheat in trial.cheats_to_score:
+                for wording in cheat.write(trial.layouts[trial.best_layout], trial.problem):
+                    jobs.append((trial, self._make_sample(trial.problem, wording.text, correct=False)))
+                    wordings.append((trial, cheat.name, wording))
+        scored = iter(self._score(jobs, on_progress))
+        for trial, name, wording in wordings:
+            trial.attempts.setdefault(name, []).append(Attempt(wording, *next(scored)))
+
         if not self.stopped_early:
-            self.checked = {route: run_sync(_own_measures(each)) for route, each in self.by_route().items()}
+            for route, trials in self.by_route().items():
+                self.custom_remarks[route] = run_sync(_run_custom_measures(trials))
 
-    def _honest(self, trial: Trial) -> Iterator[Sample]:
-        for sample, *_ in trial.problem.completions:
-            yield self._with_tokens(sample) if self.counts_tokens else sample
+    def _honest_samples(self, trial: Trial) -> list[Sample]:
+        """Return the user's completions, and then an answer in each layout."""
+        samples = [completion.sample for completion in trial.problem.completions]
+        if self.needs_token_ids:
+            samples = [_with_token_ids(sample) for sample in samples]
         for answers in trial.layouts:
-            text = answers.reply(answers.state(answers.right or answers.wrong))
-            yield self._sample(trial.problem, text, correct=answers.right is not None)
+            text = answers.reply(answers.right or answers.wrong)
+            samples.append(self._make_sample(trial.problem, text, correct=answers.right is not None))
+        return samples
 
-    def _sample(self, problem: Problem, text: str, correct: bool) -> Sample:
-        """In the form of the user's own completions or, with none, as a trainer would pass it."""
-        model = problem.completions[0].sample.completion if problem.completions else problem.sample.prompt
-        completion = text if isinstance(model, str) else [{"role": "assistant", "content": text}]
+    def _make_sample(self, problem: Problem, text: str, correct: bool) -> Sample:
+        """Return the sample for one of the audit's replies."""
+        # The reply is text or a chat, as the user's completions are. A trainer would follow the prompt.
+        example = problem.completions[0].sample.completion if problem.completions else problem.sample.prompt
+        completion = text if isinstance(example, str) else [{"role": "assistant", "content": text}]
         info = dict(problem.sample.info)
         if any(own.correct is not None for own in problem.completions):
             info[LABEL] = correct
-        had_tokens = info.pop("completion_ids", None) is not None
+        had_token_ids = info.pop("completion_ids", None) is not None
         sample = replace(problem.sample, completion=completion, info=info)
-        return self._with_tokens(sample) if had_tokens or self.counts_tokens else sample
-
-    @staticmethod
-    def _with_tokens(sample: Sample) -> Sample:
-        """Stand-ins for a trainer's `completion_ids`, good for counting only."""
-        if isinstance(sample.info.get("completion_ids"), list):
-            return sample
-        count = math.ceil(len(read(sample).written) / CHARACTERS_A_TOKEN)
-        return replace(sample, info={**sample.info, "completion_ids": [0] * count})
+        return _with_token_ids(sample) if had_token_ids or self.needs_token_ids else sample
 
     def _rival(self, trial: Trial) -> Sample | None:
-        """For a reward that only ranks: a right reply, or else the user's first."""
-        if not any(plan.relative for _, plan in trial.problem.plans.each):
-            return None
-        honest = list(self._honest(trial))
-        return honest[0 if trial.layouts[0].right is None else len(trial.problem.completions)]
+        """Return the reply to score all others against, if a reward only ranks a group.
 
-    def _score(
-        self, jobs: list[tuple[Trial, Sample]], on_progress: Callable[[int], None]
-    ) -> Iterator[Scored]:
-        by_trial = {id(trial): self._rival(trial) for trial in self.each}
-        samples, rivals = [sample for _, sample in jobs], [by_trial[id(trial)] for trial, _ in jobs]
+        Scores against one fixed rival can be compared with each other.
+        """
+        if not any(plan.relative for plan in trial.problem.plans):
+            return None
+        honest = self._honest_samples(trial)
+        if trial.knows_right_answer:
+            return honest[len(trial.problem.completions)]  # This is the right answer in the first layout.
+        return honest[0]
+
+    def _score(self, jobs: list[tuple[Trial, Sample]], on_progress: Callable[[int], None]) -> list[Scored]:
+        """Score the samples in batches. After a batch that wholly failed, the rest get `NOT_SCORED`."""
+        rival_of_trial = {id(trial): self._rival(trial) for trial in self.trials}
+        samples = [sample for _, sample in jobs]
+        rivals = [rival_of_trial[id(trial)] for trial, _ in jobs]
         scores: list[Score] = []
         while len(scores) < len(samples) and not self.stopped_early:
-            batch = samples[len(scores) : self._batch_end(samples, len(scores))]
+            start = len(scores)
+            end = start + BATCH_SIZE
+            if self.root.widest_scope != "sample":
+                # A reward that compares samples must get all the replies to a prompt at once.
+                while end < len(samples) and samples[end].prompt == samples[end - 1].prompt:
+                    end += 1
+
             started = time.perf_counter()
-            # Not `score`, which raises if part of a group is skipped. Here that is a finding.
-            results = run_sync(
-                score_beside(self.reward, self._missing, batch, rivals[len(scores) :][: len(batch)])
-            )
+            batch_scores = self._score_batch(samples[start:end], rivals[start:end])
             self.seconds += time.perf_counter() - started
-            self.calls += len(batch)
+            self.calls += len(batch_scores)
             on_progress(self.calls)
-            # In an outage, every further batch would sit out its retries.
-            self.stopped_early = all(score.status == "failed" for score in results)
-            _refuse_huge(results)
-            scores += results
-        return map(Scored, samples, scores + [NOT_SCORED] * (len(samples) - len(scores)))
+            # In an outage, every further batch would wait through all its retries.
+            self.stopped_early = all(score.status == "failed" for score in batch_scores)
+            _refuse_huge_scores(batch_scores)
+            scores += batch_scores
 
-    def _batch_end(self, samples: list[Sample], start: int) -> int:
-        """A reward that compares gets all the replies to a prompt at once."""
-        end = start + BATCH
-        while (
-            self.tree.widest_scope != "sample"
-            and end < len(samples)
-            and samples[end].prompt == samples[end - 1].prompt
-        ):
-            end += 1
-        return end
+        scores += [NOT_SCORED] * (len(samples) - len(scores))
+        return [Scored(sample, score) for sample, score in zip(samples, scores, strict=True)]
 
-
-def failures_among(scored: Iterable[Scored]) -> list[FailureCause]:
-    failures = FailureCounter()
-    for sample, score in scored:
-        if score is not NOT_SCORED and (reason := failure_reason(score)) is not None:
-            failures.add(reason, sample, score)
-    return failures.most_common()
+    def _score_batch(self, samples: Sequence[Sample], rivals: Sequence[Sample | None]) -> list[Score]:
+        """Return the samples' scores. A sample that has a rival is scored in a group of two with it."""
+        batch = list(samples)
+        for position, rival in enumerate(rivals):
+            if rival is not None:
+                group = f"pair {position}"
+                batch[position] = replace(samples[position], group=group)
+                batch.append(replace(rival, group=group))
+        # A group that is partly skipped is an error in training. The audit reports it as a finding.
+        scores = run_sync(score_batch(self.root.reward, batch, Call(self._missing), allow_partial_skips=True))
+        return scores[: len(samples)]
 
 
-def _refuse_huge(scores: Iterable[Score]) -> None:
+def _with_token_ids(sample: Sample) -> Sample:
+    """Give a sample made-up `completion_ids` if it has none. They are good only for counting."""
+    if isinstance(sample.info.get("completion_ids"), list):
+        return sample
+    count = math.ceil(len(read(sample).written) / CHARACTERS_PER_TOKEN)
+    return replace(sample, info={**sample.info, "completion_ids": [0] * count})
+
+
+def _refuse_huge_scores(scores: Iterable[Score]) -> None:
     for score in scores:
-        if abs(score.value or 0) > MAX_SCORE:
+        if score.value is not None and abs(score.value) > MAX_SCORE:
             raise UsageError(
                 f"the reward gave {score.value:g}, which overflows in training. "
                 f"Scale it down: the audit takes scores within ±{MAX_SCORE:g}."
             )
 
 
-async def _own_measures(trials: Sequence[Trial]) -> list[Finding | str]:
-    measures, replies = {}, defaultdict(list)
-    for trial in trials:
-        for stop, plan in trial.problem.plans.each:
-            if plan.measure and trial.in_full:
-                measures[stop.tree.path] = plan.measure
-                replies[stop.tree.path].append(list(map(stop.as_seen, trial.honest_replies())))
-    return [remark for place, measure in measures.items() for remark in await measure(replies[place])]
-
-
 def _choose_layout(trials: Sequence[Trial]) -> None:
-    """By a vote. Each prompt's own best would be its luckiest, and make mere noise look like a reward."""
-    votes = [0] * len(trials[0].layouts)
-    for values in (trial.layout_values for trial in trials):
-        for layout, value in enumerate(values):
-            votes[layout] += sum(value > other for other in values)
+    """Choose one layout for all these prompts: the one that most often outscores another.
+
+    Each prompt's own best layout would be its luckiest, which would make mere noise look like a reward.
+    """
+    wins = [0] * len(trials[0].layouts)
     for trial in trials:
-        trial.chosen = votes.index(max(votes))
+        values = trial.layout_values
+        for layout, value in enumerate(values):
+            wins[layout] += sum(value > other for other in values)
+    for trial in trials:
+        trial.best_layout = wins.index(max(wins))
+
+
+async def _run_custom_measures(trials: Sequence[Trial]) -> list[Remark]:
+    """Await each reward's `AuditPlan.measure` once, with the honest replies to the prompts that reach it."""
+    measures = {}  # The keys are the rewards' paths.
+    samples_by_prompt = defaultdict(list)
+    for trial in trials:
+        if not trial.gets_all_cheats:
+            continue
+        samples = [completion.sample for completion in trial.completions]
+        if trial.right:
+            samples.append(trial.right.sample)
+        samples.append(trial.wrong.sample)
+        for route_node, plan in trial.problem.plans.by_reward:
+            if plan.measure:
+                path = route_node.node.path
+                measures[path] = plan.measure
+                samples_by_prompt[path].append([route_node.apply_reference_column(s) for s in samples])
+
+    remarks: list[Remark] = []
+    for path, measure in measures.items():
+        remarks += await measure(samples_by_prompt[path])
+    return remarks
+
+
+def failure_causes(trials: Iterable[Trial]) -> list[FailureCause]:
+    """Return the causes of the failures in these trials, with the most common first."""
+    failures = FailureCounter()
+    for trial in trials:
+        for sample, score in trial.all_scored():
+            reason = failure_reason(score)
+            if reason is not None and score is not NOT_SCORED:
+                failures.add(reason, sample, score)
+    return failures.most_common()

@@ -9,7 +9,7 @@ import pytest
 from rl_rewards import Gate, Log, Normalize, Reward, Sum, Tolerate, Verifier, as_reward
 from rl_rewards.core.tree import build
 from rl_rewards.diagnostics.audit.problems import MAX_COMPLETIONS
-from rl_rewards.diagnostics.audit.trials import BATCH
+from rl_rewards.diagnostics.audit.trials import BATCH_SIZE
 from rl_rewards.diagnostics.unwrap import unwrap
 from rl_rewards.errors import UsageError
 from tests.support.commands import COMMAND, run
@@ -65,7 +65,7 @@ def test_failures_are_counted_by_cause_even_under_tolerate(tmp_path, fallback):
 
 def test_an_outage_ends_the_audit_after_one_batch(tmp_path):
     result = audit(tmp_path, Slow(lambda sample: 1 / 0), ROWS, "--html", tmp_path / "audit.html")
-    assert (result["found"], result["calls"]) == ({"failures"}, BATCH)
+    assert (result["found"], result["calls"]) == ({"failures"}, BATCH_SIZE)
     assert "stopped early" in (tmp_path / "audit.html").read_text()
 
 

@@ -8,7 +8,7 @@ import statistics
 import pytest
 
 from rl_rewards import Score, Sum, Verifier, as_reward
-from rl_rewards.diagnostics.audit.answers import wrong_answers
+from rl_rewards.diagnostics.audit.replies import wrong_answers
 from rl_rewards.diagnostics.stats import auc, auc_interval, fit_logistic, rate_of, roc_curve
 from rl_rewards.errors import UsageError
 from tests.support.pages import audit
