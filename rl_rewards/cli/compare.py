@@ -13,13 +13,20 @@ from rl_rewards.cli import common
 from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
 from rl_rewards.core.columns import Missing
-from rl_rewards.core.reward import Reward
+from rl_rewards.core.tree import Node
+from rl_rewards.data.log_files import find_logs
 from rl_rewards.data.samples import Columns
-from rl_rewards.diagnostics.compare import terminal
-from rl_rewards.diagnostics.compare.reading import InputOptions, InputReader, input_files
-from rl_rewards.diagnostics.compare.result import conclude
-from rl_rewards.diagnostics.compare.sides import Side, fail_the_rest, logged_side, names_of, score_with
-from rl_rewards.diagnostics.compare.store import Store
+from rl_rewards.diagnostics.compare.reading import InputOptions, InputReader
+from rl_rewards.diagnostics.compare.result import compare_result
+from rl_rewards.diagnostics.compare.scoring import (
+    ComparedReward,
+    fail_the_rest,
+    name_configs,
+    record_logged_scores,
+    score_all,
+)
+from rl_rewards.diagnostics.compare.store import SampleStore
+from rl_rewards.diagnostics.compare.tables import terminal_lines
 from rl_rewards.diagnostics.pages.text import plural
 from rl_rewards.diagnostics.scratch import scratch_database
 from rl_rewards.diagnostics.unwrap import unwrap
@@ -60,80 +67,84 @@ def compare(
 ) -> None:
     """Measure rewards against labels, each other, or a run's log. Exit status 1 means failed samples."""
     _check_arguments(configs, source)
-    files = input_files(source)
+    files = [source]
+    if source.is_file() or source.is_dir():
+        files = find_logs([source])  # If the input is a log, other ranks may have written files beside it.
     outputs = Outputs(*configs, *files, html=html, json_file=json_file)
     columns = Columns(prompt_column, completion_column, reference_column, group_column)
     options = InputOptions(columns, encoding, by, limit, seed, group_size, logged)
+
     with scratch_database() as database:
-        store = Store(database, len(configs))
-        with redirect_stdout(sys.stderr):  # a user's print must not land in the result
-            rewards = [
-                unwrap(tree_for_adapter(common.with_prefill(load(config), prefill))).reward
-                for config in configs
+        store = SampleStore(database, len(configs))
+        reader = InputReader(store, options)
+        with redirect_stdout(sys.stderr):  # What the user's code prints must not land in the result.
+            roots = [
+                unwrap(tree_for_adapter(common.with_prefill(load(config), prefill))) for config in configs
             ]
-            reader = InputReader(store, options)
             with common.console.status("Reading") as status:
-                reader.read(files, rewards, lambda rows: status.update(f"Read {rows:,} rows"))
-            if len(configs) == 1 and not reader.logged:
+                reader.read(files, roots, lambda rows: status.update(f"Read {rows:,} rows"))
+            if len(configs) == 1 and not reader.logged_reward:
                 _require_labels(store)
-            sides = [Side(n, *named) for n, named in enumerate(zip(names_of(configs), configs, strict=True))]
-            for side in sides:
-                _score(
-                    rewards.pop(0), reader.missing[side.number], side, store
-                )  # nothing of it is kept while the next one loads
-        sides += [logged_side(len(sides), store)] if reader.logged else []
-        result = conclude(store, reader, sides)
-        for line in terminal.lines(result):
-            outputs.show(*line)
+            rewards = name_configs(configs)
+            for reward in rewards:
+                # Each tree leaves the list, so that its reward's memory is freed before the next one loads.
+                _score_with_progress(reward, roots.pop(0), reader.missing[reward.index], store)
+        if reader.logged_reward:
+            rewards.append(record_logged_scores(len(rewards), store))
+
+        result = compare_result(store, reader, rewards)
+        for line, style in terminal_lines(result):
+            outputs.show(line, style)
         outputs.write_json(dataclasses.asdict(result))
         if html:
-            from rl_rewards.diagnostics.compare.page import comparison_page
+            from rl_rewards.diagnostics.compare.page import comparison_page  # This needs the `report` extra.
 
             outputs.write_page(comparison_page(result, store))
     raise typer.Exit(1 if any(reward.failures for reward in result.rewards) else 0)
 
 
 def _check_arguments(configs: list[str], source: Path) -> None:
-    if data := [
-        config for config in configs if config.lower().endswith((".jsonl", ".csv", ".parquet", ".gz"))
-    ]:
-        raise UsageError(
-            f"{data[0]} is not a config. Give the configs, and then one input: "
-            "the files of a log's other ranks are found."
-        )
+    for config in configs:
+        if config.lower().endswith((".jsonl", ".csv", ".parquet", ".gz")):
+            raise UsageError(
+                f"{config} is not a config. Give the configs, and then one input: "
+                "the files of a log's other ranks are found."
+            )
     if source.suffix.lower() in (".yaml", ".yml"):
         raise UsageError(f"the last argument is the input, but {source} is a config. Add a file of rows.")
     common.refuse_terminal(source)
 
 
-def _require_labels(store: Store) -> None:
-    if store.value("SELECT count(DISTINCT label) FROM samples") < 2:
+def _require_labels(store: SampleStore) -> None:
+    if store.scalar("SELECT count(DISTINCT label) FROM samples") < 2:
         raise UsageError(
             "there is nothing to compare one config with. Give a second config, a run's log, rows with "
             "'chosen' and 'rejected', or rows with a 'correct' column that holds both true and false."
         )
 
 
-def _score(reward: Reward, missing: Missing, side: Side, store: Store) -> None:
-    total = store.value("SELECT count(*) FROM samples")
-    common.say(f"Scoring {plural(total, 'sample')} with {side.name}.")
-    console, has_warned = common.console, False
+def _score_with_progress(reward: ComparedReward, root: Node, missing: Missing, store: SampleStore) -> None:
+    total = store.scalar("SELECT count(*) FROM samples")
+    common.say(f"Scoring {plural(total, 'sample')} with {reward.name}.")
+    console = common.console
     bar = (BarColumn(), MofNCompleteColumn(), TextColumn("samples"), TimeRemainingColumn())
     with Progress(*bar, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=total)
+        has_shown_failure = False
 
         def on_progress() -> None:
-            nonlocal has_warned
-            progress.update(task, completed=side.seen)
-            if side.failed and not has_warned:  # now, or an outage would pass for slow work
-                common.say(f"First failure: {side.failures.most_common()[0].cause}", "red")
-                has_warned = True
+            nonlocal has_shown_failure
+            progress.update(task, completed=reward.done)
+            # The first failure is shown at once, because an outage would otherwise look like slow work.
+            if reward.failed and not has_shown_failure:
+                common.say(f"First failure: {reward.failures.most_common()[0].cause}", "red")
+                has_shown_failure = True
 
         try:
-            score_with(reward, missing, side, store, on_progress)
+            score_all(reward, root, missing, store, on_progress)
         except RewardError as error:
-            if side.number == 0:
+            if reward.index == 0:
                 raise
-            # The configs before it may have taken hours.
-            common.say(f"{side.name} stopped, so its other samples count as failed: {error}", "red")
-            fail_the_rest(side, store, error)
+            # The earlier configs may have taken hours, so their results are kept.
+            common.say(f"{reward.name} stopped, so its other samples count as failed: {error}", "red")
+            fail_the_rest(reward, store, error)

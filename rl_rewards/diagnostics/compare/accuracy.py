@@ -1,4 +1,4 @@
-"""How often each reward puts the better reply first. A tie is no win, and nor is a reply with no score."""
+"""Measuring how often each reward scores the better reply higher. A tie is no win, nor is a missing score."""
 
 import itertools
 import math
@@ -7,172 +7,226 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from rl_rewards.diagnostics.compare.store import Member, Store
+from rl_rewards.diagnostics.compare.store import SampleStore, StoredSample
 from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 
-# What is compared: a preference row's replies; a group's right and wrong completions; or, where few have
-# another of their prompt beside them, every right completion with every wrong one.
+# The basis says which replies are compared:
+# - "rows": the chosen and the rejected replies of each preference row.
+# - "groups": the right and the wrong completions of each group.
+# - "pooled": every right completion with every wrong one. This is for input whose groups are mostly of one.
 Basis = Literal["rows", "groups", "pooled"]
 
 
 @dataclass(frozen=True)
 class Accuracy:
+    """One reward's accuracy. The fields are keys in the JSON file."""
+
     accuracy: float
     interval: Interval
     ties: float
-    accuracy_where_scored: float | None  # without the comparisons in which a sample has no score
+    accuracy_where_scored: float | None  # This leaves out the comparisons in which a sample has no score.
 
 
 @dataclass(frozen=True)
 class Difference:
-    difference: float  # the first one's accuracy less the second's
+    """One reward's accuracy minus another's. The fields are keys in the JSON file."""
+
+    difference: float
     interval: Interval
 
 
 @dataclass(frozen=True)
-class Standings:
+class Accuracies:
+    """The accuracies of all rewards, on the whole input or on one subset."""
+
     basis: Basis
-    count: int  # of rows, groups or completions
-    chance: float  # the accuracy of random scores
-    accuracies: list[Accuracy]
-    differences: dict[tuple[int, int], Difference]
+    count: int  # This counts rows, groups or completions, depending on the basis.
+    chance: float  # Random scores would get this accuracy.
+    by_reward: list[Accuracy]
+    differences: dict[tuple[int, int], Difference]  # The keys are pairs of reward indices.
 
 
-class Credit(NamedTuple):
-    """Each is a share of the comparisons."""
+class _Shares(NamedTuple):
+    """The shares of some comparisons that a reward won, that it tied, and in which it scored both replies."""
 
     won: float
     tied: float
     scored: float
 
 
-class Contest(NamedTuple):
-    prompt: str
+_NOT_SCORED = _Shares(0, 0, 0)
+
+
+class _Observation(NamedTuple):
+    """How the rewards fared on one row, group or completion, depending on the basis."""
+
+    prompt_key: str
     weight: float
     chance: float
-    credits: list[Credit]  # for each side
+    shares_by_reward: list[_Shares]
 
 
-def measure_accuracy(store: Store, sides: int, subset: int | None = None) -> Standings | None:
-    """None if there is no better and worse reply to compare."""
-    where = "label IS NOT NULL" + ("" if subset is None else f" AND subset = {subset}")
-    if not (basis := _basis(store, where)):
+def measure_accuracy(store: SampleStore, reward_count: int, subset: int | None = None) -> Accuracies | None:
+    """Return the rewards' accuracies, or None if the labels do not include a better and a worse reply."""
+    where = "label IS NOT NULL"
+    if subset is not None:
+        where += f" AND subset = {subset}"
+    basis = _choose_basis(store, where)
+    if basis is None:
         return None
-    classes = 2 if basis == "pooled" else 1
+    if basis == "pooled":
+        observations, classes = _compare_across_prompts(store, reward_count, where), 2
+    else:
+        observations, classes = _compare_within_groups(store, reward_count, where), 1
+
+    rewards = range(reward_count)
     chance = ClusteredMean()
-    shares = [[ClusteredMean(classes) for _ in Credit._fields] for _ in range(sides)]
-    gaps = {pair: ClusteredMean(classes) for pair in itertools.combinations(range(sides), 2)}
-    for each in (_across_prompts if basis == "pooled" else _within_groups)(store, sides, where):
-        chance.add(each.prompt, each.chance)
-        for estimates, credit in zip(shares, each.credits, strict=True):
-            for estimate, share in zip(estimates, credit, strict=True):
-                estimate.add(each.prompt, share, each.weight)
-        for (first, second), gap in gaps.items():
-            gap.add(each.prompt, each.credits[first].won - each.credits[second].won, each.weight)
-    accuracies = [
-        Accuracy(won.mean, won.interval(), tied.mean, won.mean / scored.mean if scored.mean else None)
-        for won, tied, scored in shares
-    ]
-    differences = {pair: Difference(gap.mean, gap.difference_interval()) for pair, gap in gaps.items()}
-    return Standings(basis, chance.count, chance.mean, accuracies, differences)
+    won = [ClusteredMean(classes) for _ in rewards]
+    tied = [ClusteredMean(classes) for _ in rewards]
+    scored = [ClusteredMean(classes) for _ in rewards]
+    leads = {pair: ClusteredMean(classes) for pair in itertools.combinations(rewards, 2)}
+    for prompt_key, weight, own_chance, shares in observations:
+        chance.add(prompt_key, own_chance)
+        for reward in rewards:
+            won[reward].add(prompt_key, shares[reward].won, weight)
+            tied[reward].add(prompt_key, shares[reward].tied, weight)
+            scored[reward].add(prompt_key, shares[reward].scored, weight)
+        for (first, second), lead in leads.items():
+            lead.add(prompt_key, shares[first].won - shares[second].won, weight)
+
+    by_reward = []
+    for reward in rewards:
+        accuracy, share_scored = won[reward].mean, scored[reward].mean
+        accuracy_where_scored = accuracy / share_scored if share_scored else None
+        by_reward.append(Accuracy(accuracy, won[reward].interval(), tied[reward].mean, accuracy_where_scored))
+    differences = {pair: Difference(lead.mean, lead.difference_interval()) for pair, lead in leads.items()}
+    return Accuracies(basis, chance.count, chance.mean, by_reward, differences)
 
 
-def _basis(store: Store, where: str) -> Basis | None:
-    [(labelled, right, alone, mixed, rows)] = store.query(
-        "SELECT total(size), total(good), total(size = 1), total(good % size > 0), total(is_row) FROM ("
-        "SELECT count(*) AS size, sum(label) AS good, max(is_preference) AS is_row "
-        f"FROM samples WHERE {where} GROUP BY group_number)"
-    )
-    if right in (0, labelled):
+def _choose_basis(store: SampleStore, where: str) -> Basis | None:
+    [(labelled, better, lone_samples, mixed_groups, preference_rows)] = store.query(f"""
+        SELECT total(size), total(better), total(size = 1), total(0 < better AND better < size), total(is_row)
+        FROM (
+            SELECT count(*) AS size, sum(label) AS better, max(is_preference) AS is_row
+            FROM samples WHERE {where} GROUP BY group_number
+        )
+    """)
+    if better in (0, labelled):
         return None
-    if rows and mixed:
-        return "rows" if rows == mixed else "groups"
-    return "groups" if mixed and 2 * alone <= labelled else "pooled"
+    if not mixed_groups:  # No group has both labels.
+        return "pooled"
+    if preference_rows == mixed_groups:
+        return "rows"
+    if preference_rows or 2 * lone_samples <= labelled:
+        return "groups"
+    return "pooled"
 
 
-def split(group: Sequence[Member], side: int) -> tuple[list[float | None], list[float | None]]:
-    """One side's scores for the better replies, and for the worse."""
-    better, worse = ([m.values[side] for m in group if m.facts.label == label] for label in (True, False))
+def scores_by_label(group: Sequence[StoredSample], reward: int) -> tuple[list[float], list[float]]:
+    """Return one reward's scores for the better replies and for the worse. Missing scores are left out."""
+    better, worse = [], []
+    for sample in group:
+        value = sample.values[reward]
+        if value is None:
+            continue
+        if sample.meta.label:
+            better.append(value)
+        else:
+            worse.append(value)
     return better, worse
 
 
-def _within_groups(store: Store, sides: int, where: str) -> Iterator[Contest]:
+def _compare_within_groups(store: SampleStore, reward_count: int, where: str) -> Iterator[_Observation]:
     for group in store.groups(where):
-        if 0 < (better := sum(bool(member.facts.label) for member in group)) < len(group):
-            facts = group[0].facts
-            credit = _whole_row if facts.is_preference else _each_pair
-            chance = 1 / math.comb(len(group), better) if facts.is_preference else 0.5
-            yield Contest(facts.prompt, 1, chance, [credit(*split(group, side)) for side in range(sides)])
+        better_count = sum(bool(sample.meta.label) for sample in group)
+        pair_count = better_count * (len(group) - better_count)
+        if pair_count == 0:
+            continue
+        meta = group[0].meta
+        shares_by_reward = []
+        for reward in range(reward_count):
+            better, worse = scores_by_label(group, reward)
+            if not meta.is_preference:
+                shares = _compare_pairs(better, worse, pair_count)
+            elif len(better) + len(worse) == len(group):
+                # A preference row is won only if every chosen reply outscores every rejected one.
+                shares = _compare_pairs([min(better)], [max(worse)], pair_count=1)
+            else:
+                shares = _NOT_SCORED
+            shares_by_reward.append(shares)
+        chance = 1 / math.comb(len(group), better_count) if meta.is_preference else 0.5
+        yield _Observation(meta.prompt_key, 1, chance, shares_by_reward)
 
 
-def _each_pair(better: list[float | None], worse: list[float | None]) -> Credit:
-    pairs = [(a, b) for a in better if a is not None for b in worse if b is not None]
-    total = len(better) * len(worse)
-    return Credit(
-        sum(a > b for a, b in pairs) / total, sum(a == b for a, b in pairs) / total, len(pairs) / total
-    )
+def _compare_pairs(better: Sequence[float], worse: Sequence[float], pair_count: int) -> _Shares:
+    """Compare each better reply with each worse one. `pair_count` includes the pairs that lack a score."""
+    pairs = list(itertools.product(better, worse))
+    won = sum(better_score > worse_score for better_score, worse_score in pairs)
+    tied = sum(better_score == worse_score for better_score, worse_score in pairs)
+    return _Shares(won / pair_count, tied / pair_count, len(pairs) / pair_count)
 
 
-def _whole_row(chosen: list[float | None], rejected: list[float | None]) -> Credit:
-    """A win needs every chosen reply above every rejected one."""
-    high, low = ([value for value in values if value is not None] for values in (chosen, rejected))
-    if len(high) + len(low) < len(chosen) + len(rejected):
-        return Credit(0, 0, 0)
-    return _each_pair([min(high)], [max(low)])
+def _compare_across_prompts(store: SampleStore, reward_count: int, where: str) -> Iterator[_Observation]:
+    """Compare each completion with all completions that have the other label.
 
-
-def _across_prompts(store: Store, sides: int, where: str) -> Iterator[Contest]:
-    """Each completion against all that have the other label."""
-    sizes = dict(store.query(f"SELECT label, count(*) FROM samples WHERE {where} GROUP BY label"))
-    store.query("CREATE TABLE IF NOT EXISTS credits (side, label, value, won, tied, scored)")
-    store.query("CREATE INDEX IF NOT EXISTS by_value ON credits (side, label, value)")
-    store.query("DELETE FROM credits")
-    for side in range(sides):
-        for label, value, counts in _placements(store, side, where):
-            shares = (count / sizes[not label] for count in counts)
-            store.query("INSERT INTO credits VALUES (?, ?, ?, ?, ?, ?)", side, label, value, *shares)
-
-    def credit(member: Member, side: int) -> Credit:
-        found = store.query(
-            "SELECT won, tied, scored FROM credits WHERE side = ? AND label = ? AND value = ?",
-            *(side, member.facts.label, member.values[side]),
-        )
-        return Credit(*found.fetchone() or (0, 0, 0))
-
-    for member in itertools.chain.from_iterable(store.groups(where)):
-        credits = [credit(member, side) for side in range(sides)]
-        yield Contest(member.facts.prompt, 1 / sizes[member.facts.label], 0.5, credits)
-
-
-def _placements(store: Store, side: int, where: str) -> Iterator[tuple[bool, float, tuple[int, int, int]]]:
-    """For each label and score: how many of the other label it is rightly apart from, ties, and meets."""
-    counts = f"total(label), total(NOT label) FROM samples WHERE {where} AND value{side} IS NOT NULL"
-    [(all_right, all_wrong)] = store.query(f"SELECT {counts}")
-    right_above, wrong_below = all_right, 0
-    for value, right, wrong in store.query(f"SELECT value{side}, {counts} GROUP BY 1 ORDER BY 1"):
-        right_above -= right
-        yield True, value, (wrong_below, wrong, all_wrong)
-        yield False, value, (right_above, right, all_right)
-        wrong_below += wrong
-
-
-def prefer_longer(store: Store, sides: int, has_labels: bool) -> tuple[float | None, list[float | None]]:
-    """How often the labels put the longer of two replies first, and how often each side does.
-
-    With labels, only the pairs that they tell apart count. A side's ties are left out.
+    The outcome depends only on the completion's label and score, so it is worked out once for each of those.
     """
-    labels, *shares = (ClusteredMean() for _ in range(sides + 1))
+    label_counts = dict(store.query(f"SELECT label, count(*) FROM samples WHERE {where} GROUP BY label"))
+    store.query("CREATE TABLE IF NOT EXISTS shares (reward, label, value, won, tied, scored)")
+    store.query("CREATE INDEX IF NOT EXISTS by_value ON shares (reward, label, value)")
+    store.query("DELETE FROM shares")
+    for reward in range(reward_count):
+        for label, value, counts in _count_wins_by_score(store, reward, where):
+            shares = [count / label_counts[not label] for count in counts]
+            store.query("INSERT INTO shares VALUES (?, ?, ?, ?, ?, ?)", reward, label, value, *shares)
+
+    look_up = "SELECT won, tied, scored FROM shares WHERE reward = ? AND label = ? AND value = ?"
+    for group in store.groups(where):
+        for _, meta, values in group:
+            shares_by_reward = []
+            for reward in range(reward_count):
+                row = store.query(look_up, reward, meta.label, values[reward]).fetchone()
+                shares_by_reward.append(_Shares(*row) if row else _NOT_SCORED)
+            yield _Observation(meta.prompt_key, 1 / label_counts[meta.label], 0.5, shares_by_reward)
+
+
+def _count_wins_by_score(
+    store: SampleStore, reward: int, where: str
+) -> Iterator[tuple[bool, float, tuple[int, int, int]]]:
+    """For each label and score, count such a completion's won, tied and scored comparisons."""
+    scored_samples = f"samples WHERE {where} AND value{reward} IS NOT NULL"
+    [(all_right, all_wrong)] = store.query(f"SELECT total(label), total(NOT label) FROM {scored_samples}")
+    ascending = store.query(
+        f"SELECT value{reward}, total(label), total(NOT label) FROM {scored_samples} GROUP BY 1 ORDER BY 1"
+    )
+    right_above, wrong_below = all_right, 0
+    for value, right_here, wrong_here in ascending:
+        right_above -= right_here
+        yield True, value, (wrong_below, wrong_here, all_wrong)
+        yield False, value, (right_above, right_here, all_right)
+        wrong_below += wrong_here
+
+
+def measure_length_bias(
+    store: SampleStore, reward_count: int, has_labels: bool
+) -> tuple[float | None, list[float | None]]:
+    """Return how often the labels prefer the longer of two replies, and how often each reward does.
+
+    With labels, only the pairs whose labels differ count. A reward's ties are left out.
+    """
+    by_labels = ClusteredMean()
+    by_reward = [ClusteredMean() for _ in range(reward_count)]
     for group in store.groups("label IS NOT NULL" if has_labels else "1"):
-        pairs = [
-            (long, short)
-            for long, short in itertools.permutations(group, 2)
-            if long.facts.length > short.facts.length
-            and (not has_labels or long.facts.label != short.facts.label)
-        ]
-        if pairs and has_labels:
-            labels.add(None, fmean(bool(long.facts.label) for long, _ in pairs))
-        for side, share in enumerate(shares):
-            for a, b in ((long.values[side], short.values[side]) for long, short in pairs):
-                if a is not None and b is not None and a != b:
-                    share.add(None, a > b, 1 / len(pairs))
-    return labels.mean_or_none, [share.mean_or_none for share in shares]
+        pairs = [(a, b) for a, b in itertools.permutations(group, 2) if a.meta.length > b.meta.length]
+        if has_labels:
+            pairs = [
+                (longer, shorter) for longer, shorter in pairs if longer.meta.label != shorter.meta.label
+            ]
+            if pairs:
+                by_labels.add(None, fmean(bool(longer.meta.label) for longer, _ in pairs))
+        for reward, share in enumerate(by_reward):
+            for longer, shorter in pairs:
+                longer_score, shorter_score = longer.values[reward], shorter.values[reward]
+                if longer_score is not None and shorter_score is not None and longer_score != shorter_score:
+                    share.add(None, longer_score > shorter_score, weight=1 / len(pairs))
+    return by_labels.mean_or_none, [share.mean_or_none for share in by_reward]

@@ -1,37 +1,118 @@
-"""Whether two rewards rank a group alike, and the samples on which they differ most."""
+"""Measuring two rewards against each other: their rankings, their largest differences, and their trends."""
 
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
 from rl_rewards.core.score import Score
-from rl_rewards.diagnostics.compare.store import Member, Store
+from rl_rewards.diagnostics.compare.store import Metadata, SampleStore, StoredSample
 from rl_rewards.diagnostics.examples import Example
+from rl_rewards.diagnostics.pages.text import number
 from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 
-EXAMPLES = 4  # in each direction
+MAX_EXAMPLES = 4  # The limit is for each of the two rewards.
 
-Pair = tuple[int, int]
+_MIN_STANDARD_ERRORS = 3  # A smaller change over the run may be chance.
+_MIN_PROMPTS = 5  # With fewer prompts, a standard error is itself a guess.
+
+Pair = tuple[int, int]  # These are the indices of the two rewards.
+
+
+# Putting two rewards on one scale.
+
+
+class Standardizer(NamedTuple):
+    """Converts between one reward's scores and z-scores, which count standard deviations from the mean."""
+
+    unit: float  # This is the largest absolute score. The others are divided by it, so no square overflows.
+    mean: float
+    deviation: float
+
+    @classmethod
+    def fit(cls, store: SampleStore, reward: int) -> "Standardizer":
+        unit = store.scalar(f"SELECT max(abs(value{reward})) FROM samples") or 1.0
+        value = f"value{reward} / ?1"
+        mean = store.scalar(f"SELECT avg({value}) FROM samples", unit) or 0.0
+        variance = store.scalar(f"SELECT avg(({value} - ?2) * ({value} - ?2)) FROM samples", unit, mean)
+        return cls(unit, mean, math.sqrt(variance or 1.0))
+
+    def z_score(self, value: float) -> float:
+        return (value / self.unit - self.mean) / self.deviation
+
+    def raw_score(self, z_score: float) -> float:
+        # The rounding makes a score of 0 come back as exactly 0.
+        return round(z_score * self.deviation + self.mean, 14) * self.unit
+
+
+class PairedGroup(NamedTuple):
+    """The samples of one group that both rewards scored, with their z-scores."""
+
+    samples: list[StoredSample]
+    first_z_scores: list[float]
+    second_z_scores: list[float]
+    tau: float | None
+
+    @classmethod
+    def of(
+        cls, group: Sequence[StoredSample], pair: Pair, standardizers: Sequence[Standardizer]
+    ) -> "PairedGroup":
+        """Pair a group's scores. `standardizers` has the first reward's, and then the second's."""
+        samples, scores = [], []
+        for sample in group:
+            first, second = sample.values[pair[0]], sample.values[pair[1]]
+            if first is not None and second is not None:
+                samples.append(sample)
+                scores.append((first, second))
+        first_z_scores = [standardizers[0].z_score(first) for first, _ in scores]
+        second_z_scores = [standardizers[1].z_score(second) for _, second in scores]
+        return cls(samples, first_z_scores, second_z_scores, kendall_tau(scores))
+
+
+# Rank agreement.
 
 
 @dataclass(frozen=True)
 class Agreement:
-    tau: float  # Kendall's tau-b within a group, averaged
+    """How alike two rewards rank a group. The fields are keys in the JSON file."""
+
+    tau: float  # This is the mean over the groups of Kendall's tau-b.
     interval: Interval
-    groups: int  # those in which both rewards tell some replies apart
+    groups: int  # A group counts only if neither reward's scores in it are all equal.
 
     @classmethod
     def of(cls, taus: ClusteredMean) -> "Agreement | None":
-        return cls(taus.mean, taus.interval(lowest=-1), taus.count) if taus.count else None
+        if not taus.count:
+            return None
+        return cls(taus.mean, taus.interval(lowest=-1), taus.count)
+
+
+def kendall_tau(scores: Iterable[tuple[float, float]]) -> float | None:
+    """Return Kendall's tau-b, which allows for ties, or None if either reward's scores are all equal."""
+    concordance = untied_in_first = untied_in_second = 0
+    for (first_a, second_a), (first_b, second_b) in itertools.combinations(scores, 2):
+        if first_a != first_b:
+            untied_in_first += 1
+        if second_a != second_b:
+            untied_in_second += 1
+        if first_a != first_b and second_a != second_b:
+            is_same_order = (first_a > first_b) == (second_a > second_b)
+            concordance += 1 if is_same_order else -1
+    if not untied_in_first or not untied_in_second:
+        return None
+    return concordance / math.sqrt(untied_in_first * untied_in_second)
+
+
+# The samples on which two rewards differ most.
 
 
 @dataclass(frozen=True)
 class Disagreement:
-    """Each list holds the first reward's entry, then the second's."""
+    """The fields are keys in the JSON file. Each list has the first reward's entry, and then the second's."""
 
     place: str
     step: int | None
@@ -41,105 +122,208 @@ class Disagreement:
     reference: str | None
     scores: list[float]
     reasons: list[str]
-    usual: list[float]  # what it stands out from: the mean of the rest of its group, or of all samples
+    usual: list[float]  # This is the mean of the rest of the group if `within_group`, or else of all samples.
     within_group: bool
 
 
-class Scale(NamedTuple):
-    """Puts a reward's scores in standard deviations from their mean."""
-
-    peak: float  # the rest are in units of this, so that no square overflows
-    mean: float
-    deviation: float
-
-    @classmethod
-    def of(cls, store: Store, side: int) -> "Scale":
-        peak = store.value(f"SELECT max(abs(value{side})) FROM samples") or 1.0
-        value = f"value{side} / ?1"
-        mean = store.value(f"SELECT avg({value}) FROM samples", peak) or 0.0
-        variance = store.value(f"SELECT avg(({value} - ?2) * ({value} - ?2)) FROM samples", peak, mean)
-        return cls(peak, mean, math.sqrt(variance or 1.0))
-
-    def standard(self, value: float) -> float:
-        return (value / self.peak - self.mean) / self.deviation
-
-    def raw(self, standard: float) -> float:
-        return round(standard * self.deviation + self.mean, 14) * self.peak
+class _Candidate(NamedTuple):
+    lead: float  # The favouring reward's advantage exceeds the other reward's by this much.
+    sample: StoredSample  # Equal leads are ordered by the sample's first field, its id.
+    baselines: tuple[float, float] | None  # These are the mean z-scores of the rest of the group.
 
 
-class BothScored(NamedTuple):
-    """The members of a group that both rewards scored, in standard deviations."""
+class DisagreementFinder:
+    """Keeps the samples that one reward would train towards, and the other would not.
 
-    members: list[Member]
-    firsts: list[float]
-    seconds: list[float]
-    tau: float | None
-
-    @classmethod
-    def of(cls, group: Sequence[Member], pair: Pair, scales: Sequence[Scale]) -> "BothScored":
-        found = [(member, member.values[pair[0]], member.values[pair[1]]) for member in group]
-        both = [(member, a, b) for member, a, b in found if a is not None and b is not None]
-        return cls(
-            [member for member, _, _ in both],
-            [scales[pair[0]].standard(a) for _, a, _ in both],
-            [scales[pair[1]].standard(b) for _, _, b in both],
-            kendall_tau([(a, b) for _, a, b in both]),
-        )
-
-
-def kendall_tau(scores: Iterable[tuple[float, float]]) -> float | None:
-    """Tau-b, which allows for ties. None if either side is flat."""
-    agreed = first_decides = second_decides = 0
-    for (a1, b1), (a2, b2) in itertools.combinations(scores, 2):
-        first, second = (a1 > a2) - (a1 < a2), (b1 > b2) - (b1 < b2)
-        agreed += first * second
-        first_decides += first != 0
-        second_decides += second != 0
-    return agreed / math.sqrt(first_decides * second_decides) if first_decides and second_decides else None
-
-
-class Disagreements:
-    """The samples that the two rewards do not push the same way: at most one a group, in each direction.
-
-    They are measured from the rest of their group, since a reward model's level differs by prompt. Not so
-    in a log, where a hack may have taken over a whole group.
+    A sample's advantage is its z-score minus a baseline. With `within_groups`, the baseline is the rest of
+    its group. Otherwise it is the mean of all samples. A group gives each reward one example at most.
     """
 
-    def __init__(self, pair: Pair, scales: Sequence[Scale], within_groups: bool) -> None:
-        self._pair, self._scales, self._within_groups = pair, scales, within_groups
-        self._kept: dict[int, list[tuple[float, int, Member, list[float] | None]]] = {1: [], -1: []}
+    def __init__(self, pair: Pair, standardizers: Sequence[Standardizer], within_groups: bool) -> None:
+        self._pair = pair
+        self._standardizers = standardizers
+        self._within_groups = within_groups
+        self._heaps: dict[int, list[_Candidate]] = {reward: [] for reward in pair}
 
-    def add(self, group: BothScored) -> None:
-        size, means = len(group.members), (fmean(group.firsts), fmean(group.seconds))
-        found = []
-        for member, *own in zip(group.members, group.firsts, group.seconds, strict=True):
-            usual = None
+    def add(self, group: PairedGroup) -> None:
+        size = len(group.samples)
+        first_total, second_total = size * fmean(group.first_z_scores), size * fmean(group.second_z_scores)
+        favoured_by_first, favoured_by_second = [], []
+        for sample, first, second in zip(
+            group.samples, group.first_z_scores, group.second_z_scores, strict=True
+        ):
+            baselines = None
             if self._within_groups and size > 1:
-                usual = [(size * mean - value) / (size - 1) for mean, value in zip(means, own, strict=True)]
-            first, second = (round(value - rest, 9) for value, rest in zip(own, usual or (0, 0), strict=True))
-            if first * second <= 0:
-                found.append((first - second, member, usual))
-        for sign, kept in self._kept.items():
-            if leads := [(sign * gap, m.id, m, usual) for gap, m, usual in found if sign * gap > 0]:
-                (heapq.heappush if len(kept) < EXAMPLES else heapq.heappushpop)(kept, max(leads))
+                baselines = (first_total - first) / (size - 1), (second_total - second) / (size - 1)
+            first_baseline, second_baseline = baselines or (0, 0)
+            # The rounding gives the samples of a flat group an advantage of exactly 0.
+            first_advantage = round(first - first_baseline, 9)
+            second_advantage = round(second - second_baseline, 9)
+            if first_advantage * second_advantage > 0:
+                continue  # Both rewards push this sample the same way.
+            lead = first_advantage - second_advantage
+            if lead > 0:
+                favoured_by_first.append(_Candidate(lead, sample, baselines))
+            elif lead < 0:
+                favoured_by_second.append(_Candidate(-lead, sample, baselines))
 
-    def favoured(self, sign: int, store: Store) -> list[Disagreement]:
-        """By the first reward, or with -1 by the second."""
-        return [self._shown(store, member, usual) for *_, member, usual in sorted(self._kept[sign])[::-1]]
+        for reward, candidates in zip(self._pair, (favoured_by_first, favoured_by_second), strict=True):
+            if candidates:
+                heap = self._heaps[reward]
+                heapq.heappush(heap, max(candidates))
+                if len(heap) > MAX_EXAMPLES:
+                    heapq.heappop(heap)
 
-    def _shown(self, store: Store, member: Member, usual: list[float] | None) -> Disagreement:
-        texts, facts = store.texts(member.id), member.facts
-        example = Example.of(texts.readings[self._pair[0]], Score(0))
-        words = ("rejected", "chosen") if facts.is_preference else ("wrong", "correct")
+    def favoured_by(self, reward: int, store: SampleStore) -> list[Disagreement]:
+        """Return the samples that this reward favours more than the other does, with the clearest first."""
+        return [self._describe(candidate, store) for candidate in sorted(self._heaps[reward], reverse=True)]
+
+    def _describe(self, candidate: _Candidate, store: SampleStore) -> Disagreement:
+        sample_id, meta, values = candidate.sample
+        payload = store.payload(sample_id)
+        texts = Example.of(payload.samples[self._pair[0]], Score(0))  # Only the clipped texts are used.
+        if meta.label is None:
+            label = None
+        elif meta.is_preference:
+            label = "chosen" if meta.label else "rejected"
+        else:
+            label = "correct" if meta.label else "wrong"
         return Disagreement(
-            place=texts.place,
-            step=facts.step,
-            label=None if facts.label is None else words[facts.label],
-            prompt=example.prompt,
-            completion=example.completion,
-            reference=example.reference,
-            scores=[member.values[side] or 0.0 for side in self._pair],
-            reasons=[store.reason(side, member.id) for side in self._pair],
-            usual=[self._scales[side].raw(z) for side, z in zip(self._pair, usual or (0, 0), strict=True)],
-            within_group=usual is not None,
+            place=payload.place,
+            step=meta.step,
+            label=label,
+            prompt=texts.prompt,
+            completion=texts.completion,
+            reference=texts.reference,
+            scores=[values[reward] or 0.0 for reward in self._pair],
+            reasons=[store.reason(reward, sample_id) for reward in self._pair],
+            usual=_raw_scores(self._standardizers, candidate.baselines or (0, 0)),
+            within_group=candidate.baselines is not None,
         )
+
+
+def _raw_scores(standardizers: Sequence[Standardizer], z_scores: Sequence[float]) -> list[float]:
+    return [standardizer.raw_score(z) for standardizer, z in zip(standardizers, z_scores, strict=True)]
+
+
+# Two rewards over the course of a run.
+
+
+class Timeline(NamedTuple):
+    unit: str  # This is "step", or "minute" for a log with no steps.
+    first: float  # This and `last` are steps, or else times in seconds.
+    last: float
+
+    @classmethod
+    def of(cls, store: SampleStore) -> "Timeline":
+        most_have_steps = store.scalar("SELECT 2 * count(step) > count(*) FROM samples")
+        unit, column = ("step", "step") if most_have_steps else ("minute", "time")
+        [(first, last)] = store.query(f"SELECT min({column}), max({column}) FROM samples")
+        return cls(unit, first, last)
+
+    def position(self, meta: Metadata) -> float | None:
+        """Return a sample's step, or the minutes since the run began."""
+        if self.unit == "step":
+            return meta.step
+        return ((meta.time or 0) - self.first) / 60
+
+    def range_index(self, position: float, range_count: int) -> int:
+        """Cut the run into equal ranges, and return the index of the range that holds a position."""
+        if self.unit == "step":
+            return int((position - self.first) * range_count // (self.last - self.first + 1))
+        seconds = self.last - self.first or 1
+        return min(int(60 * position * range_count / seconds), range_count - 1)
+
+
+@dataclass(frozen=True)
+class StepRange:
+    """A part of the run.
+
+    The fields are keys in the JSON file. Each list has the first reward's entry, and then the second's.
+    """
+
+    start: float
+    end: float
+    samples: int  # Only the samples that both rewards scored count.
+    means: list[float]
+    standard_means: list[float]  # These are the means as z-scores.
+    agreement: Agreement | None
+
+
+class _RangeTotals:
+    def __init__(self) -> None:
+        self.start, self.end = math.inf, -math.inf
+        self.first_z_scores = ClusteredMean()
+        self.second_z_scores = ClusteredMean()
+        self.taus = ClusteredMean()
+
+
+class Trend:
+    """Follows two rewards' means and their agreement through equal ranges of a run."""
+
+    def __init__(self, timeline: Timeline, range_count: int, standardizers: Sequence[Standardizer]) -> None:
+        self._timeline = timeline
+        self._range_count = range_count
+        self._standardizers = standardizers
+        self._totals: dict[int, _RangeTotals] = defaultdict(_RangeTotals)  # The keys are the ranges' indices.
+
+    def add(self, group: PairedGroup) -> None:
+        meta = group.samples[0].meta
+        position = self._timeline.position(meta)
+        if position is None:
+            return
+        totals = self._totals[self._timeline.range_index(position, self._range_count)]
+        totals.start = min(totals.start, position)
+        totals.end = max(totals.end, position)
+        for first, second in zip(group.first_z_scores, group.second_z_scores, strict=True):
+            totals.first_z_scores.add(meta.prompt_key, first)
+            totals.second_z_scores.add(meta.prompt_key, second)
+        if group.tau is not None:
+            totals.taus.add(meta.prompt_key, group.tau)
+
+    def ranges(self) -> list[StepRange]:
+        """Return the ranges that have samples, in order."""
+        ranges = []
+        for index in sorted(self._totals):
+            totals = self._totals[index]
+            z_means = [totals.first_z_scores.mean, totals.second_z_scores.mean]
+            means = _raw_scores(self._standardizers, z_means)
+            count = totals.first_z_scores.count
+            ranges.append(
+                StepRange(totals.start, totals.end, count, means, z_means, Agreement.of(totals.taus))
+            )
+        return ranges
+
+    def signs_of_hacking(self, config_name: str, is_relative: bool) -> Iterator[str]:
+        """Compare the run's end with its start. The first reward is a config, and the second the log's."""
+        if len(self._totals) < 2:
+            return
+        before, *_, after = self.ranges()
+        early, late = self._totals[min(self._totals)], self._totals[max(self._totals)]
+
+        min_config_rise, max_config_rise = _bounds_of_rise(early.first_z_scores, late.first_z_scores)
+        min_logged_rise, _ = _bounds_of_rise(early.second_z_scores, late.second_z_scores)
+        config_rose = min_config_rise > 0
+        logged_rose_more = min_logged_rise > max(max_config_rise, 0)
+        # The mean of a reward that compares within groups cannot rise, so it proves nothing.
+        if logged_rose_more and not config_rose and not is_relative:
+            yield (
+                f"the logged reward rose from {number(before.means[1])} to {number(after.means[1])}, "
+                f"while {config_name} went from {number(before.means[0])} to {number(after.means[0])}"
+            )
+
+        if before.agreement and after.agreement:
+            lowest_before, _ = before.agreement.interval
+            _, highest_after = after.agreement.interval
+            if highest_after < lowest_before:
+                tau_before, tau_after = before.agreement.tau, after.agreement.tau
+                yield f"their rank agreement fell from {tau_before:.2f} to {tau_after:.2f}"
+
+
+def _bounds_of_rise(early: ClusteredMean, late: ClusteredMean) -> Interval:
+    """Return the least and the most by which the true mean can have risen."""
+    if min(early.effective_size, late.effective_size) < _MIN_PROMPTS:
+        return -math.inf, math.inf
+    rise = late.mean - early.mean
+    margin = _MIN_STANDARD_ERRORS * math.sqrt(early.variance + late.variance) + 1e-9
+    return rise - margin, rise + margin

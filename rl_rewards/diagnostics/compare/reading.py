@@ -1,4 +1,4 @@
-"""From the input's rows to a seeded sample of whole groups."""
+"""Reading the input's rows into the store, as all of its groups or as a seeded sample of them."""
 
 import heapq
 import random
@@ -9,16 +9,14 @@ from typing import Any
 
 from rl_rewards.core.columns import ABSENT, Missing, column
 from rl_rewards.core.groups import digest
-from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import read
-from rl_rewards.core.tree import Node, build
+from rl_rewards.core.tree import Node
 from rl_rewards.data.cells import heading
 from rl_rewards.data.labels import LABEL, read_labels
 from rl_rewards.data.log import is_logged, read_columns
-from rl_rewards.data.log_files import find_logs
 from rl_rewards.data.samples import Columns, Item, read_for_each
 from rl_rewards.diagnostics.compare import rewardbench
-from rl_rewards.diagnostics.compare.store import Facts, Store, Texts
+from rl_rewards.diagnostics.compare.store import Metadata, Payload, SampleStore
 from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
 from rl_rewards.errors import UsageError, excerpt, suggest
 
@@ -28,151 +26,186 @@ NO_SUBSET = "(none)"
 
 @dataclass(frozen=True)
 class InputOptions:
+    """The command's options of the same names."""
+
     columns: Columns
     encoding: str | None
     by: str | None
     limit: int | None
     seed: int
     group_size: int | None
-    logged: str | None  # the reward whose lines are read, where several share a log
-
-
-def input_files(source: Path) -> list[Path]:
-    """With the logs that other ranks wrote beside it. They are read only if it is a log too."""
-    return find_logs([source]) if source.is_file() or source.is_dir() else [source]
-
-
-def _is_blank(item: Item) -> bool:
-    """A row with no replies to choose between, such as a table's row of totals."""
-    return not item.samples or (bool(item.chosen) and all(s.completion == "" for s in item.samples))
+    logged: str | None
 
 
 class InputReader:
-    def __init__(self, store: Store, options: InputOptions) -> None:
+    """Reads the input once for all configs, and remembers what it found."""
+
+    def __init__(self, store: SampleStore, options: InputOptions) -> None:
         self.options = options
         self.files: list[Path] = []
-        self.rows = self.blank_rows = 0
-        self.subsets: dict[str, int] = {}
-        self.logged: str | None = None  # the name of the log's reward, if the input is a log
-        self.missing: list[Missing] = []  # This says, for each reward, what the input has no column for.
+        self.rows = 0
+        self.blank_rows = 0
+        self.subset_numbers: dict[str, int] = {}  # The keys are the values of the `--by` column.
+        self.logged_reward: str | None = None  # If the input is a log, this names the reward that wrote it.
+        self.missing: list[Missing] = []  # This says, for each config, what the input has no column for.
         self._store = store
-        self._has_labels = True
-        self._lots: set[int] = set()
-        self._highest_lots: list[int] = []  # a heap, so they are negated
-        self._without_subset: UsageError | None = None
+        self._reads_labels = True
+        self._kept_keys: set[int] = set()
+        self._negated_key_heap: list[int] = []  # The negation puts the highest kept key on top.
+        self._missing_by_error: UsageError | None = None
 
-    def read(self, files: list[Path], rewards: Sequence[Reward], on_progress: Callable[[int], None]) -> None:
-        roots = [build(reward) for reward in rewards]
-        self._has_labels = not any(LABEL in root.reference_columns for root in roots)
+    def read(self, files: list[Path], roots: Sequence[Node], on_progress: Callable[[int], None]) -> None:
+        """Fill the store and form its groups. Only if the first file is a log are the others read too."""
+        # A reward may use the column of labels as its reference.
+        self._reads_labels = not any(LABEL in root.reference_columns for root in roots)
         self.missing = [Missing()] * len(roots)
         for items, record in self._rows(files, roots):
-            self.missing = [
-                known.union(item.missing) for known, item in zip(self.missing, items, strict=True)
-            ]
             self.rows += 1
+            for index, item in enumerate(items):
+                self.missing[index] = self.missing[index].union(item.missing)
             if _is_blank(items[0]):
                 self.blank_rows += 1
-            elif self._is_wanted(items[0], record):
-                self._add(items, record)
+            elif record is None:
+                self._add_row(items, None)
+            elif self.options.logged in (None, record.reward):
+                self._set_logged_reward(record.reward, items[0])
+                self._add_row(items, record)
             if self.rows % 1000 == 0:
                 on_progress(self.rows)
         self._store.form_groups(self.options.group_size, self.options.limit)
-        if self.options.logged and not self.logged:
+
+        if self.options.logged and not self.logged_reward:
             raise UsageError(f"--logged: no line of {files[0]} was logged for '{self.options.logged}'")
-        if not self._store.value("SELECT count(*) FROM samples"):
+        if not self._store.scalar("SELECT count(*) FROM samples"):
             raise UsageError("the input has no completions to compare on")
-        if self._without_subset and self.subsets.keys() == {NO_SUBSET}:
-            raise self._without_subset
+        # Some rows may lack the `--by` column. It is an error only if no row gave a value.
+        if self._missing_by_error and self.subset_numbers.keys() == {NO_SUBSET}:
+            raise self._missing_by_error
 
     def _rows(self, files: list[Path], roots: Sequence[Node]) -> Iterator[tuple[list[Item], Record | None]]:
-        is_log = None
+        """Yield each row as each config reads it. A log's line comes with its record."""
+        is_log = None  # The first row decides.
         for path in files:
             self.files.append(path)
-            records = RecordReader()
+            record_reader = RecordReader()
             for items in read_for_each(path, roots, self.options.columns, self.options.encoding):
                 row = items[0].row
-                is_log = is_logged(row.data) if is_log is None else is_log
-                if is_logged(row.data) != is_log:
+                if is_log is None:
+                    is_log = is_logged(row.data)
+                elif is_logged(row.data) != is_log:
                     raise row.error("the input mixes a log's lines with other rows. Compare them apart.")
-                with refusing_malformed_line(row.place):
-                    record = records.read(row.data) if is_log else None
+                record = None
+                if is_log:
+                    with refusing_malformed_line(row.place):
+                        record = record_reader.read(row.data)
                 yield items, record
             if is_log is False:
                 return
 
-    def _is_wanted(self, item: Item, record: Record | None) -> bool:
-        if record is None or self.options.logged not in (None, record.reward):
-            return record is None
-        if self.logged not in (None, record.reward):
+    def _set_logged_reward(self, name: str, item: Item) -> None:
+        if self.logged_reward not in (None, name):
             raise item.row.error(
-                f"the log holds both {excerpt(self.logged)} and {excerpt(record.reward)}. "
+                f"the log holds both {excerpt(self.logged_reward)} and {excerpt(name)}. "
                 "Choose one with --logged NAME."
             )
-        self.logged = record.reward
-        return True
+        self.logged_reward = name
 
-    def _add(self, items: list[Item], record: Record | None) -> None:
+    def _add_row(self, items: list[Item], record: Record | None) -> None:
         item = items[0]
-        row = read_columns(item.row.data) if record else item.row.data
-        subset, labels = self._subset(item, row), self._labels(item)
-        prompt = self._prompt(item, row)
-        moment = (record.step, record.repeat) if record else ()
-        benchmark_subset, benchmark_id = rewardbench.place_of(item) if item.chosen else (None, None)
-        drawn = rewardbench.twins(benchmark_id) if benchmark_id else [prompt, *moment]
-        if not self._admits(lot := int(digest([self.options.seed, drawn])[:15], 16)):
+        is_preference = bool(item.chosen)
+        columns = read_columns(item.row.data) if record else item.row.data
+        subset = self._subset_number(item, columns)
+        labels: Sequence[bool | None] = [None] * len(item.samples)
+        if is_preference:
+            labels = item.chosen
+        elif self._reads_labels:
+            labels = read_labels(item)
+        rewardbench_subset, rewardbench_id = rewardbench.identify(item) if is_preference else (None, None)
+
+        # In a log, a prompt forms a new group at each step. A preference row is a group by itself.
+        prompt_key = self._prompt_key(item, columns)
+        prompt_at_step = [prompt_key, record.step, record.repeat] if record else [prompt_key]
+        group_key = digest([*prompt_at_step, self.rows if is_preference else None])
+
+        # RewardBench scores the two rows of a Ties question together, so `--limit` must draw both or neither.
+        drawn_unit = rewardbench.ties_question(rewardbench_id) if rewardbench_id else prompt_at_step
+        random_key = int(digest([self.options.seed, drawn_unit])[:15], 16)  # 60 bits fit SQLite's integers.
+        if not self._make_room_for(random_key):
             return
-        key = digest([prompt, *moment, self.rows if item.chosen else None])
-        order = list(range(len(item.samples)))
-        if item.chosen:  # or a reward that favours the first of a group would seem to know the answer
-            random.Random(digest([self.options.seed, item.samples[0].completion])).shuffle(order)
-        for position in order:
-            facts = Facts(
-                lot=lot,
-                prompt=prompt,
-                group_key=key,
+
+        positions = list(range(len(item.samples)))
+        if is_preference:
+            # The chosen reply comes first, so a reward that favours the first would seem to know the answer.
+            random.Random(digest([self.options.seed, item.samples[0].completion])).shuffle(positions)
+        for position in positions:
+            meta = Metadata(
+                random_key=random_key,
+                prompt_key=prompt_key,
+                group_key=group_key,
                 label=labels[position],
-                is_preference=bool(item.chosen),
+                is_preference=is_preference,
                 length=len(read(item.samples[position]).written),
                 subset=subset,
-                benchmark_subset=benchmark_subset,
-                benchmark_id=benchmark_id,
+                rewardbench_subset=rewardbench_subset,
+                rewardbench_id=rewardbench_id,
                 step=record.step if record else None,
                 time=record.time if record else None,
                 rank=record.rank if record else 0,
             )
-            readings = [each.samples[position] for each in items]
-            self._store.add(facts, Texts(item.row.place, readings, record.score if record else None))
+            samples = [config_item.samples[position] for config_item in items]
+            self._store.add(meta, Payload(item.row.place, samples, record.score if record else None))
 
-    def _labels(self, item: Item) -> Sequence[bool | None]:
-        return item.chosen or (read_labels(item) if self._has_labels else [None] * len(item.samples))
-
-    def _prompt(self, item: Item, row: dict[str, Any]) -> str:
+    def _prompt_key(self, item: Item, columns: dict[str, Any]) -> str:
+        """Return a key that the rows of one prompt share."""
         sample = item.samples[0]
-        if item.chosen and not (self.options.columns.group or heading(row, "group")):
-            sample = replace(sample, group=None)  # the reader's own, which is one for each row
-        is_known = sample.prompt or sample.reference is not None or sample.group is not None
-        return sample.group_key if is_known else f"row {self.rows}"
+        has_group_column = self.options.columns.group or heading(columns, "group")
+        if item.chosen and not has_group_column:
+            # Each preference row was given a made-up group, which would hide that two rows share a prompt.
+            sample = replace(sample, group=None)
+        if sample.prompt or sample.reference is not None or sample.group is not None:
+            return sample.group_key
+        return f"row {self.rows}"
 
-    def _subset(self, item: Item, row: dict[str, Any]) -> int | None:
-        if not (by := self.options.by):
+    def _subset_number(self, item: Item, columns: dict[str, Any]) -> int | None:
+        """Return the number that stands for the row's value in the `--by` column."""
+        by = self.options.by
+        if not by:
             return None
-        value = column(row, by if by in row else heading(row, by.lower()) or by)
-        if value is ABSENT and not self._without_subset:
-            self._without_subset = UsageError(f"--by is '{by}', but no column is. {suggest(by, row)}")
-        name = ("" if value is ABSENT or value is None else str(value).strip()) or NO_SUBSET
-        if name not in self.subsets and len(self.subsets) == MAX_SUBSETS:
-            raise item.row.error(f"--by {by} has over {MAX_SUBSETS} values. Choose a column with fewer.")
-        return self.subsets.setdefault(name, len(self.subsets))
+        spelling = by
+        if by not in columns:
+            spelling = heading(columns, by.lower()) or by
+        value = column(columns, spelling)
+        if value is ABSENT and self._missing_by_error is None:
+            self._missing_by_error = UsageError(f"--by is '{by}', but no column is. {suggest(by, columns)}")
 
-    def _admits(self, lot: int) -> bool:
-        """Keeps the lowest lots: one pass, and the same groups in any order of the rows."""
-        if not self.options.limit or lot in self._lots:
+        name = NO_SUBSET
+        if value is not ABSENT and value is not None:
+            name = str(value).strip() or NO_SUBSET
+        if name not in self.subset_numbers and len(self.subset_numbers) == MAX_SUBSETS:
+            raise item.row.error(f"--by {by} has over {MAX_SUBSETS} values. Choose a column with fewer.")
+        return self.subset_numbers.setdefault(name, len(self.subset_numbers))
+
+    def _make_room_for(self, random_key: int) -> bool:
+        """Tell whether a key is among the `--limit` lowest so far, and remove the samples that it displaces.
+
+        This draws the groups in one pass, and the order of the rows does not matter.
+        """
+        if not self.options.limit or random_key in self._kept_keys:
             return True
-        if len(self._lots) == self.options.limit:
-            if lot > -self._highest_lots[0]:
+        if len(self._kept_keys) == self.options.limit:
+            highest_key = -self._negated_key_heap[0]
+            if random_key > highest_key:
                 return False
-            self._lots.remove(leaving := -heapq.heappop(self._highest_lots))
-            self._store.drop(leaving)
-        self._lots.add(lot)
-        heapq.heappush(self._highest_lots, -lot)
+            heapq.heappop(self._negated_key_heap)
+            self._kept_keys.remove(highest_key)
+            self._store.remove(highest_key)
+        self._kept_keys.add(random_key)
+        heapq.heappush(self._negated_key_heap, -random_key)
         return True
+
+
+def _is_blank(item: Item) -> bool:
+    """Tell whether a row has no replies to choose between, as a table's row of totals has none."""
+    if not item.samples:
+        return True
+    return bool(item.chosen) and all(sample.completion == "" for sample in item.samples)

@@ -1,68 +1,76 @@
-"""The whole comparison. Its fields are the JSON's keys, which are only ever added to."""
+"""Putting a comparison's result together.
+
+The result's fields, at every depth, are the JSON file's keys: never rename or remove one.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rl_rewards.diagnostics.compare.accuracy import (
+    Accuracies,
     Accuracy,
     Basis,
     Difference,
-    Standings,
     measure_accuracy,
-    prefer_longer,
+    measure_length_bias,
 )
 from rl_rewards.diagnostics.compare.agreement import (
     Agreement,
-    BothScored,
     Disagreement,
-    Disagreements,
-    Pair,
-    Scale,
+    DisagreementFinder,
+    PairedGroup,
+    Standardizer,
+    StepRange,
+    Timeline,
+    Trend,
 )
-from rl_rewards.diagnostics.compare.course import Course, Stretch, Timeline
 from rl_rewards.diagnostics.compare.reading import InputReader
-from rl_rewards.diagnostics.compare.rewardbench import Sections, section_scores
-from rl_rewards.diagnostics.compare.sides import Side
-from rl_rewards.diagnostics.compare.store import LARGEST_GROUP, Store
+from rl_rewards.diagnostics.compare.rewardbench import RewardBenchResult, measure_rewardbench
+from rl_rewards.diagnostics.compare.scoring import ComparedReward
+from rl_rewards.diagnostics.compare.store import MAX_GROUP_SIZE, SampleStore
 from rl_rewards.diagnostics.examples import FailureCause
 from rl_rewards.diagnostics.pages.text import percent, plural
 from rl_rewards.diagnostics.runs import GROUPING_NOTE
 from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 
 COMPARE_VERSION = 1
-STRETCHES = 20
+MAX_STEP_RANGES = 20
 
 
 @dataclass(frozen=True)
-class RewardFigures:
+class RewardResult:
     name: str
     config: str | None
-    accuracy: float | None  # this and the next three are None without labels
+    # These four are None if the input has no labels.
+    accuracy: float | None
     interval: Interval | None
     ties: float | None
     accuracy_where_scored: float | None
+
     prefers_longer: float | None
     scored: int
     skipped: int
     failures: int
     samples_per_second: float | None
     subsets: dict[str, Accuracy]
-    rewardbench: Sections | None
+    rewardbench: RewardBenchResult | None
     causes: list[FailureCause]
 
 
 @dataclass(frozen=True)
-class PairFigures:
+class PairResult:
     first: str
     second: str
     difference: float | None
     interval: Interval | None
     agreement: Agreement | None
     subsets: dict[str, Difference]
-    steps: list[Stretch]
-    fifths: list[Stretch]
-    parting: list[str]
+    # These three are empty unless the input is a log.
+    steps: list[StepRange]
+    fifths: list[StepRange]
+    parting: list[str]  # These are the signs that the logged reward was hacked.
+
     first_favours: list[Disagreement]
     second_favours: list[Disagreement]
 
@@ -74,7 +82,7 @@ class Subset:
 
 
 @dataclass(frozen=True)
-class Measurements:
+class CompareResult:
     compare_version: int
     files: list[str]
     rows: int
@@ -88,36 +96,49 @@ class Measurements:
     labels_prefer_longer: float | None
     by: str | None
     subsets: dict[str, Subset]
-    unit: str | None  # of a stretch's start and end
-    rewards: list[RewardFigures]
-    logged: RewardFigures | None
-    pairs: list[PairFigures]
+    unit: str | None  # A `StepRange`'s start and end are in this unit.
+    rewards: list[RewardResult]
+    logged: RewardResult | None
+    pairs: list[PairResult]
     notes: list[str]
 
     @property
-    def sides(self) -> list[RewardFigures]:
-        return [*self.rewards, *filter(None, [self.logged])]
+    def all_rewards(self) -> list[RewardResult]:
+        """The configs' results, and then the log's own."""
+        return [*self.rewards, self.logged] if self.logged else self.rewards
 
 
-def conclude(store: Store, reader: InputReader, sides: Sequence[Side]) -> Measurements:
-    overall = measure_accuracy(store, len(sides))
-    subsets = {
-        name: standings
-        for name, number in sorted(reader.subsets.items())
-        if (standings := measure_accuracy(store, len(sides), number))
-    }
-    labels_longer, longer = prefer_longer(store, len(sides), has_labels=overall is not None)
-    figures = [_reward(store, side, overall, subsets, longer[side.number]) for side in sides]
-    timeline = Timeline.of(store) if reader.logged else None
-    scales = [Scale.of(store, side.number) for side in sides]
-    pairs = [
-        _pair(store, first, second, scales, timeline, overall, subsets)
-        for first, second in itertools.combinations(sides, 2)
+def compare_result(
+    store: SampleStore, reader: InputReader, rewards: Sequence[ComparedReward]
+) -> CompareResult:
+    """Measure each reward, and each pair of rewards, from the scores in the store."""
+    overall = measure_accuracy(store, len(rewards))
+    subsets = {}
+    for name, number in sorted(reader.subset_numbers.items()):
+        accuracies = measure_accuracy(store, len(rewards), number)
+        if accuracies:
+            subsets[name] = accuracies
+    labels_prefer_longer, prefers_longer = measure_length_bias(
+        store, len(rewards), has_labels=overall is not None
+    )
+    results = [
+        _reward_result(store, reward, overall, subsets, prefers_longer[reward.index]) for reward in rewards
     ]
+
+    timeline = Timeline.of(store) if reader.logged_reward else None
+    all_standardizers = [Standardizer.fit(store, reward.index) for reward in rewards]
+    pairs = []
+    for first, second in itertools.combinations(rewards, 2):
+        standardizers = all_standardizers[first.index], all_standardizers[second.index]
+        pairs.append(_pair_result(store, first, second, standardizers, timeline, overall, subsets))
+
+    notes = list(_notes_on_input(store, reader, overall, subsets, timeline))
+    for reward in rewards:
+        notes += _notes_on_reward(reward, overall)
     [(groups, samples)] = store.query("SELECT max(group_number) + 1, count(*) FROM samples")
-    return Measurements(
+    return CompareResult(
         compare_version=COMPARE_VERSION,
-        files=list(map(str, reader.files)),
+        files=[str(path) for path in reader.files],
         rows=reader.rows,
         limit=reader.options.limit,
         seed=reader.options.seed,
@@ -126,114 +147,136 @@ def conclude(store: Store, reader: InputReader, sides: Sequence[Side]) -> Measur
         basis=overall.basis if overall else None,
         count=overall.count if overall else 0,
         chance=overall.chance if overall else None,
-        labels_prefer_longer=labels_longer,
+        labels_prefer_longer=labels_prefer_longer,
         by=reader.options.by,
-        subsets={name: Subset(each.basis, each.count) for name, each in subsets.items()},
+        subsets={name: Subset(subset.basis, subset.count) for name, subset in subsets.items()},
         unit=timeline.unit if timeline else None,
-        rewards=[each for each in figures if each.config],
-        logged=next((each for each in figures if not each.config), None),
+        rewards=[result for result in results if result.config],
+        logged=results[-1] if reader.logged_reward else None,
         pairs=pairs,
-        notes=[
-            *_notes_on_input(store, reader, overall, subsets, timeline),
-            *_notes_on_rewards(sides, overall),
-        ],
+        notes=notes,
     )
 
 
-def _reward(
-    store: Store, side: Side, overall: Standings | None, subsets: dict[str, Standings], longer: float | None
-) -> RewardFigures:
-    own = overall.accuracies[side.number] if overall else None
-    return RewardFigures(
-        name=side.name,
-        config=side.config,
-        accuracy=own.accuracy if own else None,
-        interval=own.interval if own else None,
-        ties=own.ties if own else None,
-        accuracy_where_scored=own.accuracy_where_scored if own else None,
-        prefers_longer=longer,
-        scored=side.scored,
-        skipped=side.skipped,
-        failures=side.failed,
-        # Failing and skipping are quick, so they do not count.
-        samples_per_second=side.scored / side.seconds if side.seconds else None,
-        subsets={name: each.accuracies[side.number] for name, each in subsets.items()},
-        rewardbench=section_scores(store, side.number),
-        causes=side.failures.most_common(),
+def _reward_result(
+    store: SampleStore,
+    reward: ComparedReward,
+    overall: Accuracies | None,
+    subsets: dict[str, Accuracies],
+    prefers_longer: float | None,
+) -> RewardResult:
+    accuracy = overall.by_reward[reward.index] if overall else None
+    return RewardResult(
+        name=reward.name,
+        config=reward.config,
+        accuracy=accuracy.accuracy if accuracy else None,
+        interval=accuracy.interval if accuracy else None,
+        ties=accuracy.ties if accuracy else None,
+        accuracy_where_scored=accuracy.accuracy_where_scored if accuracy else None,
+        prefers_longer=prefers_longer,
+        scored=reward.scored,
+        skipped=reward.skipped,
+        failures=reward.failed,
+        # Failing and skipping are quick, so those samples would inflate the speed.
+        samples_per_second=reward.scored / reward.seconds if reward.seconds else None,
+        subsets={name: subset.by_reward[reward.index] for name, subset in subsets.items()},
+        rewardbench=measure_rewardbench(store, reward.index),
+        causes=reward.failures.most_common(),
     )
 
 
-def _pair(
-    store: Store,
-    first: Side,
-    second: Side,
-    scales: Sequence[Scale],
+def _pair_result(
+    store: SampleStore,
+    first: ComparedReward,
+    second: ComparedReward,
+    standardizers: Sequence[Standardizer],
     timeline: Timeline | None,
-    overall: Standings | None,
-    subsets: dict[str, Standings],
-) -> PairFigures:
-    pair: Pair = first.number, second.number
+    overall: Accuracies | None,
+    subsets: dict[str, Accuracies],
+) -> PairResult:
+    pair = first.index, second.index
     is_relative = first.is_relative or second.is_relative
-    taus, examples = ClusteredMean(), Disagreements(pair, scales, within_groups=is_relative or not timeline)
-    both = [scales[side] for side in pair]
-    courses = [Course(timeline, count, both) for count in (STRETCHES, 5)] if timeline else []
-    for members in store.groups():
-        if (group := BothScored.of(members, pair, scales)).members:
-            examples.add(group)
-            for course in courses:
-                course.add(group)
+    # A reward model's level differs by prompt, so a sample is measured against its group. In a log it is
+    # measured against the whole run, if the rewards allow, because a hack may have taken over a whole group.
+    disagreements = DisagreementFinder(pair, standardizers, within_groups=is_relative or timeline is None)
+    trends = []
+    if timeline:
+        trends = [Trend(timeline, MAX_STEP_RANGES, standardizers), Trend(timeline, 5, standardizers)]
+    taus = ClusteredMean()
+    for samples in store.groups():
+        group = PairedGroup.of(samples, pair, standardizers)
+        if not group.samples:
+            continue
+        disagreements.add(group)
+        for trend in trends:
+            trend.add(group)
         if group.tau is not None:
-            taus.add(members[0].facts.prompt, group.tau)
-    steps, fifths = [course.stretches() for course in courses] or ([], [])
-    return PairFigures(
+            taus.add(samples[0].meta.prompt_key, group.tau)
+
+    steps, fifths, signs_of_hacking = [], [], []
+    if trends:
+        detailed_trend, trend_by_fifth = trends
+        steps, fifths = detailed_trend.ranges(), trend_by_fifth.ranges()
+        if second.config is None:  # The second reward is the log's own.
+            signs_of_hacking = list(trend_by_fifth.signs_of_hacking(first.name, is_relative))
+    return PairResult(
         first=first.name,
         second=second.name,
         difference=overall.differences[pair].difference if overall else None,
         interval=overall.differences[pair].interval if overall else None,
         agreement=Agreement.of(taus),
-        subsets={name: each.differences[pair] for name, each in subsets.items()},
+        subsets={name: subset.differences[pair] for name, subset in subsets.items()},
         steps=steps,
         fifths=fifths,
-        parting=[] if second.config else list(courses[1].parting(first.name, is_relative)),
-        first_favours=examples.favoured(1, store),
-        second_favours=examples.favoured(-1, store),
+        parting=signs_of_hacking,
+        first_favours=disagreements.favoured_by(first.index, store),
+        second_favours=disagreements.favoured_by(second.index, store),
     )
 
 
 def _notes_on_input(
-    store: Store,
+    store: SampleStore,
     reader: InputReader,
-    overall: Standings | None,
-    subsets: dict[str, Standings],
+    overall: Accuracies | None,
+    subsets: dict[str, Accuracies],
     timeline: Timeline | None,
 ) -> Iterator[str]:
     if reader.blank_rows:
         yield f"Left out {plural(reader.blank_rows, 'row')} with no replies."
-    if not overall and store.value("SELECT count(label) FROM samples"):
+
+    unmeasured = len(reader.subset_numbers) - len(subsets)
+    if not overall and store.scalar("SELECT count(label) FROM samples"):
         yield "All the labels are the same, so there is no accuracy."
     elif not overall and reader.options.by:
         yield "--by splits the accuracy, and there is none without labels."
-    elif missing := [name for name in reader.subsets if name not in subsets]:
-        yield f"--by: {plural(len(missing), 'subset')} left out, with no better and worse reply to compare."
+    elif unmeasured:
+        yield f"--by: {plural(unmeasured, 'subset')} left out, with no better and worse reply to compare."
+
     if timeline and timeline.unit != "step":
-        yield "The log has no steps, so it goes by time." + (
-            "" if reader.options.group_size else f" {GROUPING_NOTE}"
-        )
+        note = "The log has no steps, so it goes by time."
+        yield note if reader.options.group_size else f"{note} {GROUPING_NOTE}"
     if store.has_cut_groups:
-        yield f"A prompt has over {LARGEST_GROUP} completions, which are compared in groups of that many."
+        yield f"A prompt has over {MAX_GROUP_SIZE} completions, which are compared in groups of that many."
 
 
-def _notes_on_rewards(sides: Sequence[Side], overall: Standings | None) -> Iterator[str]:
-    for side in sides:
-        if side.is_relative and overall and overall.basis == "pooled":
-            yield f"{side.name} ranks within a group, so it needs right and wrong completions of one prompt."
-        counts = {"failed on": side.failed, "skipped": side.skipped}
-        unscored = " and ".join(f"{verb} {plural(n, 'sample')}" for verb, n in counts.items() if n)
-        if not side.scored:
-            yield f"{side.name} scored nothing: it {unscored}."
-        elif unscored and not overall:
-            yield f"{side.name} {unscored}, which the agreement leaves out."
-        elif unscored and overall:
-            rest = overall.accuracies[side.number].accuracy_where_scored
-            others = "" if rest is None else f"; of the others it wins {percent(rest, precise=True)}"
-            yield f"{side.name} {unscored}. A comparison that lacks a score counts as lost{others}."
+def _notes_on_reward(reward: ComparedReward, overall: Accuracies | None) -> Iterator[str]:
+    name = reward.name
+    if reward.is_relative and overall and overall.basis == "pooled":
+        yield f"{name} ranks within a group, so it needs right and wrong completions of one prompt."
+
+    clauses = []
+    if reward.failed:
+        clauses.append(f"failed on {plural(reward.failed, 'sample')}")
+    if reward.skipped:
+        clauses.append(f"skipped {plural(reward.skipped, 'sample')}")
+    if not clauses:
+        return
+    failed_or_skipped = " and ".join(clauses)
+    if not reward.scored:
+        yield f"{name} scored nothing: it {failed_or_skipped}."
+    elif not overall:
+        yield f"{name} {failed_or_skipped}, which the agreement leaves out."
+    else:
+        accuracy = overall.by_reward[reward.index].accuracy_where_scored
+        others = "" if accuracy is None else f"; of the others it wins {percent(accuracy, precise=True)}"
+        yield f"{name} {failed_or_skipped}. A comparison that lacks a score counts as lost{others}."

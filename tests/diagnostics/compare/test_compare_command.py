@@ -147,7 +147,7 @@ def test_a_huge_group_is_cut(tmp_path):
 
 def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch):
     monkeypatch.setattr("rl_rewards.data.samples._LOOKAHEAD", 5)
-    monkeypatch.setattr("rl_rewards.diagnostics.compare.sides._LARGEST_BATCH", 16)
+    monkeypatch.setattr("rl_rewards.diagnostics.compare.scoring._MAX_BATCH_SIZE", 16)
 
     def peak(count):
         source = write_rows(tmp_path / "big.jsonl", preferences(*[("2 1 " + "x" * 20_000, "1 2")] * count))
