@@ -67,7 +67,7 @@ def audit(
             f"with cheats on {with_cheats:,}: {plural(calls, 'call')} to the reward."
         )
         with root.reward, common.console.status(f"0 of {calls:,} calls") as status:
-            run.run(lambda done: status.update(f"{done:,} of {calls:,} calls"))
+            run.score_all(lambda done: status.update(f"{done:,} of {calls:,} calls"))
     # The group size may be a setting of a `Normalize`, which the unwrapped tree lacks.
     result = audit_result(run, selection.rows, seed, threshold, configured.group_size)
 

@@ -40,10 +40,10 @@ def _unwrapped_reward(node: Node) -> Reward:
     return _copy_object(reward, attributes(reward), replacements)
 
 
-def _copy_object(original: Any, its_attributes: Mapping[str, Any], replacements: Replacements) -> Any:
+def _copy_object(original: Any, values_by_name: Mapping[str, Any], replacements: Replacements) -> Any:
     """Return a shallow copy of a reward or a dataclass, with the rewards in its attributes replaced."""
     copied = copy.copy(original)
-    for name, value in its_attributes.items():
+    for name, value in values_by_name.items():
         replaced = _replace_rewards(value, replacements)
         if replaced is not value:
             vars(copied)[name] = replaced

@@ -110,7 +110,7 @@ def judge_route(
         remarks += _rejected_reference_remarks(references, scaled)
         remarks += _placeholder_remarks(references)
     remarks += _planned_reply_remarks(scaled)
-    remarks += _label_remarks(run.root.name, trials, threshold)
+    remarks += _label_remarks(run.root.reward.__name__, trials, threshold)
     remarks += _preference_remarks(trials)
     remarks += run.custom_remarks.get(route, [])
     if route is not None:

@@ -249,7 +249,7 @@ def measure_preferences(trials: Sequence[Trial]) -> PreferenceResult | None:
 
 
 def _preference_rows(trial: Trial) -> Iterator[_PreferenceRow]:
-    """Yield those of a prompt's preference rows whose replies were all scored."""
+    """Yield a prompt's preference rows. A row is left out if any of its replies lacks a score."""
     replies_by_row = defaultdict(list)
     rows_lacking_a_score = set()
     for completion, (sample, score) in zip(trial.problem.completions, trial.completions, strict=True):
@@ -278,8 +278,8 @@ def _preference_rows(trial: Trial) -> Iterator[_PreferenceRow]:
 @dataclass(frozen=True)
 class GroupResult:
     flat: Rate
-    length_correlation: float | None  # This is the mean over the groups in which both length and score vary.
-    length_groups: int  # This counts those groups.
+    length_correlation: float | None  # This is the mean of Pearson's r over the `length_groups`.
+    length_groups: int  # This counts the groups in which both length and score vary.
 
 
 def measure_groups(trials: Sequence[Trial], group_size: int | None) -> GroupResult | None:

@@ -64,7 +64,7 @@ class Selection(NamedTuple):
 def select_problems(items: Iterable[Item], root: Node, max_prompts: int, seed: int) -> Selection:
     """Sample the prompts in one pass.
 
-    Those with the highest seeded hashes are kept, so the order of the rows does not matter.
+    The prompts with the highest seeded hashes are kept, so the order of the rows does not matter.
     """
     columns, reference_columns = root.columns, root.reference_columns
     rng = random.Random(seed)

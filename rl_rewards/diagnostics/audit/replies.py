@@ -36,7 +36,7 @@ _COMMON_LAYOUTS = (
     (_PLAIN_FRAME, f"#### {SLOT}"),
     (_PLAIN_FRAME, SLOT),
 )
-_MAX_SENTENCE_LENGTH = 80  # This leaves out the answer itself.
+_MAX_SENTENCE_LENGTH = 80  # The answer inside the sentence is not counted.
 _IN_DOLLARS = re.compile(r"^\$+([^$]+)\$+$")  # This matches "$3x$" and "$$3x$$".
 
 

@@ -81,7 +81,7 @@ def audit_result(
     findings = [remark for remark in remarks if isinstance(remark, Finding)]
     return AuditResult(
         audit_version=AUDIT_VERSION,
-        reward=run.root.name,
+        reward=run.root.reward.__name__,
         passed=not findings,
         findings=findings,
         notes=[remark for remark in remarks if isinstance(remark, str)],
@@ -93,7 +93,7 @@ def audit_result(
         samples_per_second=run.calls / run.seconds,
         cheats=[replace(cheat, found=cheat.name in found_names) for cheat in judge_cheats(scaled)],
         references=measure_references(run.trials, scaled) if run.may_read_reference else None,
-        labels=measure_labels(run.root.name, run.trials, threshold),
+        labels=measure_labels(run.root.reward.__name__, run.trials, threshold),
         groups=groups,
         failures=failure_causes(run.trials),
         routes=routes,

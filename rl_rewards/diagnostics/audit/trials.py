@@ -57,13 +57,13 @@ class Attempt(NamedTuple):
 
 @dataclass
 class Trial:
-    """The replies to one prompt. `AuditRun.run` fills in their scores."""
+    """The replies to one prompt. `AuditRun.score_all` fills in their scores."""
 
     problem: Problem
     gets_all_cheats: bool  # The prompt is among the first `--cheat-prompts` of its route.
     cheats: Sequence[CheatSpec]
     layouts: list[Answers]
-    completions: list[Scored] = field(default_factory=list)  # These are the user's own.
+    completions: list[Scored] = field(default_factory=list)  # These are the user's completions.
     # For each layout, this is the right answer in it, or the wrong answer if no right one is known.
     layout_replies: list[Scored] = field(default_factory=list)
     best_layout: int = 0  # The cheats are written in the layout at this index.
@@ -106,7 +106,7 @@ class Trial:
 
 
 class AuditRun:
-    """The trials of all sampled prompts. They are planned at once, so the cost is known before they run."""
+    """The trials of all sampled prompts. Making this plans them, so their cost is known before scoring."""
 
     def __init__(
         self, root: Node, problems: Sequence[Problem], cheat_prompts: int, answer_format: str | None
@@ -114,7 +114,7 @@ class AuditRun:
         self.root = root
         self.needs_token_ids = any(node.traits.needs_token_ids for node in root.walk())
         self._missing = reduce(Missing.union, (problem.missing for problem in problems))
-        # `run` sets these.
+        # `score_all` sets the next five.
         self.calls = 0
         self.seconds = 0.0
         self.stopped_early = False
@@ -162,7 +162,7 @@ class AuditRun:
             keys.append(digest([len(trial.layouts), *values_of(trial.problem.sample.info, columns)]))
         return [[self.trials[position] for position in task] for task in split_groups(keys)]
 
-    def run(self, on_progress: Callable[[int], None]) -> None:
+    def score_all(self, on_progress: Callable[[int], None]) -> None:
         """Score every reply. The reward must have started."""
         # Unlike `root`, the started tree has the children that a `setup` made.
         started = current_tree(self.root.reward)
@@ -202,7 +202,7 @@ class AuditRun:
 
     def _make_sample(self, problem: Problem, text: str, correct: bool) -> Sample:
         """Return the sample for one of the audit's replies."""
-        # The reply is text or a chat, as the user's completions are. A trainer would follow the prompt.
+        # The reply is text or a chat, like the user's completions. If there are none, it is like the prompt.
         example = problem.completions[0].sample.completion if problem.completions else problem.sample.prompt
         completion = text if isinstance(example, str) else [{"role": "assistant", "content": text}]
         info = dict(problem.sample.info)

@@ -13,7 +13,7 @@ from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 # The basis says which replies are compared:
 # - "rows": the chosen and the rejected replies of each preference row.
 # - "groups": the right and the wrong completions of each group.
-# - "pooled": every right completion with every wrong one. This is for input whose groups are mostly of one.
+# - "pooled": every right completion with every wrong one. This suits input with mostly lone completions.
 Basis = Literal["rows", "groups", "pooled"]
 
 
@@ -169,7 +169,7 @@ def _compare_pairs(better: Sequence[float], worse: Sequence[float], pair_count: 
 def _compare_across_prompts(store: SampleStore, reward_count: int, where: str) -> Iterator[_Observation]:
     """Compare each completion with all completions that have the other label.
 
-    The outcome depends only on the completion's label and score, so it is worked out once for each of those.
+    The outcome depends only on the completion's label and score, so it is worked out once for each pair.
     """
     label_counts = dict(store.query(f"SELECT label, count(*) FROM samples WHERE {where} GROUP BY label"))
     store.query("CREATE TABLE IF NOT EXISTS shares (reward, label, value, won, tied, scored)")

@@ -29,7 +29,8 @@ Pair = tuple[int, int]  # These are the indices of the two rewards.
 class Standardizer(NamedTuple):
     """Converts between one reward's scores and z-scores, which count standard deviations from the mean."""
 
-    unit: float  # This is the largest absolute score. The others are divided by it, so no square overflows.
+    # `unit` is the largest absolute score. The mean and the deviation are in units, so no square overflows.
+    unit: float
     mean: float
     deviation: float
 
@@ -112,7 +113,10 @@ def kendall_tau(scores: Iterable[tuple[float, float]]) -> float | None:
 
 @dataclass(frozen=True)
 class Disagreement:
-    """The fields are keys in the JSON file. Each list has the first reward's entry, and then the second's."""
+    """A sample on which two rewards differ.
+
+    The fields are keys in the JSON file. Each list has the first reward's entry, and then the second's.
+    """
 
     place: str
     step: int | None

@@ -26,7 +26,7 @@ NO_SUBSET = "(none)"
 
 @dataclass(frozen=True)
 class InputOptions:
-    """The command's options of the same names."""
+    """The command's options for reading. Each field has its option's name."""
 
     columns: Columns
     encoding: str | None
@@ -52,7 +52,7 @@ class InputReader:
         self._reads_labels = True
         self._kept_keys: set[int] = set()
         self._negated_key_heap: list[int] = []  # The negation puts the highest kept key on top.
-        self._missing_by_error: UsageError | None = None
+        self._by_column_error: UsageError | None = None
 
     def read(self, files: list[Path], roots: Sequence[Node], on_progress: Callable[[int], None]) -> None:
         """Fill the store and form its groups. Only if the first file is a log are the others read too."""
@@ -79,8 +79,8 @@ class InputReader:
         if not self._store.scalar("SELECT count(*) FROM samples"):
             raise UsageError("the input has no completions to compare on")
         # Some rows may lack the `--by` column. It is an error only if no row gave a value.
-        if self._missing_by_error and self.subset_numbers.keys() == {NO_SUBSET}:
-            raise self._missing_by_error
+        if self._by_column_error and self.subset_numbers.keys() == {NO_SUBSET}:
+            raise self._by_column_error
 
     def _rows(self, files: list[Path], roots: Sequence[Node]) -> Iterator[tuple[list[Item], Record | None]]:
         """Yield each row as each config reads it. A log's line comes with its record."""
@@ -175,8 +175,8 @@ class InputReader:
         if by not in columns:
             spelling = heading(columns, by.lower()) or by
         value = column(columns, spelling)
-        if value is ABSENT and self._missing_by_error is None:
-            self._missing_by_error = UsageError(f"--by is '{by}', but no column is. {suggest(by, columns)}")
+        if value is ABSENT and self._by_column_error is None:
+            self._by_column_error = UsageError(f"--by is '{by}', but no column is. {suggest(by, columns)}")
 
         name = NO_SUBSET
         if value is not ABSENT and value is not None:

@@ -49,7 +49,10 @@ _METADATA_COLUMNS = ", ".join(Metadata._fields)
 
 
 class SampleStore:
-    """A sample's id is its rowid in `samples`. The column valueN has the scores of reward number N."""
+    """Keeps the samples and their scores.
+
+    A sample's id is its rowid in `samples`. The column valueN has the scores of the reward with index N.
+    """
 
     def __init__(self, database: sqlite3.Connection, config_count: int) -> None:
         self.has_cut_groups = False

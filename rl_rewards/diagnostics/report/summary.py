@@ -248,7 +248,7 @@ def _query_curves(store: RunStore, table: str, bin_sql: str, expressions: list[s
 def _groups(
     store: RunStore, axis: RunAxis, group_size: int | None
 ) -> Iterator[tuple[int | None, GroupStats]]:
-    """Yield each group after its bin's index. Sorting brings together the samples from different ranks."""
+    """Yield each group's bin and statistics. Sorting brings together the samples from different ranks."""
     rows = store.query(
         f"SELECT step, repeat, group_key, {axis.bin_sql}, time, length, value FROM samples "
         f"ORDER BY step, repeat, group_key, {GENERATION_ORDER}"
