@@ -21,9 +21,9 @@ from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.tree import current_tree
 from rl_rewards.data.encoding import STANDARD_INPUT
-from rl_rewards.data.rrhf import read_rrhf
+from rl_rewards.data.rrhf import RrhfFile, read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
-from rl_rewards.data.score_file import RrhfFile, ScoreFile
+from rl_rewards.data.score_file import ScoreFile
 from rl_rewards.data.training_rows import TrainingRows
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.plain import json_line
@@ -117,7 +117,9 @@ def _score_into(
         summary.add(item, scores)
     with progress_bar(source) as progress:
         for batch in (
-            in_batches(reward, items) if whole_file is None else [scored(reward, whole_file)[writer.rows :]]
+            in_batches(reward, items)
+            if whole_file is None
+            else [scored(reward, whole_file)[writer.row_count :]]
         ):
             with hidden(progress, writer.file):
                 for item, scores in batch:

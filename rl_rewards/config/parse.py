@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from rl_rewards.data.encoding import UNDECODED, open_text
+from rl_rewards.data.encoding import UNDECODED_BYTE, open_text
 from rl_rewards.errors import UsageError
 
 MAX_CHARACTERS = 1_000_000
@@ -55,7 +55,7 @@ def parse_config(path: Path) -> Any:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise UsageError(f"{path} is over {MAX_CHARACTERS:,} characters. Is it data rather than a config?")
-    if bad := UNDECODED.search(text):
+    if bad := UNDECODED_BYTE.search(text):
         raise UsageError(
             f"{path}, line {_line_at(text, bad.start())}: this is not UTF-8. Save the file as UTF-8."
         )

@@ -1,1 +1,1 @@
-"""Reading the files that users bring."""
+"""Reading users' data files, and writing logs and score files."""

@@ -1,6 +1,7 @@
-"""Values as tables and loosely typed files hold them."""
+"""Reading the values in tables and other loosely typed files."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,27 +10,38 @@ from typing import Any
 from rl_rewards.errors import UsageError
 from rl_rewards.runtime.parsing import parse_literal
 
-_DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")
-_THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
-_NO_VALUE = ("NaN", "nan", "#N/A", "<NA>")  # as pandas and spreadsheets write it; "Nan" is a name
-_ENTRY = re.compile(r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?""")
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")  # "3,5" or "1.234,5 %"
+_THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")  # "1.500"
+# Pandas and spreadsheets write these for a missing value. Letter case matters, because "Nan" is a name.
+_MISSING_VALUES = ("NaN", "nan", "#N/A", "<NA>")
+# This matches a quoted string, a word or a closing bracket. The group `gap` is the white space after it,
+# if another entry follows with no comma between. In ['a' 'b', 3], only 'a' has a gap.
+_LIST_ENTRY = re.compile(
+    r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?"""
+)
 
 
 def heading(columns: Mapping[str, Any], name: str) -> str | None:
-    """How the row spells `name`, which may be in another letter case or padded."""
+    """Return the row's own spelling of a column's name, which may be padded or in another letter case."""
     if name in columns:
         return name
-    return next((key for key in columns if str(key).strip().lower() == name), None)
+    for key in columns:
+        if str(key).strip().lower() == name:
+            return key
+    return None
 
 
 def number_as_text(value: Any) -> Any:
-    """A reply such as 42 is often saved as a number. NaN and other values stay as they are."""
-    return str(value) if isinstance(value, int | float) and value == value else value
+    """Turn a number into text, because a reply such as 42 is often saved as one. NaN is left as it is."""
+    if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):
+        return str(value)
+    return value
 
 
-def reference_cell(cell: str | None, column: str, delimiter: str) -> str | None:
-    """None for a missing one. Where tables have semicolons, commas and points swap their roles in numbers."""
+def parse_reference(cell: str | None, column: str, delimiter: str) -> str | None:
+    """Return the reference in a table's cell, or None if it is missing."""
     text = (cell or "").strip()
+    # The locales that separate cells with semicolons also swap the roles of commas and points in numbers.
     if delimiter == ";" and _DECIMAL_COMMA.fullmatch(text):
         raise UsageError(
             f"in a file with semicolons, the comma in the {column} {text!r} may be a decimal mark, "
@@ -40,18 +52,21 @@ def reference_cell(cell: str | None, column: str, delimiter: str) -> str | None:
             f"in a file with semicolons, the point in the {column} {text!r} may be a decimal mark or a "
             "thousands mark. Write the number plainly, as in 1500 or 1.5."
         )
-    return text if text and text not in _NO_VALUE else None
+    if not text or text in _MISSING_VALUES:
+        return None
+    return text
 
 
 def spelt_list(cell: Any) -> Any:
-    """A list written as JSON or as Python or NumPy prints it; any other cell as it is."""
+    """Parse a list that is written as JSON, or as Python or NumPy prints it. Return other cells unchanged."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        for parse in (json.loads, _printed_list):
+        for parse in (json.loads, _parse_printed_list):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return parse(cell)
     return cell
 
 
-def _printed_list(text: str) -> Any:
-    """NumPy leaves out the commas, and Python would then read ['a' 'b'] as ['ab']."""
-    return parse_literal(_ENTRY.sub(lambda entry: entry[0] + ("," if entry["gap"] else ""), text))
+def _parse_printed_list(text: str) -> Any:
+    # NumPy leaves out the commas, and Python would then read ['a' 'b'] as ['ab'].
+    with_commas = _LIST_ENTRY.sub(lambda entry: entry[0] + "," if entry["gap"] else entry[0], text)
+    return parse_literal(with_commas)

@@ -12,8 +12,14 @@ from typing import IO, TextIO, cast
 from rl_rewards.errors import UsageError
 
 STANDARD_INPUT = "-"
-UNDECODED = re.compile("[\udc80-\udcff]")
-DAMAGE = (gzip.BadGzipFile, zlib.error, UnicodeError)  # what reading a broken file raises
+UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # `as_text` turns a bad byte into one of these surrogates.
+DAMAGE = (gzip.BadGzipFile, zlib.error, UnicodeError)  # Reading a damaged file raises these.
+
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def open_text(path: Path) -> TextIO:
+    return as_text(open_bytes(path))
 
 
 def open_bytes(path: Path) -> io.BufferedReader:
@@ -26,11 +32,12 @@ def open_bytes(path: Path) -> io.BufferedReader:
 
 
 def as_text(file: io.BufferedReader, encoding: str | None = None) -> TextIO:
-    """In `encoding`, or else UTF-8, -16 or -32 by its first bytes; gzipped or not. Line ends are kept.
+    """Decode a file, which may be gzipped, and keep its line ends.
 
-    Bytes that do not decode become lone surrogates, so that the reader can name their line.
+    With no `encoding`, the first bytes choose between UTF-8, UTF-16 and UTF-32. Bytes that do not decode
+    become lone surrogates, so that the reader can name their line.
     """
-    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
     encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
     try:
         return io.TextIOWrapper(cast(IO[bytes], stream), encoding, errors="surrogateescape", newline="")
@@ -41,12 +48,11 @@ def as_text(file: io.BufferedReader, encoding: str | None = None) -> TextIO:
         ) from None
 
 
-def wrong_encoding(place: str, file: TextIO) -> UsageError:
-    return UsageError(
-        f"{place}: this is not {file.encoding.upper().removesuffix('-SIG')}. Save the file as UTF-8, or name "
-        "its encoding with --encoding. Excel's plain CSV is cp1252 in Western Europe and the Americas."
-    )
-
-
-def open_text(path: Path) -> TextIO:
-    return as_text(open_bytes(path))
+def check_decoded(text: str, place: str, file: TextIO) -> None:
+    """Raise if text that was read from `file` holds a byte that did not decode."""
+    if not text.isascii() and UNDECODED_BYTE.search(text):
+        encoding = file.encoding.upper().removesuffix("-SIG")
+        raise UsageError(
+            f"{place}: this is not {encoding}. Save the file as UTF-8, or name its encoding with --encoding. "
+            "Excel's plain CSV is cp1252 in Western Europe and the Americas."
+        )

@@ -2,30 +2,25 @@
 
 import pickle
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
-from rl_rewards.data.encoding import UNDECODED, wrong_encoding
 from rl_rewards.errors import UsageError
 
-MAX_ROW_CHARACTERS = 64_000_000
-MAX_BYTES_HELD = 16_000_000  # by the rows that are read ahead, or scored together
+MAX_BYTES_HELD = 16_000_000  # This limits the rows that are read ahead, and those that are scored together.
 
 
 @dataclass(frozen=True)
 class Row:
-    place: str  # the file and line, for messages
+    """One record of an input file."""
+
+    place: str  # Error messages start with this, as in "data.jsonl, line 7".
     data: Any
-    delimiter: str | None = None  # set when it comes from a table, where every value is text
+    delimiter: str | None = None  # It is set for a row of a table, in which every value is text.
 
     @property
     def size(self) -> int:
-        """Roughly, in bytes."""
+        """The approximate size of the data, in bytes."""
         return len(pickle.dumps(self.data))
 
     def error(self, problem: object) -> UsageError:
         return UsageError(f"{self.place}: {problem}")
-
-
-def refuse_undecoded(text: str, place: str, file: TextIO) -> None:
-    if not text.isascii() and UNDECODED.search(text):
-        raise wrong_encoding(place, file)

@@ -1,4 +1,4 @@
-"""Writing scored rows, one a line, so that a killed run can go on where it stopped."""
+"""Writing scored rows, one on each line, so that a killed run can resume."""
 
 import codecs
 import json
@@ -11,110 +11,99 @@ from rl_rewards.data.samples import Item
 from rl_rewards.errors import UsageError
 from rl_rewards.plain import json_line
 
-_PLURALS = {"score": "scores", "status": "statuses", "reason": "reasons", "parts": "parts"}
+# A row with one completion gains the keys on the left, and a row with a list gains those on the right.
+_RESULT_KEYS = {"score": "scores", "status": "statuses", "reason": "reasons", "parts": "parts"}
 
 
 class ScoreFile:
-    """JSON Lines: each input row, with its results added."""
+    """Writes each input row as a line of JSON, with its results added."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
-        self.rows = 0
+        self.row_count = 0
 
     def write(self, item: Item, scores: Sequence[Score]) -> None:
-        self.file.write(self._lead() + json_line(self._columns(item) | self._results(item, scores)))
-        self.rows += 1
+        row = _input_columns(item) | self._encode_scores(item, scores)
+        self.file.write(self._line_prefix() + json_line(row))
+        self.row_count += 1
 
     def finish(self) -> None:
         self.file.flush()
 
     def resume(self, items: Iterator[Item]) -> Iterator[tuple[Item, list[Score]]]:
-        """Take from `items` those that the file already holds, and drop a last line that was cut short."""
+        """Consume the items that the file already holds, and yield each with its stored scores.
+
+        The file is then truncated after its last whole row.
+        """
         self.file.seek(0)
-        end = read = 0
+        bytes_read = 0
+        bytes_kept = 0
         for number, line in enumerate(self.file, 1):
-            read += len(line)
-            line = line.removeprefix(codecs.BOM_UTF8)  # an editor may add that, and blank lines
+            bytes_read += len(line)
+            line = line.removeprefix(codecs.BOM_UTF8)  # An editor may add this mark, and blank lines.
             if line.isspace():
                 continue
-            if self._is_end(line):
+            if self._is_past_last_row(line):
                 break
             item = next(items, None)
-            try:
-                if not item or not line.startswith(self._start(item)):
-                    raise ValueError
-                scores = self._scores(item, json.loads(line.removeprefix(self._lead())))
-            except (ValueError, KeyError, TypeError):
+            scores = self._stored_scores(item, line) if item else None
+            if item is None or scores is None:
                 raise UsageError(
                     f"cannot resume: line {number} of {self.file.name} is not the scored form of "
                     f"{item.row.place if item else 'any input row'}. Use the same input, or another output."
-                ) from None
-            end = read
-            self.rows += 1
+                )
+            bytes_kept = bytes_read
+            self.row_count += 1
             yield item, scores
-        self.file.seek(end)
+        self.file.seek(bytes_kept)
         self.file.truncate()
 
-    def _start(self, item: Item) -> bytes:
-        """Its line up to the first result, so that every column is compared whole."""
-        first = {"scores" if item.many else "score": None}
-        return self._lead() + json_line(self._columns(item) | first).removesuffix(b"null}\n")
+    def _stored_scores(self, item: Item, line: bytes) -> list[Score] | None:
+        """Return the scores in a line, or None if the line is not this item's."""
+        prefix = self._line_prefix()
+        first_result = "scores" if item.is_list else "score"
+        try:
+            # The comparison includes the first result's key, so that {"id": 42 does not match {"id": 420.
+            start = json_line(_input_columns(item) | {first_result: None}).removesuffix(b"null}\n")
+            if not line.startswith(prefix + start):
+                return None
+            return self._decode_scores(item, json.loads(line.removeprefix(prefix)))
+        except (ValueError, KeyError, TypeError):
+            return None
 
-    def _lead(self) -> bytes:
+    # A subclass overrides the methods below to write another layout.
+
+    def _line_prefix(self) -> bytes:
         return b""
 
-    def _is_end(self, line: bytes) -> bool:
-        return not line.endswith(b"\n")
+    def _is_past_last_row(self, line: bytes) -> bool:
+        return not line.endswith(b"\n")  # The run was killed while it wrote this line.
 
-    def _columns(self, item: Item) -> dict[str, Any]:
-        """The input's columns. One that a result would overwrite gets the prefix `input_`."""
-        data: dict[str, Any] = item.row.data
-        results = [*(_PLURALS.values() if item.many else _PLURALS)]
-        if is_logged(data):  # the output is a log too, and the old raw score must not pass for the new
-            results.append("raw_score")
-        if data.keys().isdisjoint(results):
-            return data
-        prefix = "input_"
-        while any(prefix + key in data for key in results):
-            prefix += "input_"
-        return {prefix + key if key in results else key: value for key, value in data.items()}
+    def _encode_scores(self, item: Item, scores: Sequence[Score]) -> dict[str, Any]:
+        if item.is_list:
+            results = [score.to_dict() for score in scores]
+            return {plural: [result[key] for result in results] for key, plural in _RESULT_KEYS.items()}
+        if is_logged(item.row.data):
+            return score_fields(scores[0])
+        return scores[0].to_dict()
 
-    def _results(self, item: Item, scores: Sequence[Score]) -> dict[str, Any]:
-        if not item.many:
-            return score_fields(scores[0]) if is_logged(item.row.data) else scores[0].to_dict()
-        results = [score.to_dict() for score in scores]
-        return {many: [r[one] for r in results] for one, many in _PLURALS.items()}
-
-    def _scores(self, item: Item, written: dict[str, Any]) -> list[Score]:
-        if not item.many:
-            return [Score.from_dict(written)]
-        rows = zip(*(written[many] for many in _PLURALS.values()), strict=True)
-        return [Score.from_dict(dict(zip(_PLURALS, row, strict=True))) for row in rows]
+    def _decode_scores(self, item: Item, row: dict[str, Any]) -> list[Score]:
+        if not item.is_list:
+            return [Score.from_dict(row)]
+        lists = [row[plural] for plural in _RESULT_KEYS.values()]
+        results = [dict(zip(_RESULT_KEYS, values, strict=True)) for values in zip(*lists, strict=True)]
+        return [Score.from_dict(result) for result in results]
 
 
-class RrhfFile(ScoreFile):
-    """One JSON array of {"prompt", "response", "scores"}, laid out as an element a line."""
-
-    def finish(self) -> None:
-        self.file.write(b"]\n" if self.rows else b"[]\n")
-        super().finish()
-
-    def _lead(self) -> bytes:
-        return b"," if self.rows else b"["
-
-    def _is_end(self, line: bytes) -> bool:
-        return line in (b"]\n", b"[]\n") or super()._is_end(line)
-
-    def _results(self, item: Item, scores: Sequence[Score]) -> dict[str, Any]:
-        results: dict[str, Any] = {"scores": [score.value for score in scores]}
-        if any(score.status in ("masked", "skipped") for score in scores):  # a bare null is a failure
-            results["statuses"] = [score.status for score in scores]
-        return results
-
-    def _scores(self, item: Item, written: dict[str, Any]) -> list[Score]:
-        values = written["scores"]
-        statuses = written.get("statuses") or ["failed" if value is None else "ok" for value in values]
-        return [
-            Score(value, status, "null in the resumed output" if value is None else "")
-            for value, status in zip(values, statuses, strict=True)
-        ]
+def _input_columns(item: Item) -> dict[str, Any]:
+    """Return the row's own columns. One that a result would overwrite gets the prefix `input_`."""
+    data: dict[str, Any] = item.row.data
+    result_keys = list(_RESULT_KEYS.values() if item.is_list else _RESULT_KEYS)
+    if is_logged(data):  # The output is a log too, and the old raw score must not pass for the new one.
+        result_keys.append("raw_score")
+    if data.keys().isdisjoint(result_keys):
+        return data
+    prefix = "input_"
+    while any(prefix + key in data for key in result_keys):
+        prefix += "input_"
+    return {prefix + key if key in result_keys else key: value for key, value in data.items()}

@@ -1,4 +1,4 @@
-"""From scored groups to rows for supervised or preference training, in TRL's layouts."""
+"""Selecting rows for supervised or preference training from scored groups, in TRL's layouts."""
 
 import math
 from collections import Counter
@@ -15,7 +15,8 @@ from rl_rewards.errors import UsageError
 
 NO_MARGIN = "with no margin"
 
-_READ_BY_TRL = ("tools", "chat_template_kwargs", "image", "images")  # other columns could mislead a trainer
+# Only the columns that TRL reads are copied, because others could mislead a trainer about the layout.
+_COPIED_COLUMNS = ("tools", "chat_template_kwargs", "image", "images")
 
 
 class _Candidate(NamedTuple):
@@ -24,101 +25,120 @@ class _Candidate(NamedTuple):
 
 
 @dataclass
-class _Extremes:
-    """All that is kept of a group. Of equal scores, the first counts."""
+class _Group:
+    """A group's best and worst samples so far. Of two with equal scores, the first is kept."""
 
     best: _Candidate | None = None
     worst: _Candidate | None = None
-    failed: bool = False
+    has_failure: bool = False
 
     def add(self, sample: Sample, score: Score) -> None:
-        self.failed |= score.status in ("failed", "masked")
+        if score.status in ("failed", "masked"):
+            self.has_failure = True
         if score.value is None:
             return
-        if not self.best or score.value > self.best.value:
+        if self.best is None or score.value > self.best.value:
             self.best = _Candidate(sample, score.value)
-        if not self.worst or score.value < self.worst.value:
+        if self.worst is None or score.value < self.worst.value:
             self.worst = _Candidate(sample, score.value)
 
 
 class TrainingRows:
-    """Each group's best completion or, for `pairs`, its best and its worst.
+    """Selects each group's best completion or, with `pairs`, its best and its worst.
 
-    The margin is the best score minus the worst. With no `min_margin`, any above 0 will do.
+    A group's margin is its best score minus its worst. With no `min_margin`, any margin above 0 will do.
     """
 
     def __init__(
         self, pairs: bool, min_score: float | None, min_margin: float | None, group_size: int | None
     ) -> None:
-        self.pairs, self._min_score, self._min_margin = pairs, min_score, min_margin
+        self.pairs = pairs
+        self._min_score = min_score
+        self._min_margin = min_margin
         self._group_size = group_size
-        self._seen: Counter[Hashable] = Counter()
-        self._groups: dict[Hashable, _Extremes] = {}
+        self._sample_counts: Counter[Hashable] = Counter()
+        self._groups: dict[Hashable, _Group] = {}
 
     def add(self, samples: Sequence[Sample], scores: Sequence[Score]) -> None:
         for sample, score in zip(samples, scores, strict=True):
-            if any(map(_is_stored_picture, sample.images)):
-                raise UsageError(
-                    "--select writes JSON, which cannot hold pictures. Give their paths instead."
-                )
+            for image in sample.images:
+                # Parquet holds a picture as bytes, or as {"bytes": ..., "path": ...}.
+                content = image.get("bytes") if isinstance(image, Mapping) else image
+                if isinstance(content, bytes):
+                    raise UsageError(
+                        "--select writes JSON, which cannot hold pictures. Give their paths instead."
+                    )
             key = group_in_run(sample)
-            part = self._seen[key] // self._group_size if self._group_size else 0
-            self._seen[key] += 1
-            self._groups.setdefault((key, part), _Extremes()).add(sample, score)
+            # A reward with a `group_size` splits the samples of one prompt into groups of that size.
+            group_number = self._sample_counts[key] // self._group_size if self._group_size else 0
+            self._sample_counts[key] += 1
+            self._groups.setdefault((key, group_number), _Group()).add(sample, score)
 
     def outcomes(self) -> Counter[str | None]:
-        """How many groups are left out for each reason. Those under None give a row."""
+        """Count the groups by the reason for leaving them out. The key None counts the selected groups."""
         return Counter(map(self._reason_to_leave_out, self._groups.values()))
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """A trainer takes the layout from the first row, so all are laid out alike."""
-        kept = [self._taken(g) for g in self._groups.values() if not self._reason_to_leave_out(g)]
-        samples = [candidate.sample for taken in kept for candidate in taken.values()]
-        chat = not all(isinstance(s.prompt, str) and isinstance(s.completion, str) for s in samples)
-        carried = [name for name in _READ_BY_TRL if any(s.info.get(name) is not None for s in samples)]
-        for taken in kept:
-            best = next(iter(taken.values())).sample
-            row: dict[str, Any] = {"prompt": _laid_out(best, chat)[0]}
-            row |= {name: _laid_out(sample, chat)[1] for name, (sample, _) in taken.items()}
-            row |= {f"{name}_score" if self.pairs else "score": value for name, (_, value) in taken.items()}
-            yield row | {name: best.info.get(name) for name in carried}
+        """Yield a row for each selected group."""
+        selections = []
+        for group in self._groups.values():
+            if self._reason_to_leave_out(group) is None:
+                assert group.best and group.worst
+                selections.append((group.best, group.worst) if self.pairs else (group.best,))
 
-    def _taken(self, group: _Extremes) -> dict[str, _Candidate]:
-        assert group.best and group.worst
-        return {"chosen": group.best, "rejected": group.worst} if self.pairs else {"completion": group.best}
+        # A trainer takes the layout from the first row, so all rows get the same one.
+        samples = [candidate.sample for selection in selections for candidate in selection]
+        as_chat = not all(isinstance(s.prompt, str) and isinstance(s.completion, str) for s in samples)
+        copied = [name for name in _COPIED_COLUMNS if any(s.info.get(name) is not None for s in samples)]
 
-    def _reason_to_leave_out(self, group: _Extremes) -> str | None:
+        for selection in selections:
+            best = selection[0]
+            prompt, reply = _prompt_and_reply(best.sample, as_chat)
+            row: dict[str, Any]
+            if self.pairs:
+                worst = selection[-1]
+                _, worst_reply = _prompt_and_reply(worst.sample, as_chat)
+                row = {
+                    "prompt": prompt,
+                    "chosen": reply,
+                    "rejected": worst_reply,
+                    "chosen_score": best.value,
+                    "rejected_score": worst.value,
+                }
+            else:
+                row = {"prompt": prompt, "completion": reply, "score": best.value}
+            yield row | {name: best.sample.info.get(name) for name in copied}
+
+    def _reason_to_leave_out(self, group: _Group) -> str | None:
         best, worst = group.best, group.worst
-        if group.failed:
+        if group.has_failure:
             return "with a failure"
-        if not (best and worst):
+        if best is None or worst is None:
             return "skipped"
-        if self._min_score is not None and _below(best.value, self._min_score):
+        if self._min_score is not None and _is_below(best.value, self._min_score):
             return "below --min-score"
         # A noisy scorer can give one text two scores.
         is_tie = is_flat((best.value, worst.value)) or best.sample.completion == worst.sample.completion
         if is_tie and (self.pairs or self._min_margin != 0):
             return NO_MARGIN
-        if self._min_margin and _below(best.value - worst.value, self._min_margin):
+        if self._min_margin and _is_below(best.value - worst.value, self._min_margin):
             return "below --min-margin"
         if self.pairs and best.sample.prompt != worst.sample.prompt:
             return "with different prompts"
         return None
 
 
-def _is_stored_picture(image: Any) -> bool:
-    """As Parquet holds one."""
-    return isinstance(image.get("bytes") if isinstance(image, Mapping) else image, bytes)
+def _is_below(value: float, minimum: float) -> bool:
+    return value < minimum and not math.isclose(value, minimum)  # 0.3 - 0.1 is a little under 0.2.
 
 
-def _below(value: float, least: float) -> bool:
-    return value < least and not math.isclose(value, least)  # 0.3 - 0.1 is a little under 0.2
-
-
-def _laid_out(sample: Sample, chat: bool) -> tuple[Text, Text]:
-    """Its prompt and its whole reply, with the opening that a template or the prompt's last turn gave it."""
-    if not chat:
+def _prompt_and_reply(sample: Sample, as_chat: bool) -> tuple[Text, Text]:
+    """Return the prompt and the whole reply, including the opening that a template or the prompt gave it."""
+    if not as_chat:
         return sample.prompt, f"{read(sample).hidden_prefill}{sample.completion}"
-    asked, messages = as_messages(sample.prompt, "user"), sample.messages
-    cut = len(asked) - (bool(asked) and asked[-1]["role"] == "assistant")
+    prompt = as_messages(sample.prompt, "user")
+    cut = len(prompt)
+    if prompt and prompt[-1]["role"] == "assistant":
+        cut -= 1  # That turn is the opening of the reply.
+    messages = sample.messages
     return messages[:cut], messages[cut:] or as_messages("", "assistant")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rl_rewards import Log, RewardError, Route, Sample, Verifier
 from rl_rewards.core.tree import build
-from rl_rewards.data import json_rows
+from rl_rewards.data.rows import JsonReader
 from rl_rewards.data.samples import Columns, read_samples
 
 ROWS = [
@@ -201,7 +201,7 @@ def test_json_reads_the_same_wherever_the_buffer_ends(rows, chunk):
             return super().read(chunk)
 
     for text in (json.dumps(rows, indent=3), "\n".join(map(json.dumps, rows))):
-        assert [row.data for row in json_rows.json_rows("", Trickle(text), "file")] == rows
+        assert [row.data for row in JsonReader("", Trickle(text), "file").rows()] == rows
 
 
 @pytest.mark.parametrize("cell", ["NaN", "nan", " #N/A ", "<NA>"])

@@ -76,7 +76,7 @@ def test_only_the_parent_closes_a_resource(tmp_path):
 
 @pytest.mark.parametrize(
     "lock",
-    [lambda: LOADING, lambda: colocate._gpu_lock.value, lambda: log_files._writing],
+    [lambda: LOADING, lambda: colocate._gpu_lock.value, lambda: log_files._write_lock],
     ids=["loading", "gpu", "log"],
 )
 def test_a_lock_that_a_thread_of_the_parent_holds_is_free(lock):
