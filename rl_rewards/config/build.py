@@ -1,4 +1,4 @@
-"""From a config's data to a tree of rewards."""
+"""Building a tree of rewards from a config."""
 
 import inspect
 import os
@@ -9,13 +9,14 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
-from rl_rewards.config.imports import NamedFunction
 from rl_rewards.config.kinds import KINDS, reward_class
-from rl_rewards.config.parse import parse_config, shown
+from rl_rewards.config.parse import parse_config, redact
+from rl_rewards.config.python import NamedFunction
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, setting_types
 from rl_rewards.errors import UsageError, suggest
 
+# This matches ${NAME}, ${NAME:-default} and the escaped form $${NAME}.
 _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -42,121 +43,135 @@ def load(path: str | os.PathLike[str]) -> Reward:
 
 
 def read_config(path: str | os.PathLike[str]) -> Any:
-    """Its data, with the environment's variables filled in. A pipe can be read only once."""
+    """Return a config's data, with the environment's variables filled in.
+
+    This is apart from `build` for a caller that needs the data too, because a pipe can be read only once.
+    """
     file = Path(path).expanduser()
     if str(path) in KINDS and not file.is_file():
         return {"type": str(path)}
     if not file.exists():
-        types = "" if file.suffix else f", nor a type of reward. {suggest(path, KINDS)}"
-        raise UsageError(f"there is no config file {path}{types}")
-    return _expand(parse_config(file), _Place(file))
+        hint = "" if file.suffix else f", nor a type of reward. {suggest(path, KINDS)}"
+        raise UsageError(f"there is no config file {path}{hint}")
+    return _expand_variables(parse_config(file), _Location(file))
 
 
 def build(spec: Any, path: str | os.PathLike[str]) -> Reward:
-    """The reward for what `read_config` found at `path`."""
-    return _build(spec, _Place(Path(path).expanduser()))
+    """Return the reward for the data that `read_config` found at `path`."""
+    return _build_reward(spec, _Location(Path(path).expanduser()))
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Location:
+    """A place in a config, for error messages."""
+
     file: Path
-    keys: str = ""
+    keys: str = ""  # An example is "parts.correct.stages[1]".
 
-    def __truediv__(self, key: object) -> "_Place":
-        return _Place(self.file, f"{self.keys}.{shown(key)}".lstrip("."))
+    def key(self, key: object) -> "_Location":
+        return _Location(self.file, f"{self.keys}.{redact(key)}".lstrip("."))
 
-    def item(self, index: int) -> "_Place":
-        return _Place(self.file, f"{self.keys}[{index}]")
+    def index(self, index: int) -> "_Location":
+        return _Location(self.file, f"{self.keys}[{index}]")
 
     def error(self, problem: object) -> UsageError:
-        return UsageError(f"{self.file}{self.keys and ', at '}{self.keys}: {problem}")
+        place = f"{self.file}, at {self.keys}" if self.keys else self.file
+        return UsageError(f"{place}: {problem}")
 
 
-def _expand(value: Any, place: _Place) -> Any:
-    """Fill in ${VAR} and ${VAR:-default}. This follows parsing, so a variable cannot add structure."""
+def _expand_variables(value: Any, location: _Location) -> Any:
+    """Fill in the variables in every string. This comes after parsing, so a variable cannot add structure."""
+    if isinstance(value, dict):
+        return {key: _expand_variables(item, location.key(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand_variables(item, location.index(index)) for index, item in enumerate(value)]
+    if not isinstance(value, str):
+        return value
 
-    def fill(match: re.Match[str]) -> str:
-        escaped, name, default = match.groups()
-        if escaped:
-            return match[0][1:]
+    def substitute(match: re.Match[str]) -> str:
+        escape, name, default = match.groups()
+        if escape:
+            return match[0].removeprefix(escape)
         if name not in os.environ and default is None:
-            raise place.error(
+            raise location.error(
                 f"the environment variable {name} is not set. For the text itself, write ${match[0]}"
             )
-        return os.environ.get(name) or default or ""
+        return os.environ.get(name) or default or ""  # As in a shell, an empty variable gets the default.
 
-    if isinstance(value, dict):
-        return {key: _expand(item, place / key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(item, place.item(index)) for index, item in enumerate(value)]
-    return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
+    return _VARIABLE.sub(substitute, value)
 
 
-def _build(spec: Any, place: _Place) -> Reward:
-    given = _normal_keys({"type": spec} if isinstance(spec, str) else spec, place)
+def _build_reward(spec: Any, location: _Location) -> Reward:
+    if isinstance(spec, str):
+        spec = {"type": spec}
+    if not isinstance(spec, dict):
+        found = "nothing" if spec is None else f"a {type(spec).__name__}"
+        raise location.error(f"expected a reward, such as {{type: verifier}}, but found {found}")
+    given = {str(key).strip().lower(): value for key, value in spec.items()}
+    if len(given) < len(spec):
+        raise location.error("a key is given twice, in different letter case")
+
+    if "type" not in given:
+        keys = [redact(key) for key in given]
+        raise location.error(f"'type' is missing beside {keys}. It is one of: {', '.join(KINDS)}.")
     kind = str(given.pop("type")).strip().lower()
     if kind not in KINDS:
-        raise (place / "type").error(f"unknown type '{shown(kind)}'. {_advice(kind, KINDS)}")
+        raise location.key("type").error(f"unknown type '{redact(kind)}'. {_suggest_fix(kind, KINDS)}")
     cls = reward_class(kind)
+
     types = setting_types(cls)
     for key in given:
         if key not in types:
-            raise (place / key).error(f"unknown key '{shown(key)}' for type {kind}. {_advice(key, types)}")
+            fix = _suggest_fix(key, types)
+            raise location.key(key).error(f"unknown key '{redact(key)}' for type {kind}. {fix}")
     for key, parameter in inspect.signature(cls).parameters.items():
         if parameter.default is parameter.empty and key not in given:
-            raise place.error(f"type {kind} needs '{key}'")
+            raise location.error(f"type {kind} needs '{key}'")
     if kind == "python":
-        given.setdefault("folder", ".")
-    arguments = {key: _setting(value, types[key], place / key) for key, value in given.items()}
+        given.setdefault("folder", ".")  # `_build_setting` turns this into the config's own folder.
+
+    arguments = {key: _build_setting(value, types[key], location.key(key)) for key, value in given.items()}
     try:
         return cls(**arguments)
     except UsageError as error:
-        raise place.error(error) from error.__cause__
+        raise location.error(error) from error.__cause__
 
 
-def _advice(word: str, valid: Iterable[str]) -> str:
-    if re.search(r"[:=]\S", word):
-        return "Write each setting as `key: value`, with a space after the colon."
-    return suggest(word, valid)
-
-
-def _normal_keys(spec: Any, place: _Place) -> dict[str, Any]:
-    if not isinstance(spec, dict):
-        found = "nothing" if spec is None else f"a {type(spec).__name__}"
-        raise place.error(f"expected a reward, such as {{type: verifier}}, but found {found}")
-    given = {str(key).strip().lower(): value for key, value in spec.items()}
-    if len(given) < len(spec):
-        raise place.error("a key is given twice, in different letter case")
-    if "type" not in given:
-        keys = list(map(shown, given))
-        raise place.error(f"'type' is missing beside {keys}. It is one of: {', '.join(KINDS)}.")
-    return given
-
-
-def _setting(value: Any, annotation: Any, place: _Place) -> Any:
+def _build_setting(value: Any, annotation: Any, location: _Location) -> Any:
     """Build the rewards, and find the files and functions, that a setting's annotation calls for."""
+    members = get_args(annotation)
     if annotation is Reward:
-        return _build(value, place)
-    if get_origin(annotation) in (Union, UnionType) and Reward in get_args(annotation):
+        return _build_reward(value, location)
+    if get_origin(annotation) in (Union, UnionType) and Reward in members:
         # An optional reward may also be one of a few words, as `Route`'s default may be "skip".
-        words = [word for member in get_args(annotation) for word in get_args(member)]
+        literals = [literal for member in members for literal in get_args(member)]
         word = value.strip().lower() if isinstance(value, str) else value
-        return word if word is None or word in words else _build(value, place)
-    if _mentions(annotation, Reward) and isinstance(value, Mapping):
-        return {key: _build(item, place / key) for key, item in value.items()}
-    if _mentions(annotation, Reward) and isinstance(value, list):
-        return [_build(item, place.item(index)) for index, item in enumerate(value)]
-    if _mentions(annotation, InputFile) and isinstance(value, str):
-        beside = place.file.absolute().parent / os.path.expanduser(value)
-        return beside if beside.exists() else value
-    if isinstance(value, str) and any(get_origin(member) is Callable for member in get_args(annotation)):
+        if word is None or word in literals:
+            return word
+        return _build_reward(value, location)
+    if _contains_type(annotation, Reward) and isinstance(value, Mapping):
+        return {key: _build_reward(item, location.key(key)) for key, item in value.items()}
+    if _contains_type(annotation, Reward) and isinstance(value, list):
+        return [_build_reward(item, location.index(index)) for index, item in enumerate(value)]
+
+    folder = location.file.absolute().parent
+    if isinstance(value, str) and _contains_type(annotation, InputFile):
+        beside_config = folder / os.path.expanduser(value)
+        return beside_config if beside_config.exists() else value
+    if isinstance(value, str) and any(get_origin(member) is Callable for member in members):
         try:
-            return NamedFunction(value, place.file.absolute().parent)
+            return NamedFunction(value, folder)
         except UsageError as error:
-            raise place.error(error) from error.__cause__
+            raise location.error(error) from error.__cause__
     return value
 
 
-def _mentions(annotation: Any, target: Any) -> bool:
-    inner = get_args(annotation) if get_origin(annotation) else ()
-    return annotation == target or any(_mentions(argument, target) for argument in inner)
+def _contains_type(annotation: Any, target: Any) -> bool:
+    """Tell whether an annotation is `target` or has it inside, as `list[Reward] | None` has `Reward`."""
+    return annotation == target or any(_contains_type(argument, target) for argument in get_args(annotation))
+
+
+def _suggest_fix(unknown: str, valid: Iterable[str]) -> str:
+    if re.search(r"[:=]\S", unknown):  # YAML reads `url:http://host` as one key.
+        return "Write each setting as `key: value`, with a space after the colon."
+    return suggest(unknown, valid)

@@ -29,5 +29,6 @@ KINDS = {
 
 
 def reward_class(kind: str) -> type[Reward]:
+    """Import the class for a type. Importing them all at the start would be slow."""
     module, name = KINDS[kind]
     return getattr(importlib.import_module(f"rl_rewards.{module}"), name)

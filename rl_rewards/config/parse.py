@@ -1,8 +1,7 @@
-"""From a config file to plain data."""
+"""Parsing a config file into plain data. A config may hold secrets, so no error message quotes a value."""
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,70 @@ from rl_rewards.errors import UsageError
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
+MAX_SHOWN_CHARACTERS = 40  # A message shows this much of a key.
 
-_LONGEST_SHOWN = 40
-_TAG = "tag:yaml.org,2002:"
-# Slips that the parser trips over only on a later line.
-_PASTED = {
+# An unquoted value that matches none of these is a string. So `no` is a word, and `010` is not octal.
+_SCALAR_PATTERNS = {
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "null": r"~|null|Null|NULL|",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",  # "1.5", ".5" or "1e-3"
+    "merge": r"<<",
+}
+# The parser reports these mistakes only at a later line, so the message points back to them.
+_EARLIER_MISTAKES = {
     "(^ *|:)\xa0": "has a no-break space: type a plain one",
     r"^[ \t]*(//|/\*)": "looks like a comment: start it with #",
 }
 
 
+def parse_config(path: Path) -> Any:
+    """Return the data in a YAML or JSON file."""
+    with open_text(path) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(f"{path} is over {MAX_CHARACTERS:,} characters. Is it data rather than a config?")
+    bad_byte = UNDECODED_BYTE.search(text)
+    if bad_byte:
+        line = _line_number(text, bad_byte.start())
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.")
+    try:
+        data = _parse_json_or_yaml(text)
+    except RecursionError:
+        raise UsageError(f"{path} is nested more than {MAX_DEPTH} levels deep") from None
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, text, error) from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} is not YAML or JSON: {error}") from None
+    _check_size(data, path)
+    return data
+
+
+def redact(word: object) -> str:
+    """Shorten a key or a type for a message. A mistyped key, such as `url:http://...`, holds a value too."""
+    return re.sub(r"(?s)([\s:=?@]).+", r"\1...", str(word))[:MAX_SHOWN_CHARACTERS]
+
+
+def _parse_json_or_yaml(text: str) -> Any:
+    try:
+        # JSON is nearly a subset of YAML, but it may be indented with tabs.
+        return json.loads(text, object_pairs_hook=_dict_with_unique_keys)
+    except json.JSONDecodeError:
+        pass
+    return yaml.load(text, _Loader)
+
+
+def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"'{redact(key)}' is given twice")
+        mapping[key] = value
+    return mapping
+
+
 class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: `yes` and `no` are words, `010` is not octal, a repeated key is an error."""
+    """A loader that refuses a repeated key, and reads unquoted values by `_SCALAR_PATTERNS`."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -33,100 +84,58 @@ class _Loader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(
-                        problem=f"'{shown(key.value)}' is given twice", problem_mark=key.start_mark
+                        problem=f"'{redact(key.value)}' is given twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 _Loader.yaml_implicit_resolvers = {}
-for _name, _pattern in {
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "null": r"~|null|Null|NULL|",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
+for _tag, _pattern in _SCALAR_PATTERNS.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
 
 
-def parse_config(path: Path) -> Any:
-    with open_text(path) as file:
-        text = file.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise UsageError(f"{path} is over {MAX_CHARACTERS:,} characters. Is it data rather than a config?")
-    if bad := UNDECODED_BYTE.search(text):
-        raise UsageError(
-            f"{path}, line {_line_at(text, bad.start())}: this is not UTF-8. Save the file as UTF-8."
-        )
-    try:
-        data = _parse(text)
-    except RecursionError:
-        raise UsageError(f"{path} is nested more than {MAX_DEPTH} levels deep") from None
-    except yaml.MarkedYAMLError as error:
-        # Not the parser's own text, which quotes the line: that may hold a secret.
-        mark = error.problem_mark
-        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UsageError(f"{path}{place}: {_problem(error)}{_hint(text, error)}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{path} is not YAML or JSON: {error}") from None
-    _check_size(data, path)
-    return data
-
-
-def shown(word: object) -> str:
-    """A key or a type as messages show it. After a slip such as `url:http://...`, it holds a value too."""
-    return re.sub(r"(?s)([\s:=?@]).+", r"\1...", str(word))[:_LONGEST_SHOWN]
-
-
-def _problem(error: yaml.MarkedYAMLError) -> str:
-    """A password that starts with * or ! is read as an alias or a tag, and the parser quotes those."""
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageError:
+    """Reword the parser's error, whose own text quotes the line."""
+    mark = error.problem_mark
+    place = f"{path}, line {mark.line + 1}, column {mark.column + 1}" if mark else path
+    # A password that starts with * or ! is read as an alias or a tag, and the parser quotes its name.
     advice = ". Put quotes round a value that starts with * or !"
-    return re.sub(r"(alias|tag|tag handle) ['\"].*", rf"\1{advice}", error.problem or "")
+    problem = re.sub(r"(alias|tag|tag handle) ['\"].*", rf"\1{advice}", error.problem or "")
+    hint = _hint(text, mark.index if mark else 0)
+    return UsageError(f"{place}: {problem}. {hint}" if hint else f"{place}: {problem}")
 
 
-def _parse(text: str) -> Any:
-    with suppress(json.JSONDecodeError):  # JSON is nearly YAML, but may be indented with tabs
-        return json.loads(text, object_pairs_hook=_unique_keys)
-    return yaml.load(text, _Loader)
+def _hint(text: str, position: int) -> str | None:
+    """Return the fix, if the error at `position` comes from a common mistake."""
+    if text.startswith("\t", position):
+        return "Indent with spaces, not tabs."
+    if text.startswith("```", position):
+        return "Remove the lines of ``` round the config."
+    if text[position - 1 : position + 1] == "${":
+        return 'Inside { } or [ ], put quotes round "${VARIABLE}".'
+    for pattern, advice in _EARLIER_MISTAKES.items():
+        mistake = re.search(pattern, text[:position], re.MULTILINE)
+        if mistake:
+            return f"Line {_line_number(text, mistake.start())} {advice}."
+    return None
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"'{shown(key)}' is given twice")
-        mapping[key] = value
-    return mapping
-
-
-def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
-    at = error.problem_mark.index if error.problem_mark else 0
-    if text[at : at + 1] == "\t":
-        return ". Indent with spaces, not tabs."
-    if text.startswith("```", at):
-        return ". Remove the lines of ``` round the config."
-    if text[at - 1 : at + 1] == "${":
-        return '. Inside { } or [ ], put quotes round "${VARIABLE}".'
-    for pattern, advice in _PASTED.items():
-        if found := re.search(pattern, text[:at], re.MULTILINE):
-            return f". Line {_line_at(text, found.start())} {advice}."
-    return ""
-
-
-def _line_at(text: str, position: int) -> int:
+def _line_number(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
 def _check_size(data: Any, path: Path) -> None:
-    """Aliases let a short file stand for an endless or enormous tree."""
+    """Raise if the data is too deep or too large. With aliases, a short file can describe an endless tree."""
     pending = [(data, 1)]
-    for _ in range(MAX_VALUES):
+    count = 0
+    while pending:
+        count += 1
+        if count > MAX_VALUES:
+            raise UsageError(f"{path} holds more than {MAX_VALUES:,} values")
         value, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise UsageError(f"{path} is nested more than {MAX_DEPTH} levels deep")
         if isinstance(value, dict | list):
-            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
-        if not pending:
-            return
-    raise UsageError(f"{path} holds more than {MAX_VALUES:,} values")
+            entries = value.values() if isinstance(value, dict) else value
+            pending += [(entry, depth + 1) for entry in entries]
