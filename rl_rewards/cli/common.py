@@ -1,4 +1,4 @@
-"""What the commands share: arguments, and messages on standard error."""
+"""The arguments, checks and messages that several commands share."""
 
 import os
 import stat
@@ -59,21 +59,23 @@ def with_prefill(reward: Reward, prefill: str | None) -> Reward:
 
 
 def say(message: str, style: str | None = None) -> None:
+    """Print a message on standard error, with its control characters made visible."""
     console.print(visible(message), style=style)
 
 
 def refuse_terminal(source: Path) -> None:
+    """Raise if the input is a terminal, on which the command would seem to hang."""
     if str(source) == STANDARD_INPUT and sys.stdin.isatty():
         raise UsageError("name an input file, or pipe rows to standard input")
 
 
 def refuse_overwriting(output: Path | None, *inputs: Path | str) -> None:
-    """Stop if the output is one of the inputs under any name. None is standard output."""
+    """Raise if the output is one of the inputs, under any name. An `output` of None is standard output."""
     for source in inputs:
         try:
-            written = os.stat(output or sys.stdout.fileno())
-            read = os.stat(sys.stdin.fileno() if str(source) == STANDARD_INPUT else source)
+            output_stat = os.stat(output or sys.stdout.fileno())
+            input_stat = os.stat(sys.stdin.fileno() if str(source) == STANDARD_INPUT else source)
         except OSError:
-            continue
-        if stat.S_ISREG(written.st_mode) and os.path.samestat(written, read):
+            continue  # The output does not exist yet, or the input is not a file.
+        if stat.S_ISREG(output_stat.st_mode) and os.path.samestat(output_stat, input_stat):
             raise UsageError(f"the output would overwrite the input {source}. Choose another file.")

@@ -11,13 +11,13 @@ import typer
 from rl_rewards.cli import common
 from rl_rewards.errors import UsageError, suggest
 
-FOLDER = Path(__file__).parents[1] / "starters"
+STARTERS_FOLDER = Path(__file__).parents[1] / "starters"
 
 
 class Starter(NamedTuple):
     pays_for: str
-    needs: str = ""
-    reply_tokens: int = 64  # room for an answer to its rows; training on a CPU pays for each
+    needs: str = ""  # This completes the sentence "It needs ...".
+    reply_tokens: int = 64  # This just fits an answer to its rows, because each token is slow on a CPU.
 
 
 class StarterTrainer(str, Enum):
@@ -25,7 +25,7 @@ class StarterTrainer(str, Enum):
     openrlhf = "openrlhf"
 
 
-# Each starter and each trainer has a folder of its name.
+# Each starter and each trainer has a folder of the same name in `STARTERS_FOLDER`.
 STARTERS = {
     "math": Starter("The right final answer, however it is written", reply_tokens=16),
     "code": Starter("A program that passes its tests", "Linux, with libseccomp"),
@@ -62,15 +62,17 @@ def init(
             print(f"{listed:14}{starter.pays_for}")
         common.say("Write one with: rl-rewards init NAME -o DIR")
         return
-    if (name := name.lower()) not in STARTERS:
+
+    name = name.lower()
+    if name not in STARTERS:
         raise UsageError(f"there is no starter '{name}'. {suggest(name, STARTERS)}")
     starter = STARTERS[name]
-    files = {
-        path.name: path.read_bytes().replace(b"@REPLY_TOKENS@", b"%d" % starter.reply_tokens)
-        for part in (name, trainer.value)
-        for path in sorted((FOLDER / part).glob("[!.]*.*"))
-    }
+    files = {}
+    for folder in (STARTERS_FOLDER / name, STARTERS_FOLDER / trainer.value):
+        for path in sorted(folder.glob("[!.]*.*")):  # This leaves out hidden files and __pycache__.
+            files[path.name] = path.read_bytes().replace(b"@REPLY_TOKENS@", b"%d" % starter.reply_tokens)
     _write_all_or_none(files, output)
+
     common.say(f"Wrote {', '.join(files)} in {output.resolve()}.")
     if starter.needs:
         common.say(f"It needs {starter.needs}.")
@@ -81,8 +83,9 @@ def init(
 def _write_all_or_none(files: dict[str, bytes], folder: Path) -> None:
     if os.path.lexists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Choose another with -o.")
-    if taken := [str(folder / name) for name in files if os.path.lexists(folder / name)]:
-        raise UsageError(f"nothing was written, to keep {', '.join(taken)}. Choose another folder with -o.")
+    existing = ", ".join(str(folder / name) for name in files if os.path.lexists(folder / name))
+    if existing:
+        raise UsageError(f"nothing was written, to keep {existing}. Choose another folder with -o.")
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
         for name, content in files.items():
@@ -90,4 +93,4 @@ def _write_all_or_none(files: dict[str, bytes], folder: Path) -> None:
             path.touch(0o777 if path.suffix == ".sh" else 0o666, exist_ok=False)
             undo.callback(path.unlink)
             path.write_bytes(content)
-        undo.pop_all()
+        undo.pop_all()  # Every file was written, so none is removed.

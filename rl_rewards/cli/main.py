@@ -1,4 +1,7 @@
-"""The command's entry point. Exit status: 0 done, 1 failed samples or findings, 2 bad usage or input."""
+"""The command's entry point.
+
+The exit status is 0 when done, 1 for failed samples or findings, and 2 for bad usage or input.
+"""
 
 import io
 import logging
@@ -25,8 +28,29 @@ for command in (init, score, serve, check, audit, compare, report):
     app.command()(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def main() -> None:
+    logger = logging.getLogger("rl_rewards")
+    logger.addHandler(_ConsoleHandler())
+    logger.propagate = False
+    warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The audit quotes text that the locale may not have.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="rl-rewards")
+    except RewardError as error:
+        # The message is enough for these causes. Any other is a bug, often in the user's own code.
+        cause = error.__cause__
+        if cause and not isinstance(cause, RewardError | OSError | ImportError):
+            say("".join(traceback.format_exception(cause)))
+        say(f"Error: {error}", "red")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(2)
+
+
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"rl-rewards {metadata.version('rl-rewards')}")
         raise typer.Exit
 
@@ -41,29 +65,10 @@ def _options(
     """Score, serve and audit rewards for RL training."""
 
 
-class _ToConsole(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record), "yellow" if record.levelno >= logging.WARNING else None)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"Warning: {message}", "yellow")
-
-
-def main() -> None:
-    logger = logging.getLogger("rl_rewards")
-    logger.addHandler(_ToConsole())
-    logger.propagate = False
-    warnings.showwarning = _show_warning
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the audit quotes text that the locale may not have
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="rl-rewards")
-    except RewardError as error:
-        if error.__cause__ and not isinstance(error.__cause__, RewardError | OSError | ImportError):
-            say("".join(traceback.format_exception(error.__cause__)))
-        say(f"Error: {error}", "red")
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    except OSError as error:
-        say(f"Error: {error}", "red")
-        sys.exit(2)

@@ -4,8 +4,9 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import nullcontext, redirect_stdout
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, redirect_stdout
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -13,21 +14,32 @@ from typing import Annotated
 import typer
 
 from rl_rewards.cli import common
-from rl_rewards.cli.score_batches import in_batches, scored
-from rl_rewards.cli.score_output import is_stream, open_output
-from rl_rewards.cli.summary import Summary, hidden, progress_bar
+from rl_rewards.cli.score_output import ProgressBar, Summary, is_stream, open_output
 from rl_rewards.config.build import build, read_config
+from rl_rewards.core.call import Call, score_batch
+from rl_rewards.core.columns import NOTHING_MISSING
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
+from rl_rewards.core.score import Score
 from rl_rewards.core.tree import current_tree
 from rl_rewards.data.encoding import STANDARD_INPUT
+from rl_rewards.data.row import MAX_BYTES_HELD
 from rl_rewards.data.rrhf import RrhfFile, read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
 from rl_rewards.data.score_file import ScoreFile
 from rl_rewards.data.training_rows import TrainingRows
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.plain import json_line
+from rl_rewards.runtime.loop import run_sync
 from rl_rewards.trainers.limits import tree_for_adapter
+
+# A batch doubles in size while it is quick. That keeps a model busy, and a killed run loses little.
+MIN_BATCH_SIZE = 16
+MAX_BATCH_SIZE = 1024
+MAX_QUICK_SECONDS = 15
+MAX_BATCH_OVERRUN = 64  # A batch takes this many more samples to keep one prompt's rows together.
+
+ScoredBatch = list[tuple[Item, list[Score]]]
 
 
 class Layout(str, Enum):
@@ -66,84 +78,53 @@ def score(
     prefill: common.Prefill = None,
 ) -> None:
     """Add scores to each row, or select the best completions for training. Writes JSON Lines."""
-    output = None if str(output) == "-" else output
+    if str(output) == "-":
+        output = None
     _check_paths(config, source, output, resume)
     _check_limits(select, min_score, min_margin)
-    scores_path = _scores_beside(output) if select else output
+    scores_path = _scores_path_for_select(output) if select else output
     common.refuse_overwriting(scores_path, source, config)
-    stdout = nullcontext(sys.stdout.buffer)
-    with redirect_stdout(sys.stderr):  # a user's print must not land among the rows
+
+    stdout = sys.stdout.buffer
+    with redirect_stdout(sys.stderr), ExitStack() as stack:  # A reward's prints must not land among the rows.
         spec = read_config(config)
         reward = common.with_prefill(build(spec, config), prefill)
         root = tree_for_adapter(reward)
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
         flags = vars(columns) | {"prefill": prefill}
-        settings = digest([spec, {name: value for name, value in flags.items() if value is not None}])
+        config_hash = digest([spec, {name: value for name, value in flags.items() if value is not None}])
+
         if layout is Layout.rrhf:
             items = read_rrhf(source, root, encoding)
         else:
             items = read_samples(source, root, columns, encoding=encoding)
-        # A bad input shows before a model loads or the output is touched.
-        items = itertools.chain(list(itertools.islice(items, 1)), items)
-        group_size = root.group_size
-        selected = TrainingRows(select is Select.pair, min_score, min_margin, group_size) if select else None
-        summary = Summary(selected)
-        with (
-            reward,
-            open_output(scores_path, resume, settings) if scores_path else stdout as scores,
-            open_output(output) if select and output else stdout as file,
-        ):
-            try:
-                writer = RrhfFile(scores) if layout is Layout.rrhf else ScoreFile(scores)
-                _score_into(writer, reward, items, source, summary, resume)
-            except (RewardError, KeyboardInterrupt):
-                if scores_path and scores_path.is_file() and summary.rows:
-                    common.say(f"Rows in {scores_path}: {summary.rows:,}. Add --resume to go on from there.")
-                raise
-            if selected:
-                file.writelines(map(json_line, selected.rows()))
-                file.flush()
+        # Reading one row now shows a bad input before a model loads or the output is touched.
+        first_items = list(itertools.islice(items, 1))
+        items = itertools.chain(first_items, items)
+
+        selection = None
+        if select:
+            selection = TrainingRows(select is Select.pair, min_score, min_margin, root.group_size)
+        summary = Summary(selection)
+
+        stack.enter_context(reward)
+        scores_file = selection_file = stdout
+        if scores_path:
+            scores_file = stack.enter_context(open_output(scores_path, resume, config_hash))
+        if select and output:
+            selection_file = stack.enter_context(open_output(output))
+        writer = RrhfFile(scores_file) if layout is Layout.rrhf else ScoreFile(scores_file)
+        try:
+            _score_and_write(reward, items, writer, summary, source, resume)
+        except (RewardError, KeyboardInterrupt):
+            if scores_path and scores_path.is_file() and summary.row_count:
+                common.say(f"Rows in {scores_path}: {summary.row_count:,}. Add --resume to go on from there.")
+            raise
+        if selection:
+            selection_file.writelines(map(json_line, selection.rows()))
+            selection_file.flush()
     summary.show()
     raise typer.Exit(1 if summary.statuses["failed"] else 0)
-
-
-def _score_into(
-    writer: ScoreFile, reward: Reward, items: Iterator[Item], source: Path, summary: Summary, resume: bool
-) -> None:
-    # A group's members can be anywhere in the file, among the resumed rows too.
-    whole_file = list(items) if current_tree(reward).widest_scope == "group" else None
-    items = items if whole_file is None else iter(whole_file)
-    for item, scores in writer.resume(items) if resume else ():
-        summary.add(item, scores)
-    with progress_bar(source) as progress:
-        for batch in (
-            in_batches(reward, items)
-            if whole_file is None
-            else [scored(reward, whole_file)[writer.row_count :]]
-        ):
-            with hidden(progress, writer.file):
-                for item, scores in batch:
-                    writer.write(item, scores)
-                writer.file.flush()
-            for item, scores in batch:
-                summary.add(item, scores)
-            progress.update(progress.task_ids[0], completed=summary.rows)
-    writer.finish()
-
-
-def _scores_beside(output: Path | None) -> Path:
-    """Where --select keeps every score, for --resume. A pipe or a device has no such place."""
-    if not output or is_stream(output):
-        return Path(os.devnull)
-    return Path(f"{output.resolve() if output.is_symlink() else output}.scores")
-
-
-def _check_limits(select: Select | None, min_score: float | None, min_margin: float | None) -> None:
-    for option, value in (("--min-score", min_score), ("--min-margin", min_margin)):
-        if value is not None and not select:
-            raise UsageError(f"{option} needs --select best or --select pair")
-        if value is not None and not math.isfinite(value):
-            raise UsageError(f"{option} must be a finite number")
 
 
 def _check_paths(config: str, source: Path, output: Path | None, resume: bool) -> None:
@@ -155,3 +136,107 @@ def _check_paths(config: str, source: Path, output: Path | None, resume: bool) -
     if output and output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
         raise UsageError(f"the output is JSON Lines, so name it {output.with_suffix('.jsonl')}")
     common.refuse_terminal(source)
+
+
+def _check_limits(select: Select | None, min_score: float | None, min_margin: float | None) -> None:
+    for option, value in (("--min-score", min_score), ("--min-margin", min_margin)):
+        if value is None:
+            continue
+        if not select:
+            raise UsageError(f"{option} needs --select best or --select pair")
+        if not math.isfinite(value):
+            raise UsageError(f"{option} must be a finite number")
+
+
+def _scores_path_for_select(output: Path | None) -> Path:
+    """Return the file in which --select keeps every score, for --resume. A pipe or a device gets none."""
+    if not output or is_stream(output):
+        return Path(os.devnull)
+    if output.is_symlink():
+        output = output.resolve()
+    return Path(f"{output}.scores")
+
+
+def _score_and_write(
+    reward: Reward, items: Iterator[Item], writer: ScoreFile, summary: Summary, source: Path, resume: bool
+) -> None:
+    # A group's members can be anywhere in the file, even among the rows that are already written.
+    all_items = None
+    if current_tree(reward).widest_scope == "group":
+        all_items = list(items)
+        items = iter(all_items)
+    if resume:
+        for item, scores in writer.resume(items):
+            summary.add(item, scores)
+
+    with ProgressBar(source) as progress:
+        batches: Iterable[ScoredBatch]
+        if all_items is None:
+            batches = _score_in_batches(reward, items)
+        else:
+            batches = [_score_items(reward, all_items)[writer.row_count :]]
+        for batch in batches:
+            with progress.hidden_while_writing(writer.file):
+                for item, scores in batch:
+                    writer.write(item, scores)
+                writer.file.flush()
+            for item, scores in batch:
+                summary.add(item, scores)
+            progress.update(summary.row_count)
+    writer.finish()
+
+
+def _score_in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[ScoredBatch]:
+    """Yield the scored rows a batch at a time, in their order."""
+    batch_size = MIN_BATCH_SIZE
+    batch: list[Item] = []
+    sample_count = byte_count = 0
+    while True:
+        try:
+            item = next(items, None)
+        except UsageError:
+            yield _score_items(reward, batch)  # The rows before a bad one are still written.
+            raise
+        if item is None:
+            yield _score_items(reward, batch)
+            return
+
+        is_full = sample_count >= batch_size or byte_count >= MAX_BYTES_HELD
+        is_overfull = sample_count >= batch_size + MAX_BATCH_OVERRUN or byte_count >= 2 * MAX_BYTES_HELD
+        if is_overfull or (is_full and not _have_same_prompt(batch[-1], item)):
+            started = time.monotonic()
+            yield _score_items(reward, batch)
+            was_quick = time.monotonic() - started < MAX_QUICK_SECONDS
+            # Under the scope "call", batch mates can change a score, so the clock must not choose them.
+            if was_quick or current_tree(reward).widest_scope == "call":
+                batch_size = min(2 * batch_size, MAX_BATCH_SIZE)
+            batch = []
+            sample_count = byte_count = 0
+        batch.append(item)
+        sample_count += max(len(item.samples), 1)
+        byte_count += item.row.size
+
+
+def _have_same_prompt(first: Item, second: Item) -> bool:
+    if not first.samples or not second.samples:
+        return False
+    return first.samples[0].prompt == second.samples[0].prompt
+
+
+def _score_items(reward: Reward, items: list[Item]) -> ScoredBatch:
+    """Score the samples of some rows in one call."""
+    samples = []
+    missing = NOTHING_MISSING
+    for item in items:
+        samples += item.samples
+        missing = missing.union(item.missing)
+    try:
+        scores = iter(run_sync(score_batch(reward, samples, Call(missing))))
+    except UsageError as error:
+        if not items:
+            raise
+        # A reward does not know the lines that its samples came from.
+        first = items[0].row.place
+        last_line = items[-1].row.place.rpartition(", ")[2]
+        raise UsageError(f"{error}\nThis came while scoring {first}, to {last_line}.") from error
+    return [(item, list(itertools.islice(scores, len(item.samples)))) for item in items]

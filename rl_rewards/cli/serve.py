@@ -1,4 +1,4 @@
-"""`rl-rewards serve`."""
+"""`rl-rewards serve`: serve a reward over HTTP."""
 
 import logging
 import math
@@ -51,7 +51,7 @@ def serve(
     max_body_mb: Annotated[int, Option(min=1, help="A larger request gets 413.")] = Options.max_body_mb,
 ) -> None:
     """Serve a reward: POST /get_reward (OpenRLHF), POST /v1/rewards, GET /health, GET /metrics."""
-    from rl_rewards.server.run import run_server
+    from rl_rewards.server.run import run_server  # The other commands need no web server.
 
     if reference_column and not references:
         raise UsageError("--reference-column names a column of --references, so it needs that file")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_rewards.cli.init import FOLDER, STARTERS
+from rl_rewards.cli.init import STARTERS, STARTERS_FOLDER
 from rl_rewards.errors import UsageError
 from tests.support.commands import run
 from tests.support.docs import ROOT
@@ -72,7 +72,11 @@ def test_bad_usage():
 
 
 def test_the_repository_holds_one_copy_of_each_config_and_recipe():
-    paths = [path for folder in (FOLDER, ROOT / "configs", ROOT / "recipes") for path in folder.rglob("*.*")]
+    paths = [
+        path
+        for folder in (STARTERS_FOLDER, ROOT / "configs", ROOT / "recipes")
+        for path in folder.rglob("*.*")
+    ]
     files = {path.resolve(strict=True) for path in paths}
     assert len({file.read_bytes() for file in files}) == len(files)
 
