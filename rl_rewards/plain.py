@@ -23,8 +23,8 @@ def json_line(row: Any) -> bytes:
         text = _encode(row)
     except (TypeError, ValueError, RecursionError):
         text = _encode(plain(row))
-    for separator in "\x85\u2028\u2029":  # Some readers take these for line breaks.
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    # Some readers take these three characters for line breaks.
+    text = text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
     return text.encode(errors="backslashreplace") + b"\n"  # A lone surrogate becomes its JSON escape.
 
 

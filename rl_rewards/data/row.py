@@ -1,16 +1,14 @@
 """One record of an input file."""
 
 import pickle
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_rewards.errors import UsageError
 
 MAX_BYTES_HELD = 16_000_000  # This limits the rows that are read ahead, and those that are scored together.
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """One record of an input file."""
 
     place: str  # Error messages start with this, as in "data.jsonl, line 7".

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
+from rl_rewards.chat.thinking import opening
 from rl_rewards.core.call import closes_unopened_thinking, unknown_prefill
 from rl_rewards.core.columns import (
     ABSENT,
@@ -44,8 +45,7 @@ class Columns:
     group: str | None = None
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     """One row of a file, with the samples that it holds."""
 
     row: Row
@@ -127,6 +127,7 @@ class _SampleReader:
         self._spellings = {name.lower(): name for name in known}
         self.header_names = {name.lower() for name in (*_TEXT_COLUMNS, *SIDES, *self._renamed.values())}
 
+        self._last_standard_names: set[str] = set()  # These are from a row that needed no respelling.
         self._preference_count = 0
         self._possible_draft: Sample | None = None
         self._saw_unopened_thinking = False
@@ -149,7 +150,7 @@ class _SampleReader:
             item = self._read_log_row(row)
         elif "reference" in self._renamed:
             item = self._make_item(row, row.data, source="reference")
-            item = replace(item, missing=item.missing._replace(reference_source=self._renamed["reference"]))
+            item = item._replace(missing=item.missing._replace(reference_source=self._renamed["reference"]))
         else:
             item = self._make_item(row, row.data, source=None)
         if item.missing.reference or self._root.reads_columns:
@@ -167,11 +168,11 @@ class _SampleReader:
             item = self._make_item(row, columns, "reference" if "reference" in self._renamed else None)
         else:
             # The log has settled which column was the reference, and does not have that column's name.
-            item = replace(self._make_item(row, columns, "reference"), missing=NOTHING_MISSING)
+            item = self._make_item(row, columns, "reference")._replace(missing=NOTHING_MISSING)
         prefill = read_prefill(row.data)
         if prefill is None:
             return item
-        return replace(item, samples=[replace(sample, prefill=prefill) for sample in item.samples])
+        return item._replace(samples=[replace(sample, prefill=prefill) for sample in item.samples])
 
     def _make_item(self, row: Row, columns: dict[str, Any], source: str | None) -> Item:
         """Return the item for a row's columns. `source` is the reference's standard name, if known."""
@@ -237,6 +238,8 @@ class _SampleReader:
 
     def _with_standard_spellings(self, columns: dict[str, Any]) -> dict[str, Any]:
         """Respell known columns, such as " Prompt", unless the row also has the standard spelling."""
+        if columns.keys() == self._last_standard_names:
+            return columns  # Most files have the same names in every row.
         data = {}
         for name, value in columns.items():
             standard = self._standard_spelling(name)
@@ -245,6 +248,8 @@ class _SampleReader:
             raise UsageError(
                 f"two columns differ only in letter case or spaces: {', '.join(columns)}. Rename one."
             )
+        if data.keys() == columns.keys():
+            self._last_standard_names = set(columns)
         return data
 
     def _with_columns_renamed(self, data: dict[str, Any]) -> dict[str, Any]:
@@ -286,6 +291,8 @@ class _SampleReader:
         for sample in samples:
             if sample.prefill is not None:
                 continue
+            if isinstance(sample.completion, str) and opening(sample.completion):
+                continue  # A reply that opens its own thinking is neither, and need not be parsed.
             if self._possible_draft is None and read(sample).may_be_draft:
                 self._possible_draft = sample
             if not self._saw_unopened_thinking:
