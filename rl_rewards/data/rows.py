@@ -221,9 +221,6 @@ def _table_rows(head: str, file: TextIO, name: str, expected: Collection[str]) -
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     first_lines = list(io.StringIO(head + file.readline(), newline=""))
     header_index, delimiter = _find_header(first_lines[:MAX_HEADER_LINE], expected)
-    if not all(map(_EMPTY_TABLE_LINE.fullmatch, first_lines[:header_index])):
-        logger.warning("Taking line %d as the header, and the text above it as a title.", header_index + 1)
-
     records = _table_records(first_lines[header_index:], file, delimiter, name, header_index)
     place, cells = next(records, (name, []))
     header = [cell.strip() for cell in cells]
@@ -233,6 +230,7 @@ def _table_rows(head: str, file: TextIO, name: str, expected: Collection[str]) -
             raise UsageError(f"{place}: two columns are named '{column}'. Rename one.")
         if column:
             width = number
+    _check_title(first_lines[:header_index], header, delimiter, name)
 
     for place, cells in records:
         if cells == header:
@@ -266,6 +264,23 @@ def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]
             if fallback is None and len(filled) > 1:
                 fallback = index, delimiter
     return fallback or (0, ",")
+
+
+def _check_title(lines: list[str], header: list[str], delimiter: str, name: str) -> None:
+    """Raise if the lines above the header could be rows, which would otherwise be dropped as a title."""
+    header_line = len(lines) + 1
+    column_count = sum(1 for column in header if column)
+    reader = csv.reader(lines, delimiter=delimiter)
+    for cells in reader:
+        filled_count = sum(1 for cell in cells if cell.strip())
+        if filled_count > 1 and filled_count >= column_count:
+            raise UsageError(
+                f"{name}, line {reader.line_num}: this looks like a row, but the header seems to be line "
+                f"{header_line}: {excerpt(header, 80)}. Put the header on the first line. If it is there "
+                "already, name its columns with --prompt-column and --completion-column."
+            )
+    if not all(map(_EMPTY_TABLE_LINE.fullmatch, lines)):
+        logger.warning("Taking line %d as the header, and the text above it as a title.", header_line)
 
 
 def _table_records(

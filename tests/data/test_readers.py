@@ -214,3 +214,16 @@ def test_a_point_that_may_be_a_thousands_mark_is_refused(read):
     with pytest.raises(RewardError, match=r"line 2.*Write the number plainly"):
         read("prompt;completion;answer\np;c;1.500\n")
     assert read("prompt;completion;answer\np;c;1.5\n")[0].reference == "1.5"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a,"two\nlines",1\nprompt,completion,answer\nz,b,2\n',
+        "ask,reply,answer\nq,a,1\nq,rejected,2\n",
+    ],
+    ids=["the header was sorted with the rows", "a cell looks like a heading"],
+)
+def test_rows_above_the_header_are_not_dropped_as_a_title(read, text):
+    with pytest.raises(RewardError, match="looks like a row, but the header seems to be line 3"):
+        read(text)
