@@ -14,6 +14,7 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")  # "3,5" or "1.234,5 
 _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")  # "1.500"
 # Pandas and spreadsheets write these for a missing value. Letter case matters, because "Nan" is a name.
 _MISSING_VALUES = ("NaN", "nan", "#N/A", "<NA>")
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!", "#ERROR!")
 # This matches a quoted string, a word or a closing bracket. The group `gap` is the white space after it,
 # if another entry follows with no comma between. In ['a' 'b', 3], only 'a' has a gap.
 _LIST_ENTRY = re.compile(
@@ -41,6 +42,11 @@ def number_as_text(value: Any) -> Any:
 def parse_reference(cell: str | None, column: str, delimiter: str) -> str | None:
     """Return the reference in a table's cell, or None if it is missing."""
     text = (cell or "").strip()
+    if text in _SPREADSHEET_ERRORS:
+        raise UsageError(
+            f"the {column} {text!r} is a spreadsheet's error, as when it takes -x+1 for a formula. "
+            "Correct or empty the cell. If that text is the answer, save the file as JSON Lines."
+        )
     # The locales that separate cells with semicolons also swap the roles of commas and points in numbers.
     if delimiter == ";" and _DECIMAL_COMMA.fullmatch(text):
         raise UsageError(

@@ -227,3 +227,10 @@ def test_a_point_that_may_be_a_thousands_mark_is_refused(read):
 def test_rows_above_the_header_are_not_dropped_as_a_title(read, text):
     with pytest.raises(RewardError, match="looks like a row, but the header seems to be line 3"):
         read(text)
+
+
+@pytest.mark.parametrize("cell", ["#NAME?", "#DIV/0!"])
+def test_a_spreadsheets_error_is_no_reference(read, cell):
+    with pytest.raises(RewardError, match=r"line 2: the answer .* is a spreadsheet's error"):
+        read(f"prompt,completion,answer\np,c,{cell}\n")
+    assert read(json.dumps({"prompt": "p", "completion": "c", "answer": cell}))[0].reference == cell
