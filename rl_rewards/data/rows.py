@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -70,6 +71,12 @@ def read_values(
         except (EOFError, *DAMAGE) as error:
             other_cause = f", or is not in --encoding {encoding}" if encoding else ""
             raise UsageError(f"{name} is damaged{other_cause}: {error}") from None
+
+
+def _check_names_are_unique(names: list[str], place: str) -> None:
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise UsageError(f"{place}: two columns are named '{name}'. Rename one.")
 
 
 # JSON.
@@ -224,13 +231,10 @@ def _table_rows(head: str, file: TextIO, name: str, expected: Collection[str]) -
     records = _table_records(first_lines[header_index:], file, delimiter, name, header_index)
     place, cells = next(records, (name, []))
     header = [cell.strip() for cell in cells]
-    width = 0  # Unnamed columns at the end do not count.
-    for number, column in enumerate(header, 1):
-        if column and header.count(column) > 1:
-            raise UsageError(f"{place}: two columns are named '{column}'. Rename one.")
-        if column:
-            width = number
+    _check_names_are_unique(header, place)
     _check_title(first_lines[:header_index], header, delimiter, name)
+    # A row may leave out the cells of unnamed columns at the end.
+    width = max((number for number, column in enumerate(header, 1) if column), default=0)
 
     for place, cells in records:
         if cells == header:
@@ -314,6 +318,7 @@ def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[Row]:
     try:
         source = file if file.seekable() else io.BytesIO(file.read())
         table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        _check_names_are_unique(table.schema_arrow.names, name)
         number = 0
         for batch in table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
             for record in batch.to_pylist():

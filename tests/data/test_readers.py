@@ -33,7 +33,7 @@ def table(delimiter=",", rows=ROWS):
 
 def parquet(rows):
     data = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows) if isinstance(rows, list) else rows, data)
     return data.getvalue()
 
 
@@ -234,3 +234,9 @@ def test_a_spreadsheets_error_is_no_reference(read, cell):
     with pytest.raises(RewardError, match=r"line 2: the answer .* is a spreadsheet's error"):
         read(f"prompt,completion,answer\np,c,{cell}\n")
     assert read(json.dumps({"prompt": "p", "completion": "c", "answer": cell}))[0].reference == cell
+
+
+def test_two_parquet_columns_of_one_name_are_refused(read):
+    rows = pyarrow.table([["p"], ["4"], ["4"], ["5"]], names=["prompt", "completion", "answer", "answer"])
+    with pytest.raises(RewardError, match="two columns are named 'answer'"):
+        read(parquet(rows))
