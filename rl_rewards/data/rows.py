@@ -324,5 +324,5 @@ def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[Row]:
             for record in batch.to_pylist():
                 number += 1
                 yield Row(f"{name}, row {number}", record)
-    except (arrow.ArrowException, OSError) as error:
+    except (arrow.ArrowException, OSError, OverflowError) as error:  # A date can be too late for Python.
         raise UsageError(f"{name} is not readable as Parquet: {error}") from None

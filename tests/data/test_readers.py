@@ -240,3 +240,9 @@ def test_two_parquet_columns_of_one_name_are_refused(read):
     rows = pyarrow.table([["p"], ["4"], ["4"], ["5"]], names=["prompt", "completion", "answer", "answer"])
     with pytest.raises(RewardError, match="two columns are named 'answer'"):
         read(parquet(rows))
+
+
+def test_a_parquet_date_that_python_cannot_hold_is_an_error_and_no_crash(read):
+    rows = pyarrow.table({"prompt": ["p"], "time": pyarrow.array([2**60], pyarrow.timestamp("us"))})
+    with pytest.raises(RewardError, match="not readable as Parquet"):
+        read(parquet(rows))
