@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TextIO
 
 from rl_rewards.data.encoding import DAMAGE, STANDARD_INPUT, as_text, check_decoded, open_bytes
@@ -35,12 +36,15 @@ _FIRST_IN_ARRAY = re.compile(r"\[\s*(\S)")
 _decode_json = json.JSONDecoder().raw_decode
 
 
-def read_rows(path: Path | str, expected: Collection[str], encoding: str | None = None) -> Iterator[Row]:
+def read_rows(
+    path: Path | str, expected: Collection[str], encoding: str | None = None, references: Collection[str] = ()
+) -> Iterator[Row]:
     """Yield rows whose `data` is a dict. The path "-" is standard input.
 
     `expected` has column names in lower case. A table's header is the first line with one of them.
+    `references` has the names, in lower case, of the columns that may hold a reference.
     """
-    for row in read_values(path, expected, encoding):
+    for row in read_values(path, expected, encoding, references):
         if not isinstance(row.data, dict):
             hint = " For RRHF's lists, use --format rrhf." if isinstance(row.data, list) else ""
             raise row.error(f"expected an object with named columns, not {excerpt(row.data, 80)}.{hint}")
@@ -48,7 +52,10 @@ def read_rows(path: Path | str, expected: Collection[str], encoding: str | None 
 
 
 def read_values(
-    path: Path | str, expected: Collection[str] = (), encoding: str | None = None
+    path: Path | str,
+    expected: Collection[str] = (),
+    encoding: str | None = None,
+    references: Collection[str] = (),
 ) -> Iterator[Row]:
     """Yield rows as `read_rows` does, but let a JSON row be any value."""
     path = Path(path)
@@ -60,7 +67,7 @@ def read_values(
             raise UsageError(f"{name} is a workbook or an archive. Save it as CSV, JSON Lines or Parquet.")
         try:
             if magic == _PARQUET_MAGIC:
-                yield from _parquet_rows(file, name)
+                yield from _parquet_rows(file, name, references)
                 return
             text = as_text(file, encoding)
             head = text.read(_CHUNK_CHARACTERS).removeprefix("\ufeff")
@@ -312,17 +319,43 @@ def _table_records(
 # Parquet.
 
 
-def _parquet_rows(file: io.BufferedReader, name: str) -> Iterator[Row]:
+def _parquet_rows(file: io.BufferedReader, name: str, references: Collection[str]) -> Iterator[Row]:
     arrow = require("pyarrow", "parquet")
     parquet = require("pyarrow.parquet", "parquet")
     try:
         source = file if file.seekable() else io.BytesIO(file.read())
         table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-        _check_names_are_unique(table.schema_arrow.names, name)
+        columns = table.schema_arrow.names
+        _check_names_are_unique(columns, name)
+        reference_indexes = [n for n, column in enumerate(columns) if column.strip().lower() in references]
         number = 0
         for batch in table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
-            for record in batch.to_pylist():
+            arrays = batch.columns
+            for index in reference_indexes:
+                arrays[index] = _widen_float32(arrays[index], arrow)
+            for record in arrow.RecordBatch.from_arrays(arrays, names=columns).to_pylist():
                 number += 1
                 yield Row(f"{name}, row {number}", record)
     except (arrow.ArrowException, OSError, OverflowError) as error:  # A date can be too late for Python.
         raise UsageError(f"{name} is not readable as Parquet: {error}") from None
+
+
+def _widen_float32(values: Any, arrow: ModuleType) -> Any:
+    """Convert an array's 32-bit floats by way of text. Directly, 0.1 would become 0.10000000149011612."""
+
+    def replace_float32(data_type: Any, replacement: Any) -> Any:
+        if arrow.types.is_float32(data_type):
+            return replacement
+        if arrow.types.is_list(data_type) or arrow.types.is_large_list(data_type):
+            make_list = arrow.list_ if arrow.types.is_list(data_type) else arrow.large_list
+            return make_list(replace_float32(data_type.value_type, replacement))
+        if arrow.types.is_struct(data_type):
+            return arrow.struct(
+                [field.with_type(replace_float32(field.type, replacement)) for field in data_type]
+            )
+        return data_type
+
+    text_type = replace_float32(values.type, arrow.string())
+    if text_type == values.type:
+        return values
+    return values.cast(text_type).cast(replace_float32(values.type, arrow.float64()))

@@ -82,7 +82,8 @@ def read_for_each(
 
 
 def _read_items(path: Path, readers: Sequence["_SampleReader"], encoding: str | None) -> Iterator[list[Item]]:
-    rows = read_rows(path, readers[0].header_names, encoding)
+    references = {name for reader in readers for name in reader.reference_names}
+    rows = read_rows(path, readers[0].header_names, encoding, references)
     with SpooledTemporaryFile(MAX_BYTES_HELD) as lookahead:  # Large rows wait on disk.
         column_names: set[str] = set()
         count = 0
@@ -126,6 +127,9 @@ class _SampleReader:
         known = (*_TEXT_COLUMNS, "group", *map(_top_level, wanted), *wanted)
         self._spellings = {name.lower(): name for name in known}
         self.header_names = {name.lower() for name in (*_TEXT_COLUMNS, *SIDES, *self._renamed.values())}
+        # verl's data keeps the reference inside "reward_model".
+        references = (*self._reference_columns, columns.reference or "reward_model")
+        self.reference_names = {name.lower() for name in (*references, *map(_top_level, references))}
 
         self._last_standard_names: set[str] = set()  # These are from a row that needed no respelling.
         self._preference_count = 0

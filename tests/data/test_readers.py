@@ -246,3 +246,21 @@ def test_a_parquet_date_that_python_cannot_hold_is_an_error_and_no_crash(read):
     rows = pyarrow.table({"prompt": ["p"], "time": pyarrow.array([2**60], pyarrow.timestamp("us"))})
     with pytest.raises(RewardError, match="not readable as Parquet"):
         read(parquet(rows))
+
+
+FLOAT32 = pyarrow.float32()
+
+
+@pytest.mark.parametrize(
+    ("name", "data_type", "stored", "option", "reference"),
+    [
+        ("Answer", FLOAT32, 0.1, None, 0.1),
+        ("answer", FLOAT32, None, None, None),
+        ("answer", pyarrow.list_(FLOAT32), [0.1, 1e-7], None, [0.1, 1e-7]),
+        ("reward_model", pyarrow.struct({"ground_truth": FLOAT32}), {"ground_truth": 0.1}, None, 0.1),
+        ("meta", pyarrow.struct({"gold": FLOAT32}), {"gold": 0.1}, "meta.gold", 0.1),
+    ],
+)
+def test_a_32_bit_reference_is_the_decimal_that_was_saved(read, name, data_type, stored, option, reference):
+    rows = pyarrow.table({"prompt": ["p"], "completion": ["c"], name: pyarrow.array([stored], data_type)})
+    assert read(parquet(rows), reference=option)[0].reference == reference
