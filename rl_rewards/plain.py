@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 MAX_DEPTH = 100
-MAX_BRIEF_LENGTH = 256  # With `brief`, an encoded file, bytes or an object's text is summarised above this.
+MAX_BRIEF_LENGTH = 256  # `brief` summarises bytes, encoded files and objects' texts that are longer.
 MAX_BRIEF_CELLS = 4096  # A larger array with several dimensions is a picture or a model's input.
 
 _TEXT_KEYS = ("prompt", "completion", "reference", "content", "text")  # Rewards read these, so none is cut.
-_ENCODED_FILE = re.compile(r"data:[^,\s]{0,100};base64,|iVBORw0KGgo|/9j/")  # A data URL, a PNG or a JPEG.
+# This matches the start of a data URL, or of a PNG or JPEG file in base64.
+_ENCODED_FILE = re.compile(r"data:[^,\s]{0,100};base64,|iVBORw0KGgo|/9j/")
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 

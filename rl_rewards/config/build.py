@@ -45,7 +45,8 @@ def load(path: str | os.PathLike[str]) -> Reward:
 def read_config(path: str | os.PathLike[str]) -> Any:
     """Return a config's data, with the environment's variables filled in.
 
-    This is apart from `build` for a caller that needs the data too, because a pipe can be read only once.
+    A caller that needs both the data and the reward passes this to `build`. The path may be a pipe,
+    which `load` could not read a second time.
     """
     file = Path(path).expanduser()
     if str(path) in KINDS and not file.is_file():

@@ -94,7 +94,7 @@ def _read_items(path: Path, readers: Sequence["_SampleReader"], encoding: str | 
                 pickle.dump(row, lookahead)
                 count += 1
         except UsageError as error:
-            read_error = error  # The good rows before it are yielded first.
+            read_error = error  # The error is raised after the good rows before it have been yielded.
         for reader in readers:
             reader.allow_omitted_columns(column_names)
 
@@ -296,7 +296,7 @@ class _SampleReader:
             if sample.prefill is not None:
                 continue
             if isinstance(sample.completion, str) and opening(sample.completion):
-                continue  # A reply that opens its own thinking is neither, and need not be parsed.
+                continue  # A reply that opens its own thinking raises no doubt, so parsing it is skipped.
             if self._possible_draft is None and read(sample).may_be_draft:
                 self._possible_draft = sample
             if not self._saw_unopened_thinking:
