@@ -11,7 +11,7 @@ from rich.console import Console
 
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.tree import check_prefill
-from rl_rewards.data.encoding import STANDARD_INPUT
+from rl_rewards.data.files import STANDARD_INPUT
 from rl_rewards.diagnostics.pages.text import visible
 from rl_rewards.errors import UsageError
 

@@ -14,7 +14,7 @@ from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
 from rl_rewards.core.columns import Missing
 from rl_rewards.core.tree import Node
-from rl_rewards.data.log_files import find_logs
+from rl_rewards.data.log import find_logs
 from rl_rewards.data.samples import Columns
 from rl_rewards.diagnostics.compare.reading import InputOptions, InputReader
 from rl_rewards.diagnostics.compare.result import compare_result

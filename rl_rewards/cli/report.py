@@ -7,7 +7,7 @@ import typer
 
 from rl_rewards.cli import common
 from rl_rewards.cli.outputs import Outputs
-from rl_rewards.data.log_files import find_logs
+from rl_rewards.data.log import find_logs
 from rl_rewards.diagnostics.pages.text import plural
 
 

@@ -22,8 +22,8 @@ from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import current_tree
-from rl_rewards.data.encoding import STANDARD_INPUT
-from rl_rewards.data.row import MAX_BYTES_HELD
+from rl_rewards.data.files import STANDARD_INPUT
+from rl_rewards.data.rows import MAX_BYTES_HELD
 from rl_rewards.data.rrhf import RrhfFile, read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
 from rl_rewards.data.score_file import ScoreFile

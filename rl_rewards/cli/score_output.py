@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 from rl_rewards.cli.common import console, say
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.data.locks import try_lock
+from rl_rewards.data.files import try_lock
 from rl_rewards.data.samples import Item
 from rl_rewards.data.training_rows import NO_MARGIN, TrainingRows
 from rl_rewards.diagnostics.pages.text import plural

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from rl_rewards.data.encoding import UNDECODED_BYTE, open_text
+from rl_rewards.data.files import UNDECODED_BYTE, open_text
 from rl_rewards.errors import UsageError
 
 MAX_CHARACTERS = 1_000_000

@@ -22,7 +22,7 @@ _LIST_ENTRY = re.compile(
 )
 
 
-def heading(columns: Mapping[str, Any], name: str) -> str | None:
+def find_column(columns: Mapping[str, Any], name: str) -> str | None:
     """Return the row's own spelling of a column's name, which may be padded or in another letter case."""
     if name in columns:
         return name
@@ -63,7 +63,7 @@ def parse_reference(cell: str | None, column: str, delimiter: str) -> str | None
     return text
 
 
-def spelt_list(cell: Any) -> Any:
+def parse_list(cell: Any) -> Any:
     """Parse a list that is written as JSON, or as Python or NumPy prints it. Return other cells unchanged."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         for parse in (json.loads, _parse_printed_list):

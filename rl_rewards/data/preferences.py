@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rl_rewards.chat.messages import Message, Text, as_messages, is_chat, without_repeat
-from rl_rewards.data.cells import heading, number_as_text, spelt_list
+from rl_rewards.data.cells import find_column, number_as_text, parse_list
 from rl_rewards.errors import UsageError, excerpt
 
 SIDES = ("chosen", "rejected")
@@ -40,7 +40,7 @@ def read_preference(row: Mapping[str, Any], from_table: bool = False) -> Prefere
         return None
     if row.get("completions") is not None:
         return _read_ultrafeedback(row)
-    chosen_column, rejected_column = heading(row, "chosen"), heading(row, "rejected")
+    chosen_column, rejected_column = find_column(row, "chosen"), find_column(row, "rejected")
     if chosen_column is None or rejected_column is None:
         return None
     values = [row[chosen_column], row[rejected_column]]
@@ -92,7 +92,7 @@ def _parse_rating(value: Any) -> float | None:
 
 def _find_prompt(row: Mapping[str, Any]) -> Any:
     for name in _PROMPT_COLUMNS:
-        key = heading(row, name)
+        key = find_column(row, name)
         if key and row[key] is not None:
             return number_as_text(row[key])
     return None
@@ -105,7 +105,7 @@ def _other_columns(row: Mapping[str, Any], *reply_columns: str) -> dict[str, Any
 
 def _parse_cells(cells: list[Any]) -> list[Any]:
     """Parse the two sides' cells if both hold lists. One reply that looks like a list is just text."""
-    parsed = [spelt_list(cell) for cell in cells]
+    parsed = [parse_list(cell) for cell in cells]
     if all(isinstance(value, list) and (is_chat(value) or all(map(_is_text, value))) for value in parsed):
         return parsed
     if any(value and is_chat(value) for value in parsed):

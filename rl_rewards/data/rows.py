@@ -5,22 +5,23 @@ import io
 import itertools
 import json
 import logging
+import pickle
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from rl_rewards.data.encoding import DAMAGE, STANDARD_INPUT, as_text, check_decoded, open_bytes
+from rl_rewards.data.files import DAMAGED_FILE_ERRORS, STANDARD_INPUT, as_text, check_decoded, open_bytes
 from rl_rewards.data.log import LINE_START
-from rl_rewards.data.row import Row
 from rl_rewards.errors import UsageError, excerpt, require
 from rl_rewards.plain import MAX_DEPTH
 
 logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 64_000_000
+MAX_BYTES_HELD = 16_000_000  # This limits the rows that are read ahead, and those that are scored together.
 MAX_HEADER_LINE = 20  # A table's header must be within this many lines of the top.
 
 _CHUNK_CHARACTERS = 1 << 16
@@ -34,6 +35,22 @@ _EMPTY_TABLE_LINE = re.compile(r'[\s,;|"]*(sep=.[\s"]*)?')
 _JSON_SEPARATORS = re.compile(r"[\s,\ufeff\x1a]*")
 _FIRST_IN_ARRAY = re.compile(r"\[\s*(\S)")
 _decode_json = json.JSONDecoder().raw_decode
+
+
+class Row(NamedTuple):
+    """One record of an input file."""
+
+    place: str  # Error messages start with this, as in "data.jsonl, line 7".
+    data: Any
+    delimiter: str | None = None  # It is set for a row of a table, in which every value is text.
+
+    @property
+    def size(self) -> int:
+        """The approximate size of the data, in bytes."""
+        return len(pickle.dumps(self.data))
+
+    def error(self, problem: object) -> UsageError:
+        return UsageError(f"{self.place}: {problem}")
 
 
 def read_rows(
@@ -75,7 +92,7 @@ def read_values(
                 yield from JsonReader(head, text, name).rows()
             else:
                 yield from _table_rows(head, text, name, expected)
-        except (EOFError, *DAMAGE) as error:
+        except (EOFError, *DAMAGED_FILE_ERRORS) as error:
             other_cause = f", or is not in --encoding {encoding}" if encoding else ""
             raise UsageError(f"{name} is damaged{other_cause}: {error}") from None
 

@@ -8,8 +8,7 @@ from rl_rewards.core.columns import Missing, check_tree_inputs
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node
-from rl_rewards.data.row import Row
-from rl_rewards.data.rows import read_values
+from rl_rewards.data.rows import Row, read_values
 from rl_rewards.data.samples import Item
 from rl_rewards.data.score_file import ScoreFile
 from rl_rewards.errors import excerpt

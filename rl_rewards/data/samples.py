@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
-from rl_rewards.chat.thinking import opening
+from rl_rewards.chat.thinking import opening_format
 from rl_rewards.core.call import closes_unopened_thinking, unknown_prefill
 from rl_rewards.core.columns import (
     ABSENT,
@@ -21,12 +21,13 @@ from rl_rewards.core.columns import (
 )
 from rl_rewards.core.sample import Sample, is_chat, read
 from rl_rewards.core.tree import Node
-from rl_rewards.data.cells import heading, number_as_text, parse_reference, spelt_list
+from rl_rewards.data.cells import find_column, number_as_text, parse_list, parse_reference
 from rl_rewards.data.log import is_logged, read_columns, read_prefill
 from rl_rewards.data.preferences import SIDES, Preference, read_preference
-from rl_rewards.data.row import MAX_BYTES_HELD, Row
-from rl_rewards.data.rows import read_rows
+from rl_rewards.data.rows import MAX_BYTES_HELD, Row, read_rows
 from rl_rewards.errors import UsageError, excerpt, suggest
+
+LABEL = "correct"  # This column says which of a row's completions are right.
 
 _LOOKAHEAD = 1000  # This many rows are read first, to learn which columns the file has.
 _TEXT_COLUMNS = ("prompt", "completion", "completions")
@@ -280,22 +281,22 @@ class _SampleReader:
         for name in data:
             if name in self._reference_columns and name != "group":
                 data[name] = parse_reference(data[name], name, delimiter)
-        prompt = spelt_list(data.get("prompt"))
+        prompt = parse_list(data.get("prompt"))
         if prompt and is_chat(prompt):
             data["prompt"] = prompt
             # Beside a plain prompt, a completion that looks like messages is just text.
-            completion = spelt_list(data.get("completion"))
+            completion = parse_list(data.get("completion"))
             if completion and is_chat(completion):
                 data["completion"] = completion
         if "completions" in data:
-            data["completions"] = spelt_list(data["completions"] or None)
+            data["completions"] = parse_list(data["completions"] or None)
 
     def _check_prefill_is_known(self, samples: Sequence[Sample]) -> None:
         """Refuse a file with a possible draft and a reply that closes unopened thinking, in either order."""
         for sample in samples:
             if sample.prefill is not None:
                 continue
-            if isinstance(sample.completion, str) and opening(sample.completion):
+            if isinstance(sample.completion, str) and opening_format(sample.completion):
                 continue  # A reply that opens its own thinking raises no doubt, so parsing it is skipped.
             if self._possible_draft is None and read(sample).may_be_draft:
                 self._possible_draft = sample
@@ -315,9 +316,38 @@ def _no_column(role: str, data: Mapping[str, Any]) -> UsageError:
     if role in data and data[role] is None:
         return UsageError(f"the {role} is null")
     for side, other in (("chosen", "rejected"), ("rejected", "chosen")):
-        if heading(data, side) and not heading(data, other):
+        if find_column(data, side) and not find_column(data, other):
             return UsageError(f"the row has '{side}' but no '{other}', and no '{role}' column")
     fix = f"Name yours with --{role}-column"
     if role == "prompt":
         fix += ", or pass --prompt-column '' if there is none"
     return UsageError(f"no '{role}' column among {excerpt(list(data))}. {fix}.")
+
+
+# Labels.
+
+
+def read_labels(item: Item) -> list[bool | None]:
+    """Return whether each of a row's samples is correct, or None where the row does not say."""
+    count = len(item.samples)
+    info = item.samples[0].info if item.samples else {}
+    value = parse_list(info.get(find_column(info, LABEL) or LABEL))
+    if isinstance(value, list):
+        if len(value) == count:
+            return [_parse_label(entry, item.row) for entry in value]
+    else:
+        label = _parse_label(value, item.row)
+        if label is None or count <= 1:
+            return [label] * count
+    raise item.row.error(f"'{LABEL}' needs one true or false for each of the {count} completions")
+
+
+def _parse_label(value: Any, row: Row) -> bool | None:
+    text = str(value).strip().lower()
+    if value is None or text in ("", "nan"):
+        return None
+    if text in ("true", "yes", "1", "1.0"):
+        return True
+    if text in ("false", "no", "0", "0.0"):
+        return False
+    raise row.error(f"'{LABEL}' must be true, false or empty, not {excerpt(value, 40)}")

@@ -14,7 +14,7 @@ import pytest
 
 import rl_rewards
 from rl_rewards import Log, Reward, Sample, Verifier
-from rl_rewards.data import log_files
+from rl_rewards.data.log import _write_lock
 from rl_rewards.models import colocate
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.rewards.verifier.compare.arithmetic import Calculator
@@ -76,7 +76,7 @@ def test_only_the_parent_closes_a_resource(tmp_path):
 
 @pytest.mark.parametrize(
     "lock",
-    [lambda: LOADING, lambda: colocate._gpu_lock.value, lambda: log_files._write_lock],
+    [lambda: LOADING, lambda: colocate._gpu_lock.value, lambda: _write_lock],
     ids=["loading", "gpu", "log"],
 )
 def test_a_lock_that_a_thread_of_the_parent_holds_is_free(lock):

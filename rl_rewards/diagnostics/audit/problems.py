@@ -13,8 +13,7 @@ from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node
-from rl_rewards.data.labels import LABEL, read_labels
-from rl_rewards.data.samples import Item
+from rl_rewards.data.samples import LABEL, Item, read_labels
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 

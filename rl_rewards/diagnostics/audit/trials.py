@@ -15,7 +15,7 @@ from rl_rewards.core.groups import digest, split_groups
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, current_tree
-from rl_rewards.data.labels import LABEL
+from rl_rewards.data.samples import LABEL
 from rl_rewards.diagnostics.audit.problems import Problem
 from rl_rewards.diagnostics.audit.replies import (
     EMPTY,

@@ -11,10 +11,9 @@ from rl_rewards.core.columns import ABSENT, Missing, column
 from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import read
 from rl_rewards.core.tree import Node
-from rl_rewards.data.cells import heading
-from rl_rewards.data.labels import LABEL, read_labels
+from rl_rewards.data.cells import find_column
 from rl_rewards.data.log import is_logged, read_columns
-from rl_rewards.data.samples import Columns, Item, read_for_each
+from rl_rewards.data.samples import LABEL, Columns, Item, read_for_each, read_labels
 from rl_rewards.diagnostics.compare import rewardbench
 from rl_rewards.diagnostics.compare.store import Metadata, Payload, SampleStore
 from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
@@ -158,7 +157,7 @@ class InputReader:
     def _prompt_key(self, item: Item, columns: dict[str, Any]) -> str:
         """Return a key that the rows of one prompt share."""
         sample = item.samples[0]
-        has_group_column = self.options.columns.group or heading(columns, "group")
+        has_group_column = self.options.columns.group or find_column(columns, "group")
         if item.chosen and not has_group_column:
             # Each preference row was given a made-up group, which would hide that two rows share a prompt.
             sample = replace(sample, group=None)
@@ -173,7 +172,7 @@ class InputReader:
             return None
         spelling = by
         if by not in columns:
-            spelling = heading(columns, by.lower()) or by
+            spelling = find_column(columns, by.lower()) or by
         value = column(columns, spelling)
         if value is ABSENT and self._by_column_error is None:
             self._by_column_error = UsageError(f"--by is '{by}', but no column is. {suggest(by, columns)}")

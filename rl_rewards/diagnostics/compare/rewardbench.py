@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from rl_rewards.data.cells import heading
+from rl_rewards.data.cells import find_column
 from rl_rewards.data.samples import Item
 from rl_rewards.diagnostics.compare.accuracy import scores_by_label
 from rl_rewards.diagnostics.compare.store import SampleStore
@@ -77,7 +77,7 @@ def identify(item: Item) -> tuple[str | None, str | None]:
     """Return a preference row's subset if it is one of RewardBench's, and the row's id if it is in Ties."""
 
     def cell(name: str) -> str:
-        return str(item.row.data.get(heading(item.row.data, name), "")).strip().lower()
+        return str(item.row.data.get(find_column(item.row.data, name), "")).strip().lower()
 
     subset = cell("subset")
     if subset in _VERSION_1_SUBSETS:

@@ -13,7 +13,7 @@ from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, part_name
 from rl_rewards.core.tree import Node
-from rl_rewards.data.row import MAX_BYTES_HELD
+from rl_rewards.data.rows import MAX_BYTES_HELD
 from rl_rewards.diagnostics.compare.store import Payload, SampleStore
 from rl_rewards.diagnostics.examples import MAX_REASON_LENGTH, FailureCounter, failure_reason
 from rl_rewards.diagnostics.pages.text import clip

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from rl_rewards.core.groups import is_flat
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
-from rl_rewards.data.encoding import DAMAGE, open_text
-from rl_rewards.data.log import is_logged, raw_parts, read_sample, starts_like_a_line
+from rl_rewards.data.files import DAMAGED_FILE_ERRORS, open_text
+from rl_rewards.data.log import is_logged, raw_parts, read_sample, starts_like_log_line
 from rl_rewards.diagnostics.examples import Example, FailureCounter, failure_reason
 from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
 from rl_rewards.diagnostics.stats import MAX_SCORE
@@ -48,7 +48,7 @@ class LogReader:
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
-                if not is_known_to_be_log and not starts_like_a_line(line):
+                if not is_known_to_be_log and not starts_like_log_line(line):
                     raise _not_a_log(str(path)) from None
                 if line.strip():
                     self.cut_lines += 1
@@ -68,7 +68,7 @@ class LogReader:
                 yield from file
         except EOFError:  # The file was compressed while it was still being written.
             self.cut_lines += 1
-        except DAMAGE as error:
+        except DAMAGED_FILE_ERRORS as error:
             raise UsageError(f"{path} is damaged: {error}") from None
 
 

@@ -9,8 +9,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.data.log import log_lines
-from rl_rewards.data.log_files import LogFile
+from rl_rewards.data.log import LogFile, log_lines
 from rl_rewards.errors import FatalError, UsageError
 from rl_rewards.rewards.combine.base import Wrapper, combination_traits
 from rl_rewards.runtime.loop import Worker

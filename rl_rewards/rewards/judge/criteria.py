@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from rl_rewards.data.cells import spelt_list
+from rl_rewards.data.cells import parse_list
 from rl_rewards.errors import RewardError, UsageError, excerpt
 from rl_rewards.plain import from_array
 from rl_rewards.rewards.stored import is_padding, unpacked, without_padding
@@ -66,7 +66,7 @@ def _unwrapped(cell: Any) -> Any:
     value = from_array(cell)
     if isinstance(value, str) and value.lstrip().startswith("{"):
         return unpacked(value)
-    value = spelt_list(value)
+    value = parse_list(value)
     if isinstance(value, list | tuple) and len(value) == 1 and '"rubrics"' in str(value[0])[:100_000]:
         return _unwrapped(value[0])  # open-instruct keeps a list of ground truths
     return value

@@ -13,7 +13,7 @@ from rl_rewards.chat.messages import content
 from rl_rewards.chat.quoting import escape_control_tokens
 from rl_rewards.core.columns import ABSENT, column
 from rl_rewards.core.sample import Sample, read
-from rl_rewards.data.encoding import open_text
+from rl_rewards.data.files import open_text
 from rl_rewards.errors import UsageError, suggest
 from rl_rewards.plain import json_line
 from rl_rewards.rewards.judge import placeholders, turns

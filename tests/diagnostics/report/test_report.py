@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from rl_rewards import Log, Normalize, Sample, Score, Sum, Tolerate, as_reward
-from rl_rewards.data.log_files import find_logs
+from rl_rewards.data.log import find_logs
 from rl_rewards.diagnostics.report import reading
 from rl_rewards.diagnostics.report.summary import MAX_POINTS, read_report
 from rl_rewards.errors import UsageError

@@ -11,8 +11,7 @@ from PIL import Image
 
 from rl_rewards import Log, Normalize, RewardError, Sample, Sum
 from rl_rewards.core.tree import build
-from rl_rewards.data.log import read_sample, read_score
-from rl_rewards.data.log_files import find_logs
+from rl_rewards.data.log import find_logs, read_sample, read_score
 from rl_rewards.data.samples import Columns, read_samples
 from tests.support.commands import run
 from tests.support.rewards import characters, number, samples

@@ -1,5 +1,6 @@
-"""Opening a text file however it was saved."""
+"""Opening a text file however it was saved, and locking a file against other processes."""
 
+import errno
 import gzip
 import io
 import json
@@ -11,9 +12,13 @@ from typing import IO, TextIO, cast
 
 from rl_rewards.errors import UsageError
 
+# `filelock` is too slow to import at the start, and a child forked during a later import would hang.
+if sys.platform != "win32":
+    import fcntl
+
 STANDARD_INPUT = "-"
 UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # `as_text` turns a bad byte into one of these surrogates.
-DAMAGE = (gzip.BadGzipFile, zlib.error, UnicodeError)  # Reading a damaged file raises these.
+DAMAGED_FILE_ERRORS = (gzip.BadGzipFile, zlib.error, UnicodeError)
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -56,3 +61,18 @@ def check_decoded(text: str, place: str, file: TextIO) -> None:
             f"{place}: this is not {encoding}. Save the file as UTF-8, or name its encoding with --encoding. "
             "Excel's plain CSV is cp1252 in Western Europe and the Americas."
         )
+
+
+def try_lock(descriptor: int, per_process: bool = False) -> bool:
+    """Lock a file, or return False if another process has. Raise `OSError` if the file system has no locks.
+
+    A `per_process` lock does not pass to a forked child, but ends when any descriptor of the file is closed.
+    """
+    if sys.platform == "win32":
+        raise OSError(errno.ENOLCK, "Windows' locks would shut out readers")
+    lock = fcntl.lockf if per_process else fcntl.flock
+    try:
+        lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
