@@ -11,6 +11,7 @@ from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.core.tree import build
 from rl_rewards.errors import UsageError
+from rl_rewards.rewards.judge.judge import Judge
 from rl_rewards.rewards.judge.prompt import read_template
 from rl_rewards.rewards.judge.tasks import Task
 
@@ -30,10 +31,15 @@ class Asking(Reward):
             raise UsageError(f"{owner} takes only one of template and template_file")
         self._task = Task(kind, read_template(self.template_file) if self.template_file else template)
         self._task.check(str(owner))
+        tree = build(self.judge)
+        reads_reference = self._task.traits().needs_reference
+        for node in tree.walk():
+            if isinstance(node.reward, Judge):
+                # The judge's rubric goes into this task's prompt, so its braces are checked for this task.
+                prompt = node.reward._grading_for(self._task).short
+                reads_reference = reads_reference or "reference" in prompt.fields
         # A judge that names a column finds the reference itself.
-        self._needs_reference = (
-            self._task.traits().needs_reference and not build(self.judge).reference_columns
-        )
+        self._needs_reference = reads_reference and not tree.reference_columns
 
     def _asking_traits(self) -> Traits:
         return replace(self._task.traits(), needs_reference=self._needs_reference, makes_samples=True)

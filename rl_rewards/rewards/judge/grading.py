@@ -1,12 +1,12 @@
 """From samples to the cases that a judge is asked, and from its readings to their scores."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.errors import RewardError
-from rl_rewards.rewards.judge import placeholders, turns
+from rl_rewards.rewards.judge import turns
 from rl_rewards.rewards.judge.case import Case
 from rl_rewards.rewards.judge.labels import Labels
 from rl_rewards.rewards.judge.placeholders import OF_A_PAIR
@@ -26,16 +26,10 @@ class Grading:
     scoring: Scoring
     short: Prompt  # for one question and one reply
     whole: Prompt
-    strays: list[str]  # what the user's text has in braces, other than fields
 
     def case(self, sample: Sample, with_images: bool) -> Case:
         is_short = self.short.template == self.whole.template or self._is_short(sample)
         return Case(self.short if is_short else self.whole, self.labels, sample, with_images)
-
-    def near_misses(self, sample: Sample) -> Iterator[str]:
-        """The warnings about strays that are the names of columns."""
-        strays = [name for name in self.strays if name.strip() in sample.info]
-        return placeholders.near_misses(strays, self.task.fields, sample.info)
 
     def without_asking(self, case: Case) -> Score | None:
         if "reference" in case.blank:

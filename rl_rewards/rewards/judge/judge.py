@@ -1,6 +1,5 @@
 """A language model's verdict as a reward, read from its logprobs."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, field, fields, replace
@@ -21,7 +20,6 @@ from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.families.base import length_limit
 from rl_rewards.models.network import LanguageModel
 from rl_rewards.rewards.http_reward import HttpSettings
-from rl_rewards.rewards.judge import placeholders
 from rl_rewards.rewards.judge.case import Case
 from rl_rewards.rewards.judge.check import local_rows, remote_rows
 from rl_rewards.rewards.judge.endpoint import Endpoint
@@ -121,8 +119,8 @@ class Judge(HttpSettings, EngineReward):
             raise UsageError("Judge: the calibration's scale must be above 0, or wrong answers would win")
         self._labels = Labels(self.labels)
         self._task = self._own_task()
-        self._gradings = {self._task: self._grading(self._task)}
-        self._needs = replace(self._task, template=self._gradings[self._task].short.template).traits()
+        self._gradings: dict[Task, Grading] = {}
+        self._needs = replace(self._task, template=self._grading_for(self._task).short.template).traits()
 
     def _own_task(self) -> Task:
         """A file is read now, so that its text travels with a pickle."""
@@ -133,10 +131,12 @@ class Judge(HttpSettings, EngineReward):
             raise UsageError("Judge: the rubric is empty")
         task = Task("response", read_template(self.template_file) if self.template_file else self.template)
         task.check("Judge")
-        strays = placeholders.strays_in(self.rubric or "", task.fields)
-        for miss in placeholders.near_misses(strays, task.fields, ()):
-            warnings.warn(f"Judge: {miss}", stacklevel=5)
         return task
+
+    def _grading_for(self, task: Task) -> Grading:
+        if task not in self._gradings:
+            self._gradings[task] = self._grading(task)
+        return self._gradings[task]
 
     def _grading(self, task: Task) -> Grading:
         values = values_for(task, self._labels.values)
@@ -155,8 +155,10 @@ class Judge(HttpSettings, EngineReward):
             )
             for text in built_in
         )
-        strays = placeholders.strays_in(task.template or self.rubric or "", task.fields)
-        return Grading(task, labels, scoring, short, whole, strays)
+        near_misses = short.parsed.near_misses()
+        if near_misses:  # The task has checked its own template, so these are in the rubric.
+            raise UsageError(f"Judge: in the rubric, {near_misses}")
+        return Grading(task, labels, scoring, short, whole)
 
     @property
     def traits(self) -> Traits:
@@ -216,11 +218,9 @@ class Judge(HttpSettings, EngineReward):
             refuse_images(self.__name__, samples)
         jobs = []
         for sample in samples:
-            if (task := task_in(sample.info) or self._task) not in self._gradings:
-                self._gradings[task] = self._grading(task)
-            grading = self._gradings[task]
-            for miss in grading.near_misses(sample):
-                raise UsageError(f"'{self.__name__}': {miss}")
+            grading = self._grading_for(task_in(sample.info) or self._task)
+            if problem := grading.short.parsed.named_column(sample.info):
+                raise UsageError(f"'{self.__name__}': {problem}")
             case = grading.case(sample, with_images=self.url is not None and self.images is not False)
             jobs.append((grading, case, grading.without_asking(case)))
         return jobs

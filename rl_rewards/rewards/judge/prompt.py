@@ -16,8 +16,8 @@ from rl_rewards.core.sample import Sample, read
 from rl_rewards.data.files import open_text
 from rl_rewards.errors import UsageError, suggest
 from rl_rewards.plain import json_line
-from rl_rewards.rewards.judge import placeholders, turns
-from rl_rewards.rewards.judge.placeholders import INFO, OF_A_PAIR
+from rl_rewards.rewards.judge import turns
+from rl_rewards.rewards.judge.placeholders import INFO, OF_A_PAIR, Template
 from rl_rewards.rewards.judge.tasks import Task
 from rl_rewards.rewards.judge.templates import section_tags
 from rl_rewards.rewards.judge.turns import Passage, Piece
@@ -41,8 +41,12 @@ class Prompt:
     built_in: bool
 
     @cached_property
+    def parsed(self) -> Template:
+        return Template(self.template, self.task.fields)
+
+    @cached_property
     def fields(self) -> list[str]:
-        return placeholders.fields_in(self.template, self.task.fields)
+        return self.parsed.fields
 
     def passages(self, sample: Sample) -> dict[str, Passage]:
         twin = copy.copy(sample)  # a sample caches its parsed turns, which would double a batch's memory
@@ -54,7 +58,7 @@ class Prompt:
             for field in self.fields
         }
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
-        return [*system, {"role": "user", "content": placeholders.fill(self.template, texts)}]
+        return [*system, {"role": "user", "content": self.parsed.fill(texts)}]
 
     def _passage(self, field: str, sample: Sample) -> Passage:
         if field == "conversation":

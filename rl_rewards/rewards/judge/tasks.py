@@ -1,6 +1,5 @@
 """What a judge is asked to decide. `Rubric` and `Pairwise` send theirs along with each sample."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,8 +8,8 @@ from typing import Any, Literal
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.judge import placeholders, templates
-from rl_rewards.rewards.judge.placeholders import INFO, OF_A_PAIR, OF_A_RESPONSE, OF_A_ROW
+from rl_rewards.rewards.judge import templates
+from rl_rewards.rewards.judge.placeholders import INFO, OF_A_PAIR, OF_A_RESPONSE, OF_A_ROW, Template
 from rl_rewards.runtime.process import fork_safe
 
 _KEY = "judge_task"  # in a sample's `info`
@@ -45,21 +44,22 @@ class Task:
         return next((field for field in needed[self.kind] if field not in used), None)
 
     def check(self, owner: str) -> None:
-        """Refuse a template that cannot work, and warn of names that are nearly fields."""
+        """Refuse a template that lacks a field which it needs, or has a near miss of a field's name."""
         if self.template is None:
             return
-        strays = placeholders.strays_in(self.template, self.fields)
-        misses = list(placeholders.near_misses(strays, self.fields, ()))
+        near_misses = Template(self.template, self.fields).near_misses()
         if field := self.lacks():
-            fix = (
-                " ".join(misses)
-                or "Give a file's path as template_file, and criteria alone as a Judge's rubric."
-            )
+            if "{{" + field + "}}" in self.template:
+                fix = "Doubled braces give the literal text, so write single ones."
+            elif near_misses:
+                fix = near_misses
+            else:
+                fix = "Give a file's path as template_file, and criteria alone as a Judge's rubric."
             raise UsageError(
                 f"{owner}: the template has no {{{field}}}, so the judge would never see it. {fix}"
             )
-        for miss in misses:
-            warnings.warn(f"{owner}: {miss}", stacklevel=5)
+        if near_misses:
+            raise UsageError(f"{owner}: {near_misses}")
 
     def traits(self) -> Traits:
         """What the template needs of a caller."""
@@ -72,7 +72,7 @@ class Task:
 
     @cached_property
     def _used(self) -> list[str]:
-        return placeholders.fields_in(self.template or "", self.fields)
+        return Template(self.template or "", self.fields).fields
 
 
 def task_in(info: Mapping[str, Any]) -> Task | None:

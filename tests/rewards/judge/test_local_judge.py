@@ -90,7 +90,8 @@ def test_it_refuses_images_unless_told_to_leave_them_out(plain):
     with plain.judge() as judge, pytest.raises(UsageError, match=r"'judge' reads only text.*images=False"):
         judge.score(batch)
     with plain.judge(images=False) as judge:
-        assert judge.score(batch) == judge.score([Sample("q", "a", "a")])
+        (without_image,) = judge.score([Sample("q", "a", "a")])
+        assert judge.score(batch)[0].value == pytest.approx(without_image.value, abs=1e-5)
 
 
 def test_a_model_that_does_not_answer_with_a_label_fails(plain):

@@ -1,7 +1,5 @@
 """The conversation, the transcript and the columns, as a judge is shown them."""
 
-import warnings
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -109,29 +107,3 @@ def test_columns(serve):
         assert user_text(server.seen[0]) == '4|["x"]||{info.answer}'
         with pytest.raises(UsageError, match=r"no column is 'answer'\. Did you mean 'answers'"):
             judge(["q"], ["a"], answers=["4"])
-
-
-@pytest.mark.parametrize(
-    ("stray", "meant"),
-    [
-        ("refrence", "reference"),
-        ("prompt", "question"),
-        ("Question", "question"),
-        (" reference ", "reference"),
-        ("reference_answer", "reference"),
-        ("ground_truth", "reference"),
-        ("info['topic']", "info.topic"),
-    ],
-)
-def test_a_near_miss_is_named(stray, meant):
-    with pytest.warns(UserWarning, match=rf"Did you mean \{{{meant}\}}"):
-        Judge("m", template=f"{{{stray}}} {{response}}")
-
-
-def test_a_columns_name_is_a_near_miss_but_json_and_latex_are_not():
-    template = r'{"verdict": 1} \boxed{answer} \frac{x}{label} {topic} {response}'
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        shown(Sample("q", "a"), template=template)
-    with pytest.raises(UsageError, match=r"Did you mean \{info.topic\}"):
-        shown(Sample("q", "a", info={"topic": "t"}), template=template)
