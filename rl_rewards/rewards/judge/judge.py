@@ -68,8 +68,8 @@ class Judge(HttpSettings, EngineReward):
         min_label_probability: The sample fails if all the labels together have less than this.
         extra_body: Fields to add to each request. None as a value removes that field.
         verdict: "text" reads the verdict from what the judge writes, for a server that gives no logprobs.
-        images: Whether a server is sent the sample's images. True fails a sample whose images cannot be
-            sent. By default it is judged without them, with a warning.
+        images: False judges the text alone. Otherwise a server is sent the sample's images, and a sample
+            fails if they cannot be read or shown. A local judge reads only text, and refuses them.
 
     With `url` it also takes `timeout`, `max_in_flight`, `requests_per_second` and `api_key_env`, as
     `RemoteReward` does, and the key is read from OPENAI_API_KEY. Without, it takes `engine`, `dtype`,
@@ -202,7 +202,7 @@ class Judge(HttpSettings, EngineReward):
         client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")
         endpoint = Endpoint(client, self.model, self.extra_body or {}, self._usage)
         reader = (ByText if self.verdict == "text" else ByLogprobs)(endpoint, self.reasoning_tokens)
-        return RemoteJudge(client, self.model, reader, self.images is not False)
+        return RemoteJudge(client, self.model, reader)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         jobs = await in_thread(self._cases, samples)

@@ -17,7 +17,7 @@ from rl_rewards.rewards.judge.scoring import Reading
 from rl_rewards.rewards.judge.servers import Offer, ServerProbe
 from rl_rewards.rewards.judge.verdicts import TOP_LOGPROBS, ByLogprobs, ByText
 from rl_rewards.runtime.http.client import Client
-from rl_rewards.runtime.http.faults import Denied, Fault, NoImages, Rejected, TooLong
+from rl_rewards.runtime.http.faults import Denied, Fault, Rejected, TooLong
 from rl_rewards.runtime.http.replicas import Preference
 from rl_rewards.runtime.http.urls import with_route, without_route
 from rl_rewards.runtime.loop import together
@@ -35,10 +35,8 @@ def base_url(url: URL) -> URL:
 
 
 class RemoteJudge:
-    """Unless it `needs_images`, a case whose pictures cannot be shown is judged without them."""
-
-    def __init__(self, client: Client, model: str, reader: ByLogprobs | ByText, needs_images: bool) -> None:
-        self._client, self._model, self._reader, self._needs_images = client, model, reader, needs_images
+    def __init__(self, client: Client, model: str, reader: ByLogprobs | ByText) -> None:
+        self._client, self._model, self._reader = client, model, reader
         self._offers: dict[Labels, Offer] = {}
         self._probing: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
         self._unclear_at = -math.inf
@@ -90,26 +88,22 @@ class RemoteJudge:
         for draft in case.drafts():
             exchange = Exchange(draft.messages, case.is_small, case.pictures, offer, preference, began)
             try:
-                return replace(await self._verdict(exchange), note=draft.note)
+                return replace(await self._reader.verdict(exchange), note=draft.note)
             except TooLong as error:
                 too_long = str(error)
             except RewardError as error:
-                return _explained(error)
-        return RewardError(f"{TOO_LONG}. {too_long}")
-
-    async def _verdict(self, exchange: Exchange) -> Reading:
-        try:
-            return await self._reader.verdict(exchange)
-        except (NoImages, UnreadableImage) as error:
-            if self._needs_images or exchange.pictures is None:
-                raise
-            cause = str(error)
-        return replace(await self._reader.verdict(replace(exchange, pictures=None)), why_no_images=cause)
+                return _with_advice(error, case)
+        return _with_advice(TooLong(f"{TOO_LONG}. {too_long}"), case)
 
 
-def _explained(error: RewardError) -> RewardError:
+def _with_advice(error: RewardError, case: Case) -> RewardError:
+    """Return the error, with the setting that may cure it."""
     if isinstance(error, Denied | Rejected):
         for words, advice in _ADVICE.items():
             if words in str(error).lower():
                 return type(error)(f"{error}. {advice}")
+    may_be_images = isinstance(error, UnreadableImage) or (isinstance(error, Fault) and error.suspect)
+    if case.pictures is not None and may_be_images:
+        cause = str(error).rstrip(".")
+        return type(error)(f"{cause}. To judge samples without their images, set images=False.")
     return error

@@ -18,7 +18,6 @@ class Reading:
     probabilities: Mapping[str, float]  # by label, lowest value first
     written: str = ""  # the token that it wrote at the verdict, where that is known
     note: str = ""
-    why_no_images: str = ""  # if the sample has some, and the judge was not shown them
     from_text: bool = False  # so one label has all the probability
 
 

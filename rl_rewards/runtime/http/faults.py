@@ -53,7 +53,7 @@ class TooLong(Rejected):
 
 
 class NoImages(Rejected):
-    """The model reads only text."""
+    """The model reads only text, which no retry will change."""
 
 
 class Broken(Fault):

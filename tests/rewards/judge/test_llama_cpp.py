@@ -51,10 +51,9 @@ def test_they_agree_on_a_scale_whose_labels_share_tokens(url):
 
 def test_a_verdict_from_structured_text_and_an_image_that_it_cannot_see(url):
     sample = Sample("Capital of France?", "Paris", "Paris", info={"image": "data:image/png;base64,AA=="})
-    with (
-        Judge(MODEL, url, verdict="text", retry_seconds=0) as judge,
-        pytest.warns(match="without their images"),
-    ):
+    with Judge(MODEL, url, verdict="text", retry_seconds=0) as judge:
+        assert "images=False" in judge.score([sample])[0].reason
+    with Judge(MODEL, url, verdict="text", retry_seconds=0, images=False) as judge:
         (score,) = judge.score([sample])
     assert score.value in (0, 1), score
 

@@ -209,15 +209,20 @@ def test_images_are_sent_in_whatever_form_they_came(serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("image", "cause"), [("data:image/png;base64,AA==", "multimodal"), (__file__, "not a PNG")]
+    ("image", "refusal", "cause"),
+    [
+        ("data:image/png;base64,AA==", "m is not a multimodal model", "multimodal"),
+        ("data:image/png;base64,AA==", "cannot identify image file", "cannot identify"),
+        ("data:image/png;base64,AA==", "the prompt is too long", "too long"),
+        (__file__, "", "not a PNG"),
+    ],
 )
-def test_images_that_cannot_be_shown(serve, image, cause):
-    def text_only(seen):
-        return (
-            verdict(seen) if isinstance(user_text(seen), str) else error(400, "m is not a multimodal model")
-        )
-
-    server, sample = serve(text_only), Sample("q", "a", "r", info={"image": image})
+def test_images_that_cannot_be_shown_fail_the_sample(serve, image, refusal, cause):
+    server = serve(lambda seen: verdict(seen) if isinstance(user_text(seen), str) else error(400, refusal))
+    sample = Sample("q", "a", "r", info={"image": image})
     assert judge(server, sample, images=False).value is not None
-    assert cause in judge(server, sample).reason
-    assert cause in judge(server, sample, images=True).reason
+    for images in (None, True):
+        score = judge(server, sample, images=images)
+        assert score.status == "failed"
+        assert cause in score.reason
+        assert "images=False" in score.reason
