@@ -1,5 +1,6 @@
 """Each row's own weighted criteria, judged one by one."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
 from itertools import islice
@@ -24,6 +25,8 @@ from rl_rewards.rewards.judge.criteria import (
 from rl_rewards.rewards.judge.prompt import as_text
 from rl_rewards.rewards.judge.turns import is_silent
 from rl_rewards.runtime.loop import in_thread
+
+_MIN_SIMILARITY = 0.82  # This makes `rubrik` a near miss of a column's name, but not `rubric_id`.
 
 
 @settings
@@ -107,14 +110,23 @@ class Rubric(Asking):
         cells = [cell for name in self._columns if (cell := column(sample.info, name)) is not ABSENT]
         if self.column == "reference" or (self.column == COLUMNS[0] and holds_rubric(sample.reference)):
             cells.append(sample.reference)
-        # With the default column, a null reference may be a row that has no rubric.
-        if not cells and (self.column != COLUMNS[0] or as_text(sample.reference).strip()):
+        if not cells and not self._may_have_no_rubric(sample):
             choices = suggest(self.column, map(str, sample.info)) if sample.info else ""
             raise UsageError(
                 f"'{self.__name__}' finds no column '{self.column}' of criteria. Name yours with `column`, "
                 f'or set column="reference" if the reference holds them. {choices}'.strip()
             )
         return next((cell for cell in cells if as_text(cell).strip()), None)
+
+    def _may_have_no_rubric(self, sample: Sample) -> bool:
+        """Tell whether a sample with no column of criteria may be a row that has none.
+
+        The default column also looks in the reference, so a null reference may be an empty rubric.
+        """
+        if self.column != COLUMNS[0] or as_text(sample.reference).strip():
+            return False
+        names = [str(name).strip().lower() for name in sample.info]
+        return not any(difflib.get_close_matches(usual, names, cutoff=_MIN_SIMILARITY) for usual in COLUMNS)
 
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
         try:

@@ -130,6 +130,13 @@ def test_a_row_with_no_rubric_is_skipped(server):
         score(server, Sample("q", "a", "an answer", info={"rubrcs": HEALTH}))
 
 
+@pytest.mark.parametrize("name", ["rubrcs", "Rubrics", "rubrik", "requirement"])
+def test_a_near_miss_of_the_column_is_refused_beside_a_null_reference(server, name):
+    with pytest.raises(UsageError, match=f"finds no column 'rubrics'.*{name}"):
+        score(server, Sample("q", "a", info={name: HEALTH}))
+    assert score(server, Sample("q", "a", info={"rubric_id": 7, "topic": "t"}))[0].status == "skipped"
+
+
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [

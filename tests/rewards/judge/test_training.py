@@ -36,11 +36,12 @@ reward.close()
 trainer.accelerator.wait_for_everyone()
 os._exit(0)  # the trainer keeps gloo's threads alive, and on a busy machine they can abort Python's exit
 """
+CONFIGS = {"rubric": "rl_rewards/starters/rubric/reward.yaml", "pairwise": "configs/pairwise.yaml"}
 
 
-@pytest.mark.parametrize("name", ["rubric", "pairwise"])
+@pytest.mark.parametrize("name", CONFIGS)
 def test_rewards_equal_the_one_process_values(tmp_path, name):
-    config = yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text())
+    config = yaml.safe_load((ROOT / CONFIGS[name]).read_text())
     config["judge"] |= {
         "model": language_model(tmp_path / "judge", max_position_embeddings=4096),
         "min_label_probability": 0,
