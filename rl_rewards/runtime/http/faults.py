@@ -90,8 +90,6 @@ def kind_of(status: int, body: str) -> type[Fault]:
         return Denied if "insufficient_quota" in body else TooLong if "Request too large" in body else Busy
     if status in (400, 422):
         return Rejected
-    if status == 500 and "context size" in body:  # older llama.cpp
-        return TooLong
     return Broken if status == 408 or (status >= 500 and status != 501) else Denied
 
 
