@@ -72,7 +72,37 @@ class Endpoint:
         return reply
 
     async def _send(self, exchange: Exchange, options: Mapping[str, Any]) -> tuple[ChatReply, bool]:
-        fields, fewest_tokens = self._fields(options), 0
+        """Send the request, without the fewest optional fields that the server insists on losing.
+
+        An error may name a field only because it quotes the request. So a field is dropped from later
+        requests only once a retry without it has succeeded.
+        """
+        attempts: list[set[str]] = [set()]  # Each holds the fields to leave out. The smallest come first.
+        for left_out in attempts:
+            fields = self._fields(options, self._refused | left_out)
+            try:
+                result = await self._post(exchange, fields, options["max_tokens"] or 1)
+            except TooLong:
+                raise
+            except Rejected as error:
+                refusal = error
+                for name in self._fields_named_in(error, fields):
+                    if left_out | {name} not in attempts:
+                        attempts.append(left_out | {name})
+            else:
+                self._refused |= left_out
+                return result
+        raise refusal
+
+    def _fields_named_in(self, error: Rejected, fields: Mapping[str, Any]) -> list[str]:
+        """Return the request's optional fields that the error mentions, apart from those in `extra_body`."""
+        sent = [name for name in _DISPENSABLE if name in fields and name not in self._extra_body]
+        return [name for name in sent if re.search(_DISPENSABLE[name], str(error), re.IGNORECASE)]
+
+    async def _post(
+        self, exchange: Exchange, fields: Mapping[str, Any], max_tokens: int
+    ) -> tuple[ChatReply, bool]:
+        fewest_tokens = 0
 
         def body() -> dict[str, Any]:
             nonlocal fewest_tokens
@@ -80,32 +110,24 @@ class Endpoint:
             fewest_tokens = sum(_fewest_tokens(message["content"]) for message in messages)
             return {"messages": _with_pictures(messages, exchange.pictures), **fields}
 
-        room = BYTES_A_TOKEN * (options["max_tokens"] or 1)
+        room = BYTES_A_TOKEN * max_tokens
         request = Request(ROUTE, body() if exchange.is_small else body, parse_reply, room)
-        try:
-            reply = await self._client.send(request, exchange.began, exchange.preference)
-        except Rejected as error:
-            ours = (name for name in _DISPENSABLE if name in fields and name not in self._extra_body)
-            refused = [name for name in ours if re.search(_DISPENSABLE[name], str(error), re.IGNORECASE)]
-            if isinstance(error, TooLong) or not refused:
-                raise
-            self._refused.add(refused[0])
-            return await self._send(exchange, options)
+        reply = await self._client.send(request, exchange.began, exchange.preference)
         self._usage.update(reply.usage)
         cuts = self._has_cut or reply.from_ollama or exchange.offer.cuts_prompts
         return reply, _may_be_cut(reply.usage.get("prompt_tokens", 0), fewest_tokens, cuts)
 
-    def _fields(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _fields(self, options: Mapping[str, Any], left_out: set[str]) -> dict[str, Any]:
         """A limit in `extra_body` may rename ours or raise it, but never cuts a reply shorter."""
         fields, extra = {"model": self._model, **options}, dict(self._extra_body)
         ours = fields.pop("max_tokens")
-        name = _LIMITS[1] if extra.get(_LIMITS[1]) or _LIMITS[0] in self._refused else _LIMITS[0]
+        name = _LIMITS[1] if extra.get(_LIMITS[1]) or _LIMITS[0] in left_out else _LIMITS[0]
         if name not in extra or extra[name] is not None:
             limits = [
                 limit for limit in (ours, *(extra.pop(n, None) for n in _LIMITS)) if isinstance(limit, int)
             ]
             fields[name] = max(limits, default=None)
-        fields = {key: value for key, value in fields.items() if key not in self._refused} | extra
+        fields = {key: value for key, value in fields.items() if key not in left_out} | extra
         return {key: value for key, value in fields.items() if value is not None}
 
 

@@ -82,6 +82,31 @@ def test_text_asks_for_structured_output_and_does_without_what_is_refused(serve)
     assert 'set verdict="text"' in judge(server).reason
 
 
+def quoting(seen):
+    """An error that quotes the names of all the request's fields."""
+    return error(400, f"invalid request with {', '.join(seen.body)}")
+
+
+def test_a_field_stays_if_the_retry_without_it_fails_too(serve):
+    server = serve(lambda seen: quoting(seen) if user_text(seen) == "bad" else writes("yes")(seen))
+    with Judge("m", server.url, "{response}", verdict="text") as reward:
+        assert [reward.score([Sample("q", text)])[0].status for text in ("bad", "good")] == ["failed", "ok"]
+    assert server.seen[-1].body.keys() >= {"temperature", "response_format"}
+
+
+@pytest.mark.parametrize(
+    ("refused", "kept"), [("temperature", "response_format"), ("response_format", "temperature")]
+)
+def test_of_the_fields_that_an_error_names_only_the_refused_one_is_dropped(serve, refused, kept):
+    server = serve(lambda seen: quoting(seen) if refused in seen.body else writes("yes")(seen))
+    with Judge("m", server.url, verdict="text") as reward:
+        assert reward.score([SAMPLE])[0].value == 1
+        assert kept in server.seen[-1].body
+        server.seen.clear()
+        reward.score([SAMPLE])
+    assert [kept in seen.body for seen in server.seen] == [True]
+
+
 def test_text_that_is_cut_off_is_no_verdict(serve):
     assert "raise reasoning_tokens" in judge(serve(writes("yes", "length")), verdict="text").reason
 
