@@ -50,6 +50,10 @@ class Case:
         return self._kept is not None and self.pictures is None
 
     @property
+    def size(self) -> int:
+        return sum(self._sizes.values())
+
+    @property
     def prefix_key(self) -> str:
         """Equal for the prompts of a group, so that they go to the replica that has their prefix cached."""
         return "".join(self.digests.get(field, b"").hex() for field in (*_ASKED, "reference"))

@@ -1,8 +1,7 @@
 """One chat request, in the form that this server takes, with a check that all of it was read."""
 
-import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,11 +10,10 @@ from rl_rewards.rewards.judge.images import Pictures, image_blocks
 from rl_rewards.rewards.judge.prompt import Messages
 from rl_rewards.rewards.judge.replies import ChatReply, parse_reply
 from rl_rewards.rewards.judge.servers import Offer
+from rl_rewards.rewards.judge.truncation import PADDING, SentPrompt, TruncationDetector
 from rl_rewards.runtime.http.client import Client, Request
 from rl_rewards.runtime.http.faults import Rejected, TooLong
-from rl_rewards.runtime.http.replicas import Preference
-
-logger = logging.getLogger(__name__)
+from rl_rewards.runtime.http.replicas import Preference, Replica
 
 ROUTE = "/chat/completions"
 BYTES_A_TOKEN = 1 << 14
@@ -28,8 +26,6 @@ _DISPENSABLE = {
     "response_format": "response_format|json_schema|response_schema|structured output",
     "chat_template_kwargs": "chat_template",
 }
-_SMALLEST_CONTEXT = 250  # tokens
-_PADDING = " ok" * 8
 
 
 @dataclass(frozen=True)
@@ -53,25 +49,24 @@ class Endpoint:
     ) -> None:
         self._client, self._model, self._extra_body, self._usage = client, model, extra_body, usage
         self._refused: set[str] = set()
-        self._has_cut = False
+        self._detectors: dict[Replica, TruncationDetector] = defaultdict(TruncationDetector)
 
     async def ask(self, exchange: Exchange, options: Mapping[str, Any]) -> ChatReply:
         """Raises `TooLong` also where the server dropped a part of the prompt without a word."""
-        reply, suspect = await self._send(exchange, options)
-        if suspect:
-            # If a longer prompt counts for no more tokens, they were both cut.
+        reply, size = await self._send(exchange, options)
+        truncates = reply.from_ollama or exchange.offer.cuts_prompts
+        if truncates is False:
+            return reply
+
+        async def count_padded() -> int:
             longer, _ = await self._send(exchange.then(_padded), options)
-            if longer.usage.get("prompt_tokens", 0) <= (count := reply.usage["prompt_tokens"]):
-                problem = f"The server read only {count:,} tokens of a longer prompt"
-                if not self._has_cut:
-                    self._has_cut = True
-                    logger.warning(
-                        "%s, so it is shortened here. For Ollama, raise OLLAMA_CONTEXT_LENGTH.", problem
-                    )
-                raise TooLong(problem)
+            return longer.usage.get("prompt_tokens", 0)
+
+        prompt = SentPrompt(size, reply.usage.get("prompt_tokens", 0), count_padded)
+        await self._detectors[exchange.preference[0]].check(prompt, always_test=bool(truncates))
         return reply
 
-    async def _send(self, exchange: Exchange, options: Mapping[str, Any]) -> tuple[ChatReply, bool]:
+    async def _send(self, exchange: Exchange, options: Mapping[str, Any]) -> tuple[ChatReply, int]:
         """Send the request, without the fewest optional fields that the server insists on losing.
 
         An error may name a field only because it quotes the request. So a field is dropped from later
@@ -101,21 +96,20 @@ class Endpoint:
 
     async def _post(
         self, exchange: Exchange, fields: Mapping[str, Any], max_tokens: int
-    ) -> tuple[ChatReply, bool]:
-        fewest_tokens = 0
+    ) -> tuple[ChatReply, int]:
+        size = 0
 
         def body() -> dict[str, Any]:
-            nonlocal fewest_tokens
+            nonlocal size
             messages = exchange.messages()
-            fewest_tokens = sum(_fewest_tokens(message["content"]) for message in messages)
+            size = sum(len(message["content"].encode(errors="replace")) for message in messages)
             return {"messages": _with_pictures(messages, exchange.pictures), **fields}
 
         room = BYTES_A_TOKEN * max_tokens
         request = Request(ROUTE, body() if exchange.is_small else body, parse_reply, room)
         reply = await self._client.send(request, exchange.began, exchange.preference)
         self._usage.update(reply.usage)
-        cuts = self._has_cut or reply.from_ollama or exchange.offer.cuts_prompts
-        return reply, _may_be_cut(reply.usage.get("prompt_tokens", 0), fewest_tokens, cuts)
+        return reply, size
 
     def _fields(self, options: Mapping[str, Any], left_out: set[str]) -> dict[str, Any]:
         """A limit in `extra_body` may rename ours or raise it, but never cuts a reply shorter."""
@@ -131,20 +125,8 @@ class Endpoint:
         return {key: value for key, value in fields.items() if value is not None}
 
 
-def _fewest_tokens(text: str) -> int:
-    """What ordinary text comes to at least."""
-    return max(text.count(" "), len(text) // 6)
-
-
-def _may_be_cut(tokens: int, fewest: int, server_cuts: bool | None) -> bool:
-    """Ollama keeps a whole context or half of one, and a context is mostly a multiple of 512."""
-    if tokens < _SMALLEST_CONTEXT or tokens > 6 * fewest or server_cuts is False:
-        return False
-    return server_cuts or tokens < fewest or (tokens + 1) % 512 < 6
-
-
 def _padded(messages: Messages) -> Messages:
-    return [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _PADDING}]
+    return [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + PADDING}]
 
 
 def _with_pictures(messages: Messages, pictures: Pictures | None) -> Messages:

@@ -78,9 +78,16 @@ class RemoteJudge:
         self, cases: Sequence[Case], offer: Offer, began: float
     ) -> list[Reading | RewardError]:
         preferences = self._client.replicas.assign([case.prefix_key for case in cases])
-        return await self._client.each(
-            lambda n: self._read(cases[n], offer, preferences[n], began), range(len(cases))
+        order = list(range(len(cases)))
+        if offer.cuts_prompts is None:
+            # The longest prompt goes first, so that its test for truncation vouches for the others.
+            longest = max(order, key=lambda n: cases[n].size)
+            order.insert(0, order.pop(longest))
+        readings = await self._client.each(
+            lambda n: self._read(cases[n], offer, preferences[n], began), order
         )
+        by_position = dict(zip(order, readings, strict=True))
+        return [by_position[n] for n in range(len(cases))]
 
     async def _read(
         self, case: Case, offer: Offer, preference: Preference, began: float

@@ -152,27 +152,6 @@ def test_a_proxy_that_wants_a_password_fails_at_once(serve, monkeypatch):
     assert "hunter22" not in reason
 
 
-@pytest.mark.parametrize(
-    ("owner", "context", "kept", "length"),
-    [
-        ("library", 3000, 3000, 12_000),
-        ("library", 4096, 2050, 17_000),
-        ("x", 2048, 2048, 8200),
-        ("x", 900, 900, 9000),
-    ],
-)
-def test_a_prompt_that_the_server_cut_is_shortened_here(serve, owner, context, kept, length):
-    def ollama(seen):
-        tokens = len(user_text(seen)) // 4
-        usage = {"prompt_tokens": tokens if tokens <= context else kept}
-        return chat(token("yes" if tokens <= context else "no")) | {"usage": usage}
-
-    server = serve(ollama, owned_by(owner))
-    long, short = (judge(server, Sample("q", "words " * (n // 6), "r")) for n in (length, 1500))
-    assert (long.value, short.value) == (1, 1)
-    assert ["response cut" in score.reason for score in (long, short)] == [True, False]
-
-
 @pytest.mark.parametrize(("owner", "sent"), [("sglang", {"enable_thinking": False}), ("openai", None)])
 def test_thinking_is_switched_off_on_sglang(serve, owner, sent):
     server = serve(verdict, owned_by(owner))
