@@ -3,14 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_rewards.rewards.judge.images import Pictures, image_blocks
 from rl_rewards.rewards.judge.prompt import Messages
 from rl_rewards.rewards.judge.replies import ChatReply, parse_reply
 from rl_rewards.rewards.judge.servers import Offer
-from rl_rewards.rewards.judge.truncation import PADDING, SentPrompt, TruncationDetector
+from rl_rewards.rewards.judge.truncation import MIN_CONTEXT_TOKENS, PADDING, SentPrompt, TruncationDetector
 from rl_rewards.runtime.http.client import Client, Request
 from rl_rewards.runtime.http.faults import Rejected, TooLong
 from rl_rewards.runtime.http.replicas import Preference, Replica
@@ -28,8 +27,7 @@ _DISPENSABLE = {
 }
 
 
-@dataclass(frozen=True)
-class Exchange:
+class Exchange(NamedTuple):
     """A case's conversation with the server."""
 
     messages: Callable[[], Messages]
@@ -40,7 +38,7 @@ class Exchange:
     began: float
 
     def then(self, extend: Callable[[Messages], Messages]) -> "Exchange":
-        return replace(self, messages=lambda: extend(self.messages()))
+        return self._replace(messages=lambda: extend(self.messages()))
 
 
 class Endpoint:
@@ -55,14 +53,15 @@ class Endpoint:
         """Raises `TooLong` also where the server dropped a part of the prompt without a word."""
         reply, size = await self._send(exchange, options)
         truncates = reply.from_ollama or exchange.offer.cuts_prompts
-        if truncates is False:
+        tokens = reply.usage.get("prompt_tokens", 0)
+        if truncates is False or tokens < MIN_CONTEXT_TOKENS:
             return reply
 
         async def count_padded() -> int:
             longer, _ = await self._send(exchange.then(_padded), options)
             return longer.usage.get("prompt_tokens", 0)
 
-        prompt = SentPrompt(size, reply.usage.get("prompt_tokens", 0), count_padded)
+        prompt = SentPrompt(size, tokens, count_padded)
         await self._detectors[exchange.preference[0]].check(prompt, always_test=bool(truncates))
         return reply
 

@@ -23,7 +23,8 @@ def label_names(labels: Any) -> Any:
 
 
 def plain(text: str) -> str:
-    return re.sub("[▁Ġ]", " ", text).strip().lower()  # some servers leave in the tokenizer's sign for a space
+    # Some servers leave in the tokenizer's sign for a space.
+    return text.replace("▁", " ").replace("Ġ", " ").strip().lower()
 
 
 class Labels:
@@ -76,6 +77,13 @@ class Labels:
         label that is nearest in value to the one `written`.
         """
         sums = dict.fromkeys(self.ascending, 0.0)
+        if not self.forks:  # The first token decides, as it does for yes and no.
+            for token, logprob in after[""]:
+                text = plain(token)
+                label = self._by_spelling.get(text) or self._openings.get(text)
+                if label:
+                    sums[label] += math.exp(logprob)
+            return sums
         for text, probability in self._ends(after):
             label = self._by_spelling.get(text) or self._openings.get(text)
             if text in after:

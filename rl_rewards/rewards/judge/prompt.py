@@ -122,6 +122,8 @@ def as_text(cell: Any) -> str:
         return ""
     if isinstance(cell, str):
         return cell
+    if type(cell) is int:  # This common case skips the round trip through JSON.
+        return str(cell)
     data = json.loads(json_line(cell))
     if isinstance(data, list) and all(isinstance(item, Mapping) and "role" in item for item in data):
         return "\n".join(map(content, data))

@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from yarl import URL
 
@@ -95,7 +94,8 @@ class RemoteJudge:
         for draft in case.drafts():
             exchange = Exchange(draft.messages, case.is_small, case.pictures, offer, preference, began)
             try:
-                return replace(await self._reader.verdict(exchange), note=draft.note)
+                reading = await self._reader.verdict(exchange)
+                return reading._replace(note=draft.note) if draft.note else reading
             except TooLong as error:
                 too_long = str(error)
             except RewardError as error:

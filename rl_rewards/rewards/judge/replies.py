@@ -1,5 +1,6 @@
 """Reading a chat completion."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,17 +70,18 @@ def along_the_verdict(tokens: Sequence[ReplyToken], labels: Labels) -> tuple[dic
 
 
 def _token(data: Any) -> ReplyToken:
-    alternatives = [_entry(entry) for entry in data.get("top_logprobs") or ()]
-    written = _entry(data)
-    if alternatives and all(text != written[0] for text, _ in alternatives):
-        alternatives.append(written)  # OpenAI can leave it out of its own list
-    return ReplyToken(written[0], alternatives)
-
-
-def _entry(data: Any) -> tuple[str, float]:
-    text, logprob = data["token"], data.get("logprob")
-    if logprob is None:
-        logprob = SENTINEL
-    if not isinstance(text, str) or type(logprob) not in (int, float) or logprob != logprob:
-        raise ValueError("a token is not text, or its logprob is NaN or not a number")
-    return text, float(logprob)
+    """Read one position of a reply: the token that was written, and the likeliest ones."""
+    logprobs = []
+    for entry in (*(data.get("top_logprobs") or ()), data):
+        text, logprob = entry["token"], entry.get("logprob")
+        if logprob is None:
+            logprob = SENTINEL
+        elif type(logprob) is int:
+            logprob = float(logprob)
+        if type(text) is not str or type(logprob) is not float or math.isnan(logprob):
+            raise ValueError("a token is not text, or its logprob is NaN or not a number")
+        logprobs.append((text, logprob))
+    written, written_logprob = logprobs.pop()
+    if logprobs and all(text != written for text, _ in logprobs):
+        logprobs.append((written, written_logprob))  # OpenAI can leave it out of its own list.
+    return ReplyToken(written, logprobs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rl_rewards.core.score import Score
 from rl_rewards.errors import RewardError, excerpt
@@ -11,8 +12,7 @@ LOG_ODDS_LIMIT = 30.0  # stands in for infinity, when a label is not among a ser
 _MAX_LISTED = 11  # labels in a reason; of a longer scale, the likeliest
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """What a judge made of one case."""
 
     probabilities: Mapping[str, float]  # by label, lowest value first

@@ -51,8 +51,6 @@ class TruncationDetector:
 
     async def check(self, prompt: SentPrompt, always_test: bool) -> None:
         """Raise `TooLong` if the server truncated the prompt."""
-        if prompt.tokens < MIN_CONTEXT_TOKENS:
-            return
         if not always_test and self._can_share_test(prompt):
             await self._run_shared_tests(prompt)
         needs_test = always_test or self._exceeds_passed(prompt) or self._looks_truncated(prompt)

@@ -7,6 +7,7 @@ import logging
 import math
 import random
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -16,7 +17,7 @@ from yarl import URL
 from rl_rewards.runtime.http.faults import BadReply, Fault, Stalled, Unreachable
 from rl_rewards.runtime.http.replicas import Preference, Replica, Replicas, choose
 from rl_rewards.runtime.http.transport import Transport
-from rl_rewards.runtime.http.urls import public, with_route
+from rl_rewards.runtime.http.urls import public
 from rl_rewards.runtime.loop import Worker, together
 from rl_rewards.runtime.process import PerProcess
 
@@ -29,7 +30,8 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 5.0
 BAD_REPLY_TRIES = 5
 REPLY_BYTES = 1 << 20
 WARNING_INTERVAL_SECONDS = 30
-STARTED_AT_ONCE = 128
+MAX_NEW_TASKS = 128  # Starting more in one turn of the loop would stall its other work.
+POLL_SECONDS = 0.02
 
 _writer = PerProcess(lambda: functools.cache(Worker))  # one thread: several would starve the loop of the GIL
 
@@ -61,18 +63,33 @@ class Client:
         self._last_fault: Fault | None = None
 
     async def each(self, work: Callable[[Job], Awaitable[T]], jobs: Sequence[Job]) -> list[T]:
-        """The results of work that sends requests. It is started a little at a time, as slots come free."""
-        turn = asyncio.Lock()
+        """Return `work(job)` for each job, where `work` sends requests.
 
-        async def run(first: int) -> list[T]:
-            async with turn:
-                await asyncio.sleep(0)  # so that the jobs before these are in the queue
-                async with self.transport.slots:
-                    pass
-            return await together(map(work, jobs[first : first + STARTED_AT_ONCE]))
+        A pool of tasks takes the jobs in order, so a waiting job costs no memory. The pool grows whenever
+        a slot is free, so jobs that pause before a retry do not hold up the rest.
+        """
+        results: dict[int, T] = {}
+        unstarted = deque(range(len(jobs)))
 
-        batches = await together(map(run, range(0, len(jobs), STARTED_AT_ONCE)))
-        return [result for batch in batches for result in batch]
+        async def take_jobs() -> None:
+            while unstarted:
+                position = unstarted.popleft()
+                results[position] = await work(jobs[position])
+
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            while unstarted and not any(task.done() for task in tasks):  # Only an error ends a task early.
+                if tasks and self.transport.slots.locked():
+                    await asyncio.wait(tasks, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                else:
+                    count = min(len(unstarted), self.transport.max_in_flight, MAX_NEW_TASKS)
+                    tasks += [asyncio.create_task(take_jobs()) for _ in range(count)]
+                    await asyncio.sleep(0)
+            await together(tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return [results[position] for position in range(len(jobs))]
 
     async def send(self, request: Request[T], began: float, preference: Preference | None = None) -> T:
         """Try until it works or patience runs out. `began` is the start of the call, by `time.monotonic`.
@@ -85,7 +102,9 @@ class Client:
         spent, pause, suspicions, bad_replies = 0.0, FIRST_PAUSE_SECONDS, 0, 0
         while suspicions < request.tries:
             async with self.transport.slots:
-                self._refuse_if_hopeless(began)
+                if hopeless := self._hopeless_fault(began):
+                    await asyncio.sleep(0)  # Otherwise a long queue would fail in one turn of the loop.
+                    raise hopeless
                 body = await _encoded(request.body)
                 started = time.monotonic()
                 replica = await self._wait_for_replica(preference, tried, began)
@@ -127,7 +146,7 @@ class Client:
         await asyncio.sleep(start - now)
 
     async def _try(self, request: Request[T], body: bytes | None, replica: Replica) -> T:
-        url = with_route(replica.url, request.route)
+        url = replica.url_of(request.route)
         sent_at = time.monotonic()
         replica.in_flight += 1
         try:
@@ -163,7 +182,7 @@ class Client:
     def _outage_seconds(self, began: float) -> float:
         return max(time.monotonic() - max(self._failing_since, began), 0.0)
 
-    def _refuse_if_hopeless(self, began: float) -> None:
+    def _hopeless_fault(self, began: float) -> Fault | None:
         """Without this, each request in the queue would wait out a timeout of its own."""
         fault = self._last_fault
         if (
@@ -172,7 +191,8 @@ class Client:
             and self._outage_seconds(began) >= self.retry_seconds
             and all(replica.down_since is not None for replica in self.replicas.all)
         ):
-            raise self._giving_up(fault)
+            return self._giving_up(fault)
+        return None
 
     def _giving_up(self, fault: Fault) -> Fault:
         asked = f", and it asks for a wait of {fault.retry_after:g} s" if fault.retry_after else ""

@@ -7,11 +7,12 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from yarl import URL
 
 from rl_rewards.runtime.http.faults import Fault, Unreachable
+from rl_rewards.runtime.http.urls import with_route
 
 FAULTS_IN_A_ROW = 8  # after which a server counts as down
 LONGEST_REST_SECONDS = 2.0
@@ -27,6 +28,13 @@ class Replica:
     down_since: float | None = None
     rests_until: float = -math.inf
     _faults: int = 0
+    _route_urls: dict[str, URL] = field(default_factory=dict)
+
+    def url_of(self, route: str) -> URL:
+        """Return the URL of a route. It is kept, because aiohttp is faster with a URL that it has seen."""
+        if route not in self._route_urls:
+            self._route_urls[route] = with_route(self.url, route)
+        return self._route_urls[route]
 
     def succeed(self) -> None:
         self.answered_at = time.monotonic()
@@ -53,6 +61,8 @@ Preference = tuple[Replica, ...]  # every replica, the prompt's own first
 
 def choose(preference: Preference, tried: Collection[Replica]) -> Replica:
     """The first ready replica that has not failed this request; failing that, the least bad."""
+    if len(preference) == 1:
+        return preference[0]
     return min(preference, key=lambda r: (not r.ready, r in tried, 0 if r.ready else r.rests_until))
 
 

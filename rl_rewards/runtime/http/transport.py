@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import aiohttp
+import pydantic_core
 from yarl import URL
 
 from rl_rewards.errors import excerpt
@@ -33,7 +34,7 @@ class Transport:
     """Keeps a session for each event loop that uses it, since a session belongs to its loop."""
 
     def __init__(self, urls: Sequence[URL], api_key: str, max_in_flight: int, timeout: float) -> None:
-        self._max_in_flight, self._timeout = max_in_flight, timeout
+        self.max_in_flight, self._timeout = max_in_flight, timeout
         self._plain_headers = {"Content-Type": "application/json"}
         self._headers = self._plain_headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
         self._proxies = {url.host: proxy for url in urls if (proxy := _proxy(url))}
@@ -69,7 +70,7 @@ class Transport:
         if len(data) > max_bytes:
             raise faults.BadReply(f"the reply is too large: over {max_bytes:,} bytes")
         try:
-            reply = json.loads(data)
+            reply = _parse_json(data)
         except (ValueError, RecursionError):
             text = data[:ERROR_BYTES].decode(errors="replace")
             raise faults.Broken(f"the reply is not JSON: {self.quote(text)}") from None
@@ -110,7 +111,7 @@ class Transport:
                 timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=CONNECT_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
-            pools[loop] = _Pool(session, asyncio.Semaphore(self._max_in_flight))
+            pools[loop] = _Pool(session, asyncio.Semaphore(self.max_in_flight))
         return pools[loop]
 
 
@@ -120,6 +121,13 @@ async def _read(response: aiohttp.ClientResponse, limit: int) -> bytearray:
     while len(data) <= limit and (chunk := await response.content.readany()):
         data += chunk
     return data
+
+
+def _parse_json(data: bytearray) -> Any:
+    try:
+        return pydantic_core.from_json(data)  # This is about twice as fast as the standard library.
+    except ValueError:
+        return json.loads(data)  # This also takes a lone surrogate, a byte order mark and deep nesting.
 
 
 def _proxy(url: URL) -> URL | None:

@@ -160,6 +160,21 @@ def test_one_refused_sample_does_not_fail_the_others(serve):
     assert [score.status for score in scores] == ["ok", "failed", "ok"]
 
 
+def test_samples_that_are_being_retried_do_not_hold_up_the_rest(serve):
+    def answer(seen):
+        is_last_answered = any(user_text(earlier) == "last" for earlier in server.seen)
+        return verdict(seen) if is_last_answered or user_text(seen).startswith("good") else error(500)
+
+    server, texts = serve(answer), ["bad 1", "good 1", "bad 2", "good 2", "bad 3", "good 3", "last"]
+    samples = [Sample("q", text) for text in texts]
+    scores = judge(server, *samples, template="{response}", max_in_flight=2, retry_seconds=30)
+    assert [score.value for score in scores] == pytest.approx([worth(text) for text in texts])
+
+
+def test_a_reply_with_a_lone_surrogate_is_read(read):
+    assert read({"yes": 0.6, "no": 0.2, "\ud83d": 0.1}).value == pytest.approx(0.75)
+
+
 def limited(characters, message):
     return lambda seen: error(400, message) if len(user_text(seen)) > characters else verdict(seen)
 
