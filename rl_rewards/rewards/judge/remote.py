@@ -82,9 +82,7 @@ class RemoteJudge:
             # The longest prompt goes first, so that its test for truncation vouches for the others.
             longest = max(order, key=lambda n: cases[n].size)
             order.insert(0, order.pop(longest))
-        readings = await self._client.each(
-            lambda n: self._read(cases[n], offer, preferences[n], began), order
-        )
+        readings = await self._client.map(lambda n: self._read(cases[n], offer, preferences[n], began), order)
         by_position = dict(zip(order, readings, strict=True))
         return [by_position[n] for n in range(len(cases))]
 

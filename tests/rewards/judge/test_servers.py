@@ -131,7 +131,7 @@ def test_a_limit_in_extra_body_never_cuts_the_reasoning(serve, extra):
     ],
 )
 def test_an_error_inside_a_200_is_waited_out(serve, monkeypatch, reply):
-    monkeypatch.setattr("rl_rewards.runtime.http.client.LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("rl_rewards.runtime.http.client.MAX_BACKOFF_SECONDS", 0.01)
     assert judge(serve(in_turn(*[lambda _: reply] * 7, verdict))).status == "ok"
 
 
