@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from rl_rewards import Judge, Rubric, Sample
-from rl_rewards.rewards.judge.templates import for_criterion
+from rl_rewards.rewards.judge.templates import built_in_template
 
 QUESTION = "I twisted my ankle on a run yesterday, and it is swollen. What should I do?"
 TOPICS = "rest ice compression elevation painkillers crutches X-rays numbness bruising exercises shoes sleep"
@@ -30,7 +30,7 @@ def response(seed: int) -> str:
 
 
 def padded(model: Any, tokenizer: Any, text: str) -> None:
-    template, _ = for_criterion(None).ending_in_request(["no", "yes"], False)
+    template = built_in_template("criterion", None, ["no", "yes"])
     prompts = (template.format(question=QUESTION, response=text, criterion=each) for each in CRITERIA)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     batch = tokenizer.apply_chat_template(

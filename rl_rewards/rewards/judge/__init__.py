@@ -1,6 +1,9 @@
 """Language models as judges: `Judge`, and `Rubric` and `Pairwise`, which put their questions to one.
 
-A `Task` says what is to be decided, and a `Grading` holds the prompts and labels for it. Each sample becomes
-a `Case`: its prompt, and shorter drafts of it. `LocalJudge` or `RemoteJudge` gets a `Reading` of each
-case, which is the labels' probabilities, and `Scoring` turns that into a score.
+A sample takes these steps:
+
+1. `templates`: a `Task` says what is to be decided, and which template asks for that.
+2. `prompts`: the template and the sample become a `Prompt`, which can be shortened until it fits.
+3. `local` or `remote`: the model answers with a `Verdict`, which holds each label's probability.
+4. `labels`: a `VerdictScorer` turns the verdict into a score.
 """

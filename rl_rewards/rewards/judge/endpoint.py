@@ -1,25 +1,29 @@
-"""One chat request, in the form that this server takes, with a check that all of it was read."""
+"""One chat completion: the request in the form that this server takes, and the parsed reply."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rl_rewards.rewards.judge.images import Pictures, image_blocks
-from rl_rewards.rewards.judge.prompt import Messages
-from rl_rewards.rewards.judge.replies import ChatReply, parse_reply
-from rl_rewards.rewards.judge.servers import Offer
+from rl_rewards.chat.messages import content
+from rl_rewards.errors import RewardError
+from rl_rewards.rewards.judge.capabilities import ServerCapabilities
+from rl_rewards.rewards.judge.labels import Logprobs
+from rl_rewards.rewards.judge.prompts import ImageSet, Messages, image_blocks
 from rl_rewards.rewards.judge.truncation import MIN_CONTEXT_TOKENS, PADDING, SentPrompt, TruncationDetector
 from rl_rewards.runtime.http.client import Client, Request
 from rl_rewards.runtime.http.faults import Rejected, TooLong
 from rl_rewards.runtime.http.replicas import Preference, Replica
 
-ROUTE = "/chat/completions"
-BYTES_A_TOKEN = 1 << 14
+CHAT_ROUTE = "/chat/completions"
+USAGE_KEYS = ("prompt_tokens", "completion_tokens")
 
-_LIMITS = ("max_tokens", "max_completion_tokens")
-# The fields that a request can do without, each with the words by which a server refuses it.
-_DISPENSABLE = {
+_MAX_REPLY_BYTES_PER_TOKEN = 1 << 14
+_SENTINEL_LOGPROB = -9999.0  # Servers give this, or less, for a token that they did not measure.
+
+# A request can do without these fields. Each has a pattern for the words with which a server refuses it.
+_OPTIONAL_FIELDS = {
     "max_tokens": "max_completion_tokens",
     "temperature": "temperature",
     "response_format": "response_format|json_schema|response_schema|structured output",
@@ -27,55 +31,117 @@ _DISPENSABLE = {
 }
 
 
-class Exchange(NamedTuple):
-    """A case's conversation with the server."""
+class Conversation(NamedTuple):
+    """One prompt's conversation with the server.
 
-    messages: Callable[[], Messages]
-    is_small: bool  # so not worth a trip to another thread
-    pictures: Pictures | None
-    offer: Offer
+    Args:
+        build_messages: Returns the messages. They are built for each attempt, so that no queue holds them.
+        is_small: The messages are quick to build, so they are built on the loop.
+        images: The images to add to the first user message.
+        capabilities: What the server can do.
+        preference: The order in which to try the replicas.
+        began: The `time.monotonic()` of the call's start.
+    """
+
+    build_messages: Callable[[], Messages]
+    is_small: bool
+    images: ImageSet | None
+    capabilities: ServerCapabilities
     preference: Preference
     began: float
 
-    def then(self, extend: Callable[[Messages], Messages]) -> "Exchange":
-        return self._replace(messages=lambda: extend(self.messages()))
+    def extended(self, extend: Callable[[Messages], Messages]) -> "Conversation":
+        """Return the conversation with its messages passed through `extend`."""
+        return self._replace(build_messages=lambda: extend(self.build_messages()))
 
 
-class Endpoint:
+class ReplyToken(NamedTuple):
+    """One token of a reply, with the likeliest tokens at its position."""
+
+    text: str
+    top_logprobs: Logprobs
+
+    def measured_logprobs(self) -> Logprobs:
+        """Return the top logprobs without sentinels. Raise if they are of no use."""
+        measured = [entry for entry in self.top_logprobs if entry[1] > _SENTINEL_LOGPROB]
+        if not measured:
+            raise RewardError(
+                "the judge's top_logprobs are empty, or hold only sentinel values such as -9999"
+            )
+        for _, logprob in measured:
+            if logprob > 1e-3:
+                raise RewardError(
+                    "the judge's logprobs are above 0; start vLLM without a --logprobs-mode of logits"
+                )
+        return measured
+
+
+class ChatReply(NamedTuple):
+    text: str
+    tokens: list[ReplyToken]  # This is empty if the server gave no logprobs.
+    is_cut_off: bool
+    usage: dict[str, int]
+    is_from_ollama: bool
+
+    def require_tokens(self) -> list[ReplyToken]:
+        if not self.tokens:
+            raise RewardError(
+                "the judge's reply has null or empty logprobs. If the model or the server gives none, "
+                'set verdict="text"'
+            )
+        return self.tokens
+
+
+class ChatEndpoint:
+    """Gets chat completions. It learns which fields the server refuses, and whether it truncates prompts."""
+
     def __init__(
         self, client: Client, model: str, extra_body: Mapping[str, Any], usage: Counter[str]
     ) -> None:
-        self._client, self._model, self._extra_body, self._usage = client, model, extra_body, usage
-        self._refused: set[str] = set()
+        self._client = client
+        self._model = model
+        self._extra_body = extra_body
+        self._usage = usage
+        self._refused_fields: frozenset[str] = frozenset()
         self._detectors: dict[Replica, TruncationDetector] = defaultdict(TruncationDetector)
 
-    async def ask(self, exchange: Exchange, options: Mapping[str, Any]) -> ChatReply:
-        """Raises `TooLong` also where the server dropped a part of the prompt without a word."""
-        reply, size = await self._send(exchange, options)
-        truncates = reply.from_ollama or exchange.offer.cuts_prompts
-        tokens = reply.usage.get("prompt_tokens", 0)
-        if truncates is False or tokens < MIN_CONTEXT_TOKENS:
+    async def complete(self, conversation: Conversation, options: Mapping[str, Any]) -> ChatReply:
+        """Return the server's reply. Raise `TooLong` if it refused the prompt, or silently truncated it."""
+        reply, prompt_bytes = await self._send(conversation, options)
+        truncates = True if reply.is_from_ollama else conversation.capabilities.truncates_prompts
+        prompt_tokens = reply.usage.get("prompt_tokens", 0)
+        if truncates is False or prompt_tokens < MIN_CONTEXT_TOKENS:
             return reply
 
         async def count_padded() -> int:
-            longer, _ = await self._send(exchange.then(_padded), options)
-            return longer.usage.get("prompt_tokens", 0)
+            padded_reply, _ = await self._send(conversation.extended(_add_padding), options)
+            return padded_reply.usage.get("prompt_tokens", 0)
 
-        prompt = SentPrompt(size, tokens, count_padded)
-        await self._detectors[exchange.preference[0]].check(prompt, always_test=bool(truncates))
+        detector = self._detectors[conversation.preference[0]]
+        await detector.check(
+            SentPrompt(prompt_bytes, prompt_tokens, count_padded), always_test=bool(truncates)
+        )
         return reply
 
-    async def _send(self, exchange: Exchange, options: Mapping[str, Any]) -> tuple[ChatReply, int]:
-        """Send the request, without the fewest optional fields that the server insists on losing.
+    async def _send(self, conversation: Conversation, options: Mapping[str, Any]) -> tuple[ChatReply, int]:
+        """Return the reply and the prompt's size, leaving out as few optional fields as the server allows.
 
-        An error may name a field only because it quotes the request. So a field is dropped from later
+        An error may name a field only because it quotes the request. So a field is left out of later
         requests only once a retry without it has succeeded.
         """
-        attempts: list[set[str]] = [set()]  # Each holds the fields to leave out. The smallest come first.
+        # Each attempt leaves out a set of fields. The list grows with each refusal, the smallest sets first.
+        attempts: list[frozenset[str]] = [frozenset()]
         for left_out in attempts:
-            fields = self._fields(options, self._refused | left_out)
+            fields = self._request_fields(options, self._refused_fields | left_out)
+            body = _RequestBody(conversation, fields)
+            request = Request(
+                CHAT_ROUTE,
+                body.build() if conversation.is_small else body.build,
+                _parse_reply,
+                _MAX_REPLY_BYTES_PER_TOKEN * (options["max_tokens"] or 1),
+            )
             try:
-                result = await self._post(exchange, fields, options["max_tokens"] or 1)
+                reply = await self._client.send(request, conversation.began, conversation.preference)
             except TooLong:
                 raise
             except Rejected as error:
@@ -83,54 +149,101 @@ class Endpoint:
                 for name in self._fields_named_in(error, fields):
                     if left_out | {name} not in attempts:
                         attempts.append(left_out | {name})
-            else:
-                self._refused |= left_out
-                return result
+                continue
+            self._refused_fields |= left_out
+            for key, count in reply.usage.items():
+                self._usage[key] += count
+            return reply, body.prompt_bytes
         raise refusal
+
+    def _request_fields(self, options: Mapping[str, Any], left_out: frozenset[str]) -> dict[str, Any]:
+        """Return a request's fields, apart from its messages. A value of None leaves its field out.
+
+        A token limit in `extra_body` may rename the judge's limit or raise it, but never lowers it.
+        """
+        fields = {"model": self._model, **options}
+        if not self._extra_body and not left_out:
+            return {name: value for name, value in fields.items() if value is not None}
+
+        extra = dict(self._extra_body)
+        own_limit = fields.pop("max_tokens")
+        uses_newer_name = extra.get("max_completion_tokens") or "max_tokens" in left_out
+        limit_name = "max_completion_tokens" if uses_newer_name else "max_tokens"
+        user_removes_limit = limit_name in extra and extra[limit_name] is None
+        if not user_removes_limit:
+            limits = [own_limit, extra.pop("max_tokens", None), extra.pop("max_completion_tokens", None)]
+            fields[limit_name] = max((limit for limit in limits if isinstance(limit, int)), default=None)
+        for name in left_out:
+            fields.pop(name, None)
+        fields.update(extra)
+        return {name: value for name, value in fields.items() if value is not None}
 
     def _fields_named_in(self, error: Rejected, fields: Mapping[str, Any]) -> list[str]:
         """Return the request's optional fields that the error mentions, apart from those in `extra_body`."""
-        sent = [name for name in _DISPENSABLE if name in fields and name not in self._extra_body]
-        return [name for name in sent if re.search(_DISPENSABLE[name], str(error), re.IGNORECASE)]
-
-    async def _post(
-        self, exchange: Exchange, fields: Mapping[str, Any], max_tokens: int
-    ) -> tuple[ChatReply, int]:
-        size = 0
-
-        def body() -> dict[str, Any]:
-            nonlocal size
-            messages = exchange.messages()
-            size = sum(len(message["content"].encode(errors="replace")) for message in messages)
-            return {"messages": _with_pictures(messages, exchange.pictures), **fields}
-
-        room = BYTES_A_TOKEN * max_tokens
-        request = Request(ROUTE, body() if exchange.is_small else body, parse_reply, room)
-        reply = await self._client.send(request, exchange.began, exchange.preference)
-        self._usage.update(reply.usage)
-        return reply, size
-
-    def _fields(self, options: Mapping[str, Any], left_out: set[str]) -> dict[str, Any]:
-        """A limit in `extra_body` may rename ours or raise it, but never cuts a reply shorter."""
-        fields, extra = {"model": self._model, **options}, dict(self._extra_body)
-        ours = fields.pop("max_tokens")
-        name = _LIMITS[1] if extra.get(_LIMITS[1]) or _LIMITS[0] in left_out else _LIMITS[0]
-        if name not in extra or extra[name] is not None:
-            limits = [
-                limit for limit in (ours, *(extra.pop(n, None) for n in _LIMITS)) if isinstance(limit, int)
-            ]
-            fields[name] = max(limits, default=None)
-        fields = {key: value for key, value in fields.items() if key not in left_out} | extra
-        return {key: value for key, value in fields.items() if value is not None}
+        sent = [name for name in _OPTIONAL_FIELDS if name in fields and name not in self._extra_body]
+        return [name for name in sent if re.search(_OPTIONAL_FIELDS[name], str(error), re.IGNORECASE)]
 
 
-def _padded(messages: Messages) -> Messages:
-    return [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + PADDING}]
+class _RequestBody:
+    """Builds a request's JSON when the client needs it, and notes the prompt's size."""
+
+    def __init__(self, conversation: Conversation, fields: Mapping[str, Any]) -> None:
+        self._conversation = conversation
+        self._fields = fields
+        self.prompt_bytes = 0
+
+    def build(self) -> dict[str, Any]:
+        messages = self._conversation.build_messages()
+        self.prompt_bytes = sum([len(message["content"].encode(errors="replace")) for message in messages])
+        if self._conversation.images is not None:
+            messages = _add_images(messages, self._conversation.images)
+        return {"messages": messages, **self._fields}
 
 
-def _with_pictures(messages: Messages, pictures: Pictures | None) -> Messages:
-    if pictures is None:
-        return messages
-    first = next(n for n, message in enumerate(messages) if message["role"] == "user")
-    blocks = [*image_blocks(pictures), {"type": "text", "text": messages[first]["content"]}]
-    return [*messages[:first], {"role": "user", "content": blocks}, *messages[first + 1 :]]
+def _add_padding(messages: Messages) -> Messages:
+    *earlier, last = messages
+    return [*earlier, {**last, "content": last["content"] + PADDING}]
+
+
+def _add_images(messages: Messages, images: ImageSet) -> Messages:
+    """Return the messages with the images before the text of the first user message."""
+    position = [message["role"] for message in messages].index("user")
+    text_block = {"type": "text", "text": messages[position]["content"]}
+    with_images = {"role": "user", "content": [*image_blocks(images), text_block]}
+    return [*messages[:position], with_images, *messages[position + 1 :]]
+
+
+def _parse_reply(reply: Any) -> ChatReply:
+    choice = reply["choices"][0]
+    logprobs = choice.get("logprobs") or {}
+    reported_usage = reply.get("usage") or {}
+    usage = {}
+    for key in USAGE_KEYS:
+        count = reported_usage.get(key)
+        if type(count) is int and count >= 0:
+            usage[key] = count
+    return ChatReply(
+        text=content(choice.get("message") or {}),
+        tokens=[_parse_token(token) for token in logprobs.get("content") or ()],
+        is_cut_off=choice.get("finish_reason") == "length",
+        usage=usage,
+        is_from_ollama=reply.get("system_fingerprint") == "fp_ollama",
+    )
+
+
+def _parse_token(data: Any) -> ReplyToken:
+    entries = []
+    for entry in (*(data.get("top_logprobs") or ()), data):  # The written token comes last.
+        text = entry["token"]
+        logprob = entry.get("logprob")
+        if logprob is None:
+            logprob = _SENTINEL_LOGPROB
+        elif type(logprob) is int:
+            logprob = float(logprob)
+        if type(text) is not str or type(logprob) is not float or math.isnan(logprob):
+            raise ValueError("a token is not text, or its logprob is NaN or not a number")
+        entries.append((text, logprob))
+    written_text, written_logprob = entries.pop()
+    if entries and all(text != written_text for text, _ in entries):
+        entries.append((written_text, written_logprob))  # OpenAI can leave it out of the top tokens.
+    return ReplyToken(written_text, entries)

@@ -1,10 +1,11 @@
 """A language model's verdict as a reward, read from its logprobs."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -18,26 +19,34 @@ from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engine_reward import LOADING, EngineReward, ModelName
 from rl_rewards.models.engines.base import EngineOptions
 from rl_rewards.models.families.base import length_limit
-from rl_rewards.models.network import LanguageModel
+from rl_rewards.models.network import LanguageModel, Tokens
+from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
 from rl_rewards.rewards.http_reward import HttpSettings
-from rl_rewards.rewards.judge.case import Case
-from rl_rewards.rewards.judge.check import local_rows, remote_rows
-from rl_rewards.rewards.judge.endpoint import Endpoint
-from rl_rewards.rewards.judge.grading import Grading, values_for
-from rl_rewards.rewards.judge.labels import Labels, label_names
-from rl_rewards.rewards.judge.local import JudgeTokens, LocalJudge
-from rl_rewards.rewards.judge.prompt import Prompt, View, read_template
-from rl_rewards.rewards.judge.remote import RemoteJudge, base_url
-from rl_rewards.rewards.judge.replies import USAGE
-from rl_rewards.rewards.judge.scoring import Scoring
-from rl_rewards.rewards.judge.tasks import Task, task_in
-from rl_rewards.rewards.judge.verdicts import ByLogprobs, ByText
+from rl_rewards.rewards.judge import transcripts
+from rl_rewards.rewards.judge.endpoint import USAGE_KEYS, ChatEndpoint
+from rl_rewards.rewards.judge.labels import Labels, Verdict, VerdictScorer
+from rl_rewards.rewards.judge.local import JudgeTokenizer, LocalJudge
+from rl_rewards.rewards.judge.prompts import Prompt, PromptFormat, ResponseView, compared_replies
+from rl_rewards.rewards.judge.remote import LogprobReader, RemoteJudge, TextReader, base_url
+from rl_rewards.rewards.judge.templates import Task, Template, attached_task, built_in_template, read_template
+from rl_rewards.rewards.remote.check import ask_each_replica
 from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.http.urls import parse_urls
 from rl_rewards.runtime.loop import in_thread
 
-_LOCAL_ONLY = [option.name for option in fields(EngineOptions)]
-_REMOTE_ONLY = ("extra_body", "verdict", "images")
+_LOCAL_ONLY_SETTINGS = [option.name for option in fields(EngineOptions)]
+_REMOTE_ONLY_SETTINGS = ("extra_body", "verdict", "images")
+_PAIR_LABELS = {"A": 1.0, "B": 0.0}
+# Example: "P(yes) = 0.6", as a score's reason gives a label's probability.
+_PROBABILITY_IN_REASON = re.compile(r"P\(.*?\) = ([\d.e-]+)")
+
+
+def _booleans_as_words(labels: Any) -> Any:
+    """Return the labels with True and False as "yes" and "no", which most YAML loaders read as booleans."""
+    if not isinstance(labels, Mapping):
+        return labels
+    words = {True: "yes", False: "no"}
+    return {words[label] if isinstance(label, bool) else label: value for label, value in labels.items()}
 
 
 @settings
@@ -86,7 +95,7 @@ class Judge(HttpSettings, EngineReward):
     model: ModelName
     url: str | Sequence[str] | None = None
     template: str | None = None
-    labels: Annotated[Mapping[str, float], BeforeValidator(label_names)] = field(
+    labels: Annotated[Mapping[str, float], BeforeValidator(_booleans_as_words)] = field(
         default_factory=lambda: {"yes": 1, "no": 0}
     )
     mode: Literal["soft", "hard"] = "soft"
@@ -95,7 +104,7 @@ class Judge(HttpSettings, EngineReward):
     template_file: InputFile | None = None
     rubric: str | None = None
     system: str | None = None
-    response: View = "final"
+    response: ResponseView = "final"
     max_response_chars: PositiveInt = 100_000
     reasoning_tokens: NonNegativeInt = 0
     calibration: Mapping[Literal["scale", "bias"], float] | None = None
@@ -106,121 +115,243 @@ class Judge(HttpSettings, EngineReward):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.url is not None:
+        self._check_settings()
+        self._labels = Labels(self.labels)
+        # A file is read now, so that a pickle has its text.
+        template = read_template(self.template_file) if self.template_file else self.template
+        self._task = Task("response", template)
+        self._task.check("Judge")
+        self._graders: dict[Task, Grader] = {}
+        self._template_traits = self._grader_for(self._task).single_turn.template.traits()
+
+    def _check_settings(self) -> None:
+        if self.url is None:
+            for name in _REMOTE_ONLY_SETTINGS:
+                if self._is_set(name) and getattr(self, name):
+                    raise UsageError(f"Judge: {name} is for a judge behind a server, so it needs url")
+        else:
             parse_urls(self.url)
-            for name in filter(self._is_set, _LOCAL_ONLY):
-                raise UsageError(f"Judge: {name} is for a judge that runs here. Leave out either it or url")
-        for name in filter(self._is_set, _REMOTE_ONLY):
-            if self.url is None and getattr(self, name):
-                raise UsageError(f"Judge: {name} is for a judge behind a server, so it needs url")
+            for name in _LOCAL_ONLY_SETTINGS:
+                if self._is_set(name):
+                    raise UsageError(
+                        f"Judge: {name} is for a judge that runs here. Leave out either it or url"
+                    )
         if self.calibration and self.verdict == "text":
             raise UsageError('Judge: calibration works on probabilities, which verdict="text" does not give')
-        if (self.calibration or {}).get("scale", 1) <= 0:
+        if self.calibration and self.calibration.get("scale", 1) <= 0:
             raise UsageError("Judge: the calibration's scale must be above 0, or wrong answers would win")
-        self._labels = Labels(self.labels)
-        self._task = self._own_task()
-        self._gradings: dict[Task, Grading] = {}
-        self._needs = replace(self._task, template=self._grading_for(self._task).short.template).traits()
-
-    def _own_task(self) -> Task:
-        """A file is read now, so that its text travels with a pickle."""
         given = [name for name in ("template", "template_file", "rubric") if getattr(self, name) is not None]
         if len(given) > 1:
             raise UsageError(f"Judge takes only one of {' and '.join(given)}")
         if self.rubric is not None and not self.rubric.strip():
             raise UsageError("Judge: the rubric is empty")
-        task = Task("response", read_template(self.template_file) if self.template_file else self.template)
-        task.check("Judge")
-        return task
-
-    def _grading_for(self, task: Task) -> Grading:
-        if task not in self._gradings:
-            self._gradings[task] = self._grading(task)
-        return self._gradings[task]
-
-    def _grading(self, task: Task) -> Grading:
-        values = values_for(task, self._labels.values)
-        labels = Labels(values) if task.kind == "pair" else self._labels
-        calibration: dict[Any, float] = {} if task.kind == "pair" else dict(self.calibration or {})
-        scoring = Scoring(values, self.mode == "hard", self.min_label_probability, **calibration)
-        built_in = task.built_in(self.rubric).ending_in_request(labels.ascending, self.reasoning_tokens > 0)
-        short, whole = (
-            Prompt(
-                task.template or text,
-                task,
-                self.system,
-                self.response,
-                self.max_response_chars,
-                not task.template,
-            )
-            for text in built_in
-        )
-        near_misses = short.parsed.near_misses()
-        if near_misses:  # The task has checked its own template, so these are in the rubric.
-            raise UsageError(f"Judge: in the rubric, {near_misses}")
-        return Grading(task, labels, scoring, short, whole)
 
     @property
     def traits(self) -> Traits:
         return replace(
-            self._needs,
+            self._template_traits,
             borrows_gpu=super().traits.borrows_gpu,
-            per_caller=self.url is not None,  # each sample is a request of its own, and may take long
+            per_caller=self.url is not None,  # Each sample is a request of its own, and may take long.
             counters=self._usage,
         )
 
     @cached_property
     def _usage(self) -> Counter[str]:
-        return Counter(dict.fromkeys(USAGE, 0))
+        return Counter(dict.fromkeys(USAGE_KEYS, 0))
 
     @cached_property
     def _backend(self) -> LocalJudge | RemoteJudge:
-        raise RewardError(f"'{self.__name__}' was closed during the call")  # else `setup` has set it
+        # `setup` assigns this attribute, so the body runs only after `teardown` has removed it.
+        raise RewardError(f"'{self.__name__}' was closed during the call")
 
     def setup(self) -> None:
         self._backend = self._start_local() if self.url is None else self._start_remote(self.url)
 
+    def _start_local(self) -> LocalJudge:
+        checkpoint = self._checkpoint()
+        with LOADING:
+            max_length = length_limit(checkpoint.config, self.max_length)
+            tokenizer = JudgeTokenizer(checkpoint, max_length, self.reasoning_tokens)
+            tokenizer.check_fits(self._grader_for(self._task).single_turn, self._labels)
+        self._start_engine(lambda: LanguageModel(checkpoint), max_length)
+        return LocalJudge(tokenizer, self._engine_thread, self._usage)
+
+    def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
+        urls = [base_url(replica) for replica in parse_urls(url)]
+        client = self._connect(urls, self.retry_seconds, "OPENAI_API_KEY")
+        endpoint = ChatEndpoint(client, self.model, self.extra_body or {}, self._usage)
+        reader_class = TextReader if self.verdict == "text" else LogprobReader
+        return RemoteJudge(client, self.model, reader_class(endpoint, self.reasoning_tokens))
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
+
     def teardown(self) -> None:
-        if isinstance(backend := vars(self).pop("_backend", None), RemoteJudge):
+        backend = vars(self).pop("_backend", None)
+        if isinstance(backend, RemoteJudge):
             backend.close()
         super().teardown()
 
-    def self_check(self) -> Iterator[Check]:
-        self.start()
-        return local_rows(self, self._engine_thread) if self.url is None else remote_rows(self)
-
-    def _start_local(self) -> LocalJudge:
-        checkpoint = Checkpoint(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
-        with LOADING:
-            limit = length_limit(checkpoint.config, self.max_length)
-            tokens = JudgeTokens(checkpoint, limit, self.reasoning_tokens)
-            tokens.check(self._gradings[self._task].short, self._labels)
-        self._start_engine(lambda: LanguageModel(checkpoint), limit)
-        return LocalJudge(tokens, self._engine_thread, self._usage)
-
-    def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
-        client = self._connect([*map(base_url, parse_urls(url))], self.retry_seconds, "OPENAI_API_KEY")
-        endpoint = Endpoint(client, self.model, self.extra_body or {}, self._usage)
-        reader = (ByText if self.verdict == "text" else ByLogprobs)(endpoint, self.reasoning_tokens)
-        return RemoteJudge(client, self.model, reader)
-
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        jobs = await in_thread(self._cases, samples)
-        asked = {case.key: case for _, case, known in jobs if known is None}
-        readings = dict(zip(asked, await self._backend.read([*asked.values()]), strict=True))
-        return await in_thread(
-            lambda: [known or grading.score(readings[case.key]) for grading, case, known in jobs]
+        questions = await in_thread(self._questions, samples)
+        # Equal prompts are sent once.
+        prompts = {prompt.key: prompt for _, prompt, known_score in questions if known_score is None}
+        verdicts = await self._backend.verdicts(list(prompts.values()))
+        return await in_thread(_scores, questions, dict(zip(prompts, verdicts, strict=True)))
+
+    def _questions(self, samples: Sequence[Sample]) -> list["_Question"]:
+        wants_images = self.images is not False
+        if wants_images and self.url is None:
+            refuse_images(self.__name__, samples)
+        questions = []
+        for sample in samples:
+            grader = self._grader_for(attached_task(sample) or self._task)
+            problem = grader.single_turn.template.describe_bare_column(sample.info)
+            if problem:
+                raise UsageError(f"'{self.__name__}': {problem}")
+            prompt = grader.prompt(sample, with_images=wants_images and self.url is not None)
+            questions.append(_Question(grader, prompt, grader.score_without_asking(prompt)))
+        return questions
+
+    def _grader_for(self, task: Task) -> "Grader":
+        """Return the prompts and the scoring with which this judge does a task. They are made once."""
+        if task in self._graders:
+            return self._graders[task]
+
+        labels = Labels(_PAIR_LABELS) if task.kind == "pair" else self._labels
+        values = labels.values
+        if task.kind == "criterion":  # `Rubric` needs a chance, so the judge's scale is mapped to 0 to 1.
+            low, high = min(values.values()), max(values.values())
+            values = {label: (value - low) / (high - low) for label, value in values.items()}
+        scorer = VerdictScorer(values, self.mode == "hard", self.min_label_probability)
+        if self.calibration and task.kind != "pair":
+            scorer = replace(
+                scorer, scale=self.calibration.get("scale", 1), bias=self.calibration.get("bias", 0)
+            )
+
+        single_turn = self._prompt_format(task, labels, multi_turn=False)
+        multi_turn = self._prompt_format(task, labels, multi_turn=True)
+        near_misses = single_turn.template.describe_near_misses()
+        if near_misses:  # The task has checked its own template, so these are in the rubric.
+            raise UsageError(f"Judge: in the rubric, {near_misses}")
+        self._graders[task] = Grader(task, labels, scorer, single_turn, multi_turn)
+        return self._graders[task]
+
+    def _prompt_format(self, task: Task, labels: Labels, multi_turn: bool) -> PromptFormat:
+        text = task.template or built_in_template(
+            task.kind,
+            self.rubric,
+            labels.ascending,
+            reasons_first=self.reasoning_tokens > 0,
+            multi_turn=multi_turn,
+        )
+        return PromptFormat(
+            Template(text, task.kind),
+            is_built_in=not task.template,
+            system=self.system,
+            view=self.response,
+            max_response_chars=self.max_response_chars,
         )
 
-    def _cases(self, samples: Sequence[Sample]) -> list[tuple[Grading, Case, Score | None]]:
-        """Each with its score, if that is known without asking."""
-        if self.url is None and self.images is not False:
-            refuse_images(self.__name__, samples)
-        jobs = []
-        for sample in samples:
-            grading = self._grading_for(task_in(sample.info) or self._task)
-            if problem := grading.short.parsed.named_column(sample.info):
-                raise UsageError(f"'{self.__name__}': {problem}")
-            case = grading.case(sample, with_images=self.url is not None and self.images is not False)
-            jobs.append((grading, case, grading.without_asking(case)))
-        return jobs
+    def self_check(self) -> Iterator[Check]:
+        self.start()
+        info = dict.fromkeys(self.traits.row_columns, "none")
+        samples = [Sample("What is 2 + 2?", f"The answer is {answer}.", "4", info=info) for answer in (4, 5)]
+        return self._check_local(samples) if self.url is None else self._check_remote(samples)
+
+    def _check_remote(self, samples: Sequence[Sample]) -> Iterator[Check]:
+        for reachable, scores in ask_each_replica(self, samples):
+            yield reachable
+            if reachable.passed:
+                yield _check_labels(scores)
+
+    def _check_local(self, samples: Sequence[Sample]) -> Iterator[Check]:
+        from rl_rewards.models.check import EngineCheck
+
+        tokenizer = Tokenizer(tokenizer_of(self._checkpoint()))
+        max_tokens = self._engine_thread.options.max_length - 1
+
+        def encode(sample: Sample) -> Tokens:
+            ids = tokenizer.encode(f"{sample.question} {sample.text}", add_bos=True)
+            return Tokens.read_at_end(ids[:max_tokens])
+
+        label_ids = [tokenizer.encode(label)[0] for label in self.labels]
+        engine_check = EngineCheck(self._engine_thread, "judge", encode, label_ids)
+        yield from engine_check.while_loaded()
+        yield _check_labels(self.score(samples))
+        self.close()
+        yield from engine_check.once_closed()
+
+
+@dataclass(frozen=True)
+class Grader:
+    """How one judge does one task: what it is shown, and what its verdicts are worth."""
+
+    task: Task
+    labels: Labels
+    scorer: VerdictScorer
+    single_turn: PromptFormat  # This is for one question and one reply.
+    multi_turn: PromptFormat
+
+    def prompt(self, sample: Sample, with_images: bool) -> Prompt:
+        has_one_template = self.single_turn.template.text == self.multi_turn.template.text
+        if has_one_template or self._is_single_turn(sample):
+            return Prompt(self.single_turn, self.labels, sample, with_images)
+        return Prompt(self.multi_turn, self.labels, sample, with_images)
+
+    def score_without_asking(self, prompt: Prompt) -> Score | None:
+        """Return the score of a prompt that needs no verdict, or else None."""
+        if "reference" in prompt.blank_fields:
+            return Score(None, "skipped", "no reference")
+        if self.task.kind == "pair":
+            is_first_empty = "response_a" in prompt.blank_fields
+            is_second_empty = "response_b" in prompt.blank_fields
+            if is_first_empty != is_second_empty:
+                return Score(0 if is_first_empty else 1, "ok", "one response is empty")
+            if prompt.digests["response_a"] == prompt.digests["response_b"]:
+                return Score(0.5, "ok", "the responses are equal")
+        elif prompt.has_empty_response:
+            values = self.scorer.values.values()
+            worst = max(values) if self.task.is_fault else min(values)
+            return Score(worst, "ok", "the response is empty")
+        return None
+
+    def _is_single_turn(self, sample: Sample) -> bool:
+        if transcripts.has_earlier_turns(sample):
+            return False
+        if self.task.kind != "response" and transcripts.has_system_message(sample):
+            return False
+        # Copies are read, so that the samples do not cache their parsed turns.
+        replies = compared_replies(sample) if self.task.kind == "pair" else [replace(sample)]
+        return all(map(transcripts.is_single_reply, replies))
+
+
+class _Question(NamedTuple):
+    grader: Grader
+    prompt: Prompt
+    known_score: Score | None  # This is set if the judge need not be asked.
+
+
+def _scores(questions: Sequence[_Question], verdicts: Mapping[Any, Verdict | RewardError]) -> list[Score]:
+    """Return each question's score. `verdicts` is by the prompts' keys."""
+    scores = []
+    for grader, prompt, known_score in questions:
+        if known_score is not None:
+            scores.append(known_score)
+            continue
+        verdict = verdicts[prompt.key]
+        scores.append(grader.scorer.score(verdict) if isinstance(verdict, Verdict) else Score.failed(verdict))
+    return scores
+
+
+def _check_labels(scores: Sequence[Score]) -> Check:
+    """Return the row of `rl-rewards check` on the labels, given a right answer's score and a wrong one's."""
+    for score in scores:
+        if score.status != "ok":
+            return Check("labels", score.reason, False)
+    right, wrong = scores
+    values = f"a right answer scores {right.value:.2g} and a wrong one {wrong.value:.2g}"
+    mass = min(sum(map(float, _PROBABILITY_IN_REASON.findall(score.reason))) for score in scores)
+    if not mass:  # The verdicts are read from text.
+        return Check("labels", values, True)
+    return Check("labels", f"they have {mass:.1%} of the probability; {values}", True, figures={"mass": mass})

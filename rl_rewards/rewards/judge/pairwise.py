@@ -1,9 +1,10 @@
 """Replies judged against each other, or against the reference, in both orders."""
 
+import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, replace
-from itertools import islice, pairwise
+from itertools import combinations, islice, pairwise
 from statistics import fmean
 from typing import Literal
 
@@ -17,19 +18,23 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.judge.asking import Asking, failures_in, without_verdict
-from rl_rewards.rewards.judge.prompt import as_text
-from rl_rewards.rewards.judge.schedule import Pair, all_chances, schedule
-from rl_rewards.rewards.judge.turns import is_silent
+from rl_rewards.rewards.judge.judge_based import JudgeBasedReward, missing_verdict, tolerated_failures
+from rl_rewards.rewards.judge.prompts import as_text
+from rl_rewards.rewards.judge.transcripts import is_empty_reply
 from rl_rewards.runtime.loop import in_thread
 
-FLIPS = "flips"  # the part that holds the share of a reply's verdicts which flip with the order
-USUAL_CALLS, CALLS_A_REPLY = 96, 6  # a group gets the larger, unless max_calls is set
-AUDITED_PAIRS = 8  # a prompt
+Pair = tuple[int, int]  # These are the numbers of two distinct replies.
+
+FLIPS = "flips"  # This part holds the share of a reply's pairs whose winner changes with the order.
+# Unless max_calls is set, a group gets the larger of these two allowances.
+DEFAULT_CALLS_PER_GROUP = 96
+DEFAULT_CALLS_PER_REPLY = 6
+MAX_AUDITED_PAIRS_PER_PROMPT = 8
+_RATING_ITERATIONS = 100
 
 
 @settings
-class Pairwise(Asking):
+class Pairwise(JudgeBasedReward):
     """Scores a reply by its mean chance of beating the other replies to the same prompt, in a judge's eyes.
 
     It is for tasks where "which is better?" is easier to answer than "how good is it?". Each pair is judged
@@ -63,7 +68,7 @@ class Pairwise(Asking):
     def __post_init__(self) -> None:
         if self.against == "reference" and (self.group_size or self.max_calls):
             raise UsageError('Pairwise: group_size and max_calls are for against="group"')
-        self._most_pairs(self.group_size or 2)
+        self._max_pairs(self.group_size or 2)  # This refuses a max_calls that is too low.
         self._set_task("pair", self.template)
 
     @property
@@ -73,52 +78,75 @@ class Pairwise(Asking):
     @property
     def traits(self) -> Traits:
         return replace(
-            self._asking_traits(),
-            needs_reference=self._needs_reference or self.against == "reference",
+            self._task_traits,
+            needs_reference=self._task_traits.needs_reference or self.against == "reference",
             parts=[FLIPS],
             group_size=self.group_size,
             audit=self._audit_plan,
         )
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        return await (self._in_group if self.against == "group" else self._against_reference)(samples)
+        if self.against == "group":
+            return await self._score_within_group(samples)
+        return await self._score_against_reference(samples)
 
-    async def _against_reference(self, samples: Sequence[Sample]) -> list[Score]:
-        rivals = await in_thread(lambda: list(map(_reference_reply, samples)))
-        pairs = [(sample, rival) for sample, rival in zip(samples, rivals, strict=True) if rival]
-        duels = iter(await self._duels(pairs))
-        return [next(duels) if rival else Score(None, "skipped", "no reference") for rival in rivals]
+    async def _score_against_reference(self, samples: Sequence[Sample]) -> list[Score]:
+        references = await in_thread(lambda: [_reference_as_reply(sample) for sample in samples])
+        pairs = [(sample, reply) for sample, reply in zip(samples, references, strict=True) if reply]
+        comparisons = iter(await self._compare(pairs))
+        return [
+            next(comparisons) if reply else Score(None, "skipped", "no reference") for reply in references
+        ]
 
-    async def _in_group(self, samples: Sequence[Sample]) -> list[Score]:
-        most_pairs = self._most_pairs(len(samples))
-        if self._needs_reference and not as_text(samples[0].reference).strip():
+    async def _score_within_group(self, samples: Sequence[Sample]) -> list[Score]:
+        max_pairs = self._max_pairs(len(samples))
+        if self._task_traits.needs_reference and not as_text(samples[0].reference).strip():
             return [Score(None, "skipped", "no reference")] * len(samples)
-        keys = await in_thread(lambda: [None if is_silent(s) else digest(s.completion) for s in samples])
-        # In the order of their hashes, so that who meets whom does not depend on the order of the group.
-        order, replies = sorted(set(filter(None, keys))), dict(zip(keys, samples, strict=True))
-        pairs = schedule(len(order), most_pairs)
-        duels = await self._duels([(replies[order[a]], replies[order[b]]) for a, b in pairs])
-        return await in_thread(_standings, keys, order, dict(zip(pairs, duels, strict=True)))
 
-    async def _duels(self, pairs: Sequence[tuple[Sample, Sample]]) -> list[Score]:
-        """The first one's chance of beating the second, as the mean over both orders."""
-        ask = self._task.sent_with
-        questions = await in_thread(lambda: [ask(p[0], pair=order) for p in pairs for order in (p, p[::-1])])
-        answers = await self._chances(questions)
-        return await in_thread(lambda: list(map(_duel, answers[::2], answers[1::2])))
+        keys = await in_thread(lambda: [_reply_key(sample) for sample in samples])
+        sample_by_key = dict(zip(keys, samples, strict=True))
+        # The replies are numbered by their hashes, so the pairs do not depend on the order of the group.
+        distinct_keys = sorted({key for key in keys if key is not None})
+        replies = [sample_by_key[key] for key in distinct_keys]
+        pairs = choose_pairs(len(replies), max_pairs)
+        comparisons = await self._compare([(replies[first], replies[second]) for first, second in pairs])
+        return await in_thread(_win_rates, keys, distinct_keys, dict(zip(pairs, comparisons, strict=True)))
 
-    def _most_pairs(self, size: int) -> int:
-        calls, fewest = self.max_calls or max(USUAL_CALLS, CALLS_A_REPLY * size), size * min(size - 1, 2)
-        if calls < fewest:
-            raise UsageError(f"Pairwise: a group of {size} needs max_calls of {fewest} or more, not {calls}")
-        return calls // 2
+    async def _compare(self, pairs: Sequence[tuple[Sample, Sample]]) -> list[Score]:
+        """Return the chance that each pair's first reply beats its second, as the mean over both orders."""
+
+        def questions() -> list[Sample]:
+            in_both_orders = []
+            for first, second in pairs:
+                in_both_orders.append(self._task.attach_to(first, pair=(first, second)))
+                in_both_orders.append(self._task.attach_to(first, pair=(second, first)))
+            return in_both_orders
+
+        answers = await self._ask_judge(await in_thread(questions))
+        return await in_thread(lambda: list(map(_mean_of_both_orders, answers[::2], answers[1::2])))
+
+    def _max_pairs(self, group_size: int) -> int:
+        """Return how many pairs a group may have judged. Raise if that gives a reply too few rivals."""
+        max_calls = self.max_calls or max(DEFAULT_CALLS_PER_GROUP, DEFAULT_CALLS_PER_REPLY * group_size)
+        min_calls = group_size * min(group_size - 1, 2)
+        if max_calls < min_calls:
+            raise UsageError(
+                f"Pairwise: a group of {group_size} needs max_calls of {min_calls} or more, not {max_calls}"
+            )
+        return max_calls // 2
 
     def _audit_plan(self, sample: Sample) -> AuditPlan:
-        return AuditPlan(reference_is_answer=True, relative=self.against == "group", measure=self._flips)
+        return AuditPlan(
+            reference_is_answer=True, relative=self.against == "group", measure=self._audit_flips
+        )
 
-    async def _flips(self, prompts: Sequence[Sequence[Sample]]) -> list[str]:
-        pairs = [pair for replies in prompts for pair in islice(pairwise(replies), AUDITED_PAIRS)]
-        if not (flips := _flips_in(await self._duels(pairs))):
+    async def _audit_flips(self, groups: Sequence[Sequence[Sample]]) -> list[str]:
+        """Return the audit's note on how often the winner changes with the order."""
+        pairs: list[tuple[Sample, Sample]] = []
+        for replies in groups:
+            pairs += islice(pairwise(replies), MAX_AUDITED_PAIRS_PER_PROMPT)
+        flips = _flips_in(await self._compare(pairs))
+        if not flips:
             return []
         return [
             f"The verdict of '{self.__name__}' flips with the order in {sum(flips):,.0f} of {len(flips):,} "
@@ -127,48 +155,124 @@ class Pairwise(Asking):
         ]
 
 
-def _reference_reply(sample: Sample) -> Sample | None:
-    """With no prompt, since one that opens the policy's thinking does not open the reference's."""
-    if not (text := as_text(sample.reference)).strip():
+def _reply_key(sample: Sample) -> str | None:
+    """Return a text that is equal for equal replies, or None for an empty reply."""
+    return None if is_empty_reply(sample) else digest(sample.completion)
+
+
+def _reference_as_reply(sample: Sample) -> Sample | None:
+    """Return a sample whose completion is the reference, or None if there is no reference."""
+    text = as_text(sample.reference)
+    if not text.strip():
         return None
     reply = without_repeat(sample.prompt, sample.reference) if is_chat(sample.reference) else text
+    # It gets no prompt, because a prompt that opens the policy's thinking does not open the reference's.
     return Sample("", reply, prefill="")
 
 
-def _duel(as_first: Score, as_second: Score) -> Score:
-    """Each is the chance that the reply shown first wins."""
-    if as_first.value is None or as_second.value is None:
-        return without_verdict([as_first, as_second]) or as_first
-    first, second = as_first.value, 1 - as_second.value
-    parts = failures_in(as_first) | failures_in(as_second)
-    if (first, second) != (0.5, 0.5):
-        parts[FLIPS] = Score((first - 0.5) * (second - 0.5) < 0)
-    reason = f"wins with P = {first:.3g} when first, and {second:.3g} when second"
-    return Score((first + second) / 2, "ok", reason, parts)
+def _mean_of_both_orders(forward: Score, backward: Score) -> Score:
+    """Return one comparison from its two answers, each of which is the chance that the first shown wins."""
+    if forward.value is None or backward.value is None:
+        missing = missing_verdict([forward, backward])
+        assert missing is not None
+        return missing
+    when_first = forward.value
+    when_second = 1 - backward.value
+    parts = tolerated_failures(forward) | tolerated_failures(backward)
+    is_tie = when_first == when_second == 0.5
+    if not is_tie:
+        winner_flips = (when_first - 0.5) * (when_second - 0.5) < 0
+        parts[FLIPS] = Score(winner_flips)
+    reason = f"wins with P = {when_first:.3g} when first, and {when_second:.3g} when second"
+    return Score((when_first + when_second) / 2, "ok", reason, parts)
 
 
-def _standings(keys: Sequence[str | None], order: Sequence[str], duels: Mapping[Pair, Score]) -> list[Score]:
-    """`keys` has each sample's reply, or None for an empty one. `order` numbers the distinct replies."""
-    copies, rivals = Counter(keys), len(keys) - 1
-    judged = {pair: duel.value for pair, duel in duels.items() if duel.value is not None}
+def _win_rates(
+    keys: Sequence[str | None], distinct_keys: Sequence[str], comparisons: Mapping[Pair, Score]
+) -> list[Score]:
+    """Return each sample's mean chance of beating the others.
+
+    `keys` has each sample's reply, or None for an empty one. The pairs index `distinct_keys`.
+    """
+    rivals = len(keys) - 1
     if not rivals:
         return [Score(0.5, "ok", "it has no rival")]
+    copies = Counter(keys)
+    empty_replies = copies[None]
+    # An empty reply ties with the other empty ones, and loses to the rest.
     scores: dict[str | None, Score] = {
-        None: Score((copies[None] - 1) / 2 / rivals, "ok", "the response is empty")
+        None: Score((empty_replies - 1) / 2 / rivals, "ok", "the response is empty")
     }
-    for reply, chances in enumerate(all_chances(len(order), judged)):
-        own = [duel for pair, duel in duels.items() if reply in pair]
-        # Its chance against its own text is a half, which also counts the sample itself once.
-        wins = (
-            sum(chance * copies[key] for chance, key in zip(chances, order, strict=True)) - 0.5 + copies[None]
+
+    judged = {pair: score.value for pair, score in comparisons.items() if score.value is not None}
+    chances = win_chances(len(distinct_keys), judged)
+    for reply, key in enumerate(distinct_keys):
+        own_comparisons = [score for pair, score in comparisons.items() if reply in pair]
+        missing = missing_verdict(own_comparisons)
+        if missing:
+            scores[key] = missing
+            continue
+        wins = sum(
+            chance * copies[rival] for chance, rival in zip(chances[reply], distinct_keys, strict=True)
         )
-        parts = {name: part for duel in own for name, part in failures_in(duel).items()}
-        if flips := _flips_in(own):
+        wins -= 0.5  # The sum includes a tie of the sample with itself.
+        wins += empty_replies
+        parts: dict[str, Score] = {}
+        for comparison in own_comparisons:
+            parts.update(tolerated_failures(comparison))
+        flips = _flips_in(own_comparisons)
+        if flips:
             parts[FLIPS] = Score(fmean(flips))
-        reason = f"wins {wins:.3g} of {rivals}; judged against {len(own)}"
-        scores[order[reply]] = without_verdict(own) or Score(wins / rivals, "ok", reason, parts)
+        reason = f"wins {wins:.3g} of {rivals}; judged against {len(own_comparisons)}"
+        scores[key] = Score(wins / rivals, "ok", reason, parts)
     return [scores[key] for key in keys]
 
 
-def _flips_in(duels: Iterable[Score]) -> list[float]:
-    return [duel.parts[FLIPS].value or 0 for duel in duels if FLIPS in duel.parts]
+def _flips_in(comparisons: Iterable[Score]) -> list[float]:
+    """Return 1 for each comparison whose winner flipped, and 0 for each whose winner did not."""
+    return [comparison.parts[FLIPS].value or 0 for comparison in comparisons if FLIPS in comparison.parts]
+
+
+def choose_pairs(count: int, max_pairs: int) -> list[Pair]:
+    """Return all pairs of `count` replies, or else as many as give each reply the same number of rivals.
+
+    The replies stand in a circle, and each meets those at a few distances from it, its neighbours at least.
+    """
+    if count * (count - 1) // 2 <= max_pairs:
+        return list(combinations(range(count), 2))
+    rivals = 2 * max_pairs // count
+    # Each distance gives a reply two rivals, one on either side.
+    further_distances = random.Random(count).sample(range(2, (count + 1) // 2), rivals // 2 - 1)
+    pairs = []
+    for distance in [1, *further_distances]:
+        pairs += [(first, (first + distance) % count) for first in range(count)]
+    if rivals % 2 == 1 and count % 2 == 0:  # The reply straight across the circle is one more rival.
+        pairs += [(first, first + count // 2) for first in range(count // 2)]
+    return pairs
+
+
+def win_chances(count: int, judged: Mapping[Pair, float]) -> list[list[float]]:
+    """Return each reply's chance of beating each, given that of the first over the second in some pairs.
+
+    The other pairs follow from ratings whose gaps best fit the judged pairs, so weak rivals earn nothing.
+    """
+    margins: list[dict[int, float]] = [{} for _ in range(count)]  # A margin is a chance minus 0.5.
+    for (first, second), chance in judged.items():
+        margins[first][second] = chance - 0.5
+        margins[second][first] = 0.5 - chance
+
+    ratings = [0.0] * count
+    if len(judged) < count * (count - 1) // 2:
+        for _ in range(_RATING_ITERATIONS):  # This is a least-squares fit, by Gauss-Seidel iteration.
+            for reply, own_margins in enumerate(margins):
+                estimates = [ratings[rival] + margin for rival, margin in own_margins.items()]
+                ratings[reply] = sum(estimates) / max(len(estimates), 1)
+
+    chances = []
+    for reply in range(count):
+        row = []
+        for rival in range(count):
+            margin = margins[reply].get(rival, ratings[reply] - ratings[rival])
+            row.append(min(max(0.5 + margin, 0), 1))
+        chances.append(row)
+    return chances

@@ -1,101 +1,135 @@
-"""Finding the verdict in what a judge wrote, among all the other times it said "yes"."""
+"""Finding the verdict in what a judge wrote, among all the other times that it said "yes"."""
 
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
 
 from rl_rewards.chat.quoting import escape_control_tokens
 from rl_rewards.chat.thinking import FORMATS, TAG, left_open, outside_thinking
 from rl_rewards.rewards.judge.labels import Labels
-from rl_rewards.rewards.judge.prompt import Messages
+from rl_rewards.rewards.judge.prompts import Messages
 from rl_rewards.rewards.judge.templates import verdict_request
 
-NO_THINKING = {"enable_thinking": False}  # for the chat template, when the verdict is to come at once
+NO_THINKING = {"enable_thinking": False}  # With this argument, a chat template asks for the verdict at once.
 
-_LOOK_BACK = 80  # characters
-_ANNOUNCED = re.compile(
+_LOOK_BACK_CHARS = 80
+# This matches what announces a label: "Verdict: ", "the score is " or "Final answer: ".
+_ANNOUNCEMENT = re.compile(
     r"(\b(verdict|judge?ment|rating|score|grade)( is\b|\W*:)|^\W*(final )?answer\W*:)\W*\Z",
     re.IGNORECASE | re.MULTILINE,
 )
-# What comes before the last label of "4/5", "yes or no" or "A is better than B".
-_NOT_A_VERDICT = re.compile(
+# This matches what comes before the last label of "4/5", "yes or no" or "A is better than B".
+_BEFORE_NON_VERDICT = re.compile(
     r"(/|\b(of|or|not|not a|than|over|to|beats|outperforms|unlike) (response )?|\d[.,-])[\s\"'*]*$",
     re.IGNORECASE,
 )
-# What follows a label that only begins a phrase: "Score: 7-8", "Verdict: A and B are equal", "no reason to".
-_PHRASE_GOES_ON = re.compile(
+# This matches what follows the first label of "Score: 7-8", "A and B are equal" or "no reason to".
+_AFTER_NON_VERDICT = re.compile(
     r"[-–]\d| +(?!(?:because|since|as|it|the|this|out of|points?|wins|is (?:the )?better)\b)[a-z]",
     re.IGNORECASE,
 )
 _NUMBERED_LIST = re.compile(r"1\.\s.*?\n\s*2\.\s", re.DOTALL)
+# This matches the markup around a label, as in "**Yes**", "\boxed{4}", "<b>no</b>" or "Response A".
 _DECORATION = re.compile(r"</?\w+>|\\boxed|[*_`\"'()\[\]{}!。]|^\W*response ", re.IGNORECASE)
+_TAG_OR_SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,40}>")
+_WORD_START = re.compile(r"(?<![\w-])-?\w")
 
 
 def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:
-    """The position of the token that begins the verdict, or None if that is not clear.
+    """Return the position of the token that begins the verdict, or None if there is no clear verdict.
 
-    It is the label that ends the text, or the last one announced as in "Verdict: no", outside any
-    thinking. If there are both and they differ, it is not clear.
+    The verdict is the label that ends the text, or the last one that is announced, as in "Verdict: no".
+    Labels inside thinking do not count. If there are both kinds and they differ, neither counts.
     """
     text = "".join(tokens)
-    start = max(text.rfind(form.close) for form in FORMATS) + 1
     if left_open(text):
         return None
-    words = re.sub(r"<[^\s<>]{1,40}>", lambda tag: " " * len(tag[0]), text)  # blank out tags and the EOS
-    last_word = max((match.end() for match in re.finditer(r"\w+", words)), default=0)
-    announced = closing = None
-    for position, (token, end) in enumerate(zip(tokens, accumulate(map(len, tokens)), strict=True)):
-        begin = end - len(token.lstrip())
-        label = next((label for label in labels.begun_by(token) if _stands_at(label, words, begin)), None)
-        if not label or begin < start:
+    after_thinking = max(text.rfind(thinking.close) for thinking in FORMATS) + 1
+    words = _TAG_OR_SPECIAL_TOKEN.sub(lambda tag: " " * len(tag[0]), text)
+    last_word_end = max((word.end() for word in re.finditer(r"\w+", words)), default=0)
+
+    announced = None  # Each of these is a token's position and its label.
+    closing = None
+    token_end = 0
+    for position, token in enumerate(tokens):
+        token_end += len(token)
+        start = token_end - len(token.lstrip())
+        label = _label_at(words, start, labels.begun_by(token))
+        if label is None or start < after_thinking:
             continue
-        before = text[max(begin - _LOOK_BACK, 0) : begin]
-        if _ANNOUNCED.search(before):
-            announced = position, label
-        if begin + len(label) >= last_word and not _NOT_A_VERDICT.search(before):
-            closing = position, label
+        before = _text_before(text, start)
+        if _ANNOUNCEMENT.search(before):
+            announced = (position, label)
+        if start + len(label) >= last_word_end and not _BEFORE_NON_VERDICT.search(before):
+            closing = (position, label)
+
     if announced and closing and announced[1] != closing[1]:
         return None
-    return found[0] if (found := announced or closing) else None
+    verdict = announced or closing
+    return verdict[0] if verdict else None
 
 
 def verdict_in_text(text: str, labels: Labels) -> str | None:
-    """The label in a reply that has no logprobs: in JSON, announced, or alone at its start or end."""
+    """Return the label in a reply that has no logprobs, or None if there is none or there are several.
+
+    The label may be in JSON, be announced, or stand alone at the reply's start or end.
+    """
     text = outside_thinking(text)[-1].strip()
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        verdict = json.loads(text.strip("`").removeprefix("json"), parse_float=str)["verdict"]
-        return labels.spelled_by(str(verdict))
-    opening = "" if _NUMBERED_LIST.match(text) else re.split(r"\n|[.!]\s", text, maxsplit=1)[0]
-    alone = (opening, text.rpartition("\n")[2])
-    found = {
-        labels.spelled_by(line) or labels.spelled_by(_DECORATION.sub("", line).strip(".")) for line in alone
-    }
-    by_length = sorted(labels.values, key=len, reverse=True)
-    announced = [
-        None if _PHRASE_GOES_ON.match(text, word.start() + len(label)) else label
-        for word in re.finditer(r"(?<![\w-])-?\w", text)
-        if _ANNOUNCED.search(text[max(word.start() - _LOOK_BACK, 0) : word.start()])
-        and (label := next((each for each in by_length if _stands_at(each, text, word.start())), None))
-    ]
-    found = {*found, *announced[-1:]} - {None}
+        data = json.loads(text.strip("`").removeprefix("json"), parse_float=str)
+        return labels.spelled_by(str(data["verdict"]))
+
+    lone_texts = [text.rpartition("\n")[2]]
+    if not _NUMBERED_LIST.match(text):  # The "1." of a list is no verdict.
+        first_sentence = re.split(r"\n|[.!]\s", text, maxsplit=1)[0]
+        lone_texts.append(first_sentence)
+    found = {_last_announced_label(text, labels)}
+    for lone_text in lone_texts:
+        undecorated = _DECORATION.sub("", lone_text).strip(".")
+        found.add(labels.spelled_by(lone_text) or labels.spelled_by(undecorated))
+    found.discard(None)
     return found.pop() if len(found) == 1 else None
 
 
-def _stands_at(label: str, text: str, begin: int) -> bool:
-    """Whether the whole label is there as a word: not "no" in "nothing" or "no/yes", nor "1" in "1.5"."""
-    spelling = f"(?-i:{label})" if label in ("A", "I") else re.escape(label)  # "a" is also a word
-    word = re.compile(rf"(?<![a-z0-9])(?<!\d\.){spelling}(?![a-z0-9]|[.,]\d|/[a-z]| or )", re.IGNORECASE)
-    return bool(word.match(text, begin))
-
-
 def ask_for_verdict(messages: Messages, reasoning: str, labels: Labels) -> Messages:
-    """The conversation, continued so that the next token is the verdict."""
-    # Chat templates drop a past turn's thinking, and the judge is to see its own.
+    """Return the conversation, continued so that the judge's next token is its verdict."""
+    # A chat template would drop the thinking of a past turn, but the judge should see its own.
     reasoning = TAG.sub("", reasoning)
     return [
         *messages,
         {"role": "assistant", "content": escape_control_tokens(reasoning)},
         {"role": "user", "content": verdict_request(labels.ascending)},
     ]
+
+
+def _last_announced_label(text: str, labels: Labels) -> str | None:
+    """Return the last label that is announced, unless it only begins a phrase."""
+    longest_first = sorted(labels.values, key=len, reverse=True)
+    announced = None
+    for word in _WORD_START.finditer(text):
+        if not _ANNOUNCEMENT.search(_text_before(text, word.start())):
+            continue
+        label = _label_at(text, word.start(), longest_first)
+        if label:
+            begins_phrase = _AFTER_NON_VERDICT.match(text, word.start() + len(label))
+            announced = None if begins_phrase else label
+    return announced
+
+
+def _label_at(text: str, start: int, candidates: Sequence[str]) -> str | None:
+    """Return the first candidate that stands at this position as a word of its own.
+
+    So "no" is not found in "nothing", "no/yes" or "no or yes", and "1" is not found in "1.5".
+    """
+    for label in candidates:
+        # "A" and "I" must be capitals, because "a" is also a word.
+        spelling = f"(?-i:{label})" if label in ("A", "I") else re.escape(label)
+        word = re.compile(rf"(?<![a-z0-9])(?<!\d\.){spelling}(?![a-z0-9]|[.,]\d|/[a-z]| or )", re.IGNORECASE)
+        if word.match(text, start):
+            return label
+    return None
+
+
+def _text_before(text: str, position: int) -> str:
+    return text[max(position - _LOOK_BACK_CHARS, 0) : position]

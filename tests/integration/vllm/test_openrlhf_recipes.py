@@ -6,7 +6,7 @@ from statistics import mean, stdev
 
 import pytest
 
-from rl_rewards.rewards.judge.templates import for_response
+from rl_rewards.rewards.judge.templates import built_in_template
 from tests.support.checkpoints import classifier
 from tests.support.openrlhf import free_port, launch, listens, post
 from tests.support.server import chatml, rollouts
@@ -27,11 +27,8 @@ def released_soft_reward(url, last_line):
     """As the authors' server computes it, from the top 10 logprobs of one greedy token."""
     if last_line is None:
         return 0
-    text = (
-        for_response(None)
-        .ending_in_request(["no", "yes"], False)[0]
-        .format(question=QUESTION, reference=REFERENCE, response=last_line)
-    )
+    template = built_in_template("response", None, ["no", "yes"])
+    text = template.format(question=QUESTION, reference=REFERENCE, response=last_line)
     messages = [
         {"role": "system", "content": "You are a helpful assistant."},
         {"role": "user", "content": text},

@@ -10,7 +10,7 @@ import pytest
 
 from rl_rewards import Judge, Pairwise, Rubric, Sample, Sum, as_reward
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.judge.schedule import schedule
+from rl_rewards.rewards.judge.pairwise import choose_pairs
 from tests.support.docs import runs_example
 from tests.support.fake_servers import chat, error, token, user_text, verdict
 from tests.support.pages import audit
@@ -69,7 +69,7 @@ def test_no_position_gains_and_the_order_does_not_matter(server, size):
 def test_every_schedule_is_balanced_and_within_its_cap():
     for count in range(2, 26):
         for most in range(count, count * count // 2 + 2):
-            pairs = schedule(count, most)
+            pairs = choose_pairs(count, most)
             rivals = Counter(reply for pair in pairs for reply in pair)
             assert len(set(map(frozenset, pairs))) == len(pairs) <= most
             assert (len(rivals), len(set(rivals.values()))) == (count, 1)

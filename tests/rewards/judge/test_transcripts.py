@@ -7,11 +7,7 @@ from hypothesis import strategies as st
 from rl_rewards import Judge, Sample
 from rl_rewards.errors import UsageError
 from tests.support.fake_servers import user_text, verdict
-
-
-def shown(sample, **options):
-    ((_, case, _),) = Judge("m", **options)._cases([sample])
-    return next(case.drafts()).messages()[-1]["content"]
+from tests.support.judge import shown
 
 
 def say(role, text, **more):

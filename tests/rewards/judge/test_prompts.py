@@ -6,11 +6,7 @@ from hypothesis import strategies as st
 
 from rl_rewards import Judge, Sample
 from rl_rewards.errors import UsageError
-
-
-def shown(sample, **options):
-    ((_, case, _),) = Judge("m", **options)._cases([sample])
-    return next(case.drafts()).messages()[-1]["content"]
+from tests.support.judge import shown
 
 
 def test_a_template_is_filled_in_one_pass_and_other_braces_stay():

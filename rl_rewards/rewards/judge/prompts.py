@@ -1,0 +1,300 @@
+"""What a judge is shown for one sample: the template's fields, the images, and shorter versions."""
+
+import base64
+import copy
+import functools
+import hashlib
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from rl_rewards.chat.messages import content
+from rl_rewards.chat.quoting import MIN_CUT_CHARS, escape_control_tokens
+from rl_rewards.core.columns import ABSENT, column
+from rl_rewards.core.groups import digest
+from rl_rewards.core.sample import Sample, read
+from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
+from rl_rewards.plain import json_line
+from rl_rewards.rewards.judge import transcripts
+from rl_rewards.rewards.judge.labels import Labels
+from rl_rewards.rewards.judge.templates import (
+    INFO_PREFIX,
+    PAIR_FIELDS,
+    PROMPT_FIELDS,
+    RESPONSE_FIELDS,
+    Template,
+    section_tag_pattern,
+)
+from rl_rewards.rewards.judge.transcripts import Segment
+from rl_rewards.rewards.stored import is_padding
+
+ResponseView = Literal["final", "last_line", "full"]
+Messages = list[dict[str, Any]]
+FieldContents = Mapping[str, Sequence[Segment]]
+Cuts = Mapping[str, int]  # This maps each field that is cut to the characters that it keeps.
+
+DOES_NOT_FIT = "the template and the reference are too long for the judge, even with the rest cut short"
+
+_POLICY_FIELDS = (*RESPONSE_FIELDS, *PAIR_FIELDS)  # These hold what the policy wrote.
+_MULTI_TURN_FIELDS = ("conversation", "transcript", *PAIR_FIELDS)
+_MAX_SMALL_PROMPT_CHARS = 2_000
+
+
+class PromptFormat:
+    """A template, with the settings that say how a sample fills it."""
+
+    def __init__(
+        self,
+        template: Template,
+        is_built_in: bool,
+        system: str | None,
+        view: ResponseView,
+        max_response_chars: int,
+    ) -> None:
+        self.template = template
+        self.max_response_chars = max_response_chars
+        self._system = system
+        self._view = view
+        self._section_tags = section_tag_pattern(template.text) if is_built_in else None
+        self._shows_turns = any(field in _MULTI_TURN_FIELDS for field in template.fields)
+
+    def contents(self, sample: Sample) -> FieldContents:
+        """Return what a sample puts in each of the template's fields."""
+        sample = copy.copy(sample)  # A sample caches its parsed turns, which would double a batch's memory.
+        return {field: self._content(field, sample) for field in self.template.fields}
+
+    def messages(self, contents: FieldContents, cuts: Cuts) -> Messages:
+        """Return the chat for the judge. A field without contents is left empty."""
+        texts = {
+            field: transcripts.render(contents.get(field, ()), cuts.get(field), self._escape)
+            for field in self.template.fields
+        }
+        user_message = {"role": "user", "content": self.template.fill(texts)}
+        if self._system is None:
+            return [user_message]
+        return [{"role": "system", "content": self._system}, user_message]
+
+    def _content(self, field: str, sample: Sample) -> Sequence[Segment]:
+        if field == "question":
+            return (Segment(sample.question),)
+        if field == "reference":
+            return (Segment(as_text(sample.reference)),)
+        if field == "response":
+            text = sample.text if self._view == "full" else read(sample).turns[-1].reply
+            if self._view == "last_line":
+                text = text.rpartition("\n")[2].strip()
+            return (Segment(text),)
+        if field == "conversation":
+            return transcripts.conversation(sample)
+        if field == "transcript":
+            with_thinking = self._view == "full"
+            is_empty = not sample.text.strip() if with_thinking else transcripts.is_empty_reply(sample)
+            return () if is_empty else transcripts.transcript(sample, with_thinking)
+        if field in PAIR_FIELDS:
+            reply = compared_replies(sample)[PAIR_FIELDS.index(field)]
+            return self._content("response" if transcripts.is_single_reply(reply) else "transcript", reply)
+
+        name = field.removeprefix(INFO_PREFIX)
+        value = column(sample.info, name)
+        if value is ABSENT:
+            choices = suggest(name, map(str, sample.info)) if sample.info else "The sample has none."
+            raise UsageError(f"the judge's template has {{{field}}}, but no column is '{name}'. {choices}")
+        return (Segment(as_text(value)),)
+
+    def _escape(self, text: str) -> str:
+        """Break up anything in untrusted text that could pass for the prompt's own markup."""
+        if self._section_tags:
+            text = self._section_tags.sub("< ", text)
+        if self._shows_turns:
+            text = transcripts.escape_transcript_tags(text)
+        return escape_control_tokens(text)
+
+
+class Prompt:
+    """One sample's prompt. It keeps no long text, so that a batch of any size can wait its turn.
+
+    Attributes:
+        size: The characters in all fields, before any cut.
+        blank_fields: The fields that hold only white space.
+        digests: A hash of each field's contents.
+        key: A value that is equal for equal prompts.
+    """
+
+    def __init__(self, format: PromptFormat, labels: Labels, sample: Sample, with_images: bool) -> None:
+        self.labels = labels
+        self._format = format
+        self._sample = sample
+        images = sample.images if with_images else None
+        self.images = ImageSet(images) if images else None
+
+        contents = format.contents(sample)
+        self.blank_fields: tuple[str, ...] = ()
+        self.digests: dict[str, bytes] = {}
+        self._field_sizes: dict[str, int] = {}
+        for field, segments in contents.items():
+            size = 0
+            hashed = hashlib.sha256()
+            is_blank = True
+            for text, before, after in segments:
+                size += len(before) + len(text) + len(after)
+                hashed.update(f"{before}{len(text)}:{text}".encode(errors="surrogatepass"))
+                if text and not text.isspace():
+                    is_blank = False
+            self._field_sizes[field] = size
+            self.digests[field] = hashed.digest()
+            if is_blank:
+                self.blank_fields += (field,)
+        self.size = sum(self._field_sizes.values())
+        self.key = (format, self.images, *self.digests.values())
+        self._cached_contents = contents if self.size <= _MAX_SMALL_PROMPT_CHARS else None
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the request is so quick to build that a trip to another thread would cost more."""
+        return self._cached_contents is not None and self.images is None
+
+    @property
+    def has_empty_response(self) -> bool:
+        return all(field in self.blank_fields for field in RESPONSE_FIELDS if field in self.digests)
+
+    @property
+    def prefix_key(self) -> str:
+        """A text that is equal within a group, which keeps the group on the replica that has it cached."""
+        return b"".join([self.digests.get(field, b"") for field in (*PROMPT_FIELDS, "reference")]).hex()
+
+    def messages(self, cuts: Cuts) -> Messages:
+        contents = self._cached_contents or self._format.contents(self._sample)
+        return self._format.messages(contents, cuts)
+
+    def cuts_to_try(self) -> Iterator[Cuts]:
+        """Yield the cuts that `max_response_chars` demands, and then ever deeper ones.
+
+        What the policy wrote is halved down to `MIN_CUT_CHARS` characters, and only then what it was asked.
+        """
+        max_response_chars = self._format.max_response_chars
+        cuts = self._cut(_POLICY_FIELDS, max_response_chars)
+        yield cuts
+
+        limit = min(self._longest(_POLICY_FIELDS), max_response_chars)
+        while limit > MIN_CUT_CHARS:
+            limit = max(limit // 2, MIN_CUT_CHARS)
+            cuts = self._cut(_POLICY_FIELDS, limit)
+            yield cuts
+
+        limit = self._longest(PROMPT_FIELDS)
+        while limit > MIN_CUT_CHARS:
+            limit = max(limit // 2, MIN_CUT_CHARS)
+            yield cuts | self._cut(PROMPT_FIELDS, limit)
+
+    def describe(self, cuts: Cuts) -> str:
+        """Return the note on these cuts for a score's reason."""
+        return "; ".join(
+            f"{field} cut from {self._field_sizes[field]:,} to {limit:,} characters"
+            for field, limit in cuts.items()
+        )
+
+    def _cut(self, fields: Sequence[str], limit: int) -> dict[str, int]:
+        return {field: limit for field in fields if self._field_sizes.get(field, 0) > limit}
+
+    def _longest(self, fields: Sequence[str]) -> int:
+        return max(self._field_sizes.get(field, 0) for field in fields)
+
+
+def compared_replies(sample: Sample) -> list[Sample]:
+    """Return copies of the two samples that `Pairwise` asks about. One with no prefill gets the judge's."""
+    return [
+        replace(reply, prefill=sample.prefill if reply.prefill is None else reply.prefill)
+        for reply in sample.info["pair"]
+    ]
+
+
+def as_text(cell: Any) -> str:
+    """Return a reference or another column's value as the judge sees it. An empty cell gives ""."""
+    if is_padding(cell):
+        return ""
+    if isinstance(cell, str):
+        return cell
+    if type(cell) is int:  # This common case skips the round trip through JSON.
+        return str(cell)
+    data = json.loads(json_line(cell))
+    if isinstance(data, str):
+        return data
+    if isinstance(data, list) and all(isinstance(item, Mapping) and "role" in item for item in data):
+        return "\n".join(map(content, data))
+    return json.dumps(data, ensure_ascii=False)
+
+
+# Images.
+
+MAX_IMAGE_BYTES = 20 << 20  # This is OpenAI's limit.
+
+_MAGIC_BYTES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF.{4}WEBP"}
+# This matches a file in base64 that begins with the magic bytes of one of those formats.
+_BASE64_IMAGE = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{16,}")
+
+
+class UnreadableImage(RewardError):
+    """A sample's image cannot be read, or is in no format that a server takes."""
+
+
+class ImageSet:
+    """A sample's images. Sets with the same contents are equal, so that a group's images are encoded once."""
+
+    def __init__(self, images: Sequence[Any]) -> None:
+        self.images = images
+        self._digest = digest(images)
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ImageSet) and self._digest == other._digest
+
+
+@functools.lru_cache(maxsize=4)
+def image_blocks(image_set: ImageSet) -> list[dict[str, Any]]:
+    """Return the images as the content blocks of a chat message."""
+    blocks = []
+    for image in image_set.images:
+        try:
+            blocks.append({"type": "image_url", "image_url": {"url": _image_url(image)}})
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise UnreadableImage(f"the image {excerpt(image, 80)} cannot be read: {error}") from None
+    return blocks
+
+
+def _image_url(image: Any) -> str:
+    if isinstance(image, Mapping):  # `datasets` stores an image in this way, and Anthropic's API takes it so.
+        sources = [image[key] for key in ("bytes", "data", "url", "image", "path") if image.get(key)]
+        return _image_url(sources[0] if sources else "")
+    if isinstance(image, str) and image.startswith(("http://", "https://", "data:image/")):
+        return image
+    data = _image_bytes(image)
+    for name, magic in _MAGIC_BYTES.items():
+        if re.match(magic, data, re.DOTALL) and len(data) <= MAX_IMAGE_BYTES:
+            return f"data:image/{name};base64,{base64.b64encode(data).decode()}"
+    raise ValueError(f"it is not a PNG, JPEG, GIF or WebP of at most {MAX_IMAGE_BYTES >> 20} MiB")
+
+
+def _image_bytes(image: Any) -> bytes:
+    if isinstance(image, bytes | bytearray):
+        return bytes(image)
+    if isinstance(image, str) and _BASE64_IMAGE.fullmatch(image):
+        return base64.b64decode(image)
+    if isinstance(image, str | Path):
+        path = Path(str(image).removeprefix("file://"))
+        if not path.is_file():  # Reading a pipe might never end.
+            raise ValueError("there is no such file")
+        with path.open("rb") as file:
+            return file.read(MAX_IMAGE_BYTES + 1)
+    if not hasattr(image, "save"):
+        raise TypeError("give it as a PIL image, bytes, a path or a URL")
+    if image.mode not in ("RGB", "RGBA", "L", "P"):
+        image = image.convert("RGB")
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
