@@ -12,7 +12,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import openai
@@ -32,12 +32,18 @@ YES, NO = 0.6, 0.2
 
 
 def serve(listener: socket.socket, top_logprobs: int) -> None:
+    """Answer every chat request at once with the same verdict."""
     tokens = {"yes": YES, "no": NO} | {f"other{i}": 0.01 for i in range(top_logprobs - 2)}
     top = [
         {"token": text, "logprob": math.log(p), "bytes": list(text.encode())} for text, p in tokens.items()
     ]
-    choice = {"index": 0, "finish_reason": "length", "message": {"role": "assistant", "content": "yes"}}
-    reply = json.dumps({"choices": [choice | {"logprobs": {"content": [top[0] | {"top_logprobs": top}]}}]})
+    choice = {
+        "index": 0,
+        "finish_reason": "length",
+        "message": {"role": "assistant", "content": "yes"},
+        "logprobs": {"content": [top[0] | {"top_logprobs": top}]},
+    }
+    reply = json.dumps({"choices": [choice]})
 
     async def answer(request: web.Request) -> web.Response:
         await request.read()
@@ -53,31 +59,33 @@ def messages(sample: Sample) -> Any:
     return [{"role": "user", "content": text}]
 
 
-def soft(logprobs: dict[str, float]) -> float:
+def chance_of_yes(logprobs: dict[str, float]) -> float:
     return 1 / (1 + math.exp(logprobs["no"] - logprobs["yes"]))
 
 
 async def with_sdk(url: str, samples: Sequence[Sample]) -> list[float]:
-    async def one(sample: Sample) -> float:
+    async def score(sample: Sample) -> float:
         reply = await client.chat.completions.create(messages=messages(sample), **OPTIONS)
-        return soft({top.token: top.logprob for top in reply.choices[0].logprobs.content[0].top_logprobs})
+        return chance_of_yes(
+            {top.token: top.logprob for top in reply.choices[0].logprobs.content[0].top_logprobs}
+        )
 
     async with openai.AsyncOpenAI(base_url=url, api_key="none") as client:
-        return await asyncio.gather(*map(one, samples))
+        return await asyncio.gather(*map(score, samples))
 
 
 async def with_aiohttp(url: str, samples: Sequence[Sample]) -> list[float]:
-    """The ceiling: no retries, checks or limits."""
+    """Score with no retries, checks or limits."""
 
-    async def one(sample: Sample) -> float:
+    async def score(sample: Sample) -> float:
         async with session.post(
             f"{url}/chat/completions", json=OPTIONS | {"messages": messages(sample)}
         ) as reply:
             token = (await reply.json())["choices"][0]["logprobs"]["content"][0]
-        return soft({top["token"]: top["logprob"] for top in token["top_logprobs"]})
+        return chance_of_yes({top["token"]: top["logprob"] for top in token["top_logprobs"]})
 
     async with aiohttp.ClientSession() as session:
-        return await asyncio.gather(*map(one, samples))
+        return await asyncio.gather(*map(score, samples))
 
 
 async def with_judge(url: str, samples: Sequence[Sample]) -> list[float]:
@@ -85,12 +93,19 @@ async def with_judge(url: str, samples: Sequence[Sample]) -> list[float]:
         return [score.value or 0 for score in await judge.ascore(samples)]
 
 
-def samples_a_second(client: Callable[..., Any], url: str, samples: Sequence[Sample]) -> float:
-    start = time.perf_counter()
+class Timing(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+
+
+def measure(client: Callable[..., Any], url: str, samples: Sequence[Sample]) -> Timing:
+    """Time one batch, and check its scores. The CPU time leaves out the server, which is another process."""
+    start, cpu_start = time.perf_counter(), time.process_time()
     values = asyncio.run(client(url, samples))
-    seconds = time.perf_counter() - start
-    assert len(values) == len(samples) and all(math.isclose(value, YES / (YES + NO)) for value in values)
-    return len(samples) / seconds
+    timing = Timing(time.perf_counter() - start, time.process_time() - cpu_start)
+    assert len(values) == len(samples)
+    assert all(math.isclose(value, YES / (YES + NO)) for value in values)
+    return timing
 
 
 def main() -> None:
@@ -109,11 +124,22 @@ def main() -> None:
     ]
     clients = {"openai SDK": with_sdk, "bare aiohttp": with_aiohttp, "Judge": with_judge}
     for client in clients.values():
-        samples_a_second(client, url, samples[:16])
-    rounds = [[samples_a_second(c, url, samples) for c in clients.values()] for _ in range(arguments.repeats)]
-    rates = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    for name, rate in zip(clients, rates, strict=True):
-        print(f"{name:<14}{rate:>8,.0f} samples a second{rate / rates[0]:>7.1f}x")
+        measure(client, url, samples[:16])  # This warms the client up.
+    timings: dict[str, list[Timing]] = {name: [] for name in clients}
+    for _ in range(arguments.repeats):  # The clients take turns, so that other load hits them alike.
+        for name, client in clients.items():
+            timings[name].append(measure(client, url, samples))
+
+    medians = {
+        name: Timing(*map(statistics.median, zip(*runs, strict=True))) for name, runs in timings.items()
+    }
+    sdk = medians["openai SDK"]
+    for name, (seconds, cpu_seconds) in medians.items():
+        speed = f"{len(samples) / seconds:>8,.0f} samples a second{sdk.seconds / seconds:>7.1f}x"
+        cost = (
+            f"{cpu_seconds / len(samples) * 1e6:>8,.0f} µs of CPU each{sdk.cpu_seconds / cpu_seconds:>7.1f}x"
+        )
+        print(f"{name:<14}{speed}{cost}")
 
 
 if __name__ == "__main__":

@@ -16,11 +16,12 @@ from benchmarks.http_client import NO, YES, serve
 from rl_rewards import Judge, Reward, Sample, Score
 
 
-class Watched(Reward):
-    """Notes the longest wait that another task on the shared loop has during a call."""
+class LoopMonitor(Reward):
+    """Records the longest wait that another task on the shared loop has during a call."""
 
     def __init__(self, reward: Reward) -> None:
-        self.reward, self.longest_gap = reward, 0.0
+        self.reward = reward
+        self.longest_gap = 0.0
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         scoring = asyncio.ensure_future(self.reward.ascore(samples))
@@ -45,13 +46,15 @@ def main() -> None:
     multiprocessing.Process(target=serve, args=(listener, 20), daemon=True).start()
     text = ("So a < b, and x[0] is 7. " * arguments.characters)[: arguments.characters]
     samples = [Sample(f"Question {n // 8}", f"{n} {text}\n", "7") for n in range(arguments.samples)]
-    with Watched(Judge("m", f"http://127.0.0.1:{listener.getsockname()[1]}/v1", api_key_env="")) as reward:
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    with LoopMonitor(Judge("m", url, api_key_env="")) as reward:
         reward.score(samples[:8])
-        memory, start = peak_megabytes(), time.perf_counter()
+        megabytes_before = peak_megabytes()
+        start = time.perf_counter()
         scores = reward.score(samples)
     assert all(math.isclose(score.value or 0, YES / (YES + NO)) for score in scores)
     print(f"{time.perf_counter() - start:.1f} s; the loop's longest gap {reward.longest_gap * 1000:.0f} ms")
-    print(f"{peak_megabytes() - memory:.0f} MB beyond the samples")
+    print(f"{peak_megabytes() - megabytes_before:.0f} MB beyond the samples")
 
 
 if __name__ == "__main__":

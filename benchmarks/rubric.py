@@ -25,11 +25,12 @@ WORDS = "the ankle should rest and you can use ice for a day if it hurts to walk
 
 
 def response(seed: int) -> str:
-    """A new one each time, so that no cache helps. Each word is one token."""
+    """Return a response of 1,000 tokens. Each seed gives another, so that no cache helps."""
     return " ".join(random.Random(seed).choices(WORDS.split(), k=1000))
 
 
-def padded(model: Any, tokenizer: Any, text: str) -> None:
+def run_padded_batch(model: Any, tokenizer: Any, text: str) -> None:
+    """Judge all criteria as plain transformers code would, with no shared prefix."""
     template = built_in_template("criterion", None, ["no", "yes"])
     prompts = (template.format(question=QUESTION, response=text, criterion=each) for each in CRITERIA)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
@@ -40,7 +41,7 @@ def padded(model: Any, tokenizer: Any, text: str) -> None:
         model(**batch, logits_to_keep=1, use_cache=False)
 
 
-def seconds(work: Callable[[str], object], seeds: range) -> float:
+def median_cpu_seconds(work: Callable[[str], object], seeds: range) -> float:
     times = []
     for seed in seeds:
         start = time.process_time()
@@ -54,21 +55,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)  # so that CPU time is all work, and no waiting
+    torch.set_num_threads(1)  # Otherwise threads that spin while they wait would count as CPU time.
 
     with Rubric(Judge(arguments.model, dtype="fp32", device="cpu", min_label_probability=0)) as reward:
 
         def score(text: str, count: int) -> None:
-            assert (
-                reward.score([Sample(QUESTION, text, info={"rubrics": CRITERIA[:count]})])[0].status == "ok"
-            )
+            (result,) = reward.score([Sample(QUESTION, text, info={"rubrics": CRITERIA[:count]})])
+            assert result.status == "ok"
 
         score("Rest.", 2)
-        one = seconds(lambda text: score(text, 1), range(arguments.repeats))
-        twelve = seconds(lambda text: score(text, 12), range(100, 100 + arguments.repeats))
+        one = median_cpu_seconds(lambda text: score(text, 1), range(arguments.repeats))
+        twelve = median_cpu_seconds(lambda text: score(text, 12), range(100, 100 + arguments.repeats))
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
-    batch = seconds(lambda text: padded(model, tokenizer, text), range(1))
+    batch = median_cpu_seconds(lambda text: run_padded_batch(model, tokenizer, text), range(1))
     print(f"CPU seconds: one criterion {one:.2f}, 12 criteria {twelve:.2f}, a padded batch {batch:.2f}")
     print(f"12 criteria cost {twelve / one:.2f}x one, and are {batch / twelve:.1f}x as fast as the batch")
 
