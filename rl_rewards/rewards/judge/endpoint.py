@@ -162,7 +162,7 @@ class ChatEndpoint:
         A token limit in `extra_body` may rename the judge's limit or raise it, but never lowers it.
         """
         fields = {"model": self._model, **options}
-        if not self._extra_body and not left_out:
+        if not self._extra_body and not left_out:  # This usual case needs none of the work below.
             return {name: value for name, value in fields.items() if value is not None}
 
         extra = dict(self._extra_body)

@@ -128,9 +128,9 @@ class JudgeTokenizer:
         stated_ids = stated if isinstance(stated, list) else [stated]
         self.stop_ids: list[int] = sorted({*stated_ids, self._tokenizer.inner.eos_token_id} - {None})
 
-    def check_fits(self, format: PromptFormat, labels: Labels) -> None:
+    def check_fits(self, prompt_format: PromptFormat, labels: Labels) -> None:
         """Raise if the template leaves no room for the judge's reply even with its fields empty."""
-        if self._encode_chat(format.messages({}, {}), labels, self.reasoning_tokens) is None:
+        if self._encode_chat(prompt_format.messages({}, {}), labels, self.reasoning_tokens) is None:
             raise UsageError(
                 f"the judge takes {self._max_length} tokens, too few for its template and reasoning_tokens"
             )

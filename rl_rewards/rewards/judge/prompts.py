@@ -124,14 +124,16 @@ class Prompt:
         key: A value that is equal for equal prompts.
     """
 
-    def __init__(self, format: PromptFormat, labels: Labels, sample: Sample, with_images: bool) -> None:
+    def __init__(
+        self, prompt_format: PromptFormat, labels: Labels, sample: Sample, with_images: bool
+    ) -> None:
         self.labels = labels
-        self._format = format
+        self._format = prompt_format
         self._sample = sample
         images = sample.images if with_images else None
         self.images = ImageSet(images) if images else None
 
-        contents = format.contents(sample)
+        contents = prompt_format.contents(sample)
         self.blank_fields: tuple[str, ...] = ()
         self.digests: dict[str, bytes] = {}
         self._field_sizes: dict[str, int] = {}
@@ -149,7 +151,7 @@ class Prompt:
             if is_blank:
                 self.blank_fields += (field,)
         self.size = sum(self._field_sizes.values())
-        self.key = (format, self.images, *self.digests.values())
+        self.key = (prompt_format, self.images, *self.digests.values())
         self._cached_contents = contents if self.size <= _MAX_SMALL_PROMPT_CHARS else None
 
     @property

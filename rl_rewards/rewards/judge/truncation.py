@@ -18,7 +18,7 @@ from rl_rewards.runtime.http.faults import TooLong
 logger = logging.getLogger(__name__)
 
 PADDING = " ok" * 8  # The growth test adds this to a prompt.
-MIN_CONTEXT_TOKENS = 250  # No server truncates a prompt to fewer tokens.
+MIN_CONTEXT_TOKENS = 250  # No server truncates to fewer tokens, so a shorter prompt needs no test.
 _COUNT_TOLERANCE = 16  # Prompts that one server truncated may differ by this many tokens.
 _BYTES_PER_TOKEN_MARGIN = 1.25  # Ordinary texts vary, and each small rise should not cost a test.
 
@@ -27,9 +27,9 @@ _BYTES_PER_TOKEN_MARGIN = 1.25  # Ordinary texts vary, and each small rise shoul
 class SentPrompt:
     """A prompt that the server has answered."""
 
-    size: int  # in bytes of UTF-8
-    tokens: int  # as the server counted them
-    count_padded: Callable[[], Awaitable[int]]  # Sends the prompt with `PADDING`, and returns its tokens.
+    size: int  # This is in bytes of UTF-8.
+    tokens: int  # This is the server's count.
+    count_padded: Callable[[], Awaitable[int]]  # This sends the prompt with `PADDING`, and returns the count.
 
 
 @dataclass

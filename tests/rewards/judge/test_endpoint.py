@@ -1,4 +1,4 @@
-"""Servers as they are: without logprobs, with errors inside a 200, and with prompts cut in silence."""
+"""Servers as they are: without logprobs, with errors inside a 200, and refusing fields or images."""
 
 import base64
 import io
