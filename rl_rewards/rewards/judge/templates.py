@@ -59,12 +59,9 @@ class Task:
         for field in _REQUIRED_FIELDS[self.kind]:
             if field in present:
                 continue
-            if "{{" + field + "}}" in self.template:
-                fix = "Doubled braces give the literal text, so write single ones."
-            elif near_misses:
-                fix = near_misses
-            else:
-                fix = "Give a file's path as template_file, and criteria alone as a Judge's rubric."
+            fix = (
+                near_misses or "Give a file's path as template_file, and criteria alone as a Judge's rubric."
+            )
             raise UsageError(
                 f"{reward_name}: the template has no {{{field}}}, so the judge would never see it. {fix}"
             )
@@ -120,8 +117,8 @@ _REWARD_THAT_FILLS = {"criterion": "Rubric", "response_a": "Pairwise", "response
 class Template:
     """A template, split at its fields.
 
-    `{name}` is a field, `{{name}}` is the literal text `{name}`, and `{{{name}}}` is a field inside literal
-    braces. All other braces stay as they are, so JSON and LaTeX need no escapes.
+    A field's name in braces is filled in, whatever stands around it. Any other name in doubled braces is
+    the literal text `{name}`. All other braces stay as they are, so JSON and LaTeX need no escapes.
     """
 
     def __init__(self, text: str, kind: TaskKind) -> None:
@@ -140,12 +137,11 @@ class Template:
                 is_latex = bool(_BEFORE_LATEX_ARGUMENT.search(before[-40:]))
             opening, name, closing = match.groups()
             depth = min(len(opening), len(closing))
-            if depth == 2:
+            if name in self._known_fields or name.startswith(INFO_PREFIX):
+                self._parts.append((literal + before + opening[1:], name))
+                literal = closing[1:]
+            elif depth == 2:
                 literal += before + match[0][1:-1]
-            elif name in self._known_fields or name.startswith(INFO_PREFIX):
-                dropped_braces = 1 if depth == 1 else 2
-                self._parts.append((literal + before + opening[dropped_braces:], name))
-                literal = closing[dropped_braces:]
             else:
                 literal += before + match[0]
                 if depth > 1 or not is_latex:

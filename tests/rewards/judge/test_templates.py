@@ -89,9 +89,8 @@ def test_a_columns_name_is_refused_at_the_first_call(server, name, info):
 @pytest.mark.parametrize(
     ("written", "text"),
     [
-        ("{{reference}} {{info.topic}} {{topic}}", "{reference} {info.topic} {topic}"),
+        ("{{refrence}} {{topic}}", "{refrence} {topic}"),
         (r"\boxed{{x}} \boxed{{answer}}", r"\boxed{x} \boxed{answer}"),
-        (r"\boxed{{{reference}}}", r"\boxed{R}"),
         ('{{"a": {reference}}} {"b": {{answer}}}', '{{"a": R}} {"b": {answer}}'),
     ],
 )
@@ -110,7 +109,5 @@ def test_json_and_latex_are_sent_as_they_are(server, text):
     assert sent(server, template="{response} " + text) == "A " + text
 
 
-def test_an_escaped_field_is_no_field():
-    assert not Judge("m", template="{response} {{reference}}").traits.needs_reference
-    with pytest.raises(UsageError, match=r"has no \{response\}.*Doubled braces"):
-        Judge("m", template="{{response}}")
+def test_a_field_is_filled_inside_further_braces(server):
+    assert sent(server, template=r"{{response}} \boxed{{reference}}") == r"{A} \boxed{R}"
