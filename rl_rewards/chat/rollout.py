@@ -88,8 +88,12 @@ class Rollout:
     @property
     def text(self) -> str:
         """All that the policy wrote, without any tool result."""
-        texts = [with_calls(turn.text, turn.parsed_call_text) for turn in self._split_into_turns()]
-        return "\n".join(filter(None, texts))
+        return "\n".join(filter(None, self.turn_texts))
+
+    @property
+    def turn_texts(self) -> list[str]:
+        """Each turn as it was written. This costs less than taking the turns apart."""
+        return [with_calls(turn.text, turn.parsed_call_text) for turn in self._split_into_turns()]
 
     @property
     def turns(self) -> list[Turn]:
@@ -127,8 +131,6 @@ class Rollout:
     @property
     def inline_results(self) -> list[str]:
         """The tool results that came inside the policy's text, and not as messages of their own."""
-        if self.read_simple():
-            return []
         results = []
         for turn in self._split_into_turns():
             results += turn.results_in_thinking + turn.results_after
@@ -231,7 +233,8 @@ class Rollout:
         if self._raw_turns is None:
             turns: list[RawTurn] = []
             for text, call_text, calls in self._assistant_messages():
-                turns += split_results(text, None if turns else self._opened)
+                opened = None if turns else self._opened
+                turns += [RawTurn(text)] if self._simple else split_results(text, opened)
                 turns[-1].parsed_call_text, turns[-1].parsed_calls = call_text, calls
             self._raw_turns = turns or [RawTurn("")]
         return self._raw_turns

@@ -74,7 +74,19 @@ class Format(Reward):
 
     def _find_flaw(self, rollout: Rollout) -> str | None:
         """Return the first thing that is wrong with the reply's shape, or None."""
-        simple = rollout.read_simple() if self.think and not self.pattern else None
+        flaw = self._find_flaw_in_tags(rollout) if self.think or self.answer else None
+        if flaw or not self.pattern:
+            return flaw
+        *earlier_turns, last_turn = rollout.turn_texts
+        trailing_results = "".join(rollout.trailing_results)
+        flaw = _pattern_flaw(self._pattern, last_turn, trailing_results)
+        if flaw and rollout.prefill and not earlier_turns:
+            # The pattern may have been written to include the prefill.
+            return _pattern_flaw(self._pattern, rollout.prefill + last_turn, trailing_results) and flaw
+        return flaw
+
+    def _find_flaw_in_tags(self, rollout: Rollout) -> str | None:
+        simple = rollout.read_simple() if self.think else None
         if simple is None:
             return self._find_flaw_in_turns(rollout)
         # Most replies are simple, and for those the same checks come down to these few.
@@ -91,10 +103,7 @@ class Format(Reward):
         turns = rollout.turns
         last = turns[-1]
         # The policy may have made up an inline tool result, so a flaw inside one counts too.
-        results = trailing_results = ""
-        if rollout.inline_results:
-            results = " ".join(rollout.inline_results)
-            trailing_results = "".join(rollout.trailing_results)
+        results = " ".join(rollout.inline_results)
 
         if self.think:
             # The first turn must think, and later turns may.
@@ -104,30 +113,18 @@ class Format(Reward):
                 flaw = _thinking_flaw(turn)
                 if flaw:
                     return flaw
-            if results and thinking_tags(results):
+            if thinking_tags(results):
                 return "thinking tags in a tool's result"
 
-        if self.think or self.answer:
-            if not last.reply:
-                return _NO_ANSWER_AFTER_THINKING if last.thinks else "no answer"
-            # Answer tags that were not demanded must still be well formed.
-            if self.answer or _has_answer_tag(last.reply + results):
-                if results and _has_answer_tag(results):
-                    return f"{ANSWER_OPEN} tags in a tool's result"
-                reply = last.reply if self.think else last.tagged
-                flaw = _answer_flaw(reply + trailing_results)
-                if flaw:
-                    return flaw
-
-        if not self.pattern:
-            return None
-        flaw = _pattern_flaw(self._pattern, last.text, trailing_results)
-        if flaw and rollout.prefill and len(turns) == 1:
-            # The pattern may have been written to include the prefill.
-            with_prefill = rollout.prefill + last.text
-            if _pattern_flaw(self._pattern, with_prefill, trailing_results) is None:
-                return None
-        return flaw
+        if not last.reply:
+            return _NO_ANSWER_AFTER_THINKING if last.thinks else "no answer"
+        if _has_answer_tag(results):
+            return f"{ANSWER_OPEN} tags in a tool's result"
+        # Answer tags that were not demanded must still be well formed.
+        if self.answer or _has_answer_tag(last.reply):
+            reply = last.reply if self.think else last.tagged
+            return _answer_flaw(reply + "".join(rollout.trailing_results))
+        return None
 
 
 def _thinking_flaw(turn: Turn) -> str | None:
