@@ -128,9 +128,8 @@ async def run(node: Node, samples: Sequence[Sample], call: Call) -> list[Score]:
 
 async def evaluate(node: Node, samples: Sequence[Sample], call: Call) -> list[Score]:
     """Call the reward's `evaluate`. An exception fails the samples, unless it is a `FatalError`."""
-    if (
-        not node.reward._reward_lifetime.is_set_up
-    ):  # Another parent may have closed a child that the two share.
+    # Another parent may have closed a child that the two share.
+    if not node.reward._reward_lifetime.is_set_up:
         await in_thread(ensure_setup, node.reward)
     if node.traits.makes_samples and node.traits.needs_reference is not None:
         # The reward has declared what its samples are made from, and that has been checked.

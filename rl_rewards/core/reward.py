@@ -152,9 +152,8 @@ class Reward(ABC):
 
     @cached_property
     def _reward_lifetime(self) -> tree.Lifetime:
-        return vars(self).setdefault(
-            "_reward_lifetime", tree.Lifetime()
-        )  # Two threads must get the same one.
+        # Two threads that come here at once must get the same one.
+        return vars(self).setdefault("_reward_lifetime", tree.Lifetime())
 
     def __repr__(self) -> str:
         # The settings are left out, because a URL can hold a secret.

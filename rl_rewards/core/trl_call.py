@@ -143,11 +143,8 @@ def answer_trl(
     if not masked:
         return values
 
-    if (
-        columns.get("trainer_state") is not None
-        and "completion_ids" in columns
-        and "log_metric" not in columns
-    ):
+    is_from_trainer = columns.get("trainer_state") is not None and "completion_ids" in columns
+    if is_from_trainer and "log_metric" not in columns:
         # This is how OnlineDPOTrainer calls. It counts None as 0, and picks a winner even from a tie.
         raise RewardError(
             f"'{reward.__name__}' masked a sample: {batch.scores[masked[0]].reason}\n"

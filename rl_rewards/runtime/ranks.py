@@ -154,9 +154,8 @@ def process_rank() -> int:
 
 
 def _distributed() -> Any:
-    distributed = sys.modules.get(
-        "torch.distributed"
-    )  # A trainer has imported it. The base install has none.
+    # A trainer has imported torch already, and the base install has none.
+    distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed
     return None

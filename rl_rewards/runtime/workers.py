@@ -23,10 +23,8 @@ from rl_rewards.runtime.process import PerProcess
 T = TypeVar("T")
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
-_QUOTAS = (
-    ("cpu.max",),
-    ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"),
-)  # These are cgroups v2's and v1's.
+# These files hold the CPU quota in cgroups v2 and in v1.
+_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 _EXIT_SECONDS = 5
 _CLOSED = "the reward was closed during the call"
 

@@ -87,9 +87,8 @@ class LocalJudge:
             label_tokens = self._tokenizer.label_tokens(prompt.labels)
             token_ids.update(label_tokens.texts)
             for prefix_ids in label_tokens.prefix_ids.values():
-                sequences.append(
-                    ids + prefix_ids if prefix_ids else ids
-                )  # A long list is not copied in vain.
+                # A long list is not copied in vain.
+                sequences.append(ids + prefix_ids if prefix_ids else ids)
         return sequences, sorted(token_ids)
 
     def _read_verdicts(

@@ -27,11 +27,8 @@ NegativeMeaning = Literal["fault", "avoided"]
 
 MAX_CRITERIA = 1_000
 DEFAULT_COLUMN = "rubrics"
-USUAL_COLUMNS = (
-    DEFAULT_COLUMN,
-    "rubric",
-    "requirements",
-)  # HealthBench, Rubrics as Rewards and RLCF use these.
+# HealthBench, Rubrics as Rewards and RLCF use these names.
+USUAL_COLUMNS = (DEFAULT_COLUMN, "rubric", "requirements")
 _MIN_SIMILARITY = 0.82  # This makes `rubrik` a near miss of a usual column, but not `rubric_id`.
 
 

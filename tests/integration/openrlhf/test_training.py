@@ -54,9 +54,8 @@ def variables(tmp_path, monkeypatch):
     cluster = Cluster(initialize_head=True, head_node_args=node | {"object_store_memory": 200 * 2**20})
     yield variables | {"RAY_ADDRESS": cluster.address}
     cluster.shutdown()
-    for process in psutil.process_iter(
-        ["environ"]
-    ):  # vLLM's outlive their actor; the path marks them as ours
+    # vLLM's processes outlive their actor. The path marks them as ours.
+    for process in psutil.process_iter(["environ"]):
         if (process.info["environ"] or {}).get("PYTHONPATH") == variables["PYTHONPATH"]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
