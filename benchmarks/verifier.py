@@ -24,7 +24,7 @@ def ours() -> Check:
 
     def check(rows: list[Row]) -> list[bool]:
         samples = [Sample(row.get("prompt", ""), row["completion"], row["reference"]) for row in rows]
-        return [score.value == 1 for score in Verifier().score(samples)]
+        return [score.value == 1 for score in Verifier(prefill="").score(samples)]
 
     return check
 
