@@ -13,7 +13,7 @@ import ray
 import torch
 import yaml
 
-from rl_rewards import RemoteReward, RewardModel, Sample, load
+from rl_rewards import RemoteReward, RewardError, RewardModel, Sample, load
 from tests.support import commands, families
 from tests.support.docs import ROOT, runs_example
 from tests.support.openrlhf import launch, serve_rm
@@ -151,13 +151,20 @@ def test_the_reward_file(openrlhf):
     assert [result["reward"] for result in openrlhf.roll_out(REWARD_FILE, ROWS)] == [[r] for r in CORRECT]
 
 
-def test_the_reward_file_as_a_ray_task_of_0_6_4_gives_a_tensor(openrlhf, monkeypatch):
-    monkeypatch.syspath_prepend(openrlhf.path("0.6.4", "").parent)
+def test_the_reward_file_as_a_ray_task_of_0_8_11_gives_tensors(openrlhf, monkeypatch):
+    monkeypatch.syspath_prepend(openrlhf.path("0.8.11", "").parent)
     reward_func = runpy.run_path(REWARD_FILE)["reward_func"]
     ray.remote(reward_func)
-    for _ in range(2):  # it is shipped before any use, and can be after
+    for _ in range(2):  # It is shipped before any use, and can be after.
         reward_func = ray.cloudpickle.loads(ray.cloudpickle.dumps(reward_func))
-        assert torch.equal(reward_func([chatml("q", "4")], [chatml("q")], ["4"]), torch.tensor([1.0]))
+        reply = reward_func([chatml("q", "4")], [chatml("q")], ["4"])
+        assert torch.equal(reply["rewards"], torch.tensor([1.0]))
+
+
+def test_the_reward_file_refuses_0_6_4(openrlhf, monkeypatch):
+    monkeypatch.syspath_prepend(openrlhf.path("0.6.4", "").parent)
+    with pytest.raises(RewardError, match=r"needs OpenRLHF 0\.8\.3 or later"):
+        runpy.run_path(REWARD_FILE)
 
 
 @runs_example("openrlhf.md")
