@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rl_rewards import Judge, Log, Sum, Tolerate, Verifier
 from rl_rewards.rewards.combine.base import PassThrough
+from rl_rewards.runtime.loop import run_sync
 
 LOG_FILE, GAP_FILE = "rewards.jsonl", "gap.txt"
 
@@ -19,7 +20,7 @@ class Watched(PassThrough):
         self.longest_gap = 0.0
 
     def setup(self) -> None:
-        self.reward.score([])  # this starts the rewards' loop
+        run_sync(asyncio.sleep(0))  # This starts the rewards' loop.
         loops = [item for item in gc.get_objects() if issubclass(type(item), asyncio.AbstractEventLoop)]
         assert len(loops) >= 2
         for loop in loops:
