@@ -16,6 +16,7 @@ from rl_rewards import Sample, Verifier
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 from tests.support.hostile import HOSTILE
+from tests.support.rewards import wait_until
 
 
 def score(completion, reference, prompt="", **settings):
@@ -267,9 +268,11 @@ def test_long_answers_are_not_kept():
     run(range(10))
     tracemalloc.start()
     run(range(10, 60))
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert held < 250_000  # their text alone is 300 kB
+    try:
+        # Their text alone is 300 kB. The loop's thread lets go of it a moment after the call returns.
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < 250_000, 5)
+    finally:
+        tracemalloc.stop()
 
 
 def test_it_pickles_after_use():
