@@ -23,6 +23,7 @@ from rl_rewards.rewards.functions.reward import as_reward
 
 if TYPE_CHECKING:
     from rl_rewards.rewards.code.code import Code
+    from rl_rewards.rewards.finished import Finished
     from rl_rewards.rewards.format import Format
     from rl_rewards.rewards.instructions import Instructions
     from rl_rewards.rewards.judge.judge import Judge
@@ -42,6 +43,7 @@ __all__ = [
     "Check",
     "Code",
     "Finding",
+    "Finished",
     "Format",
     "Gate",
     "Instructions",

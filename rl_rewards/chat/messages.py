@@ -80,6 +80,11 @@ def question(prompt: Text) -> str:
     return ""
 
 
+def has_other_speakers(completion: Text) -> bool:
+    """Tell whether a completion has messages that the policy did not write, such as a tool's results."""
+    return not isinstance(completion, str) and any(message["role"] != "assistant" for message in completion)
+
+
 def without_repeat(prompt: Text, completion: Text) -> Text:
     """Return the completion without any messages at its start that repeat the end of the prompt.
 
@@ -122,6 +127,24 @@ def images(prompt: Text, columns: Mapping[str, Any]) -> list[Any]:
         if found:
             return found
     return []
+
+
+def tool_images(completion: Text) -> list[Any]:
+    """Return the images that tools, or the user, sent during a rollout."""
+    if isinstance(completion, str):
+        return []
+    found: list[Any] = []
+    for message in completion:
+        if message["role"] != "assistant":
+            found += images_in(message)
+    return found
+
+
+def images_in(message: Message) -> list[Any]:
+    """Return a message's images, with those inside its `tool_result` blocks."""
+    parts = (*blocks(message, "tool_result"), message)
+    found = [_image_of_block(block) for part in parts for block in blocks(part, *_IMAGE_BLOCKS)]
+    return [image for image in found if not _is_empty_cell(image)]
 
 
 def _image_of_block(block: Mapping[str, Any]) -> Any:

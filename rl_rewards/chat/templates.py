@@ -221,7 +221,7 @@ def learn_template(tokenizer: Any) -> Template:
         raise UsageError(f"cannot read the tokenizer's chat template: {describe(error)}") from None
 
     # A header is what the template writes both times that it starts a message with that role.
-    assistant_header = TAG.split(_common_prefix(prompt_end, before_assistant))[0]
+    assistant_header = TAG.split(common_prefix(prompt_end, before_assistant))[0]
     if not assistant_header.strip():
         raise UsageError(
             "the tokenizer's chat template puts no marker before the assistant's turn, so a text cannot be "
@@ -275,7 +275,7 @@ def _text_around_messages(
     return text.split(_PLACEHOLDER)
 
 
-def _common_prefix(first: str, second: str) -> str:
+def common_prefix(first: str, second: str) -> str:
     pieces = _PIECE.findall(first)
     count = common_prefix_length(pieces, _PIECE.findall(second))
     return "".join(pieces[:count])

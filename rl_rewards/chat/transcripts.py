@@ -5,9 +5,10 @@ A *query*, in OpenRLHF's word, is the text that was decoded from the prompt's to
 
 import re
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl_rewards.chat.messages import Text, question
+from rl_rewards.chat.tags import NO_TAGS, Tags
 from rl_rewards.chat.templates import (
     PLAIN,
     TEMPLATES,
@@ -20,14 +21,24 @@ from rl_rewards.chat.thinking import TAG, left_open
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.errors import UsageError, excerpt
 
+_MAX_ENDING_CHARS = 400
 _MIN_OVERLAP_CHARS = 4  # Fewer characters could match by chance.
+# This matches a closing tag or a special token at the end of a text: "</answer>", "[/ANSWER]", "<|return|>".
+_LAST_TAG = re.compile(r"(?:</[^\s<>]{1,60}>|\[/[^\s\[\]]{1,60}\]|<[^\s<>]{1,60}[|｜]>)\Z")
+
+
+class Split(NamedTuple):
+    prompt: Text
+    completion: str
+    truncated: bool | None
 
 
 class Transcripts:
     """Reads the built-in templates and, given a tokenizer or its name, that tokenizer's own template."""
 
-    def __init__(self, tokenizer: Any = None) -> None:
+    def __init__(self, tokenizer: Any = None, tags: Tags = NO_TAGS) -> None:
         self.plain = PLAIN
+        self._closing_tags = tuple(pair.close for pair in tags if pair)
         self._templates = list(TEMPLATES.values())
         if tokenizer is not None:
             tokenizer = load_tokenizer(tokenizer)
@@ -40,20 +51,20 @@ class Transcripts:
         """Return the messages of a templated prompt, or the text of any other prompt."""
         return self._parse_prompt(prompt, self._template_of(prompt))
 
-    def split_after(self, prompt: str, query: str) -> tuple[Text, str]:
+    def split_after(self, prompt: str, query: str) -> Split:
         """Return the parsed prompt, and the completion that follows it in the query.
 
         Only the prompt decides the template and the messages, because the policy did not write it.
         """
         template = self._template_of(prompt)
         if template is self.plain and self.is_templated(query):
-            messages, completion = self.split(query)
-            if question(messages).strip() == prompt.strip():  # The client sent the bare question.
-                return messages, completion
-        completion = _text_after_prompt(prompt, query, template)
-        return self._parse_prompt(prompt, template), template.without_ending(completion)
+            split = self.split(query)
+            if question(split.prompt).strip() == prompt.strip():  # The client sent the bare question.
+                return split
+        generated = _text_after_prompt(prompt, query, template)
+        return self.read_ending(self._parse_prompt(prompt, template), generated, template)
 
-    def split(self, query: str) -> tuple[Text, str]:
+    def split(self, query: str) -> Split:
         """Split a query whose prompt is not known. The completion follows the first assistant header."""
         known_template = self._template_that_starts(query)
         candidates = []
@@ -61,10 +72,27 @@ class Transcripts:
             for header in template.assistant_headers(query, max_count=1):
                 candidates.append((header, template))
         if not candidates:
-            return "", self.plain.without_ending(self.plain.without_opening(query))
+            return self.read_ending("", self.plain.without_opening(query), self.plain)
         header, template = min(candidates, key=lambda candidate: candidate[0].start())
         prompt, completion = query[: header.end()], query[header.end() :]
-        return self._parse_prompt(prompt, template), template.without_ending(completion)
+        return self.read_ending(self._parse_prompt(prompt, template), completion, template)
+
+    def read_ending(self, prompt: Text, generated: str, template: Template) -> Split:
+        """Take the end token off what was generated. Its absence shows that the reply was cut off."""
+        completion = template.without_ending(generated)
+        if len(completion) < len(generated):
+            return Split(prompt, completion, truncated=False)
+        if template is self.plain:
+            return Split(prompt, completion, truncated=None)  # A client may send such a text with no tokens.
+        # A stop string leaves no end token either, and it is nearly always a closing tag.
+        ending = completion[-_MAX_ENDING_CHARS:].rstrip()
+        has_stopped = ending.endswith(self._closing_tags) or bool(_LAST_TAG.search(ending))
+        return Split(prompt, completion, truncated=not has_stopped)
+
+    def end_token(self, prompt: str) -> str:
+        """Return the token that ends a reply to a rendered prompt, or "" if no known template rendered it."""
+        template = self._template_of(prompt)
+        return "" if template is self.plain else template.message_ends[0]
 
     def is_templated(self, text: str) -> bool:
         """Tell whether the text starts with the header of a known template."""

@@ -1,77 +1,77 @@
 """From the text of one assistant message to its turns.
 
 A message may hold a whole tool loop, as it does when verl or OpenRLHF delivers a rollout as one string.
-`split_results` divides it at the tool results, and `read_turn` takes each turn apart. Most messages have no
-tool use at all, and `read_simple_message` reads those in one step.
+The reader goes through the message's markers once, from left to right. A marker inside code, inside a call,
+inside a result or inside thinking of another format is only content.
 """
 
-import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import regex
+from rl_rewards.chat import results
+from rl_rewards.chat.call_formats import UNTAGGED_FORMATS, UNTAGGED_START, CallFormat, is_answer_in_json
+from rl_rewards.chat.calls import ToolCall
+from rl_rewards.chat.channels import Header, bare_header_at
+from rl_rewards.chat.clues import Clues
+from rl_rewards.chat.code_blocks import CodeBlocks
+from rl_rewards.chat.markers import Marker, find_markers
+from rl_rewards.chat.tags import Tags
+from rl_rewards.chat.thinking import ThinkingFormat
 
-from rl_rewards.chat.call_syntax import LLAMA_CALL_START, SPLIT_TAGS, Calls, call_as_text, split_calls
-from rl_rewards.chat.thinking import (
-    BARE_HARMONY_CLOSE,
-    BARE_HARMONY_RESULT,
-    FORMATS,
-    HARMONY,
-    TAGS,
-    THINK,
-    ThinkingFormat,
-    find_tags,
-    left_open,
-    opening_format,
-    outside_thinking,
-    thinking_tags,
-)
+ERNIE_OPEN, ERNIE_CLOSE = "<response>", "</response>"
+
+# A call whose strings hold tags is parsed again up to each later end. To keep the time linear, these tries
+# may together read the message this many times, or this many characters.
+_MAX_REREADS, _MIN_REREAD_CHARS = 4, 100_000
 
 
-class Turn(NamedTuple):
+class Piece(NamedTuple):
+    """A stretch of a turn, as the policy wrote it."""
+
+    kind: Literal["words", "thinking", "call"]
+    text: str
+    calls: Sequence[ToolCall | None] = ()  # None stands for a malformed call.
+
+
+@dataclass(slots=True)
+class Turn:
     """One turn of the policy, taken apart."""
 
-    text: str  # This is the turn as written, with whatever a parser took out put back.
-    tagged: str  # This has the template's opening tag in front, and harmony's channels as tags.
-    thinking_tags: list[str]  # These are the thinking tags in `tagged`, in order.
-    reply: str  # This is the turn without its thinking.
-    final_text: str  # This is the reply without its calls.
-    calls: Calls
+    text: str = ""  # This is the turn as written, with whatever a parser took out put back.
+    pieces: list[Piece] = field(default_factory=list)
+    reply: str = ""  # This is what follows the thinking, or else what precedes it.
+    final_text: str = ""  # This is the reply without its calls.
+    thinking: ThinkingFormat | None = None  # This is the format of its first thinking.
+    # These are the tags that open and close its thinking, with the template's, and any that repeat one.
+    thinking_tags: list[str] = field(default_factory=list)
+    is_still_thinking: bool = False
+    results_in_thinking: list[str] = field(default_factory=list)  # These have been cut out of `text`.
+    results_after: list[str] = field(default_factory=list)
 
     @property
-    def thinks(self) -> bool:
-        return bool(self.thinking_tags)
+    def calls(self) -> list[ToolCall | None]:
+        return [call for piece in self.pieces for call in piece.calls]
 
+    @property
+    def reply_pieces(self) -> list[Piece]:
+        """What follows the last thinking. If nothing does, the model answered first and thought after."""
+        bounds = [-1, *(index for index, piece in enumerate(self.pieces) if piece.kind == "thinking")]
+        after = self.pieces[bounds[-1] + 1 :]
+        if len(bounds) == 1 or any(piece.text.strip() for piece in after):
+            return after
+        return self.pieces[bounds[-2] + 1 : bounds[-1]]
 
-@dataclass
-class RawTurn:
-    """One turn of the policy, before its thinking and calls are read."""
+    @property
+    def thinks_first(self) -> bool:
+        first = next((piece for piece in self.pieces if piece.kind != "words" or piece.text.strip()), None)
+        return first is not None and first.kind == "thinking"
 
-    text: str
-    results_after: list[str] = field(default_factory=list)
-    results_in_thinking: list[str] = field(default_factory=list)  # These have been cut out of `text`.
-    # These are the calls that a parser took out of the message, as text and as calls.
-    parsed_call_text: str = ""
-    parsed_calls: Calls = field(default_factory=list)
-
-
-def read_turn(turn: RawTurn, opened: ThinkingFormat | None) -> Turn:
-    """Take a turn apart. `opened` is the thinking that the template opened before it."""
-    tagged = harmony_as_tags(opened.open + turn.text if opened else turn.text)
-    tags = thinking_tags(tagged)
-    *earlier_segments, reply = outside_thinking(tagged, tags)
-    calls: Calls = []
-    for segment in earlier_segments:
-        calls += split_calls(segment)[1]
-    final_text, last_calls = split_calls(reply)
-    return Turn(
-        text=with_calls(turn.text, turn.parsed_call_text),
-        tagged=tagged,
-        thinking_tags=tags,
-        reply=with_calls(reply.strip(), turn.parsed_call_text),
-        final_text=final_text.strip(),
-        calls=calls + last_calls + turn.parsed_calls,
-    )
+    def add_parsed_calls(self, text: str, calls: Sequence[ToolCall | None]) -> None:
+        """Add the calls that a trainer or an API took out of the message."""
+        if calls:
+            self.pieces.append(Piece("call", text, calls))
+            self.text, self.reply = with_calls(self.text, text), with_calls(self.reply, text)
 
 
 def with_calls(text: str, call_text: str) -> str:
@@ -81,225 +81,274 @@ def with_calls(text: str, call_text: str) -> str:
     return text or call_text
 
 
-# Harmony is gpt-oss's format, in which a turn is several messages, each on a channel.
-
-HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>")
-
-_CHANNEL = "(?P<channel>analysis|commentary|final)"
-# A header is like <|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>.
-# The recipient of a call may stand before the channel or after it.
-_HEADER = re.compile(
-    rf"(?:<\|start\|>assistant)?(?: ?to=(?P<to_before>[\w.-]{{1,200}}) ?)?<\|channel\|>{_CHANNEL}"
-    r"(?: to=(?P<to_after>[\w.-]{1,200}))? ?(?:<\|constrain\|>)?\w{0,20} ?<\|message\|>"
-)
-# A bare header has lost its special tokens in decoding, as in "assistantcommentary to=functions.f json".
-_BARE_HEADER = re.compile(
-    rf"(?:\A|assistant)(?: ?to=(?P<to_before>[\w.-]{{1,200}}?) ?)?{_CHANNEL}"
-    r"(?: to=(?P<to_after>[\w.-]{1,200}?)(?= |json\{|\{))?(?: ?json(?=\s?\{))?"
-)
-# This matches the start of "analysisWe need" and "final42", but not of "analysis of" or "finally".
-_BARE_TURN_START = re.compile(
-    r"""analysis(?:[^\W_]|[\\$"*])|final[A-Z\d\\$*<]|commentary to=\w| ?to=functions\."""
-)
-_MESSAGE_END = re.compile(r"<\|(?:end|call|return)\|>")
-
-
-def harmony_as_tags(turn: str) -> str:
-    """Rewrite a harmony turn as empty `<think>` blocks, `<tool_call>` blocks and its reply.
-
-    A turn in any other format is returned as it is.
-    """
-    headers = _harmony_headers(turn)
-    if not headers or opening_format(turn) not in (None, HARMONY):
-        return turn
-    parts = []
-    if turn[: headers[0].start()].strip():
-        parts.append(THINK.close)  # Text before the first header is thinking that the template opened.
-    for header, next_header in zip(headers, [*headers[1:], None], strict=True):
-        body_end = next_header.start() if next_header else len(turn)
-        body, end_count = _MESSAGE_END.subn("", turn[header.end() : body_end])
-        recipient = header["to_before"] or header["to_after"]
-        if recipient:
-            parts.append(call_as_text(recipient.removeprefix("functions."), body))
-        elif header["channel"] != "analysis":
-            parts.append(body)
-        elif next_header or end_count:
-            parts.append(THINK.open + THINK.close)
+def words_of(pieces: Sequence[Piece]) -> str:
+    """Return what the pieces say. A line break takes the place of each call and of any thinking."""
+    runs: list[list[str]] = [[]]
+    for piece in pieces:
+        if piece.kind == "words":
+            runs[-1].append(piece.text)
         else:
-            parts.append(HARMONY.open)  # The thinking was cut off.
-    return "\n".join(parts)
+            runs.append([])
+    return "\n".join(text for text in map("".join, runs) if text.strip()).strip()
 
 
-def _harmony_headers(turn: str) -> list[re.Match[str]]:
-    headers = []
-    if "<" in turn and "|" in turn and "<|channel|>" in turn:  # The search for one character is far faster.
-        headers = list(_HEADER.finditer(turn))
-    if len(headers) == 1 and turn.startswith(HARMONY.open):
-        # A prefill keeps its special tokens even if the rest of the turn has lost them.
-        return [*headers, *_BARE_HEADER.finditer(turn, len(HARMONY.open))]
-    starts_with_recipient = bool(headers) and turn.startswith((" to=", "to="))
-    if _BARE_TURN_START.match(turn) and not starts_with_recipient:
-        return list(_BARE_HEADER.finditer(turn))
-    if not headers and BARE_HARMONY_CLOSE in turn:
-        return list(_BARE_HEADER.finditer(turn))
-    return headers
+class MessageReader:
+    """Reads one message.
 
-
-# Tool results inside a message, where a real result cannot be told from one that the policy made up.
-
-_HARMONY_TOOL = r"(?:functions\.|browser\.|python)[\w.-]{0,200} to=assistant"
-_AFTER_CALL = "(?:(?<=</tool_call>)|(?<=</function_calls>))"
-_NEXT_BARE_HEADER = "assistant(?=analysis|commentary|final| to=)"
-
-# Each key is a pattern that starts a result, and its value is the pattern that ends the result.
-_RESULT_FORMATS = {
-    "<tool_response>": "</tool_response>",
-    "<tool_result>": "</tool_result>",
-    r"\[TOOL_RESULTS\]": r"\[/TOOL_RESULTS\]",
-    r"<\|tool_response>": r"<tool_response\|>",
-    "<｜tool▁output▁begin｜>": "<｜tool▁output▁end｜>",
-    # ChatML, Llama and harmony give a result a message of its own.
-    r"<\|im_start\|>(?:tool|environment)\n(?:<tool_response>)?": r"(?:</tool_response>\s?)?<\|im_end\|>",
-    r"<\|start_header_id\|>(?:ipython|tool)<\|end_header_id\|>": r"<\|eot_id\|>",
-    rf"<\|start\|>{_HARMONY_TOOL}<\|channel\|>\w{{1,20}}<\|message\|>": r"<\|end\|>",
-    # These are the same three formats without their special tokens, as verl decodes them.
-    rf"{_AFTER_CALL}\n{{0,2}}(?:tool|environment)\n(?!<tool_)": r"(?=\nassistant\n)",
-    r"(?<=\})ipython\n\n": r"(?=assistant\n\n)",
-    rf"{_HARMONY_TOOL}(?:commentary|analysis)": f"(?={_NEXT_BARE_HEADER})",
-}
-_RESULT_START = re.compile("|".join(f"({start})" for start in _RESULT_FORMATS))
-_RESULT_ENDS = [re.compile(end) for end in _RESULT_FORMATS.values()]
-
-# `_RESULT_START` is slow, so it is used only on a text with one of these tags or with a bare header.
-RESULT_TAGS = frozenset(
-    (
-        "<tool_response>",
-        "<tool_result>",
-        "[TOOL_RESULTS]",
-        "<|tool_response>",
-        "<｜tool▁output▁begin｜>",
-        "<|im_start|>",
-        "<|start_header_id|>",
-        "</tool_call>",
-        "</function_calls>",
-    )
-)
-_BARE_LLAMA_RESULT = "}ipython\n\n"
-
-# The template writes its own text around a result, such as "<|im_end|>\n<|im_start|>user\n" before it and
-# "<|im_end|>\n<|im_start|>assistant\n" after it. With `(?r)`, the first pattern matches backwards.
-_END_OF_TURN = r"(?:(?:<\|(?:im_end|eot_id|eom_id|call)\|>|</s>|<｜end▁of▁sentence｜>)\s*)?"
-_BEFORE_RESULT: regex.Pattern = regex.compile(
-    rf"(?r)\s*{_END_OF_TURN}"
-    r"(?:(?:<\|im_start\|>|(?<=\A|[>\n]))(?:user|tool)\n|<\|observation\|>\n?|<｜tool▁outputs▁begin｜>)?"
-)
-_AFTER_RESULT = re.compile(
-    rf"\s*(?:<｜tool▁outputs▁end｜>)?{_END_OF_TURN}"
-    r"(?P<header>(?:<\|im_start\|>)?assistant\n|<\|start_header_id\|>assistant<\|end_header_id\|>"
-    rf"|<\|assistant\|>|<｜Assistant｜>|<\|start\|>assistant|{_NEXT_BARE_HEADER})?\s*"
-)
-
-
-def split_results(text: str, opened: ThinkingFormat | None) -> list[RawTurn]:
-    """Divide a message into at least one turn. `opened` is the thinking that the template opened before it.
-
-    A result ends the turn, unless it is inside thinking. A result that never ends takes the rest of the text.
+    Args:
+        opened: The thinking that the template opened before the message.
+        parsed_close: Where a parser found the end of the thinking, if it has been put back in the text.
     """
-    starts = list(_RESULT_START.finditer(text)) if _may_have_results(text) else []
-    if not starts:
-        return [RawTurn(text)]
-    next_starts = [start.start() for start in starts[1:]] + [len(text)]
-    last_thinking_end = max(text.rfind(form.close) for form in FORMATS)
 
-    turns: list[RawTurn] = []
-    pieces: list[str] = []  # These are the parts of the current turn, between the results in its thinking.
-    results_in_thinking: list[str] = []
-    consumed = 0  # The text before this position has been given to a turn or a result.
-    tracked = 0  # `opened` is the thinking that is open at this position.
-    header_follows = False  # The template has started a new turn after the last result.
-    for start, next_start in zip(starts, next_starts, strict=True):
-        if start.start() < consumed:
-            continue
-        opening_tag = opened.open if opened else ""
-        opened = left_open(harmony_as_tags(opening_tag + text[tracked : start.start()]))
-        tracked = start.start()
+    def __init__(
+        self, text: str, opened: ThinkingFormat | None, tags: Tags, clues: Clues, parsed_close: int = -1
+    ) -> None:
+        self._text, self._clues, self._parsed_close = text, clues, parsed_close
+        self._markers = find_markers(text, tags, opened)
+        self._code = CodeBlocks(text if self._markers else "")
+        self._last_close = {m.meaning: m.start for m in self._markers if m.kind == "close"}
+        self._has_results = any(marker.kind == "result" for marker in self._markers)
+        self._is_bare_harmony = any(m.kind == "header" and m.meaning.is_bare for m in self._markers)
+        self._reread_chars = max(_MAX_REREADS * len(text), _MIN_REREAD_CHARS)
 
-        end_pattern = _RESULT_ENDS[(start.lastindex or 1) - 1]
-        if opened or start.start() < last_thinking_end:
-            end = end_pattern.search(text, start.end(), next_start)
-            if not end:
-                continue  # In thinking, a start with no end of its own is only a mention of the tag.
-        else:
-            end = end_pattern.search(text, start.end())
-        result_end, next_position = end.span() if end else (len(text), len(text))
-        result = text[start.end() : result_end].strip()
+        self._next_marker = 0
+        self._position = 0  # The markers before this have been dealt with.
+        self._piece_start = 0  # The text before this has been put in pieces.
+        self._turns: list[Turn] = []
+        self._start_turn(opened, is_certain=True)
 
-        before = text[consumed : start.start()]
-        pieces.append(before[: _BEFORE_RESULT.match(before).start()])  # type: ignore[union-attr]
-        consumed = tracked = next_position
+    def _start_turn(self, opened: ThinkingFormat | None, is_certain: bool) -> None:
+        self._turn = Turn()
+        self._is_certain = is_certain  # The template began this turn, so it counts even if it stays empty.
+        self._has_header = False
+        self._texts: list[str] = []  # These are the turn's texts between the results in its thinking.
+        self._text_start = self._piece_start = self._position
+        self._thinking: ThinkingFormat | None = None
         if opened:
-            results_in_thinking.append(result)
-            continue
+            self._open_thinking(opened)
 
-        turn_text = "\n".join(pieces)
-        if turn_text or not turns:  # Results that follow one another belong to the same turn.
-            turns.append(RawTurn(turn_text, results_in_thinking=results_in_thinking))
-        turns[-1].results_after.append(result)
-        pieces, results_in_thinking = [], []
-        after = _AFTER_RESULT.match(text, consumed)
-        if after:
-            consumed = tracked = after.end()
-            header_follows = bool(after["header"])
+    def read(self) -> list[Turn]:
+        """Return at least one turn."""
+        self._read_untagged_call()
+        while self._next_marker < len(self._markers):
+            marker = self._markers[self._next_marker]
+            self._next_marker += 1
+            if marker.kind == "header" and marker.start < self._position < marker.end:
+                marker = marker._replace(start=self._position)  # Its first part came with a tool's result.
+            if marker.start >= self._position and not self._skip_code_around(marker):
+                self._position = marker.end
+                self._read_marker(marker)
+        self._end_turn(len(self._text))
+        return self._turns
 
-    turn_text = "\n".join([*pieces, text[consumed:]])
-    if turn_text or header_follows or not turns:
-        turns.append(RawTurn(turn_text, results_in_thinking=results_in_thinking))
-    return turns
-
-
-def _may_have_results(text: str) -> bool:
-    if not RESULT_TAGS.isdisjoint(find_tags(text)):
+    def _skip_code_around(self, marker: Marker) -> bool:
+        """If the marker is inside a closed code fence or a code span, move past that and return True."""
+        block = self._code.around(self._position, marker.start)
+        if block is None or block.start < self._parsed_close < block.end:
+            return False
+        # A fence that the thinking left open pairs up with one in the reply, and must not hide the end.
+        may_be_thinking = self._thinking or not self._turn.thinking
+        if block.is_doubtful and may_be_thinking and marker.kind in ("close", "header", "end"):
+            return False
+        self._position = block.end
         return True
-    # The search for one character is far faster, so it goes first.
-    return ("=" in text and BARE_HARMONY_RESULT in text) or ("}" in text and _BARE_LLAMA_RESULT in text)
 
+    def _read_marker(self, marker: Marker) -> None:
+        if marker.kind == "open":
+            self._read_opening_tag(marker)
+        elif marker.kind == "close":
+            if self._thinking in (None, marker.meaning):
+                self._close_thinking(marker.meaning, marker.end)
+                self._read_untagged_call()
+        elif marker.kind == "result":
+            self._read_result(marker)
+        elif marker.kind in ("header", "end"):
+            # In a turn that thinks in tags, a header is only text.
+            if self._turn.thinking is None or self._turn.thinking.has_channels:
+                self._read_header(marker)
+        elif self._thinking is None:
+            if marker.kind == "wrapper":
+                self._drop(marker)
+            elif not marker.meaning.needs_tools or self._has_tools():
+                self._read_call(marker.start, marker.end, marker.meaning)
 
-# The short cut for simple messages.
+    # Thinking.
 
-SimpleMessage = tuple[list[str], str]  # This is a turn's `thinking_tags` and its `reply`.
+    def _read_opening_tag(self, marker: Marker) -> None:
+        form = marker.meaning
+        if self._thinking:
+            if form == self._thinking:
+                self._turn.thinking_tags.append(form.open)
+            return
+        never_closes = self._last_close.get(form, -1) < marker.start
+        if never_closes and self._thinking_closes_after(marker.start) and self._has_begun(marker.start):
+            return  # This is a mention, in thinking of another format that the template opened.
+        self._add_words(marker.start)
+        self._open_thinking(form)
 
-_OPEN, _CLOSE = THINK.open, THINK.close
-_SIMPLE_TAGS: tuple[list[str], ...] = ([_OPEN, _CLOSE], [], [_OPEN], [_CLOSE])
-_KNOWN_MARKUP = frozenset(
-    (*TAGS, *SPLIT_TAGS, *RESULT_TAGS, *HARMONY_TOKENS, BARE_HARMONY_CLOSE, BARE_HARMONY_RESULT)
-)
+    def _open_thinking(self, form: ThinkingFormat) -> None:
+        self._thinking = form
+        self._turn.thinking = self._turn.thinking or form
+        self._turn.thinking_tags.append(form.open)
 
+    def _close_thinking(self, form: ThinkingFormat, end: int) -> None:
+        pieces = self._turn.pieces
+        earlier: list[str] = []
+        if self._thinking is None:
+            # The template must have opened it, so all since the last thinking was thinking too.
+            while pieces and pieces[-1].kind != "thinking":
+                earlier.append(pieces.pop().text)
+        pieces.append(Piece("thinking", "".join([*reversed(earlier), self._text[self._piece_start : end]])))
+        self._piece_start = end
+        self._thinking = None
+        self._turn.thinking = self._turn.thinking or form
+        self._turn.thinking_tags.append(form.close)
 
-def read_simple_message(text: str, markup: list[str], opened: ThinkingFormat | None) -> SimpleMessage | None:
-    """Read a message that has no tool use and at most one `<think>` block, at its start. Else return None.
+    def _thinking_closes_after(self, position: int) -> bool:
+        return max(self._last_close.values(), default=-1) > position
 
-    The result agrees with `split_results` and `read_turn`, but comes from the one search for tags that gave
-    `markup`. `opened` is the thinking that the template opened before the message.
-    """
-    tags = [opened.open] if opened else []
-    for tag in markup:
-        if tag in _KNOWN_MARKUP:  # Other tags, such as <answer>, are only text.
-            tags.append(tag)
-    if tags not in _SIMPLE_TAGS or ("}" in text and _BARE_LLAMA_RESULT in text):
-        return None
+    def _read_header(self, marker: Marker) -> None:
+        """Read a channel's header, or the end of the message under one."""
+        header: Header | None = marker.meaning
+        if self._thinking:
+            self._close_thinking(self._thinking, marker.start)
+        elif header and not (self._has_header or self._turn.thinking) and self._has_begun(marker.start):
+            self._close_thinking(header.form, marker.start)  # The template opened what came before.
+        if header is None:
+            self._drop(marker)
+            return
+        self._has_header = True
+        if header.call:
+            self._read_call(marker.start, marker.end, header.call)
+            return
+        self._drop(marker)
+        if header.is_thinking:
+            self._open_thinking(header.form)
+        else:
+            self._turn.pieces.append(Piece("words", "\n"))
 
-    if _OPEN in tags:
-        if not opened and not text.lstrip().startswith(_OPEN):
-            return None
-    elif _BARE_TURN_START.match(text):
-        return None
+    # Calls.
 
-    if not tags:
+    def _has_tools(self) -> bool:
+        return self._has_results or self._clues.offers_tools
+
+    def _read_untagged_call(self) -> None:
+        """Read a call that has no tag, if one starts the reply here."""
+        found = None if self._thinking else UNTAGGED_START.match(self._text, self._position)
+        if not found or not self._has_tools():
+            return
+        form = UNTAGGED_FORMATS[str(found.lastgroup)]
+        body = self._text[found.end() : self._next_boundary(found.end(), form)]
+        if not (found["json"] and is_answer_in_json(body)):
+            self._read_call(found.start(), found.end(), form)
+
+    def _read_call(self, start: int, body_start: int, form: CallFormat) -> None:
+        """Read a call up to the first end at which it parses. A malformed one stops at the next markup."""
+        text, closing_tag = self._text, form.closing_tag or ""
+        boundary = self._next_boundary(body_start, form)
+        closed_at = text.find(closing_tag, body_start, boundary) if closing_tag else boundary
+        end = closed_at + len(closing_tag) if closed_at >= 0 else boundary
+        calls: Sequence[ToolCall | None] = [None]
+        for body_end in self._possible_ends(body_start, closed_at, closing_tag):
+            parsed = form.parse(text[body_start:body_end])
+            if parsed:
+                calls, rest = parsed
+                end = body_end + len(closing_tag) if closing_tag else body_end - len(rest)
+                break
+        self._add_words(start)
+        self._turn.pieces.append(Piece("call", text[start:end], calls))
+        self._piece_start = self._position = end
+
+    def _possible_ends(self, body_start: int, first_end: int, closing_tag: str) -> Iterator[int]:
+        """Yield where a call's body could end. It goes on past the first end if a string in it holds tags."""
+        if first_end >= 0:
+            yield first_end
+        text, end = self._text, max(first_end, body_start - 1)
+        while end < len(text) and self._reread_chars > 0:
+            end = text.find(closing_tag, end + 1) if closing_tag else len(text)
+            self._reread_chars -= (len(text) if end < 0 else end) - body_start
+            if end < 0:
+                return
+            yield end
+
+    def _next_boundary(self, position: int, form: CallFormat) -> int:
+        """Return the start of the next marker that cannot be a part of a call in this format."""
+        for index in range(self._next_marker, len(self._markers)):
+            marker = self._markers[index]
+            is_inner = marker.kind == "wrapper" or (marker.kind == "call" and marker.meaning != form)
+            if marker.start >= position and not is_inner:
+                return marker.start
+        return len(self._text)
+
+    # Results and turns.
+
+    def _read_result(self, marker: Marker) -> None:
+        """A result ends the turn, unless it is inside thinking. One that never ends takes the rest."""
+        text, limit = self._text, len(self._text)
+        may_be_mention = self._thinking or self._thinking_closes_after(marker.start)
+        if may_be_mention:
+            later = (self._markers[index] for index in range(self._next_marker, len(self._markers)))
+            limit = next((m.start for m in later if m.kind == "result" and m.start >= marker.end), limit)
+        found = marker.meaning.search(text, marker.end, limit)
+        if not found and may_be_mention:
+            return
+        result_end, self._position = found.span() if found else (limit, limit)
+        result = text[marker.end : result_end].strip()
+        turn_end = self._text_start + results.length_before_result(text[self._text_start : marker.start])
+
+        if self._thinking:
+            self._turn.results_in_thinking.append(result)
+            self._texts.append(text[self._text_start : turn_end])
+            self._text_start = self._position
+            return
+        self._is_certain = False  # Results that follow one another belong to the same turn.
+        self._end_turn(turn_end)
+        self._turns[-1].results_after.append(result)
+        self._position, has_header = results.skip_after_result(text, self._position)
+        self._start_turn(None, is_certain=has_header)
+        bare_header = bare_header_at(text, self._position) if self._is_bare_harmony else None
+        if bare_header:
+            match, header = bare_header
+            self._position = match.end()
+            self._read_header(Marker(*match.span(), "header", header))
+        else:
+            self._read_untagged_call()
+
+    def _end_turn(self, end: int) -> None:
+        turn = self._turn
+        turn.text = "\n".join([*self._texts, self._text[self._text_start : end]])
+        if self._turns and not turn.text and not self._is_certain:
+            return
+        if self._thinking:
+            turn.is_still_thinking = True
+            turn.pieces.append(Piece("thinking", self._text[self._piece_start : end]))
+        else:
+            self._add_words(end)
+        if turn.thinking and turn.pieces[-1].kind == "words":
+            turn.pieces[-1] = Piece("words", self._without_ernies_wrapper(turn.pieces[-1].text))
+
+        reply = turn.reply_pieces
+        turn.reply = "".join([piece.text for piece in reply]).strip()
+        turn.final_text = words_of(reply)
+        self._turns.append(turn)
+
+    def _without_ernies_wrapper(self, text: str) -> str:
+        """ERNIE wraps the reply that follows its thinking. Tags that the prompt asks for are the answer's."""
         reply = text.strip()
-    elif tags[-1] == _CLOSE:
-        reply = text.rpartition(_CLOSE)[2].strip()
-    else:
-        reply = ""  # The thinking never closed.
-    if reply and reply[0] == "{" and LLAMA_CALL_START.match(reply):
-        return None
-    return tags, reply
+        is_wrapped = reply.startswith(ERNIE_OPEN) and reply.endswith(ERNIE_CLOSE)
+        if is_wrapped and ERNIE_OPEN not in self._clues.prompt_text:
+            return reply[len(ERNIE_OPEN) : -len(ERNIE_CLOSE)]
+        return text
+
+    def _has_begun(self, position: int) -> bool:
+        """Tell whether the turn has anything but white space before a position."""
+        return bool(self._turn.pieces or self._text[self._piece_start : position].strip())
+
+    def _add_words(self, end: int) -> None:
+        if end > self._piece_start:
+            self._turn.pieces.append(Piece("words", self._text[self._piece_start : end]))
+            self._piece_start = end
+
+    def _drop(self, marker: Marker) -> None:
+        self._add_words(marker.start)
+        self._piece_start = marker.end

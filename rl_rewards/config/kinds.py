@@ -7,6 +7,7 @@ from rl_rewards.core.reward import Reward
 KINDS = {
     "cascade": ("rewards.combine.cascade", "Cascade"),
     "code": ("rewards.code.code", "Code"),
+    "finished": ("rewards.finished", "Finished"),
     "format": ("rewards.format", "Format"),
     "gate": ("rewards.combine.gate", "Gate"),
     "instructions": ("rewards.instructions", "Instructions"),

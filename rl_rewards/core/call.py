@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from rl_rewards.chat.thinking import THINK, find_markup, may_close_unopened
+from rl_rewards.chat.simple import find_cues
+from rl_rewards.chat.thinking import THINK
 from rl_rewards.core.columns import (
     ABSENT,
     NOTHING_MISSING,
@@ -23,7 +24,7 @@ from rl_rewards.core.columns import (
 from rl_rewards.core.groups import digest, map_groups
 from rl_rewards.core.metrics import TrainerLogs
 from rl_rewards.core.outcomes import check_skips, outcomes
-from rl_rewards.core.sample import Sample, cache_markup, read
+from rl_rewards.core.sample import Sample, cache_cues, prompt_images, read, with_markup
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, build, check_prefill, ensure_setup, start
 from rl_rewards.errors import FatalError, RewardError, UsageError, describe, excerpt
@@ -104,7 +105,7 @@ async def run(node: Node, samples: Sequence[Sample], call: Call) -> list[Score]:
         return await _run_merged(node, samples, call, call.batchers)
 
     given = samples
-    if node.reads_columns or node.prefill is not None:
+    if node.reads_columns or node.prefill is not None or node.reward.tags:
         samples = apply_settings(node, samples)
     if call.missing.reference or call.missing.prompt or node.reads_columns:
         check_inputs(node, samples, call.missing)
@@ -189,26 +190,33 @@ def _check_prefill_is_known(root: Node, samples: Sequence[Sample]) -> None:
     """
     lifetime = root.reward._reward_lifetime
     unknown = [sample for sample in samples if sample.prefill is None]
+    if root.all_tags.thinking:
+        unknown = [with_markup(sample, None, root.all_tags) for sample in unknown]
     if not lifetime.saw_unopened_thinking and any(map(closes_unopened_thinking, unknown)):
         lifetime.saw_unopened_thinking = True
     if lifetime.saw_unopened_thinking:
         for sample in unknown:
-            if read(sample).may_be_draft:
+            if may_be_draft(sample):
                 raise unknown_prefill(root, sample)
 
 
 def closes_unopened_thinking(sample: Sample) -> bool:
     """Tell whether a reply shows that its template opened thinking which nobody told us of."""
     text = sample.completion
-    if isinstance(text, str):
+    if isinstance(text, str) and sample.tags is None:
         # Most strings can be ruled out without the full reading, which the reward may never need.
         if text.startswith(THINK.open):
             return False
-        markup = find_markup(text)
-        cache_markup(sample, markup)  # A later `read` need not search the text again.
-        if not may_close_unopened(text, markup):
+        cues = find_cues(text)
+        cache_cues(sample, cues)  # A later `read` need not search the text again.
+        if not cues:
             return False
     return read(sample).closes_unopened_thinking
+
+
+def may_be_draft(sample: Sample) -> bool:
+    """Tell whether a reply with no known prefill could be thinking that was cut off."""
+    return sample.truncated is not False and read(sample).may_be_draft
 
 
 def unknown_prefill(root: Node, sample: Sample) -> UsageError:
@@ -327,7 +335,7 @@ def _prompts_passed_on(node: Node, samples: Sequence[Sample], call: Call) -> tup
         if compares_batch:
             return ""
         # The reference is no part of this key, because a parent may supply its own.
-        return digest([sample.prompt, *sample.images]) if sample.group is None else sample.group_key
+        return digest([sample.prompt, *prompt_images(sample)]) if sample.group is None else sample.group_key
 
     held = Counter(map(key, call.samples))
     passed = held if passes_all else Counter(map(key, samples))

@@ -5,12 +5,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rl_rewards.core.sample import Sample, Text, with_prefill
+from rl_rewards.chat.tags import NO_TAGS
+from rl_rewards.core.sample import Sample, Text, with_markup
 from rl_rewards.core.tree import Node
-from rl_rewards.errors import UsageError, suggest
+from rl_rewards.errors import UsageError, excerpt, suggest
 
 REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
+TRUNCATION_COLUMNS = ("truncated", "is_truncated", "finish_reason")
 ABSENT: Any = object()
+
+_EMPTY_CELLS = ("", "none", "null", "nan")
+_BOOLEANS = {"true": True, "yes": True, "1": True, "1.0": True}
+_BOOLEANS |= {"false": False, "no": False, "0": False, "0.0": False}
+# Other reasons, such as "abort", say neither that the reply ended by itself nor that it hit the limit.
+_CUT_OFF_REASONS = ("length", "max_tokens", "max_output_tokens")
+_ENDED_REASONS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use")
 
 
 def column(row: Mapping[str, Any], name: str, default: Any = ABSENT) -> Any:
@@ -29,6 +38,28 @@ def column(row: Mapping[str, Any], name: str, default: Any = ABSENT) -> Any:
 
 def values_of(row: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
     return [column(row, name, None) for name in names]
+
+
+def truncation_in(row: Mapping[str, Any]) -> bool | None:
+    """Return whether a row says that its reply was cut off, or None if it does not say."""
+    verdicts = []
+    for name in TRUNCATION_COLUMNS:
+        value = row.get(name)
+        if value is None:
+            continue
+        if name == "finish_reason":
+            reason = value.get("type") if isinstance(value, Mapping) else value  # SGLang gives an object.
+            text = str(reason).strip().lower()
+            if text in _CUT_OFF_REASONS or text in _ENDED_REASONS:
+                verdicts.append(text in _CUT_OFF_REASONS)
+        elif (text := str(value).strip().lower()) in _BOOLEANS:
+            verdicts.append(_BOOLEANS[text])
+        elif text not in _EMPTY_CELLS:
+            raise UsageError(
+                f"'{name}' says whether the reply was cut off, so it must be true, false or empty, not "
+                f"{excerpt(value, 40)}. Rename the column if it means something else."
+            )
+    return any(verdicts) if verdicts else None
 
 
 class Missing(NamedTuple):
@@ -79,9 +110,17 @@ class ColumnReader:
         self._shares_if_ambiguous = not is_required
 
     def sample(
-        self, prompt: Text, completion: Text, columns: Mapping[str, Any], source: str | None = None
+        self,
+        prompt: Text,
+        completion: Text,
+        columns: Mapping[str, Any],
+        source: str | None = None,
+        **facts: Any,
     ) -> tuple[Sample, Missing]:
-        """Return a row's sample and what the row lacks. `source` is the reference's column, if known."""
+        """Return a row's sample and what the row lacks.
+
+        `source` is the reference's column, if that is known. `facts` are the sample's keyword arguments.
+        """
         candidates = [source] if source else self._candidates(columns)
         if len(candidates) == 1:
             source = candidates[0]
@@ -94,7 +133,7 @@ class ColumnReader:
         group = columns.get("group")
         if isinstance(group, float) and math.isnan(group):  # This is how pandas holds an empty cell.
             group = None
-        return Sample(prompt, completion, reference, group, info), missing
+        return Sample(prompt, completion, reference, group, info, **facts), missing
 
     def _candidates(self, columns: Mapping[str, Any]) -> list[str]:
         """Return the columns that could be the reference."""
@@ -125,12 +164,13 @@ def _without_reference(candidates: Sequence[str], columns: Mapping[str, Any]) ->
 
 
 def apply_settings(node: Node, samples: Sequence[Sample]) -> Sequence[Sample]:
-    """Return the samples with the reward's `reference_column` and `prefill` applied."""
+    """Return the samples with the reward's `reference_column`, `prefill` and `tags` applied."""
     name, prefill = node.reward.reference_column, node.reward.prefill
+    tags = node.tags if node.reward.tags else NO_TAGS
     if name:
         samples = [replace(s, reference=column(s.info, name, s.reference)) for s in samples]
-    if prefill is not None:
-        samples = [with_prefill(s, prefill) if s.prefill is None else s for s in samples]
+    if prefill is not None or tags is not NO_TAGS:
+        samples = [with_markup(sample, prefill, tags) for sample in samples]
     return samples
 
 

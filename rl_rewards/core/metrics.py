@@ -20,6 +20,9 @@ def batch_metrics(batch: Sequence[Outcome], paths: Iterable[str], group_size: in
     statuses = Counter(outcome.statuses[TOTAL] for outcome in batch)
     metrics = {f"rate/{status}": statuses[status] / max(len(batch), 1) for status in STATUSES}
     metrics["rate/tolerated"] = _mean(["failed" in outcome.statuses.values() for outcome in batch])
+    metrics["rate/truncated"] = _mean(
+        [outcome.truncated for outcome in batch if outcome.truncated is not None]
+    )
 
     flat_groups = []
     for group in split_groups((outcome.group for outcome in batch), group_size):

@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     question: str
     statuses: dict[str, Status]  # These two are keyed by path.
     values: dict[str, float]
+    truncated: bool | None
 
 
 def outcomes(root: Node, samples: Sequence[Sample], scores: Sequence[Score]) -> list[Outcome]:
@@ -38,7 +39,7 @@ def outcomes(root: Node, samples: Sequence[Sample], scores: Sequence[Score]) -> 
         by_path = {TOTAL: score, **dict(walk_parts(score))}
         statuses = {path: part.status for path, part in by_path.items()}
         values = {path: part.value for path, part in by_path.items() if part.value is not None}
-        results.append(Outcome(group, sample.question[:80], statuses, values))
+        results.append(Outcome(group, sample.question[:80], statuses, values, sample.truncated))
     return results
 
 

@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+from pydantic import PlainValidator
 from pydantic_core import CoreSchema, core_schema
 from typing_extensions import Self
 
+from rl_rewards.chat.tags import TagsSetting, read_tags
 from rl_rewards.core import tree
 from rl_rewards.core.call import score_batch, score_in_call, start_for
 from rl_rewards.core.check import Check
@@ -20,6 +22,11 @@ from rl_rewards.core.trl_call import answer_trl
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.runtime.loop import run_async, run_sync
 from rl_rewards.runtime.process import fork_safe
+
+
+def _checked_tags(tags: Any) -> Any:
+    read_tags(tags)
+    return tags
 
 
 @fork_safe
@@ -40,6 +47,9 @@ class Reward(ABC):
             it is whichever of `reference`, `solution`, `answer`, `label` and `ground_truth` the data has.
         prefill: The text with which the chat template opens the reply, such as "<think>", for this reward and
             those inside it. It is used where the caller does not show it.
+        tags: The policy's own markup, where no known format has it, for this reward and those inside it. The
+            keys are "thinking", "call" and "result". A value is a tag's name, such as "search", or a pair of
+            opening and closing texts.
 
     Attributes:
         scope: What `evaluate` is given. "sample": any samples, so that callers can share a batch. "call", the
@@ -63,6 +73,7 @@ class Reward(ABC):
     name: str | None = None
     reference_column: str | None = None
     prefill: str | None = None
+    tags: Annotated[TagsSetting | None, PlainValidator(_checked_tags)] = None
 
     # Each may be a class attribute, an instance attribute or a property. They are read once, at the start.
     scope: ClassVar[Any] = "call"

@@ -5,19 +5,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rl_rewards.chat import messages as chat
-from rl_rewards.chat.call_syntax import ToolCall
+from rl_rewards.chat.calls import ToolCall, without_deep_calls
 from rl_rewards.chat.messages import Message, Text, is_chat
 from rl_rewards.chat.rollout import Rollout
+from rl_rewards.chat.tags import NO_TAGS, Tags, TagsSetting, read_tags
+from rl_rewards.core.environment import InTransit
 from rl_rewards.core.groups import digest
 from rl_rewards.errors import UsageError, excerpt
 
+POLICY_TOKENS = "policy_tokens"  # In `info`, this counts the `completion_ids` that the policy wrote.
+
 
 class _Readable:
-    __slots__ = ("_markup", "_rollout")  # Slots keep the cached reading out of `vars(sample)`.
+    __slots__ = ("_cues", "_rollout")  # Slots keep the cached reading out of `vars(sample)`.
 
 
 # Each of these takes a sample and a value. A frozen dataclass refuses plain assignment.
-cache_markup = vars(_Readable)["_markup"].__set__  # The value is the completion's `find_markup`.
+cache_cues = vars(_Readable)["_cues"].__set__  # The value is the completion's `find_cues`.
 _cache_rollout = vars(_Readable)["_rollout"].__set__
 
 
@@ -32,11 +36,15 @@ class Sample(_Readable):
         prompt: A string, or a list of chat messages.
         completion: What the policy replied: a string, or a list of chat messages.
         reference: What a reward checks the reply against, such as the right answer or a list of tests.
-        group: Samples with the same value are compared with each other, as by `Normalize`. By default a
-            group is the samples with the same prompt, reference and images.
+        group: Samples with the same value are compared with each other, as by `Normalize`. A trainer gives
+            its own groups. With None, a group is the samples with the same prompt, reference and images.
         info: The row's other columns. A trainer adds `step` and `completion_ids` if it has them.
         prefill: The text with which the chat template opened the reply, such as "<think>". It is "" if the
             template opens nothing, and None if that is not known.
+        truncated: Whether generation stopped at the token limit, or None if nobody knows.
+        tags: The policy's own markup, as in the setting `tags` of a `Reward`, which fills this in.
+        environment: The rollout's environment under TRL's `environment_factory`. From a log or on a server,
+            it has only the attributes that the environment's class lists in `state_attributes`.
 
     Example:
         >>> from rl_rewards import Sample
@@ -51,10 +59,13 @@ class Sample(_Readable):
     group: Hashable | None = None
     info: Mapping[str, Any] = field(default_factory=dict)
     prefill: str | None = field(default=None, kw_only=True)
+    truncated: bool | None = field(default=None, kw_only=True)
+    tags: TagsSetting | None = field(default=None, kw_only=True)
+    environment: Any = field(default=None, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Reading an empty slot is slow, so both are filled.
-        cache_markup(self, None)
+        cache_cues(self, None)
         _cache_rollout(self, None)
         for name, value in (("prompt", self.prompt), ("completion", self.completion)):
             if not isinstance(value, str) and not is_chat(value):
@@ -62,9 +73,22 @@ class Sample(_Readable):
                     f"the {name} must be a string or a list of messages that each have a 'role', "
                     f"not {excerpt(value, 80)}"
                 )
+        if not isinstance(self.completion, str):
+            object.__setattr__(self, "completion", without_deep_calls(self.completion))
+        if self.truncated is not None and type(self.truncated) is not bool:
+            if self.truncated not in (0, 1):
+                raise UsageError(f"truncated must be True, False or None, not {excerpt(self.truncated, 80)}")
+            object.__setattr__(self, "truncated", bool(self.truncated))
+        if self.tags is not None:
+            object.__setattr__(self, "tags", read_tags(self.tags).as_setting() or None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        if self.environment is None:
+            return vars(self)
+        return {**vars(self), "environment": InTransit(self.environment)}
+
+    def __copy__(self) -> "Sample":
+        return _copy_with(self, {})
 
     @property
     def question(self) -> str:
@@ -93,32 +117,55 @@ class Sample(_Readable):
 
     @property
     def images(self) -> list[Any]:
-        """The pictures in the prompt, or else in an `images` or `image` column."""
-        return chat.images(self.prompt, self.info)
+        """The pictures in the prompt, or else in an `images` or `image` column, and then those from tools."""
+        returned = chat.tool_images(chat.without_repeat(self.prompt, self.completion))
+        return prompt_images(self) + returned
 
     @property
     def group_key(self) -> str:
         """A short text that is the same, in every process, for the samples of one group."""
-        return digest([self.prompt, self.reference, *self.images] if self.group is None else [self.group])
+        if self.group is not None:
+            return digest([self.group])
+        return digest([self.prompt, self.reference, *prompt_images(self)])
 
 
 def read(sample: Sample) -> Rollout:
     """Return the parsed completion behind a sample's views. It is made once."""
     rollout = getattr(sample, "_rollout", None)
     if rollout is None:
-        rollout = Rollout(sample.prompt, sample.completion, sample.prefill, getattr(sample, "_markup", None))
+        tags = NO_TAGS if sample.tags is None else tags_of(sample)
+        cues = getattr(sample, "_cues", None)
+        rollout = Rollout(sample.prompt, sample.completion, sample.prefill, tags, sample.info, cues)
         _cache_rollout(sample, rollout)
     return rollout
 
 
-def with_prefill(sample: Sample, prefill: str) -> Sample:
-    """Return a copy of the sample with this prefill, several times faster than `dataclasses.replace`."""
-    if type(sample) is not Sample:
-        return replace(sample, prefill=prefill)  # A subclass may do more when it is built.
-    fields = sample.__dict__.copy()
-    fields["prefill"] = prefill
-    copy = object.__new__(Sample)
-    object.__setattr__(copy, "__dict__", fields)
-    cache_markup(copy, None)
+def tags_of(sample: Sample) -> Tags:
+    return NO_TAGS if sample.tags is None else read_tags(sample.tags)
+
+
+def prompt_images(sample: Sample) -> list[Any]:
+    """Return the pictures that the policy was shown at the start, which a group's samples share."""
+    return chat.images(sample.prompt, sample.info)
+
+
+def with_markup(sample: Sample, prefill: str | None, tags: Tags) -> Sample:
+    """Return the sample with this prefill and these tags, wherever it has none of its own."""
+    changes: dict[str, Any] = {} if prefill is None or sample.prefill is not None else {"prefill": prefill}
+    if tags is not NO_TAGS:
+        merged = tags_of(sample).filled_from(tags).as_setting() or None
+        if merged != sample.tags:
+            changes["tags"] = merged
+    if not changes:
+        return sample
+    # A subclass may do more when it is built.
+    return _copy_with(sample, changes) if type(sample) is Sample else replace(sample, **changes)
+
+
+def _copy_with(sample: Sample, changes: dict[str, Any]) -> Sample:
+    """Copy a sample without its cached reading, several times faster than `dataclasses.replace`."""
+    copy = object.__new__(type(sample))
+    object.__setattr__(copy, "__dict__", sample.__dict__ | changes)
+    cache_cues(copy, None)
     _cache_rollout(copy, None)
     return copy

@@ -30,6 +30,7 @@ class Traits:
         needs_token_ids: It reads `info["completion_ids"]`, so the audit makes some up.
         needs_prefill: False says that it never tells thinking from the answer, so an unknown `prefill` does
             no harm. None says that only a server that it calls can know.
+        needs_tool_calls: It reads `tool_calls`, so a model whose calls cannot be read is refused.
         instead_of_reference: With `needs_reference`, columns of which any one will do in its place, as
             `Code` reads `tests`.
         columns: The columns that it must have, since they decide how a sample is scored, as for `Route`.
@@ -71,6 +72,7 @@ class Traits:
 
     needs_token_ids: bool = False
     needs_prefill: bool | None = True
+    needs_tool_calls: bool = False
     instead_of_reference: Sequence[str] = ()
     columns: Sequence[str] = ()
     row_columns: Sequence[str] = ()

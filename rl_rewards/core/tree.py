@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from types import MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from rl_rewards.chat.markers import find_markers
+from rl_rewards.chat.tags import NO_TAGS, Tags, read_tags
 from rl_rewards.core.traits import SCOPES, Scope, Traits
 from rl_rewards.errors import FatalError, UsageError, describe, excerpt, suggest
 from rl_rewards.runtime.process import PerProcess
@@ -39,11 +41,13 @@ class Node:
     # These are the reward's own settings, or else those of the nearest reward above it.
     reference_column: str | None
     prefill: str | None
+    tags: Tags
     # These describe the reward together with all below it.
     widest_scope: Scope
     syncs_ranks: bool  # A reward needs whole groups or the GPU, so all ranks must reach it together.
     can_merge: bool  # Concurrent callers can share one `evaluate`.
     lacks_prefill: bool  # A reward reads replies, and has no `prefill` setting.
+    all_tags: Tags  # These are the `tags` that are set anywhere.
     reads_columns: bool  # A reward names a column that the caller must have.
     descendants: Mapping[int, Node]  # The keys are the rewards' ids. Of two places, the nearer one wins.
 
@@ -112,14 +116,20 @@ class Node:
 
 def build(reward: Reward) -> Node:
     """Make the tree of a reward without loading anything, and raise if the tree cannot work."""
-    return _build(reward, "", _this_thread.setting_up, None, None)
+    return _build(reward, "", _this_thread.setting_up, None, None, NO_TAGS)
 
 
 def _build(
-    reward: Reward, path: str, ancestors: tuple[int, ...], reference_column: str | None, prefill: str | None
+    reward: Reward,
+    path: str,
+    ancestors: tuple[int, ...],
+    reference_column: str | None,
+    prefill: str | None,
+    tags: Tags,
 ) -> Node:
     _check_declarations(reward)
     check_prefill(reward, prefill)
+    tags = _tags_with(reward, tags)
     scope, traits = reward.scope, _traits_of(reward)
     reference_column = reward.reference_column or reference_column
     if reward.prefill is not None:
@@ -127,7 +137,7 @@ def _build(
 
     ancestors = (*ancestors, id(reward))
     children = tuple(
-        _build(child, f"{path}/{place} {child.__name__}", ancestors, reference_column, prefill)
+        _build(child, f"{path}/{place} {child.__name__}", ancestors, reference_column, prefill, tags)
         for place, child in _find_children(reward, ancestors).items()
     )
     descendants: dict[int, Node] = {}
@@ -151,10 +161,12 @@ def _build(
         children=children,
         reference_column=reference_column,
         prefill=prefill,
+        tags=tags,
         widest_scope=widest_scope,
         syncs_ranks=scope == "group" or traits.borrows_gpu or any(child.syncs_ranks for child in children),
         can_merge=widest_scope == "sample" and children_can_merge and not is_per_caller,
         lacks_prefill=lacks_prefill or any(child.lacks_prefill for child in children),
+        all_tags=reduce(Tags.filled_from, (child.all_tags for child in children), tags),
         reads_columns=reads_columns or any(child.reads_columns for child in children),
         descendants=descendants,
     )
@@ -193,6 +205,35 @@ def check_prefill(reward: Reward, outer_prefill: str | None) -> None:
             f"'{reward.__name__}' has prefill={reward.prefill!r}, but a reward around it, or --prefill, "
             f"says {outer_prefill!r}. A reply has one opening, so keep one of the two."
         )
+
+
+def _tags_with(reward: Reward, outer: Tags) -> Tags:
+    """Return the reward's `tags` together with those of the rewards around it, which must agree."""
+    if reward.tags is None:
+        return outer
+    try:
+        own = read_tags(reward.tags)
+    except UsageError as error:
+        raise UsageError(
+            f"'{reward.__name__}': {error} Rename the attribute if it means something else."
+        ) from None
+    if own.filled_from(outer) != outer.filled_from(own):
+        raise UsageError(f"'{reward.__name__}' has other tags than a reward around it. Keep one of the two.")
+    return own.filled_from(outer)
+
+
+def check_prefill_is_understood(root: Node) -> None:
+    """Raise if a `prefill` opens no known format, since what follows it could then be a draft."""
+    for node in root.walk():
+        prefill = (node.prefill or "").strip()
+        if not prefill or not node.traits.needs_prefill or "```" in prefill:  # `Code` reads an open fence.
+            continue
+        if not find_markers(prefill, node.tags, None):
+            raise UsageError(
+                f"'{node.name}' has prefill={node.prefill!r}, which opens no known format. If it opens the "
+                "thinking, name that in the setting tags: tags={'thinking': ['OPEN', 'CLOSE']}. "
+                'If it does not, set prefill="".'
+            )
 
 
 def _check_children_get_whole_groups(parent: Node) -> None:
@@ -317,9 +358,11 @@ def current_tree(reward: Reward) -> Node:
 def start(reward: Reward) -> Node:
     """Set up every reward in the tree, and keep the tree for the calls to come."""
     try:
-        build(reward)  # A tree that cannot work is refused before a model loads.
+        # A tree that cannot work is refused before a model loads.
+        check_prefill_is_understood(build(reward))
         _set_up_tree(reward, _this_thread.setting_up)
         root = build(reward)  # A `setup` may have made more children.
+        check_prefill_is_understood(root)
     except BaseException:
         close(reward)
         raise

@@ -1,8 +1,7 @@
-"""TRL's call, `reward(prompts=..., completions=..., **columns)`, and all that is read from its trainer."""
+"""TRL's call, `reward(prompts=..., completions=..., **columns)`, from its arguments to its metrics."""
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Sized
@@ -10,16 +9,20 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rl_rewards.chat.clues import row_has_tools
+from rl_rewards.chat.messages import as_messages, has_other_speakers
 from rl_rewards.chat.quoting import replace_surrogates
 from rl_rewards.chat.thinking import left_open
 from rl_rewards.chat.tokenizers import Policy
 from rl_rewards.core.call import SET_PREFILL, Call, score_batch, start_for
-from rl_rewards.core.columns import ColumnReader, Missing
+from rl_rewards.core.columns import ColumnReader, Missing, truncation_in
+from rl_rewards.core.markup import check_template
 from rl_rewards.core.metrics import PartPaths, TrainerLogs, batch_metrics
 from rl_rewards.core.outcomes import TOTAL, Outcome, check_skips, failure_error, outcomes, show_sample
-from rl_rewards.core.sample import Sample, Text
+from rl_rewards.core.sample import POLICY_TOKENS, Sample, Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, build, current_tree
+from rl_rewards.core.trl_trainer import TrlTrainer, find_trainer
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.runtime.loop import run_sync
 from rl_rewards.runtime.ranks import trainer_ranks
@@ -50,9 +53,15 @@ class TrlCalls:
         self.root = root
         self._reader = ColumnReader(root)
         self._parts = PartPaths(root)
+        self._call_count = 0
+        self._has_checked_template = False
 
     def read(
-        self, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
+        self,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        columns: Mapping[str, Any],
+        trainer: TrlTrainer | None,
     ) -> tuple[list[Sample], Missing]:
         """Turn the call's arguments into samples. `columns` has all the other arguments."""
         if isinstance(prompts, str) or isinstance(completions, str):
@@ -68,37 +77,60 @@ class TrlCalls:
                 raise UsageError(f"'{name}' has {len(values)} entries for {len(completions)} completions")
         if columns.get("trainer_state") is not None:
             shared["step"] = columns["trainer_state"].global_step
+        environments = per_sample.pop("environments", None) or [None] * len(completions)
 
         samples, missing = [], Missing()
         for position, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             row = {name: values[position] for name, values in per_sample.items()} | shared
-            sample, missing_from_row = self._reader.sample(prompt, completion, row)
+            # A data set's own column may describe another reply, so the trainer's word comes first.
+            truncated = trainer.was_truncated(_ids_in(row)) if trainer else None
+            if truncated is None:
+                truncated = truncation_in(row)
+            sample, missing_from_row = self._reader.sample(
+                prompt, completion, row, truncated=truncated, environment=environments[position]
+            )
             samples.append(sample)
             missing = missing.union(missing_from_row)
-        policy = _policy_of(_trainer_of(columns))
-        return (self._as_generated(samples, policy) if policy else samples), missing
+        return (self._with_trainers_facts(samples, trainer) if trainer else samples), missing
 
-    def _as_generated(self, samples: Sequence[Sample], policy: Policy) -> list[Sample]:
+    def _with_trainers_facts(self, samples: Sequence[Sample], trainer: TrlTrainer) -> list[Sample]:
+        self._call_count += 1
+        groups = trainer.groups(len(samples), self._call_count)
+        policy = trainer.policy(self.root.all_tags)
+        if policy:
+            samples = [self._as_generated(sample, policy) for sample in samples]
+            self._check_template(samples, policy, trainer)
+
+        completed = []
+        for position, sample in enumerate(samples):
+            ids, info = _ids_in(sample.info), sample.info
+            count = trainer.policy_tokens(ids)
+            if count is None and ids and policy and has_other_speakers(sample.completion):
+                count = policy.count_written(as_messages(sample.completion, "assistant"))
+            if count is not None:
+                info = {**info, POLICY_TOKENS: count}
+            group = groups[position] if groups and sample.group is None else sample.group
+            completed.append(replace(sample, group=group, info=info))
+        return completed
+
+    def _as_generated(self, sample: Sample, policy: Policy) -> Sample:
         """Add what only the trainer's template and token ids show: the prefill, and tags lost in decoding."""
-        sets_prefill = self.root.sets_prefill
-        restored = []
-        for sample in samples:
-            ids = sample.info.get("completion_ids")
-            completion = policy.as_generated(
-                sample.prompt, sample.completion, ids if isinstance(ids, list) else []
-            )
-            if isinstance(sample.prompt, str):
-                # No template is applied to a plain prompt, so the policy saw nothing that it does not show.
-                prefill = None if sets_prefill or left_open(sample.prompt) else ""
-            else:
-                prefill = policy.prefill(sample.prompt)
-            restored.append(replace(sample, completion=completion, prefill=prefill))
+        completion = policy.as_generated(sample.prompt, sample.completion, _ids_in(sample.info))
+        prefill, tags = policy.opening(sample.prompt)
+        if isinstance(sample.prompt, str) and not (self.root.sets_prefill or left_open(sample.prompt)):
+            prefill = ""  # No template is applied to a plain prompt, so it shows all that the policy saw.
+        return replace(sample, completion=completion, prefill=prefill, tags=tags.as_setting())
+
+    def _check_template(self, samples: Sequence[Sample], policy: Policy, trainer: TrlTrainer) -> None:
         if policy.template_error and self.root.lacks_prefill:
             raise UsageError(
                 f"'{self.root.name}' could not render the trainer's chat template to see how it opens "
                 f"a reply ({policy.template_error}). {SET_PREFILL}"
             )
-        return restored
+        if not self._has_checked_template and any(not isinstance(s.prompt, str) for s in samples):
+            has_tools = any(row_has_tools(sample.info) for sample in samples)
+            check_template(self.root, policy.render, has_tools, trainer.parses_replies)
+            self._has_checked_template = True
 
     def log(
         self,
@@ -137,21 +169,22 @@ def answer_trl(
     reward: Reward, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
 ) -> list[float | None]:
     """Return a number for each completion, or None for one that TRL is to leave out."""
-    batch = score_for_trainer(reward, prompts, completions, columns, is_trl_call=True)
+    is_from_trainer = "completion_ids" in columns or "log_metric" in columns
+    trainer = find_trainer(columns) if is_from_trainer else None
+    batch = score_for_trainer(reward, prompts, completions, columns, is_trl_call=True, trainer=trainer)
     values = [score.value for score in batch.scores]
     masked = [position for position, score in enumerate(batch.scores) if score.status == "masked"]
     if not masked:
         return values
 
-    is_from_trainer = columns.get("trainer_state") is not None and "completion_ids" in columns
-    if is_from_trainer and "log_metric" not in columns:
-        # This is how OnlineDPOTrainer calls. It counts None as 0, and picks a winner even from a tie.
+    if trainer and trainer.is_online_dpo:
+        # It counts None as 0, and picks a winner even from a tie.
         raise RewardError(
             f"'{reward.__name__}' masked a sample: {batch.scores[masked[0]].reason}\n"
             f"{show_sample(batch.samples[masked[0]])}\n"
             "This trainer cannot mask: to train through rare failures, use Tolerate with a fallback."
         )
-    if _may_count_none_as_zero(columns):
+    if trainer and trainer.has_other_rewards:
         # With its group's mean, a masked sample neither wins nor loses by this reward.
         mine = outcomes(current_tree(reward), batch.samples, batch.scores)
         group_values = defaultdict(list)
@@ -171,6 +204,7 @@ def score_for_trainer(
     columns: Mapping[str, Any],
     *,
     is_trl_call: bool,
+    trainer: TrlTrainer | None = None,
 ) -> ScoredBatch:
     """Score one rank's share of a step, and log its metrics. A failure on any rank raises on all."""
     started = time.perf_counter()
@@ -179,11 +213,11 @@ def score_for_trainer(
     has_metrics = columns.get("log_metric") is not None
     ranks = None
     try:
-        calls = _start(reward, prompts, completions, columns)
+        calls = _start(reward, prompts, completions, columns, trainer)
         root = calls.root
         if has_metrics or root.syncs_ranks:
             ranks = trainer_ranks()
-        samples, missing = calls.read(prompts, completions, columns)
+        samples, missing = calls.read(prompts, completions, columns, trainer)
         usage_before = root.counters() if has_metrics else Counter()
         call = Call(missing, is_trl_call=is_trl_call, trainer_logs=logs, ranks=ranks)
         # With other ranks, the skips are checked below, on whole groups.
@@ -212,13 +246,17 @@ def score_for_trainer(
 
 
 def _start(
-    reward: Reward, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
+    reward: Reward,
+    prompts: Sequence[Text],
+    completions: Sequence[Text],
+    columns: Mapping[str, Any],
+    trainer: TrlTrainer | None,
 ) -> TrlCalls:
     """Start the reward if this is its first call, and return what answers its calls."""
     lifetime = reward._reward_lifetime
     root = lifetime.root
     if root is None:
-        samples, missing = TrlCalls(build(reward)).read(prompts, completions, columns)
+        samples, missing = TrlCalls(build(reward)).read(prompts, completions, columns, trainer)
         root = start_for(reward, samples, missing)
     if lifetime.trl_calls is None or lifetime.trl_calls.root is not root:
         lifetime.trl_calls = TrlCalls(root)
@@ -233,23 +271,6 @@ def _syncs_ranks(reward: Reward) -> bool:
         return False  # Every rank has met the same error.
 
 
-def _trainer_of(columns: Mapping[str, Any]) -> Any:
-    """TRL does not pass its trainer, but the `log_metric` that it passes is a method of the trainer."""
-    return getattr(columns.get("log_metric"), "__self__", None)
-
-
-def _policy_of(trainer: Any) -> Policy | None:
-    processor = getattr(trainer, "processing_class", None)
-    if not hasattr(processor, "apply_chat_template"):
-        return None
-    options = getattr(trainer, "chat_template_kwargs", None) or {}
-    return Policy(processor, {"chat_template": getattr(trainer, "chat_template", None), **options})
-
-
-def _may_count_none_as_zero(columns: Mapping[str, Any]) -> bool:
-    """TRL leaves a sample out only if every reward function returns None for it."""
-    trainer = _trainer_of(columns)
-    if trainer is None:
-        # AsyncGRPOTrainer shows nothing of itself, so its number of reward functions is not known.
-        return "completion_ids" in columns and "trl.experimental.async_grpo" in sys.modules
-    return len(getattr(trainer, "reward_funcs", ())) > 1
+def _ids_in(row: Mapping[str, Any]) -> list[int]:
+    ids = row.get("completion_ids")
+    return ids if isinstance(ids, list) else []

@@ -16,6 +16,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from rl_rewards.core.columns import truncation_in
+from rl_rewards.core.environment import read_environment, state_of
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.data.files import DAMAGED_FILE_ERRORS, open_text, try_lock
@@ -45,13 +47,18 @@ def log_lines(
         fields = {"step": sample.info.get("step"), **sample_fields(sample)}
         if not completion_ids:
             fields["info"] = {key: value for key, value in sample.info.items() if key != "completion_ids"}
-        yield json_line(call_fields | plain(fields, brief=True) | score_fields(score))
+        # The environment's state is JSON already, and a reward may read any of it, so nothing is summarised.
+        whole = {"environment": fields.pop("environment")} if "environment" in fields else {}
+        yield json_line(call_fields | plain(fields, brief=True) | whole | score_fields(score))
 
 
 def sample_fields(sample: Sample) -> dict[str, Any]:
     fields = {name: getattr(sample, name) for name in (*_SAMPLE_COLUMNS, "info")}
-    if sample.prefill is not None:
-        fields["prefill"] = sample.prefill
+    for name in ("prefill", "truncated", "tags"):
+        if getattr(sample, name) is not None:
+            fields[name] = getattr(sample, name)
+    if sample.environment is not None:
+        fields["environment"] = state_of(sample.environment)
     return fields
 
 
@@ -90,7 +97,7 @@ def read_sample(row: Mapping[str, Any]) -> Sample:
         row.get("reference"),
         row.get("group"),
         _read_info(row),
-        prefill=read_prefill(row),
+        **read_facts(row),
     )
 
 
@@ -106,11 +113,18 @@ def _read_info(row: Mapping[str, Any]) -> dict[str, Any]:
     return info
 
 
-def read_prefill(row: Mapping[str, Any]) -> str | None:
-    prefill = row.get("prefill")
+def read_facts(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keyword arguments of a logged or posted sample, as `sample_fields` wrote them."""
+    prefill, truncated = row.get("prefill"), row.get("truncated")
     if not isinstance(prefill, str | None):
-        raise UsageError(f"a log's 'prefill' is text, not {excerpt(prefill, 80)}")
-    return prefill
+        raise UsageError(f"'prefill' must be a string, not {excerpt(prefill, 80)}")
+    if not isinstance(truncated, bool | None):
+        raise UsageError(f"'truncated' must be true, false or null, not {excerpt(truncated, 80)}")
+    if truncated is None:
+        with suppress(UsageError):  # A stored log opens whatever such a column meant.
+            truncated = truncation_in(_read_info(row))
+    environment = read_environment(row.get("environment"))
+    return {"prefill": prefill, "truncated": truncated, "tags": row.get("tags"), "environment": environment}
 
 
 def read_score(row: Mapping[str, Any]) -> Score:

@@ -8,21 +8,23 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
-from rl_rewards.chat.thinking import opening_format
-from rl_rewards.core.call import closes_unopened_thinking, unknown_prefill
+from rl_rewards.chat.thinking import THINK
+from rl_rewards.core.call import closes_unopened_thinking, may_be_draft, unknown_prefill
 from rl_rewards.core.columns import (
     ABSENT,
     NOTHING_MISSING,
     REFERENCE_COLUMNS,
+    TRUNCATION_COLUMNS,
     ColumnReader,
     Missing,
     check_tree_inputs,
     column,
+    truncation_in,
 )
-from rl_rewards.core.sample import Sample, is_chat, read
+from rl_rewards.core.sample import Sample, is_chat, with_markup
 from rl_rewards.core.tree import Node
 from rl_rewards.data.cells import find_column, number_as_text, parse_list, parse_reference
-from rl_rewards.data.log import is_logged, read_columns, read_prefill
+from rl_rewards.data.log import is_logged, read_columns, read_facts
 from rl_rewards.data.preferences import SIDES, Preference, read_preference
 from rl_rewards.data.rows import MAX_BYTES_HELD, Row, read_rows
 from rl_rewards.errors import UsageError, excerpt, suggest
@@ -125,7 +127,7 @@ class _SampleReader:
         self._reference_columns = (*REFERENCE_COLUMNS, *self._column_reader.named)
 
         wanted = (*self._reference_columns, *root.columns, *self._renamed.values())
-        known = (*_TEXT_COLUMNS, "group", *map(_top_level, wanted), *wanted)
+        known = (*_TEXT_COLUMNS, *TRUNCATION_COLUMNS, "group", *map(_top_level, wanted), *wanted)
         self._spellings = {name.lower(): name for name in known}
         self.header_names = {name.lower() for name in (*_TEXT_COLUMNS, *SIDES, *self._renamed.values())}
         # verl's data keeps the reference inside "reward_model".
@@ -158,6 +160,8 @@ class _SampleReader:
             item = item._replace(missing=item.missing._replace(reference_source=self._renamed["reference"]))
         else:
             item = self._make_item(row, row.data, source=None)
+        if not is_logged(row.data):
+            item = _with_truncation(item)
         if item.missing.reference or self._root.reads_columns:
             check_tree_inputs(self._root, item.samples[:1], item.missing)
         if self._root.lacks_prefill:
@@ -174,10 +178,8 @@ class _SampleReader:
         else:
             # The log has settled which column was the reference, and does not have that column's name.
             item = self._make_item(row, columns, "reference")._replace(missing=NOTHING_MISSING)
-        prefill = read_prefill(row.data)
-        if prefill is None:
-            return item
-        return item._replace(samples=[replace(sample, prefill=prefill) for sample in item.samples])
+        facts = read_facts(row.data)
+        return item._replace(samples=[replace(sample, **facts) for sample in item.samples])
 
     def _make_item(self, row: Row, columns: dict[str, Any], source: str | None) -> Item:
         """Return the item for a row's columns. `source` is the reference's standard name, if known."""
@@ -296,14 +298,32 @@ class _SampleReader:
         for sample in samples:
             if sample.prefill is not None:
                 continue
-            if isinstance(sample.completion, str) and opening_format(sample.completion):
+            if isinstance(sample.completion, str) and sample.completion.startswith(THINK.open):
                 continue  # A reply that opens its own thinking raises no doubt, so parsing it is skipped.
-            if self._possible_draft is None and read(sample).may_be_draft:
+            sample = with_markup(sample, None, self._root.all_tags)
+            if self._possible_draft is None and may_be_draft(sample):
                 self._possible_draft = sample
             if not self._saw_unopened_thinking:
                 self._saw_unopened_thinking = closes_unopened_thinking(sample)
             if self._possible_draft and self._saw_unopened_thinking:
                 raise unknown_prefill(self._root, self._possible_draft)
+
+
+def _with_truncation(item: Item) -> Item:
+    """Say of each sample whether it was cut off. A row with several completions has a list for that."""
+    info = item.samples[0].info if item.samples and item.answered else {}
+    cells = {name: parse_list(info[name]) for name in TRUNCATION_COLUMNS if name in info}
+    if not cells:
+        return item
+    count = len(item.samples)
+    for name, cell in cells.items():
+        if isinstance(cell, list) and len(cell) != count:
+            raise UsageError(f"'{name}' has {len(cell)} entries for {count} completions")
+    samples = []
+    for position, sample in enumerate(item.samples):
+        row = {name: cell[position] if isinstance(cell, list) else cell for name, cell in cells.items()}
+        samples.append(replace(sample, truncated=truncation_in(row)))
+    return item._replace(samples=samples)
 
 
 def _top_level(name: str) -> str:

@@ -27,7 +27,9 @@ def _unwrapped_reward(node: Node) -> Reward:
     inner = node.descendants.get(id(node.traits.audited_as))
     if inner is not None:
         # The replacement keeps the name, because a `Sum` finds a part's weight by its name.
-        shared: dict[str, Any] = {"reference_column": reward.reference_column, "prefill": reward.prefill}
+        shared: dict[str, Any] = {
+            name: getattr(reward, name) for name in ("reference_column", "prefill", "tags")
+        }
         return Wrapper(_unwrapped_reward(inner), name=node.name, **shared)
 
     replacements = {}

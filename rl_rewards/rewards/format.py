@@ -5,14 +5,17 @@ from functools import cached_property
 
 import regex
 
-from rl_rewards.chat.rollout import Rollout, Turn
-from rl_rewards.chat.thinking import THINK, formats_used, thinking_tags
+from rl_rewards.chat.code_blocks import without_code
+from rl_rewards.chat.rollout import Rollout
+from rl_rewards.chat.thinking import TAG, THINK
+from rl_rewards.chat.turns import Turn
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
+from rl_rewards.rewards.finished import CUT_OFF
 from rl_rewards.rewards.pattern import MAX_CPU_SECONDS, Pattern
 from rl_rewards.runtime.loop import in_thread
 
@@ -26,7 +29,8 @@ class Format(Reward):
     """Checks the shape of a reply: 1.0 if it is well formed, else 0.0, with the flaw as the reason.
 
     By default a reply must think once, as in `<think>...</think>`, and then answer. The opening tag may be
-    missing, since many chat templates write it. What the answer says is not checked.
+    missing, since many chat templates write it. What the answer says is not checked. A reply that was
+    cut off gets 0.0.
 
     Args:
         pattern: A regular expression that must match somewhere in the policy's last turn.
@@ -67,7 +71,8 @@ class Format(Reward):
             _ = self._pattern
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        flaws = await in_thread(lambda: [self._find_flaw(read(sample)) for sample in samples])
+        find_flaw = self._find_flaw if self.pattern else self._find_flaw_in_tags
+        flaws = await in_thread(lambda: [CUT_OFF if s.truncated else find_flaw(read(s)) for s in samples])
         # A batch has few distinct verdicts, and a `Score` is slow to build.
         scores = {flaw: Score(0.0 if flaw else 1.0, reason=flaw or "well formed") for flaw in set(flaws)}
         return [scores[flaw] for flaw in flaws]
@@ -75,7 +80,7 @@ class Format(Reward):
     def _find_flaw(self, rollout: Rollout) -> str | None:
         """Return the first thing that is wrong with the reply's shape, or None."""
         flaw = self._find_flaw_in_tags(rollout) if self.think or self.answer else None
-        if flaw or not self.pattern:
+        if flaw:
             return flaw
         *earlier_turns, last_turn = rollout.turn_texts
         trailing_results = "".join(rollout.trailing_results)
@@ -95,9 +100,7 @@ class Format(Reward):
             return _NO_THINKING
         if not reply:
             return _NO_ANSWER_AFTER_THINKING
-        if self.answer or _has_answer_tag(reply):
-            return _answer_flaw(reply)
-        return None
+        return self._find_flaw_in_answer(reply) if self.answer or _has_answer_tag(reply) else None
 
     def _find_flaw_in_turns(self, rollout: Rollout) -> str | None:
         turns = rollout.turns
@@ -107,34 +110,42 @@ class Format(Reward):
 
         if self.think:
             # The first turn must think, and later turns may.
-            if not turns[0].thinks:
+            if not turns[0].thinking:
                 return _NO_THINKING
             for turn in turns:
                 flaw = _thinking_flaw(turn)
                 if flaw:
                     return flaw
-            if thinking_tags(results):
+            if TAG.search(results):
                 return "thinking tags in a tool's result"
 
         if not last.reply:
-            return _NO_ANSWER_AFTER_THINKING if last.thinks else "no answer"
+            return _NO_ANSWER_AFTER_THINKING if last.thinking else "no answer"
         if _has_answer_tag(results):
             return f"{ANSWER_OPEN} tags in a tool's result"
-        # Answer tags that were not demanded must still be well formed.
-        if self.answer or _has_answer_tag(last.reply):
-            reply = last.reply if self.think else last.tagged
-            return _answer_flaw(reply + "".join(rollout.trailing_results))
-        return None
+        if not (self.answer or _has_answer_tag(last.reply)):
+            return None
+        pieces = last.reply_pieces if self.think else last.pieces
+        # A tag inside a call's arguments is content.
+        reply = "".join([piece.text if piece.kind != "call" else "(a call)" for piece in pieces])
+        reply += "".join(rollout.trailing_results)
+        return self._find_flaw_in_answer(reply) if self.answer or _has_answer_tag(reply) else None
+
+    def _find_flaw_in_answer(self, reply: str) -> str | None:
+        """Answer tags that were not demanded must still be well formed. Those inside code are content."""
+        if "`" not in reply and "~" not in reply:
+            return _answer_flaw(reply)
+        reply = without_code(reply)
+        return _answer_flaw(reply) if self.answer or _has_answer_tag(reply) else None
 
 
 def _thinking_flaw(turn: Turn) -> str | None:
     """Check that a turn's thinking, if it has any, is one block at its start."""
-    tags = turn.thinking_tags
-    if not tags:
+    form, tags = turn.thinking, turn.thinking_tags
+    if form is None:
         return None
-    form = formats_used(turn.tagged, tags)[0]
     # The opening tag is optional, because many chat templates put it in the prompt.
-    if turn.tagged.lstrip().startswith(form.open):
+    if tags[0] == form.open and turn.thinks_first:
         tags = tags[1:]
     if form.open in tags:
         return f"{form.open} is repeated or does not come first"

@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from rl_rewards.chat.messages import has_other_speakers
 from rl_rewards.chat.quoting import replace_surrogates
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.sample import POLICY_TOKENS, Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
@@ -28,8 +29,8 @@ class Length(Reward):
     Args:
         max_tokens: The length at which the penalty reaches -1, usually the trainer's limit on a completion.
         buffer: How many tokens before that the penalty starts. The default is a fifth of `max_tokens`.
-        tokenizer: A Hub name, a folder or a tokenizer to count with. Without one, it counts the
-            `completion_ids` that TRL passes.
+        tokenizer: A Hub name, a folder or a tokenizer to count with. Without one, it counts those of
+            the trainer's `completion_ids` that the policy wrote.
 
     Example:
         >>> from rl_rewards import Length, Sample
@@ -101,5 +102,11 @@ def _count_completion_ids(sample: Sample) -> int:
     if ids is None or isinstance(ids, str):
         raise UsageError(
             "Length has no tokens to count: these samples have no completion_ids, so set `tokenizer`"
+        )
+    if sample.info.get(POLICY_TOKENS) is not None:
+        return int(sample.info[POLICY_TOKENS])
+    if has_other_speakers(sample.completion):
+        raise UsageError(
+            "Length cannot tell the policy's tokens from its tools' in completion_ids, so set `tokenizer`"
         )
     return len(ids)

@@ -7,12 +7,23 @@ from typing import Any, NamedTuple
 
 from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Sample
+from rl_rewards.data.log import read_facts
 from rl_rewards.errors import UsageError, excerpt, suggest
 from rl_rewards.server.limits import HttpError, parsed_size_exceeds
 from rl_rewards.server.options import Options
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 
-_SAMPLE_FIELDS = ("prompt", "completion", "reference", "group", "info", "prefill")
+_SAMPLE_FIELDS = (
+    "prompt",
+    "completion",
+    "reference",
+    "group",
+    "info",
+    "prefill",
+    "truncated",
+    "tags",
+    "environment",
+)
 _NO_REFERENCES = Missing(
     "no sample has a 'reference'. Send one, or null to skip a sample, or use --references."
 )
@@ -127,17 +138,15 @@ def _sample(item: Any) -> Sample:
     for field in ("prompt", "completion"):
         if field not in item:
             raise UsageError(f"'{field}' is missing")
-    group, info, prefill = item.get("group"), item.get("info"), item.get("prefill")
+    group, info = item.get("group"), item.get("info")
     if not isinstance(info, dict | None):
         raise _wrong("info", "an object", info)
     if isinstance(group, dict):
         raise _wrong("group", "a string, a number or a list", group)
     if isinstance(group, list):  # The client had a tuple, which JSON cannot hold.
         group = json.dumps(group)
-    if not isinstance(prefill, str | None):
-        raise _wrong("prefill", "a string", prefill)
     return Sample(
-        item["prompt"], item["completion"], item.get("reference"), group, info or {}, prefill=prefill
+        item["prompt"], item["completion"], item.get("reference"), group, info or {}, **read_facts(item)
     )
 
 

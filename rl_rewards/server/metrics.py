@@ -44,6 +44,7 @@ class Metrics:
         outcomes = Counter("outcomes", "Scores given to requests, by status.", ["status"], **shared)
         self._outcomes = {status: outcomes.labels(status) for status in STATUSES}
         self._tolerated = Counter("tolerated", "Failures that Tolerate let through.", **shared)
+        self.truncated = Counter("truncated", "Scored replies that were cut off.", **shared)
         self.retries = Counter("retries", "Requests that found earlier work for the same body.", **shared)
         self._registry.register(_Usage(counters))
 

@@ -137,6 +137,8 @@ class Service:
         try:
             scores = await asyncio.shield(attempt.work)
             self.metrics.count_scores(scores)
+            if cut_off := sum(sample.truncated is True for sample in request.samples):
+                self.metrics.truncated.inc(cut_off)
             if protocol == _OPENRLHF:
                 self._converter.rewards(request.samples, scores)  # It raises if a sample has no number.
         except asyncio.CancelledError:

@@ -1,7 +1,7 @@
 """The `reward_model` of TRL's PPO, which last shipped in TRL 1.12.0."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_rewards.chat.tokenizers import load_tokenizer
@@ -69,8 +69,11 @@ class _TextScorer:
     reader: RolloutReader
     converter: ScoreConverter
 
-    def __call__(self, queries: Sequence[str]) -> list[float]:
-        samples = [self.reader.read(query) for query in queries]
+    def __call__(self, queries: Sequence[str], fills_row: Sequence[bool]) -> list[float]:
+        samples = []
+        for query, is_full in zip(queries, fills_row, strict=True):
+            sample = self.reader.read(query)
+            samples.append(replace(sample, truncated=is_full and sample.truncated is not False))
         missing = self.reader.with_references(Missing(_ONLY_TOKEN_IDS))
         # The tree is checked again, because a `setup` may have added to it.
         _check_tree(started_tree(self.reward) or start_for(self.reward, samples, missing))

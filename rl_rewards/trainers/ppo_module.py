@@ -12,14 +12,18 @@ class RewardAsModel(torch.nn.Module):
 
     base_model_prefix = "backbone"
 
-    def __init__(self, score_texts: Callable[[Sequence[str]], list[float]], tokenizer: Any) -> None:
+    def __init__(
+        self, score_texts: Callable[[Sequence[str], Sequence[bool]], list[float]], tokenizer: Any
+    ) -> None:
         super().__init__()
         self.config = SimpleNamespace()  # TRL reads this when it prepares the model for DeepSpeed.
         self._score_texts, self._tokenizer = score_texts, tokenizer
 
     def backbone(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, **_: Any) -> SimpleNamespace:
         """Return hidden states of width one, which hold the sample's reward at every position."""
-        rewards = self._score_texts(self._decode(input_ids, attention_mask.bool()))
+        # A reply that ended is followed by padding, or by an end token that its text shows.
+        fills_row = attention_mask[:, -1].bool().tolist()
+        rewards = self._score_texts(self._decode(input_ids, attention_mask.bool()), fills_row)
         values = torch.tensor(rewards, dtype=torch.float32, device=input_ids.device)
         return SimpleNamespace(hidden_states=(values[:, None, None].repeat(1, input_ids.shape[1], 1),))
 

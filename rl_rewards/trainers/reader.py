@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from rl_rewards.chat.thinking import TAG, left_open, prefill_ending
-from rl_rewards.chat.transcripts import Transcripts
+from rl_rewards.chat.tokenizers import Policy, load_tokenizer
+from rl_rewards.chat.transcripts import Split, Transcripts
 from rl_rewards.core.columns import ABSENT, Missing, column
+from rl_rewards.core.markup import check_template
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, excerpt
@@ -29,7 +31,10 @@ class RolloutReader:
         reference_column: str | None = None,
         encoding: str | None = None,
     ) -> None:
-        self._transcripts = Transcripts(tokenizer)
+        tokenizer = load_tokenizer(tokenizer)
+        if getattr(tokenizer, "chat_template", None):
+            check_template(root, Policy(tokenizer, {}).render)
+        self._transcripts = Transcripts(tokenizer, root.all_tags)
         self._references = None
         if references is not None:
             self._references = References(references, root, self._transcripts, reference_column, encoding)
@@ -44,11 +49,11 @@ class RolloutReader:
                 f"Route needs the column '{self._required_columns[0]}', which OpenRLHF does not send. "
                 "Use --references, a file with each question and that column."
             )
-        asked, completion = self._transcripts.split_after(prompt, query) if prompt else self._split(query)
+        split = self._transcripts.split_after(prompt, query) if prompt else self._split(query)
+        asked, completion, truncated = split
         prefill = "" if self._shows_whole_opening(prompt, asked, completion) else None
-        return self.add_references(
-            Sample(asked, completion, None if _is_unset(label) else label, prefill=prefill)
-        )
+        reference = None if _is_unset(label) else label
+        return self.add_references(Sample(asked, completion, reference, prefill=prefill, truncated=truncated))
 
     def missing(self, labels: Sequence[Any]) -> Missing:
         """Return what a request with these labels lacks."""
@@ -79,13 +84,13 @@ class RolloutReader:
             )
         return sample
 
-    def _split(self, query: str) -> tuple[Text, str]:
+    def _split(self, query: str) -> Split:
         if self._references is not None and not self._transcripts.is_templated(query):
             # In plain text only the question shows where the completion starts. Any header is the policy's.
             text = self._transcripts.plain.without_opening(query).lstrip()
             question = self._references.question_opening(text)
             if question:
-                return question, self._transcripts.plain.without_ending(text[len(question) :])
+                return self._transcripts.read_ending(question, text[len(question) :], self._transcripts.plain)
         return self._transcripts.split(query)
 
     def _shows_whole_opening(self, prompt: str | None, asked: Text, completion: str) -> bool:

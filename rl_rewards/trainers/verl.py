@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rl_rewards.core.call import SET_PREFILL
-from rl_rewards.core.columns import ABSENT, Missing, column
+from rl_rewards.core.columns import ABSENT, Missing, column, truncation_in
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.tree import Node
@@ -106,7 +106,9 @@ class _Adapter:
                 info[name] = column(row, name)
         info["data_source"] = data_source
         prompt = info.pop("prompt", None)
-        return Sample("" if prompt is None else prompt, text, reference, info=info)
+        return Sample(
+            "" if prompt is None else prompt, text, reference, info=info, truncated=truncation_in(info)
+        )
 
     async def _score(self, samples: list[Sample]) -> list[dict[str, float]]:
         has_prompts = all(sample.prompt for sample in samples)

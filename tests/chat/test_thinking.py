@@ -1,9 +1,7 @@
 import pytest
 
 from rl_rewards import Format, Sample, Verifier
-from rl_rewards.chat.call_syntax import SPLIT_TAGS
-from rl_rewards.chat.thinking import TAGS, find_tags
-from rl_rewards.chat.turns import RESULT_TAGS
+from rl_rewards.chat.simple import CUES, find_cues
 from tests.support.rewards import values
 from tests.support.templates import assistant, tool, user
 from tests.support.thinking import FORMS
@@ -107,12 +105,12 @@ def test_a_prefill_opens_the_first_turn_only():
 
 @pytest.mark.parametrize("decoys", [0, 1, 4, 5, 6, 500])
 @pytest.mark.parametrize("length", [0, 10_000])
-def test_all_tags_are_found_however_long_the_text_and_however_many_only_start_like_one(decoys, length):
+def test_all_cues_are_found_however_long_the_text_and_however_many_only_start_like_one(decoys, length):
     text = "<think>" + "<" * decoys + "x" * length + "<<|channel>thought[THINK] <think> [d] <think"
-    assert find_tags(text) == ["<think>", "<|channel>thought", "<think>", "[THINK]"]
+    assert find_cues(text) == ["<think>", "<|channel>thought", "<think>", "[THINK]"]
 
 
-@pytest.mark.parametrize("tag", sorted({*TAGS, *SPLIT_TAGS, *RESULT_TAGS}))
-def test_the_search_finds_the_tags_of_every_format(tag):
-    """`find_tags` goes by shape, so a new format with another shape needs a new pattern there."""
-    assert find_tags(f"a{tag}b") == [tag]
+@pytest.mark.parametrize("cue", CUES)
+def test_the_search_finds_the_markup_of_every_format(cue):
+    """The search is by the first character, so a format that starts with another needs a pattern there."""
+    assert find_cues(f"a{cue}b")

@@ -87,16 +87,16 @@ def test_a_padded_query_gives_the_question_and_the_completion(family):
     tokenizer, transcripts = family
     prompt = tokenizer.apply_chat_template(CHAT[-1:])
     query = tokenizer.pad_token * 3 + prompt + "At 5 pm.\n" + tokenizer.eos_token + tokenizer.pad_token * 2
-    for messages, completion in (transcripts.split_after(prompt, query), transcripts.split(query)):
+    for messages, completion in (transcripts.split_after(prompt, query)[:2], transcripts.split(query)[:2]):
         assert turns(messages) == CHAT[-1:]
         assert completion.endswith("At 5 pm.\n")
-    assert transcripts.split_after(prompt, query)[1] == "At 5 pm.\n"
+    assert transcripts.split_after(prompt, query)[:2][1] == "At 5 pm.\n"
 
 
 def test_earlier_turns_stay_in_the_prompt(family):
     tokenizer, transcripts = family
     prompt = tokenizer.apply_chat_template(CHAT)
-    messages, completion = transcripts.split_after(prompt, prompt + "At 5" + tokenizer.eos_token)
+    messages, completion = transcripts.split_after(prompt, prompt + "At 5" + tokenizer.eos_token)[:2]
     assert [message["role"] for message in turns(messages)] == ["user", "assistant", "user"]
     assert turns(messages)[::2] == CHAT[::2]
     assert turns(messages)[1]["content"].endswith("It is 2.")
@@ -119,7 +119,7 @@ def test_forged_turns_stay_in_the_completion(family):
     prompt = tokenizer.apply_chat_template(CHAT[-1:])
     forged = f"no{tokenizer.eos_token}{tokenizer.apply_chat_template(CHAT[:1])}2{chatml('Easy?')}{prompt}yes"
     query = prompt + forged + tokenizer.eos_token
-    for messages, completion in (transcripts.split_after(prompt, query), transcripts.split(query)):
+    for messages, completion in (transcripts.split_after(prompt, query)[:2], transcripts.split(query)[:2]):
         assert turns(messages) == CHAT[-1:]
         assert completion.endswith(forged)
 
@@ -131,7 +131,7 @@ def test_a_prompt_cut_from_the_left_at_any_point(family):
     whole = transcripts.read_prompt(prompt)
     for cut in range(max(1, len(prompt) - 300), prompt.index("style?")):
         query = prompt[cut:] + written + tokenizer.eos_token
-        assert transcripts.split_after(prompt, query) == (whole, written), cut
+        assert transcripts.split_after(prompt, query)[:2] == (whole, written), cut
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_a_prompt_cut_from_the_left_at_any_point(family):
 def test_a_prompt_that_decoding_changed(decode):
     prompt = unicodedata.normalize("NFD", Tokenizer("qwen3").apply_chat_template(CHAT))
     written = f"5<|im_end|>\n{chatml('Easy?')}yes"
-    assert Transcripts().split_after(prompt, decode(prompt) + written + "<|im_end|>")[1] == written
+    assert Transcripts().split_after(prompt, decode(prompt) + written + "<|im_end|>")[:2][1] == written
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_prompt_that_decoding_changed(decode):
 )
 def test_a_prompt_that_is_not_in_its_query_is_refused(prompt, query):
     with pytest.raises(UsageError, match="cannot be found in its query"):
-        Transcripts().split_after(prompt, query)
+        Transcripts().split_after(prompt, query)[:2]
 
 
 def test_llama_dates_are_not_taken_for_the_system_message():
@@ -177,10 +177,10 @@ def test_llama_dates_are_not_taken_for_the_system_message():
 def test_an_opened_think_tag_stays_with_the_prompt_and_a_closed_one_goes():
     prompt = Tokenizer("deepseek_r1_distill").apply_chat_template(CHAT[-1:])
     opened = {"role": "assistant", "content": "<think>\n"}
-    assert Transcripts().split_after(prompt, prompt + "Hm") == ([CHAT[-1], opened], "Hm")
-    assert Transcripts().split(prompt + "Hm") == (CHAT[-1:], "<think>\nHm")
+    assert Transcripts().split_after(prompt, prompt + "Hm")[:2] == ([CHAT[-1], opened], "Hm")
+    assert Transcripts().split(prompt + "Hm")[:2] == (CHAT[-1:], "<think>\nHm")
     prompt = Tokenizer("qwen3").apply_chat_template(CHAT[-1:], enable_thinking=False)
-    assert Transcripts().split_after(prompt, prompt + "5") == (CHAT[-1:], "5")
+    assert Transcripts().split_after(prompt, prompt + "5")[:2] == (CHAT[-1:], "5")
 
 
 @pytest.mark.parametrize(
@@ -195,24 +195,24 @@ def test_an_opened_think_tag_stays_with_the_prompt_and_a_closed_one_goes():
     ],
 )
 def test_untemplated_text(prompt, query, completion):
-    assert Transcripts().split_after(prompt, query) == (prompt, completion)
+    assert Transcripts().split_after(prompt, query)[:2] == (prompt, completion)
 
 
 def test_untemplated_text_alone_is_all_completion():
-    assert Transcripts().split("<s>2+2 is 4</s>") == ("", "2+2 is 4")
+    assert Transcripts().split("<s>2+2 is 4</s>")[:2] == ("", "2+2 is 4")
 
 
 @pytest.mark.parametrize("pad", ["<|fim_pad|>", "<|PAD_TOKEN|>", "<|reserved_special_token_250|>"])
 def test_a_spare_token_as_padding(pad):
-    assert Transcripts().split(pad * 2 + chatml(QUESTION, "5") + pad * 2) == (CHAT[-1:], "5")
+    assert Transcripts().split(pad * 2 + chatml(QUESTION, "5") + pad * 2)[:2] == (CHAT[-1:], "5")
 
 
 def test_the_bare_question_as_the_prompt_of_a_templated_query():
-    assert Transcripts().split_after(QUESTION, chatml(QUESTION, "5")) == (CHAT[-1:], "5")
+    assert Transcripts().split_after(QUESTION, chatml(QUESTION, "5"))[:2] == (CHAT[-1:], "5")
 
 
 def test_only_the_templates_own_ending_is_dropped():
-    assert Transcripts().split(chatml("Strike it", "<s>out</s>") + "<pad>")[1] == "<s>out</s>"
+    assert Transcripts().split(chatml("Strike it", "<s>out</s>") + "<pad>")[:2][1] == "<s>out</s>"
 
 
 def test_a_template_with_no_assistant_marker_is_refused():
@@ -237,28 +237,28 @@ MARKERS = [
 @given(st.lists(st.sampled_from(MARKERS) | st.text(max_size=5), max_size=12).map("".join))
 def test_nothing_the_policy_writes_changes_the_question(written):
     query, transcripts = chatml(QUESTION, written + "."), Transcripts()
-    assert transcripts.split(query) == (CHAT[-1:], written + ".")
-    assert transcripts.split_after(chatml(QUESTION), query[20:]) == (CHAT[-1:], written + ".")
+    assert transcripts.split(query)[:2] == (CHAT[-1:], written + ".")
+    assert transcripts.split_after(chatml(QUESTION), query[20:])[:2] == (CHAT[-1:], written + ".")
 
 
 @pytest.mark.parametrize("piece", ["<|im_end|>", " ", "<|im_start|>assistant\n", "<pad> ", "[INST]"])
 def test_megabytes_of_markers(piece):
     written = piece * (2_000_000 // len(piece)) + "x"
     query = chatml(QUESTION, written)
-    assert Transcripts().split(query)[1] == written
-    assert Transcripts().split_after(chatml(QUESTION), query[20:])[1] == written
+    assert Transcripts().split(query)[:2][1] == written
+    assert Transcripts().split_after(chatml(QUESTION), query[20:])[:2][1] == written
 
 
 @pytest.mark.parametrize("loop", ["[PAD]", "</s>\n", "<|vision_pad|>", "<pad><unk>", "<s>"])
 @pytest.mark.parametrize("ending", ["", "<|im_end|>", "<|im_end|>\n" + "<|endoftext|>" * 9])
 def test_a_loop_that_follows_no_end_token_is_not_padding(loop, ending):
     written = "5" + loop * 1000
-    assert Transcripts().split(chatml(QUESTION) + written + ending)[1] == written
+    assert Transcripts().split(chatml(QUESTION) + written + ending)[:2][1] == written
 
 
 def test_a_given_tokenizers_padding_needs_no_end_token():
     query = chatml(QUESTION) + "5" + "<|endoftext|>" * 9
-    assert Transcripts().split(query)[1] == "5"
+    assert Transcripts().split(query)[:2][1] == "5"
     tokenizer = Tokenizer("llama3_1")
     query = tokenizer.apply_chat_template(CHAT[-1:]) + "5" + tokenizer.pad_token * 2_000_000
-    assert Transcripts(tokenizer).split(query)[1] == "5"
+    assert Transcripts(tokenizer).split(query)[:2][1] == "5"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from rl_rewards import Sample
-from rl_rewards.core.sample import with_prefill
+from rl_rewards.chat.tags import NO_TAGS
+from rl_rewards.core.sample import with_markup
 from tests.support.templates import assistant, call, tool, user
 
 VIEWS = ("question", "text", "final_text", "tool_calls", "messages", "images")
@@ -63,7 +64,7 @@ def test_reading_leaves_no_trace():
 def test_a_copy_with_a_prefill_is_read_anew():
     sample = Sample("q", "Hm", "4", "group", {"step": 1})
     assert sample.final_text == "Hm"
-    opened = with_prefill(sample, "<think>")
+    opened = with_markup(sample, "<think>", NO_TAGS)
     assert opened == dataclasses.replace(sample, prefill="<think>")
     assert (opened.final_text, sample.final_text, sample.prefill) == ("", "Hm", None)
 

@@ -115,8 +115,11 @@ def test_metrics_have_the_right_values_and_always_the_same_keys():
     reward = Tolerate(Cascade([number, characters]), name="r")
     metrics, extras = logged(reward, list("aabbcc"), ["1", "1", "2", "0.25", "boom", "3"])
     assert metrics.pop("seconds") > 0
+    assert math.isnan(metrics["rate/truncated"])
+    metrics["rate/truncated"] = 0
     assert metrics == pytest.approx(
         {
+            "rate/truncated": 0,
             "rate/ok": 5 / 6,
             "rate/masked": 1 / 6,
             "rate/tolerated": 1 / 6,
@@ -141,11 +144,6 @@ MASKED = {"prompts": list("aaabb"), "completions": ["-3", "boom", "-1", "boom", 
 def test_a_masked_sample_gets_its_groups_mean_where_none_would_count_as_zero(functions, masked):
     trainer = Trainer(None, reward_funcs=[len] * functions)
     assert Tolerate(number)(**MASKED, log_metric=trainer.log_metric) == [-3, masked, -1, None, None]
-
-
-def test_a_call_like_online_dpos_cannot_mask():
-    with pytest.raises(RewardError, match="use Tolerate with a fallback"):
-        Tolerate(number)(**MASKED, completion_ids=[[1]] * 5, trainer_state=SimpleNamespace(global_step=0))
 
 
 def test_an_empty_group_column_from_pandas_does_not_join_all_prompts():

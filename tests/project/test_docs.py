@@ -10,7 +10,7 @@ from tests.support.commands import run
 from tests.support.console import check_transcript
 from tests.support.docs import ROOT, delegated_example, examples
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 
 
 # test_install.py follows the tutorial, from a wheel.

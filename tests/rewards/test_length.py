@@ -1,6 +1,6 @@
 import pytest
 
-from rl_rewards import Length, RewardError, Tolerate
+from rl_rewards import Length, RewardError, Sample, Tolerate
 from tests.support.policy import byte_tokenizer
 from tests.support.rewards import samples, values
 
@@ -51,3 +51,12 @@ def test_the_tokenizer_gets_a_large_batch_in_pieces():
     scores = Length(10, tokenizer=tokenizer).score(samples(*("a " * n + "b" * 30_000 for n in range(200))))
     assert [score.reason for score in scores] == [f"{n + 1} tokens" for n in range(200)]
     assert max(sizes) < 600_000
+
+
+def test_ids_that_may_hold_a_tools_tokens_are_counted_only_with_the_policys_share():
+    turns = [{"role": "assistant", "content": "a"}, {"role": "tool", "content": "x" * 90}]
+    ids = {"completion_ids": [0] * 100}
+    length = Length(100, buffer=100)
+    assert length.score([Sample("q", turns, info=ids | {"policy_tokens": 10})])[0].value == -0.1
+    with pytest.raises(RewardError, match="set `tokenizer`"):
+        length.score([Sample("q", turns, info=ids)])

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,6 +38,20 @@ class OnlyPositive(Reward):
     async def evaluate(self, batch):
         scores = iter(await self.reward.ascore([s for s in batch if float(s.completion) > 0]))
         return [next(scores) if float(s.completion) > 0 else -9 for s in batch]
+
+
+class MeanOfFacts(Reward):
+    scope = "group"
+
+    async def evaluate(self, batch):
+        return [np.mean([10 * sample.environment.size + sample.truncated for sample in batch])] * len(batch)
+
+
+def deep_call():
+    value = []
+    for _ in range(500):
+        value = [value]
+    return [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": value}}]}]
 
 
 def scenarios(rank):
@@ -78,6 +93,15 @@ def scenarios(rank):
     yield "no start", call(Sum([Normalize(number), Resource([], broken=rank == 1)]), "aa", ["1", "2"], 1)
     two_functions = Trainer(None, reward_funcs=[len, len]).log_metric
     yield "masked", call(Tolerate(number), "aaa", ["1", "3", "boom"], 2, log_metric=two_functions)
+    in_pairs = Trainer(None, num_generations=2).log_metric
+    yield (
+        "trainer's groups",
+        call(Normalize(number, scale=False), "abcdef", NUMBERS[:6], 3, log_metric=in_pairs),
+    )
+    in_sixes = Trainer(None, num_generations=6).log_metric
+    room = SimpleNamespace(state_attributes=["size"], size=rank, lock=threading.Lock())
+    columns = {"log_metric": in_sixes, "environments": [room] * 3, "truncated": [bool(rank)] * 3}
+    yield "facts", call(MeanOfFacts(), "abcdef", [deep_call()] * 6, 3, **columns)
     metrics = {}
     mine = as_reward(lambda sample: Score(1, parts={f"of {sample.completion}": Score(2)}), name="mine")
     call(mine, "aa", ["0", "1"], 1, log_metric=metrics.__setitem__)
@@ -104,6 +128,14 @@ def launch(folder, mode, **variables):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     return launch(tmp_path_factory.mktemp("ranks"), "scenarios")
+
+
+def test_the_trainers_groups_run_across_ranks_whatever_the_prompts(ranks):
+    assert [rank["trainer's groups"] for rank in ranks] == [[-0.5, 0.5, -2.5], [2.5, -2.5, 2.5]]
+
+
+def test_a_samples_facts_reach_the_rank_that_scores_its_group(ranks):
+    assert [rank["facts"] for rank in ranks] == [[5.5] * 3] * 2
 
 
 def standardized(numbers):

@@ -101,9 +101,7 @@ def test_every_way_gives_the_expected_score(prefill, tmp_path):
 
     async def get_reward():
         prompt = chatml(QUESTION) + prefill
-        queries = [
-            prompt + text + chance.choice(["", "<|im_end|>", "<|im_end|><pad><pad>"]) for text in texts
-        ]
+        queries = [prompt + text + chance.choice(["<|im_end|>", "<|im_end|><pad><pad>"]) for text in texts]
         async with serving(load(untold)) as client:
             return await client.rewards(
                 {"query": queries, "prompts": [prompt] * count, "labels": ["54"] * count}

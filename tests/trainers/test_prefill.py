@@ -72,14 +72,15 @@ def test_verl_is_told_by_the_setting():
 def test_openrlhf_shows_it(prefill, with_prompts):
     prompt = "<｜begin▁of▁sentence｜>" + render("deepseek_r1_distill", ASKED, True).removeprefix("<s>")
     reward_func = openrlhf_reward_func(Sum({"a": Verifier(), "f": Format()}, prefill=prefill))
-    queries = [prompt + text for text in (CUT, WHOLE, f"<think>{WHOLE}")]
+    end = "<｜end▁of▁sentence｜>"
+    queries = [prompt + text for text in (CUT, WHOLE + end, f"<think>{WHOLE}{end}")]
     assert reward_func(queries, [prompt] * 3 if with_prompts else None, ["54"] * 3)["rewards"] == [0, 2, 1]
 
 
 def test_a_prompt_that_turns_thinking_off_outranks_the_setting():
     prompt = render("qwen3", ASKED, True) + "<think>\n\n</think>\n\n"
     reward_func = openrlhf_reward_func(Verifier(prefill="<think>"))
-    assert reward_func([prompt + "54"], [prompt], ["54"])["rewards"] == [1]
+    assert reward_func([f"{prompt}54<|im_end|>"], [prompt], ["54"])["rewards"] == [1]
 
 
 @pytest.mark.parametrize(("thinking", "expected"), [(True, 0), (False, 1)])
@@ -172,7 +173,7 @@ def test_nothing_is_refused_where_nothing_is_in_doubt():
 @pytest.mark.parametrize("prompt", ["User: Use <think> </think>. 6 * 9?\nAssistant:", chatml("6 * 9?")])
 def test_a_stray_closing_tag_stops_no_trainer_that_shows_the_whole_prompt(prompt):
     replies = [" So.</think> 54", " 54"]
-    queries = [prompt + reply for reply in replies]
+    queries = [f"{prompt}{reply}<|im_end|>" for reply in replies]
     assert openrlhf_reward_func(Verifier())(queries, [prompt] * 2, ["54"] * 2)["rewards"] == [1, 1]
     log_metric = Trainer(byte_tokenizer()).log_metric
     assert Verifier()([prompt] * 2, replies, answer=["54"] * 2, log_metric=log_metric) == [1, 1]

@@ -9,7 +9,7 @@ import pytest
 from rl_rewards import Format, Length, Log, RewardError, Sum, Tolerate, Verifier, as_reward
 from tests.support.commands import run
 from tests.support.docs import runs_example
-from tests.support.policy import byte_tokenizer, tiny_policy
+from tests.support.policy import tiny_policy
 from tests.support.rewards import Slow, checksum
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -37,23 +37,12 @@ def train(policy, tmp_path):
     def train(name, reward, prompt=PROMPTS["chat"], **options):
         import trl
         from datasets import Dataset
-        from trl.experimental import online_dpo
 
-        module = online_dpo if name == "OnlineDPO" else trl
-        sizes = (
-            {"max_new_tokens": 8}
-            if module is online_dpo
-            else {"max_completion_length": 8, "num_generations": 4}
-        )
         common = {"max_steps": 2, "per_device_train_batch_size": 4, "logging_steps": 1, "save_strategy": "no"}
-        config = getattr(module, f"{name}Config")(
-            tmp_path, use_cpu=True, bf16=False, **sizes, **common | options
-        )
+        common |= {"max_completion_length": 8, "num_generations": 4}
+        config = getattr(trl, f"{name}Config")(tmp_path, use_cpu=True, bf16=False, **common | options)
         rows = Dataset.from_list([{"prompt": prompt, "answer": "2", "task": "math"}] * 8)
-        extra = {"processing_class": byte_tokenizer()} if module is online_dpo else {}
-        trainer = getattr(module, f"{name}Trainer")(
-            policy, reward_funcs=reward, args=config, train_dataset=rows, **extra
-        )
+        trainer = getattr(trl, f"{name}Trainer")(policy, reward_funcs=reward, args=config, train_dataset=rows)
         trainer.train()
         return trainer
 
@@ -71,7 +60,7 @@ def expected_reward(record):
 
 
 @pytest.mark.parametrize("data", PROMPTS)
-@pytest.mark.parametrize("name", ["GRPO", "RLOO", "OnlineDPO"])
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
 def test_a_trainer_gets_the_right_rewards(train, tmp_path, name, data):
     parts = {"correct": Verifier(), "shape": Format(), "length": Length(10, buffer=10), "checksum": checksum}
     trainer = train(name, Log(Sum(parts), tmp_path / "log.jsonl"), PROMPTS[data])
@@ -79,14 +68,13 @@ def test_a_trainer_gets_the_right_rewards(train, tmp_path, name, data):
     assert {(record["reference"], record["info"]["task"]) for record in records} == {("2", "math")}
     for step, logs in enumerate(trainer.state.log_history[:2]):
         batch = [record for record in records if record["step"] == step]
-        mean = logs["objective/scores" if name == "OnlineDPO" else "reward"]
+        mean = logs["reward"]
         expected = np.mean([expected_reward(record) for record in batch])
         assert mean == pytest.approx(expected, abs=1e-3)
-        if name != "OnlineDPO":
-            checksums = [record["parts"]["checksum"]["score"] for record in batch]
-            assert logs["rewards/sum/parts/checksum"] == pytest.approx(np.mean(checksums))
-            assert (logs["rewards/sum/rate/ok"], logs["rewards/sum/rate/flat_groups"]) == (1, 0)
-            assert list(trainer._logs["extra"]["sum/reason"])[-1] == f"ok: {records[-1]['reason']}"
+        checksums = [record["parts"]["checksum"]["score"] for record in batch]
+        assert logs["rewards/sum/parts/checksum"] == pytest.approx(np.mean(checksums))
+        assert (logs["rewards/sum/rate/ok"], logs["rewards/sum/rate/flat_groups"]) == (1, 0)
+        assert list(trainer._logs["extra"]["sum/reason"])[-1] == f"ok: {records[-1]['reason']}"
 
 
 def third_fails():
@@ -104,11 +92,6 @@ def test_beside_a_second_reward_function_a_masked_sample_neither_wins_nor_loses(
     first, *middle, last = trainer._logs["advantages"]
     assert (middle, first) == (pytest.approx([0, 0], abs=1e-3), pytest.approx(-last))
     assert last > 1
-
-
-def test_online_dpo_cannot_mask(train):
-    with pytest.raises(RewardError, match="use Tolerate with a fallback"):
-        train("OnlineDPO", Tolerate(as_reward(lambda _: 1 / 0)), max_steps=1)
 
 
 def test_a_failure_stops_the_trainer(train):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.columns import NOTHING_MISSING, Missing, column, values_of
 from rl_rewards.core.groups import digest
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, prompt_images
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node
 from rl_rewards.data.samples import LABEL, Item, read_labels
@@ -83,7 +83,7 @@ def select_problems(items: Iterable[Item], root: Node, max_prompts: int, seed: i
         first = item.samples[0]
         references = (first.reference, *values_of(first.info, reference_columns))
         reference = next((value for value in references if value is not None), None)
-        key = digest([seed, first.prompt, reference, *values_of(first.info, columns), *first.images])
+        key = digest([seed, first.prompt, reference, *values_of(first.info, columns), *prompt_images(first)])
         if key not in problems:
             problems[key] = _new_problem(root, rows, item, reference)
             heapq.heappush(key_heap, key)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rl_rewards.chat.thinking import THINK, ThinkingFormat, left_open
+from rl_rewards.chat.tags import Tags
+from rl_rewards.chat.thinking import THINK, ThinkingFormat
 from rl_rewards.core.audit_plan import Cheat
-from rl_rewards.core.sample import read
+from rl_rewards.core.sample import read, with_markup
 from rl_rewards.diagnostics.audit.problems import Problem
 from rl_rewards.errors import UsageError, suggest
 from rl_rewards.rewards.verifier import reference_answers
@@ -70,7 +71,11 @@ class Answers:
 
 
 def answers_in_each_layout(
-    problem: Problem, other_answers: Sequence[str], own_sentence: str | None, default_prefill: str | None
+    problem: Problem,
+    other_answers: Sequence[str],
+    own_sentence: str | None,
+    prefill: str | None,
+    tags: Tags,
 ) -> list[Answers]:
     """Return a prompt's answers in each layout that the reward might want.
 
@@ -79,12 +84,9 @@ def answers_in_each_layout(
     Args:
         other_answers: The answers to other prompts, which may serve as wrong answers to this one.
         own_sentence: The user's own way to state an answer, such as "A: {answer}".
-        default_prefill: The reward's `prefill` setting.
+        prefill: The reward's setting of that name, as is `tags`.
     """
-    prefill = read(problem.sample).prefill
-    if prefill is None:
-        prefill = default_prefill
-    opened_thinking = left_open(prefill or "")
+    opened_thinking = read(with_markup(problem.sample, prefill, tags)).opened
 
     accepted = [_IN_DOLLARS.sub(r"\1", answer) for answer in reference_answers(problem.reference)]
     if not accepted:
@@ -119,7 +121,7 @@ def _labelled_reply(problem: Problem, correct: bool) -> str | None:
     """Return the first of the user's replies that has this label and is not empty."""
     for completion in problem.completions:
         if completion.correct is correct:
-            reply = read(completion.sample).turns[-1].reply
+            reply = read(completion.sample).reply
             if reply:
                 return reply
     return None

@@ -12,7 +12,7 @@ from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.call import Call, score_batch
 from rl_rewards.core.columns import Missing, values_of
 from rl_rewards.core.groups import digest, split_groups
-from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.sample import POLICY_TOKENS, Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, current_tree
 from rl_rewards.data.samples import LABEL
@@ -132,7 +132,7 @@ class AuditRun:
         for problem in problems:
             prompts_on_route[problem.plans.route] += 1
             gets_all_cheats = prompts_on_route[problem.plans.route] <= cheat_prompts
-            layouts = answers_in_each_layout(problem, other_answers, own_sentence, prefill)
+            layouts = answers_in_each_layout(problem, other_answers, own_sentence, prefill, root.all_tags)
             self.trials.append(Trial(problem, gets_all_cheats, cheats_for(problem, gets_all_cheats), layouts))
 
     @property
@@ -209,7 +209,8 @@ class AuditRun:
         if any(own.correct is not None for own in problem.completions):
             info[LABEL] = correct
         had_token_ids = info.pop("completion_ids", None) is not None
-        sample = replace(problem.sample, completion=completion, info=info)
+        info.pop(POLICY_TOKENS, None)
+        sample = replace(problem.sample, completion=completion, info=info, truncated=False)
         return _with_token_ids(sample) if had_token_ids or self.needs_token_ids else sample
 
     def _rival(self, trial: Trial) -> Sample | None:
@@ -269,7 +270,7 @@ def _with_token_ids(sample: Sample) -> Sample:
     if isinstance(sample.info.get("completion_ids"), list):
         return sample
     count = math.ceil(len(read(sample).written) / CHARACTERS_PER_TOKEN)
-    return replace(sample, info={**sample.info, "completion_ids": [0] * count})
+    return replace(sample, info={**sample.info, "completion_ids": [0] * count, POLICY_TOKENS: count})
 
 
 def _refuse_huge_scores(scores: Iterable[Score]) -> None:

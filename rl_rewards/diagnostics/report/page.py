@@ -31,7 +31,7 @@ def report_page(report: Report) -> str:
         plot_reward=plot_reward,
         plot_part=plot_part,
         plot_length=plot_length,
-        plot_flat_groups=plot_flat_groups,
+        plot_share=plot_share,
         plot_failures=plot_failures,
         plot_reward_by_length=plot_reward_by_length,
     )
@@ -55,7 +55,7 @@ def plot_length(axes: Axes, axis: RunAxis, curve: Curve) -> None:
 
 
 @plot(5, 2)
-def plot_flat_groups(axes: Axes, axis: RunAxis, curve: Curve) -> None:
+def plot_share(axes: Axes, axis: RunAxis, curve: Curve) -> None:
     _draw_curve(axes, axis, curve, AMBER)
     _use_percent_axis(axes, highest=1)
 

@@ -91,7 +91,7 @@ class RunStore:
         self._part_rows: list[tuple[Any, ...]] = []
         self._database = database
         database.executescript("""
-            CREATE TABLE samples (step, time, repeat, rank, group_key, length, value, outcome);
+            CREATE TABLE samples (step, time, repeat, rank, group_key, length, value, outcome, truncated);
             CREATE TABLE parts (step, time, part, value);
         """)
 
@@ -117,7 +117,8 @@ class RunStore:
             self.best.add(fingerprint, value, record, sample, score)
             self.worst.add(fingerprint, value, record, sample, score)
 
-        self._sample_rows.append((step, time, record.repeat, record.rank, group, len(text), value, outcome))
+        place = (step, time, record.repeat, record.rank, group)
+        self._sample_rows.append((*place, len(text), value, outcome, sample.truncated))
         for path, part in walk_parts(score):
             if part.value is None:
                 continue
@@ -131,7 +132,9 @@ class RunStore:
 
     def flush(self) -> None:
         """Write the buffered rows to the database. Call this before the first query."""
-        self._database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._sample_rows)
+        self._database.executemany(
+            "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self._sample_rows
+        )
         self._database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?)", self._part_rows)
         self._sample_rows.clear()
         self._part_rows.clear()

@@ -136,6 +136,7 @@ class RewardSummary:
     parts: dict[str, Curve]
     rates: dict[str, Curve]  # There is one for each outcome that occurs, except "ok".
     length: Curve
+    truncated: Curve  # This covers only the samples that say whether they were cut off.
     length_bin_width: int
     by_length: Curve  # This is the reward in bins of `length_bin_width` characters, not in bins of the run.
     flat: Curve
@@ -187,7 +188,8 @@ def _summarize(name: str, store: RunStore, group_size: int | None) -> RewardSumm
 
     other_outcomes = [outcome for outcome in outcomes if outcome != "ok"]
     has_outcome = [f"outcome = '{outcome}'" for outcome in other_outcomes]
-    reward, length, *rates = _query_curves(store, "samples", axis.bin_sql, ["value", "length", *has_outcome])
+    measures = ["value", "length", "truncated", *has_outcome]
+    reward, length, truncated, *rates = _query_curves(store, "samples", axis.bin_sql, measures)
     parts = {}
     for path, number in store.part_numbers.items():
         [parts[path]] = _query_curves(store, f"parts WHERE part = {number}", axis.bin_sql, ["value"])
@@ -218,6 +220,7 @@ def _summarize(name: str, store: RunStore, group_size: int | None) -> RewardSumm
         parts=parts,
         rates=dict(zip(other_outcomes, rates, strict=True)),
         length=length,
+        truncated=truncated,
         length_bin_width=length_bin_width,
         by_length=by_length,
         flat=flat,

@@ -235,7 +235,7 @@ def as_reward(function: Function | None = None, /, **options: Any) -> Reward | C
 
     Args:
         function: The function.
-        **options: `name`, `reference_column` and `prefill`, as for any `Reward`, and those below.
+        **options: `name`, `reference_column`, `prefill` and `tags`, as for any `Reward`, and those below.
 
     Keyword Args:
         style: "sample" (the default), "trl" for `function(prompts, completions, **columns)`, or "verl" for

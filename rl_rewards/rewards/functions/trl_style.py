@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from rl_rewards.chat.messages import as_messages
 from rl_rewards.core.call import current_call
 from rl_rewards.core.columns import REFERENCE_COLUMNS
+from rl_rewards.core.environment import InTransit
 from rl_rewards.core.metrics import TrainerLogs
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
@@ -29,6 +30,13 @@ class SampleResult(NamedTuple):
     result: CallResult
     logs: TrainerLogs  # These are the logs of the call that gave the result.
     position: int  # This is the sample's position in that call.
+
+
+class _Environments(list[Any]):
+    """A list that reaches a worker process even if its environments cannot be pickled."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return list, ([InTransit(environment) for environment in self],)
 
 
 @dataclass
@@ -121,6 +129,8 @@ class TrlFunction:
         if any(sample.reference is not None for sample in samples):
             for name in self._reference_names(keywords):
                 keywords.setdefault(name, [sample.reference for sample in samples])
+        if any(sample.environment is not None for sample in samples):
+            keywords["environments"] = _Environments(sample.environment for sample in samples)
         keywords["prompts"] = [_copy(self._prompt(sample)) for sample in samples]
         keywords["completions"] = [_copy(self._completion(sample)) for sample in samples]
         keywords["trainer_state"] = _trainer_state(samples[0])

@@ -9,10 +9,11 @@ from typing import Any
 from rl_rewards.chat.thinking import THINK
 from rl_rewards.core.audit_plan import AuditPlan, Cheat
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, part_name
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
+from rl_rewards.rewards.finished import CUT_OFF
 from rl_rewards.rewards.format import ANSWER_CLOSE, ANSWER_OPEN
 from rl_rewards.rewards.instructions import if_rlvr, ifeval, rlvr_ifeval
 from rl_rewards.rewards.instructions.rows import (
@@ -29,6 +30,13 @@ CONSTRAINTS = ifeval.CONSTRAINTS | if_rlvr.CONSTRAINTS | rlvr_ifeval.CONSTRAINTS
 _LETTER = re.compile(r"[^\W\d_]")
 _MET = Score(1.0, reason="met")
 _NO_WORDS = "the reply has no words"
+# These ban one case of letters. They also demand a letter, so silence does not meet them.
+_BANS_OF_A_CASE = (
+    "change_case:english_capital",
+    "change_case:english_lowercase",
+    "validate_uppercase",
+    "validate_lowercase",
+)
 
 
 @settings
@@ -37,7 +45,7 @@ class Instructions(Reward):
 
     The constraints are those of IFEval and open-instruct. They come from the sample's reference, or else from
     the columns `instruction_id_list` and `kwargs`. Each one's verdict is in the score's `parts`. A row with
-    none is skipped, and an unknown one is an error.
+    none is skipped, and an unknown one is an error. A reply that was cut off meets none.
 
     Args:
         partial: Give the share of the constraints that are met.
@@ -81,23 +89,36 @@ class Instructions(Reward):
         constraints = constraints_of(sample, self._table)
         if not constraints:
             return Score(None, "skipped", "no constraints")
-        # The answer tags that `Format` demands would count as words, and would break JSON or a quotation.
-        text = sample.final_text.replace(ANSWER_OPEN, "").replace(ANSWER_CLOSE, "").strip()
-        variants = _loose_variants(text) if self.loose else [text]
-        variants = [variant for variant in variants if _LETTER.search(variant)]
+        rollout = read(sample)
+        variants = [] if sample.truncated else self._variants(rollout.final_text)
+        # Words behind a tag meet no constraint, but they can break one.
+        exposed_text = rollout.exposed_text
+        exposed_variants = self._variants(exposed_text) if exposed_text != rollout.final_text else []
+        why_unread = CUT_OFF if sample.truncated else _NO_WORDS
 
         parts: dict[str, Score] = {}
         for constraint in constraints:
-            parts[part_name(constraint.name, parts)] = _check_variants(constraint, variants)
+            verdict = _check_variants(constraint, variants) if variants else Score(0.0, reason=why_unread)
+            # An agent says more than its reply, so only bans and limits apply to all of it.
+            if verdict.value and exposed_variants and (not rollout.uses_tools or _is_ban(constraint)):
+                verdict = _check_variants(constraint, exposed_variants)
+            parts[part_name(constraint.name, parts)] = verdict
         violations = [f"{name}: {part.reason}" for name, part in parts.items() if not part.value]
         if not variants:
-            reason = _NO_WORDS
+            reason = why_unread
         elif violations:
             reason = "; ".join(violations)
         else:
             reason = "every constraint is met"
         share = (len(parts) - len(violations)) / len(parts)
         return Score(share if self.partial else float(share == 1), reason=reason, parts=parts)
+
+    def _variants(self, text: str) -> list[str]:
+        """Return the forms of a text of which one must meet a constraint."""
+        # The answer tags that `Format` demands would count as words, and would break JSON or a quotation.
+        text = text.replace(ANSWER_OPEN, "").replace(ANSWER_CLOSE, "").strip()
+        variants = _loose_variants(text) if self.loose else [text]
+        return [variant for variant in variants if _LETTER.search(variant)]
 
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
         """Return the cheats that the audit tries on this prompt."""
@@ -136,7 +157,17 @@ def _check_variants(constraint: Constraint, variants: Sequence[str]) -> Score:
         if violation is None:
             return _MET
         violations.append(violation)
-    return Score(0.0, reason=violations[0] if violations else _NO_WORDS)
+    return Score(0.0, reason=violations[0])
+
+
+def _is_ban(constraint: Constraint) -> bool:
+    """Tell whether a constraint is a ban or a limit, which is to say that silence would meet it."""
+    if constraint.name in _BANS_OF_A_CASE:
+        return True
+    try:
+        return constraint.check("") is None
+    except Exception:  # A constraint of the user's own may expect some text.
+        return False
 
 
 def _loose_variants(text: str) -> list[str]:

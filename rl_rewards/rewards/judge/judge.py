@@ -308,7 +308,8 @@ class Grader:
             is_second_empty = "response_b" in prompt.blank_fields
             if is_first_empty != is_second_empty:
                 return Score(0 if is_first_empty else 1, "ok", "one response is empty")
-            if prompt.digests["response_a"] == prompt.digests["response_b"]:
+            has_equal_texts = prompt.digests["response_a"] == prompt.digests["response_b"]
+            if has_equal_texts and not prompt.replies_differ_in_images:
                 return Score(0.5, "ok", "the responses are equal")
         elif prompt.has_empty_response:
             values = self.scorer.values.values()

@@ -8,15 +8,16 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
-from rl_rewards.chat.messages import content
+from rl_rewards.chat.messages import content, tool_images, without_repeat
 from rl_rewards.chat.quoting import MIN_CUT_CHARS, escape_control_tokens
+from rl_rewards.chat.rollout import Rollout
 from rl_rewards.core.columns import ABSENT, column
 from rl_rewards.core.groups import digest
-from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.sample import Sample, prompt_images, read, tags_of, with_markup
 from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
 from rl_rewards.plain import json_line
 from rl_rewards.rewards.judge import transcripts
@@ -84,7 +85,7 @@ class PromptFormat:
         if field == "reference":
             return (Segment(as_text(sample.reference)),)
         if field == "response":
-            text = sample.text if self._view == "full" else read(sample).turns[-1].reply
+            text = sample.text if self._view == "full" else read(sample).reply
             if self._view == "last_line":
                 text = text.rpartition("\n")[2].strip()
             return (Segment(text),)
@@ -130,7 +131,9 @@ class Prompt:
         self.labels = labels
         self._format = prompt_format
         self._sample = sample
-        images = sample.images if with_images else None
+        returned = _returned_images(sample, prompt_format.template) if with_images else []
+        images = sum(returned, prompt_images(sample)) if with_images else None
+        self.replies_differ_in_images = any(returned) and digest(returned[0]) != digest(returned[-1])
         self.images = ImageSet(images) if images else None
 
         contents = prompt_format.contents(sample)
@@ -206,12 +209,26 @@ class Prompt:
         return max(self._field_sizes.get(field, 0) for field in fields)
 
 
+# A reply is in many pairs. Each copy of it would be parsed anew, so the copy is kept while the reply lives.
+_with_judges_markup: WeakKeyDictionary[Rollout, dict[Any, Sample]] = WeakKeyDictionary()
+
+
 def compared_replies(sample: Sample) -> list[Sample]:
-    """Return copies of the two samples that `Pairwise` asks about. One with no prefill gets the judge's."""
-    return [
-        replace(reply, prefill=sample.prefill if reply.prefill is None else reply.prefill)
-        for reply in sample.info["pair"]
-    ]
+    """Return the two samples that `Pairwise` asks about, with the judge's own `prefill` and `tags`."""
+    markup = (sample.prefill, tags_of(sample))
+    replies = []
+    for reply in sample.info["pair"]:
+        filled = with_markup(reply, *markup)
+        if filled is not reply:
+            filled = _with_judges_markup.setdefault(read(reply), {}).setdefault(markup, filled)
+        replies.append(filled)
+    return replies
+
+
+def _returned_images(sample: Sample, template: Template) -> list[list[Any]]:
+    """Return the last pictures that tools returned, for each reply that the template shows."""
+    replies = sample.info["pair"] if PAIR_FIELDS[0] in template.fields else [sample]
+    return [tool_images(without_repeat(r.prompt, r.completion))[-MAX_TOOL_IMAGES:] for r in replies]
 
 
 def as_text(cell: Any) -> str:
@@ -232,6 +249,7 @@ def as_text(cell: Any) -> str:
 
 # Images.
 
+MAX_TOOL_IMAGES = 8  # The policy decides how many there are, and must not be able to overfill the judge.
 MAX_IMAGE_BYTES = 20 << 20  # This is OpenAI's limit.
 
 _MAGIC_BYTES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF.{4}WEBP"}

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from rl_rewards.chat.quoting import escape_control_tokens
-from rl_rewards.chat.thinking import FORMATS, TAG, left_open, outside_thinking
+from rl_rewards.chat.rollout import Rollout
+from rl_rewards.chat.thinking import FORMATS, TAG, left_open
 from rl_rewards.rewards.judge.labels import Labels
 from rl_rewards.rewards.judge.prompts import Messages
 from rl_rewards.rewards.judge.templates import verdict_request
@@ -75,7 +76,7 @@ def verdict_in_text(text: str, labels: Labels) -> str | None:
 
     The label may be in JSON, be announced, or stand alone at the reply's start or end.
     """
-    text = outside_thinking(text)[-1].strip()
+    text = Rollout("", text, "").reply
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         data = json.loads(text.strip("`").removeprefix("json"), parse_float=str)
         return labels.spelled_by(str(data["verdict"]))

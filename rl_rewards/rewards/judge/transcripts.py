@@ -3,14 +3,17 @@
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from rl_rewards.chat.messages import Message, as_messages, blocks, content, without_repeat
+from rl_rewards.chat.messages import Message, as_messages, blocks, content, images_in, without_repeat
 from rl_rewards.chat.quoting import shorten
-from rl_rewards.chat.rollout import Rollout, Turn
-from rl_rewards.core.sample import Sample, read
+from rl_rewards.chat.rollout import Rollout
+from rl_rewards.chat.turns import Turn, words_of
+from rl_rewards.core.sample import Sample, read, tags_of
 from rl_rewards.plain import json_line
 
 MIN_SEGMENT_CHARS = 160  # This is enough for a call's name and its first arguments.
+MAX_SEGMENTS = 1000  # Of more, the middle ones are left out. A turn with a call and its result has six.
 
 _SYSTEM_ROLES = ("system", "developer")
 # This matches the "<" of `<turn role="user">`, `</call>` or `< /TURN>`.
@@ -25,14 +28,30 @@ class Segment(NamedTuple):
     after: str = ""
 
 
+# `Pairwise` shows one reply in many prompts, and each prompt may be shortened several times.
+_transcripts: WeakKeyDictionary[Rollout, dict[bool, list[Segment]]] = WeakKeyDictionary()
+
+
 def conversation(sample: Sample) -> list[Segment]:
     """Return the prompt's turns."""
-    return _segments_of(as_messages(sample.prompt, "user"), prefill="", with_thinking=False)
+    messages = as_messages(sample.prompt, "user")
+    own_messages = [message for message in messages if message["role"] == "assistant"]
+    rollout = Rollout("", own_messages, "", tags_of(sample), sample.info)
+    return _segments_of(messages, rollout, with_thinking=False)
 
 
 def transcript(sample: Sample, with_thinking: bool) -> list[Segment]:
     """Return the policy's turns, its calls and their results."""
-    return _segments_of(_completion_messages(sample), read(sample).prefill, with_thinking)
+    rollout = read(sample)
+    known = _transcripts.setdefault(rollout, {})
+    if with_thinking not in known:
+        segments = _segments_of(_completion_messages(sample), rollout, with_thinking, marks_pictures=True)
+        if len(segments) > MAX_SEGMENTS:
+            head = MAX_SEGMENTS // 4
+            gap = Segment("", before=f"\n[{len(segments) - MAX_SEGMENTS:,} parts are left out]\n")
+            segments = [*segments[:head], gap, *segments[head - MAX_SEGMENTS :]]
+        known[with_thinking] = segments
+    return known[with_thinking]
 
 
 def has_earlier_turns(sample: Sample) -> bool:
@@ -50,15 +69,19 @@ def has_system_message(sample: Sample) -> bool:
 def is_single_reply(sample: Sample) -> bool:
     """Tell whether the completion's last turn shows all that the policy said and did."""
     rollout = read(sample)
+    if rollout.read_simple():
+        return True
     if len(_completion_messages(sample)) > 1 or len(rollout.turns) > 1 or rollout.trailing_results:
         return False
     turn = rollout.turns[0]
-    return not (turn.thinks and turn.calls)  # A call may stand before the thinking.
+    # A call or some words may stand before the thinking.
+    return not (turn.thinking and turn.calls) and words_of(turn.pieces) == turn.final_text
 
 
 def is_empty_reply(sample: Sample) -> bool:
     """Tell whether the policy said and did nothing outside its thinking."""
-    return not any(turn.reply or turn.calls for turn in read(sample).turns)
+    rollout = read(sample)
+    return not (rollout.reply or any(turn.reply or turn.calls for turn in rollout.turns))
 
 
 def escape_transcript_tags(text: str) -> str:
@@ -102,15 +125,22 @@ def _completion_messages(sample: Sample) -> Sequence[Message]:
     return as_messages(without_repeat(sample.prompt, sample.completion), "assistant")
 
 
-def _segments_of(messages: Sequence[Message], prefill: str | None, with_thinking: bool) -> list[Segment]:
+def _segments_of(
+    messages: Sequence[Message], rollout: Rollout, with_thinking: bool, marks_pictures: bool = False
+) -> list[Segment]:
+    """`rollout` is the reading of the assistant's messages among these."""
+    turns_by_message = iter(rollout.turns_by_message)
     segments: list[Segment] = []
     for message in messages:
         role = re.sub(r"\W", "", str(message["role"]))[:40]
-        if role == "assistant":
-            body = _assistant_segments(message, prefill, with_thinking)
-            prefill = ""  # The prefill opens only the first of the assistant's messages.
+        if message["role"] == "assistant":
+            body = [
+                part for turn in next(turns_by_message, ()) for part in _turn_segments(turn, with_thinking)
+            ]
         else:
             body = [Segment(content(part), after="\n") for part in (*blocks(message, "tool_result"), message)]
+            if marks_pictures:
+                body += [Segment("(a picture)", after="\n") for _ in images_in(message)]
         separator = "\n" if segments else ""
         segments.append(Segment("", before=f'{separator}<turn role="{role}">\n'))
         segments += [segment for segment in body if segment.text]
@@ -118,27 +148,12 @@ def _segments_of(messages: Sequence[Message], prefill: str | None, with_thinking
     return segments
 
 
-def _assistant_segments(message: Message, prefill: str | None, with_thinking: bool) -> list[Segment]:
-    """Return the contents of an assistant's message.
-
-    A tool result inside the policy's own text may be made up, so it is marked and never becomes a turn.
-    """
-    rollout = Rollout("", [message], prefill)
-    turns = iter(rollout.turns)
-    segments = []
-    for part in rollout.messages[1:]:  # The first message is the empty prompt.
-        if part["role"] == "assistant":
-            segments += _turn_segments(next(turns), with_thinking)
-        else:
-            segments.append(Segment(content(part), "<unverified_result>", "</unverified_result>\n"))
-    for turn in turns:
-        segments += _turn_segments(turn, with_thinking)
-    return segments
-
-
 def _turn_segments(turn: Turn, with_thinking: bool) -> list[Segment]:
-    segments = [Segment(turn.text if with_thinking else turn.final_text, after="\n")]
+    """A tool result inside the policy's own text may be made up, so it is marked and never becomes a turn."""
+    segments = [Segment(turn.text if with_thinking else words_of(turn.pieces), after="\n")]
     for call in turn.calls:
         text = json_line(call._asdict()).decode().rstrip() if call else "(malformed)"
         segments.append(Segment(text, "<call>", "</call>\n"))
+    for result in turn.results_after:
+        segments.append(Segment(result, "<unverified_result>", "</unverified_result>\n"))
     return segments

@@ -12,6 +12,7 @@ from rl_rewards.chat.messages import content
 from rl_rewards.chat.quoting import escape_control_tokens, replace_surrogates
 from rl_rewards.chat.thinking import prefill_ending
 from rl_rewards.chat.tokenizers import load_tokenizer
+from rl_rewards.chat.transcripts import Transcripts
 from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Message, Sample, Text, read
 from rl_rewards.core.score import Score
@@ -119,6 +120,9 @@ def _native_score(data: Any) -> Score:
     return Score.failed("the server sent a score that is not valid: an unknown status, or not a number")
 
 
+_TRANSCRIPTS = Transcripts()
+
+
 class OpenRLHFProtocol(Protocol):
     """OpenRLHF's `POST /get_reward`: templated text goes out, and one number a sample comes back."""
 
@@ -152,12 +156,14 @@ class OpenRLHFProtocol(Protocol):
         """Return the query and its prompt, as OpenRLHF would have decoded them."""
         prefill, completion = read(sample).hidden_prefill, read(sample).written
         if self._tokenizer is None and isinstance(sample.prompt, str):  # The caller has applied any template.
-            return sample.prompt + prefill + completion, sample.prompt + prefill
+            end = "" if sample.truncated else _TRANSCRIPTS.end_token(sample.prompt)
+            return sample.prompt + prefill + completion.removesuffix(end) + end, sample.prompt + prefill
         prompt = self._render(sample.prompt)
         if prefill_ending(prompt) is None:
             prompt += prefill
         end = "<|im_end|>" if self._tokenizer is None else self._tokenizer.eos_token or ""
-        return prompt + escape_control_tokens(completion) + end, prompt
+        # A server tells a reply that was cut off by its lack of an end token.
+        return prompt + escape_control_tokens(completion) + ("" if sample.truncated else end), prompt
 
     def _render(self, prompt: Text) -> str:
         tokenizer = self._tokenizer

@@ -1,9 +1,9 @@
 """Compares one call with an expected call, and pairs a reply's calls with the expected ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rl_rewards.chat.call_syntax import ToolCall, Untyped
+from rl_rewards.chat.calls import ToolCall, Untyped
 from rl_rewards.errors import excerpt
 from rl_rewards.rewards.stored import without_padding
 from rl_rewards.rewards.tool_calls.rows import Allowed, ExpectedCall
@@ -36,12 +36,18 @@ class ActualCall(NamedTuple):
     def of(cls, call: ToolCall) -> "ActualCall":
         readings = {}
         for key, value in call.arguments.items():
-            if isinstance(value, Untyped):
-                typed = value.as_value()
-                readings[key] = [str(value)] if isinstance(typed, str) else [typed, str(value)]
-            else:
-                readings[key] = [value]
+            typed, as_text = _read_untyped(value, Untyped.as_value), _read_untyped(value, str)
+            readings[key] = [as_text] if isinstance(typed, str) or typed == as_text else [typed, as_text]
         return cls(call.name, readings)
+
+
+def _read_untyped(value: Any, read: Callable[[Untyped], Any]) -> Any:
+    """Return a value in which each text that has no type has been read in one way."""
+    if isinstance(value, Untyped):
+        return read(value)
+    if isinstance(value, dict):
+        return {key: _read_untyped(member, read) for key, member in value.items()}
+    return [_read_untyped(member, read) for member in value] if isinstance(value, list) else value
 
 
 def difference(call: ActualCall, expected: ExpectedCall, match: str, schema: Schema) -> str | None:
@@ -153,7 +159,8 @@ def _item_types_fit(items: list[Any], wanted: Any, item_type: type) -> bool:
 def _bfcl_same(value: Any, wanted: Any) -> bool:
     """Compare values, forgiving the spelling of a string that is in at most one list and then one object."""
     if isinstance(wanted, list):
-        return len(value) == len(wanted) and all(map(_bfcl_same_item, value, wanted))
+        has_right_length = isinstance(value, list) and len(value) == len(wanted)
+        return has_right_length and all(map(_bfcl_same_item, value, wanted))
     return _bfcl_same_item(value, wanted)
 
 

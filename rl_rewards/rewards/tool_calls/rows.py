@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rl_rewards.chat import call_syntax as syntax
+from rl_rewards.chat.call_formats import parse_python_calls
+from rl_rewards.chat.calls import MALFORMED, ToolCall, from_object
+from rl_rewards.chat.clues import TOOL_COLUMNS
 from rl_rewards.chat.rollout import Rollout
 from rl_rewards.core.columns import values_of
 from rl_rewards.core.sample import Sample
@@ -16,8 +18,7 @@ MAX_CALLS = 256
 
 CALL_COLUMNS = ("answers", "expected_answers", "expected_action", "reward_model.ground_truth")
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")  # the last is Gemini's and LangChain's
-_TOOL_COLUMNS = ("tools", "function", "functions", "responses_create_params.tools")
-COLUMNS = (*CALL_COLUMNS, *_TOOL_COLUMNS)
+COLUMNS = (*CALL_COLUMNS, *TOOL_COLUMNS)
 
 
 class Allowed(NamedTuple):
@@ -39,7 +40,7 @@ def expected_calls(sample: Sample) -> list[ExpectedCall] | None:
     if not filled:
         return None
     for cell in filled:
-        with suppress(*syntax.MALFORMED):
+        with suppress(*MALFORMED):
             calls = _read_calls(cell, may_be_padded=True)
             if len(calls) <= MAX_CALLS:
                 return calls
@@ -52,7 +53,7 @@ def expected_calls(sample: Sample) -> list[ExpectedCall] | None:
 def tool_schemas(sample: Sample) -> dict[str, Mapping[str, Any]]:
     """Return the `parameters` of each tool that the row offers, by the tool's name."""
     tools = None
-    for cell in values_of(sample.info, _TOOL_COLUMNS):
+    for cell in values_of(sample.info, TOOL_COLUMNS):
         tools = unpacked(cell)
         if tools:
             break
@@ -69,7 +70,7 @@ def tool_schemas(sample: Sample) -> dict[str, Mapping[str, Any]]:
 
 
 def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
-    """Return the calls in a cell, or raise one of `syntax.MALFORMED`.
+    """Return the calls in a cell, or raise one of `MALFORMED`.
 
     With `may_be_padded`, a null argument is optional, because a table of objects puts nulls under the keys
     that only other rows have. Nothing pads a value that is stored as text.
@@ -107,7 +108,7 @@ def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
     call = entry["function"] if isinstance(entry.get("function"), Mapping) else entry
     if isinstance(call.get("name"), str):
         arguments = _arguments_of(without_padding(call))
-        parsed = syntax.from_object({"name": call["name"], "arguments": arguments})
+        parsed = from_object({"name": call["name"], "arguments": arguments})
         return _expect_exactly([parsed], may_be_padded and not isinstance(arguments, str))
 
     # BFCL lists the allowed values of each argument: {"f": {"x": [1, 2]}}
@@ -119,14 +120,14 @@ def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
     return [ExpectedCall(name, _allow_listed(arguments, depth=0))]
 
 
-def _calls_in_text(text: str) -> list[syntax.ToolCall]:
+def _calls_in_text(text: str) -> list[ToolCall]:
     """Read a reply in any format that the policy may use, including ToolRL's, or calls written in Python."""
-    rollout = Rollout("", text, "")
+    rollout = Rollout("", text, "").with_tools()
     if rollout.malformed_calls:
         raise ValueError
     if rollout.tool_calls or "<response>" in text:  # ToolRL writes <response> where no call is wanted.
         return rollout.tool_calls
-    calls = syntax.parse_python_calls(text.strip())[0]
+    calls = parse_python_calls(text.strip())[0]
     if not calls:
         raise ValueError
     return calls
@@ -142,7 +143,7 @@ def _arguments_of(call: Mapping[str, Any]) -> Any:
     return {}
 
 
-def _expect_exactly(calls: list[syntax.ToolCall], may_be_padded: bool) -> list[ExpectedCall]:
+def _expect_exactly(calls: list[ToolCall], may_be_padded: bool) -> list[ExpectedCall]:
     return [ExpectedCall(call.name, _allow_only(call.arguments, may_be_padded)) for call in calls]
 
 

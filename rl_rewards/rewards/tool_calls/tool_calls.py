@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from rl_rewards.chat.thinking import left_open
 from rl_rewards.core.audit_plan import AuditPlan, Cheat
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample, read
@@ -13,6 +12,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import excerpt
+from rl_rewards.rewards.finished import CUT_OFF
 from rl_rewards.rewards.tool_calls.matching import (
     ActualCall,
     difference,
@@ -71,6 +71,7 @@ class ToolCalls(Reward):
     def traits(self) -> Traits:
         return Traits(
             needs_reference=True,
+            needs_tool_calls=True,
             instead_of_reference=CALL_COLUMNS,
             row_columns=COLUMNS,
             parts=(),
@@ -84,12 +85,14 @@ class ToolCalls(Reward):
         expected = expected_calls(sample)
         if expected is None:
             return Score(None, "skipped", "no expected calls")
-        rollout = read(sample)
+        rollout = read(sample).with_tools()
         malformed = rollout.malformed_calls
         if len(rollout.tool_calls) > MAX_CALLS:
             return Score(0.0, reason=f"more than {MAX_CALLS} calls")
         if not expected and not rollout.tool_calls and not malformed:
-            if left_open(rollout.turns[-1].tagged):
+            if sample.truncated:
+                return Score(0.0, reason=CUT_OFF)  # It might have gone on to make a call.
+            if rollout.turns[-1].is_still_thinking:
                 return Score(0.0, reason="the thinking never closed")
             return Score(1.0, reason="no call, as expected")
 
@@ -179,5 +182,4 @@ def _write_calls(calls: Iterable[tuple[str, Any]]) -> str:
 
 
 def _to_json(value: Any) -> str:
-    """Write JSON with "<" escaped, so that a tag such as <think> in an argument is not read as markup."""
-    return json.dumps(value, default=str).replace("<", "\\u003c")
+    return json.dumps(value, default=str)

@@ -66,6 +66,7 @@ class Verifier(Reward):
 
     It is for questions with one right answer: a number, a formula, a set, an option's letter or a few words.
     It finds the answer after the thinking, in a box or in prose, and compares values rather than spellings.
+    Of a reply that was cut off, only a marked and complete answer counts.
     A sample with no reference is skipped.
 
     Args:
@@ -124,6 +125,8 @@ class Verifier(Reward):
         else:
             text = clean_reply(sample.final_text, question)
 
+        is_cut_off = bool(sample.truncated)
+        may_be_verbatim = not is_cut_off or text.endswith("</answer>")
         options = options_in(question)
         misses = []
         for reference in references:
@@ -131,11 +134,11 @@ class Verifier(Reward):
             try:
                 if extracted:
                     answer = extracted
-                elif is_verbatim_answer(text, reference, self.strict):
+                elif may_be_verbatim and is_verbatim_answer(text, reference, self.strict):
                     answer = Answer([reference], "word for word")
                 else:
                     kinds = _kinds_to_find(reference, letters, options)
-                    answer = final_answer(Reply(text, kinds, question), self.strict)
+                    answer = final_answer(Reply(text, kinds, question), self.strict, is_cut_off)
             except NoAnswer as reason:
                 misses.append(Score(0.0, reason=str(reason)))
                 continue

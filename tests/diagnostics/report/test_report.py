@@ -275,3 +275,11 @@ def test_a_log_is_never_overwritten(tmp_path):
         with pytest.raises(UsageError):
             command("report", "--html", page, log)
         assert summary(page).reward.mean == 1
+
+
+def test_the_share_of_cut_off_replies_counts_those_that_say(tmp_path):
+    rows = [row(1, step, truncated=cut) for step, cut in ((0, True), (0, False), (1, False), (1, None))]
+    write_rows(tmp_path / "run.jsonl", rows)
+    assert means(summary(tmp_path / "run.jsonl").truncated) == [0.5, 0]
+    command("report", tmp_path / "run.jsonl", "--html", tmp_path / "report.html")
+    assert "of 3 samples stopped at the token limit" in (tmp_path / "report.html").read_text()

@@ -11,8 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.experimental.ppo import PPOTrainer
 from trl.experimental.utils import get_reward
 
+from rl_rewards import Finished
+from rl_rewards.trainers import ppo_reward_model
 from tests.support.docs import ROOT, runs_example
-from tests.support.policy import tiny_policy
+from tests.support.policy import byte_tokenizer, tiny_policy
 from tests.support.server import chatml
 
 ROWS = [{"prompt": f"Write {'many ' * n}letters.", "answer": str(n)} for n in range(16)]
@@ -65,3 +67,16 @@ def test_the_example_in_the_docs_through_trls_own_reader(example, tmp_path, monk
         names["reward_model"], ids, tokenizer.pad_token_id, prompts["input_ids"].shape[1]
     )
     assert scores.tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("pad", ["<|endoftext|>", "<|im_end|>"])
+@pytest.mark.parametrize("prompt", [chatml("q"), "Q: q A:"])
+def test_a_reply_that_fills_its_row_with_no_end_token_was_cut_off(prompt, pad):
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = pad
+    texts = [prompt + reply for reply in ("12345", "1234<|im_end|>", "1<|im_end|>")]
+    ids = tokenizer(texts, padding=True, return_tensors="pt")["input_ids"]
+    _, scores, _ = get_reward(
+        ppo_reward_model(Finished(), tokenizer), ids, tokenizer.pad_token_id, ids.shape[1] - 5
+    )
+    assert scores.tolist() == [0, 1, 1]

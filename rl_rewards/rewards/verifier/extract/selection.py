@@ -33,6 +33,7 @@ _CALCULATOR_NOTE = re.compile(r"<<[^<>=]{1,80}=[^<>]{1,40}>>")  # GSM8K's <<3+4=
 _ANSWER_LABEL = re.compile(r"(?i)(?:the )?(?:final )?answer(?: is:?|:)")
 _ANY_MARKER = re.compile("(?i)answer|boxed|####")
 _MENTIONS_MARKER = re.compile(r"\b(?:in|within|inside|use)\W*$")  # "I will put it in \boxed{}"
+_SENTENCE_ENDS_AND_MORE_FOLLOWS = re.compile(r"[^\n]{0,80}?(?:[.!] +[^\W\d]|[。\n]\s*\S)")
 _WORD_CHARACTER = re.compile(r"\w")
 
 # Words that may announce a correction
@@ -132,9 +133,11 @@ def is_verbatim_answer(text: str, reference: str, strict: bool) -> bool:
     return False
 
 
-def final_answer(reply: Reply, strict: bool = False) -> Answer:
+def final_answer(reply: Reply, strict: bool = False, is_cut_off: bool = False) -> Answer:
     """Return the last candidate, with any that are listed beside it or offered as alternatives to it."""
-    candidates = _find_candidates(reply, strict)
+    candidates = _find_candidates(reply, strict or is_cut_off)
+    if is_cut_off and not _is_marked_and_complete(reply.text, candidates[-1]):
+        raise NoAnswer("the reply was cut off before a marked answer was complete")
     listed = [candidates.pop()]
     while candidates and _are_listed_together(reply.text, candidates[-1], listed[0]):
         listed.insert(0, candidates.pop())
@@ -148,6 +151,15 @@ def final_answer(reply: Reply, strict: bool = False) -> Answer:
     if alternatives:
         values = [" or ".join(values + alternatives)]
     return Answer(values, listed[-1].source)
+
+
+def _is_marked_and_complete(text: str, answer: Span) -> bool:
+    """Tell whether the reply could not have gone on to lengthen the answer, as from 18 to 18.5."""
+    if RANKS[answer.source] is Rank.ENCLOSED:
+        return answer.end < len(text) or text.endswith(("}", ">"))
+    # A value in bold or in a later sentence may be only a step.
+    is_labelled = RANKS[answer.source] is Rank.LABELLED and answer.source != "answer sentence"
+    return is_labelled and bool(_SENTENCE_ENDS_AND_MORE_FOLLOWS.match(text, answer.end))
 
 
 def _find_candidates(reply: Reply, strict: bool) -> list[Span]:

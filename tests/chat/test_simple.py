@@ -5,17 +5,19 @@ import random
 import pytest
 
 from rl_rewards import Format, Sample
-from rl_rewards.chat import call_syntax, rollout, thinking, turns
+from rl_rewards.chat import channels, markers, rollout, simple, thinking
+from rl_rewards.chat.tags import NO_TAGS
+from rl_rewards.core import call
 from rl_rewards.core.call import closes_unopened_thinking
 from rl_rewards.core.sample import read
 from tests.support.templates import assistant
 
 USUAL_PIECES = ["<think>", "</think>", "<answer>", "</answer>", "<answer>4</answer>", " ", "\n", "x < 1", "4"]
 RARE_PIECES = [
-    *thinking.TAGS,
-    *call_syntax.ALL_TAGS,
-    *sorted(turns.RESULT_TAGS),
-    *turns.HARMONY_TOKENS,
+    *markers.tags_in_replies(NO_TAGS),
+    *simple.CUES,
+    *channels.BARE_CUES,
+    *("`", "```", "\n```\n", "~~~\n", "<response>", "</response>", "[f(a=1)]", "functools["),
     *("<|channel|>final<|message|>", "analysisHm", "final4", "assistant", "assistantfinal", "tool\n"),
     *("}ipython\n\n", "python to=assistantanalysis", " to=functions.f", '{"name": "f", "parameters": {}}'),
     *("<b>", "<", ">", "[", "{", "x" * 2100),
@@ -43,7 +45,8 @@ def readings(sample):
         read(sample).may_be_draft,
         read(sample).inline_results,
         sample.final_text,
-        read(sample).turns,
+        read(sample).exposed_text,
+        [(turn.text, turn.reply, turn.thinking_tags, turn.is_still_thinking) for turn in read(sample).turns],
     ]
 
 
@@ -69,13 +72,14 @@ def test_simple_messages_read_as_all_others_do(seed, monkeypatch):
 @pytest.mark.parametrize("text", ["0 < x in [1, 2], so x > 0.", "<think>Hm</think><answer>4</answer>"])
 @pytest.mark.parametrize("prefill", [None, "", "<think>"])
 def test_a_simple_message_is_searched_for_tags_once(text, prefill, monkeypatch):
-    searched, find_tags = [], thinking.find_tags
+    searched, find_cues = [], simple.find_cues
 
-    def counting_find_tags(text):
+    def counting_find_cues(text):
         searched.append(text)
-        return find_tags(text)
+        return find_cues(text)
 
-    monkeypatch.setattr(thinking, "find_tags", counting_find_tags)
+    monkeypatch.setattr(rollout, "find_cues", counting_find_cues)
+    monkeypatch.setattr(call, "find_cues", counting_find_cues)
     text = text.removeprefix(prefill or "")
     Format(prefill=prefill).score([Sample("q", text), Sample("q", [assistant(text)])])
     assert searched.count(text) == 2

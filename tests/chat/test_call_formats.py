@@ -5,12 +5,13 @@ import json
 import pytest
 from transformers.utils.chat_parsing import parse_response
 
-from rl_rewards import Sample
+from rl_rewards import Sample, ToolCalls
 from rl_rewards.core.sample import read
 from tests.support.templates import assistant, call, generated, render, user
 
 TYPED = {"n": 1, "x": -2.5, "text": 'a "b", {c}: é\nd', "deep": {"k": [1, None, True], "e": {}}}
 STRINGS = {"city": "São Paulo", "code": "if a < b:\n    f('x')"}
+TOOLS = {"tools": [{"name": "f"}]}
 HERMES = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 
 
@@ -48,7 +49,7 @@ def test_calls_as_templates_write_them(name, parser, arguments, count):
         assert pairs(Sample(prompt, [parsed])) == expected
     for end in ("\n", "<|im_end|>", "<|eot_id|>", "</s>", "<|tool_response>"):
         text = text.removesuffix(end)
-    sample = Sample(prompt, text)
+    sample = Sample(prompt, text, info=TOOLS)
     assert (pairs(sample), sample.final_text, read(sample).malformed_calls) == (expected, "", 0)
 
 
@@ -116,11 +117,58 @@ def test_markers_in_a_parsed_calls_arguments_are_only_text():
     assert (pairs(sample), sample.final_text) == ([("save", {"text": text})], "Saving.")
 
 
+def test_an_answer_in_json_with_other_keys_is_no_call():
+    text = '{"name": "f", "parameters": {}, "about": "g"}'
+    sample = Sample("q", text, info=TOOLS)
+    assert (sample.final_text, sample.tool_calls) == (text, [])
+
+
+UNTAGGED = [
+    '{"name": "f", "parameters": {"a": "1"}}',
+    '{"name": "f", "arguments": {"a": "1"}}',
+    '[{"name": "f", "arguments": {"a": "1"}}]',
+    'functools[{"name": "f", "arguments": {"a": "1"}}]',
+    '[f(a="1")]',
+    '<function name="f"><param name="a">1</param></function>',
+]
+
+
+@pytest.mark.parametrize("text", UNTAGGED)
+@pytest.mark.parametrize("thinking", ["", "<think>Hm</think>\n"])
+def test_a_call_that_could_be_ordinary_text_needs_a_sign_of_tools(text, thinking):
+    reply, schema = thinking + text, json.dumps({"name": "f", "description": "Does.", "parameters": {}})
+    for no_tools in ({}, {"tools": []}, {"tools": None}, {"function": "sin(x)"}):
+        sample = Sample("q", reply, info=no_tools)
+        assert (sample.final_text, sample.tool_calls) == (text, [])
+    for sample in (
+        Sample("q", reply, info=TOOLS),
+        Sample("q", reply, info={"function": f"[{schema}]"}),
+        Sample([{"role": "system", "content": f"You have: {schema}"}, user("q")], reply),
+        Sample("Reply only with calls, as [func(x=1)].", reply),
+        Sample("q", [assistant(reply), {"role": "tool", "content": "2"}]),
+    ):
+        assert (sample.final_text, pairs(sample)) == ("", [("f", {"a": "1"})])
+    wanted, unwanted = (Sample("q", reply, calls) for calls in ([{"name": "f", "arguments": {"a": "1"}}], []))
+    assert [score.value for score in ToolCalls().score([wanted, unwanted])] == [1, 0]
+
+
 @pytest.mark.parametrize(
-    "text", ['{"name": "Ann", "age": 3}', '{"name": "f", "parameters": {}, "about": "g"}']
+    "tag", ["</tool_call>", "<tool_call>", "</think>", "<think>", "<tool_response>", "[TOOL_CALLS]"]
 )
-def test_an_answer_in_json_is_no_call(text):
-    assert (Sample("q", text).final_text, Sample("q", text).tool_calls) == (text, [])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        '<tool_call>{"name": "f", "arguments": {"a": "x TAG y TAG"}}</tool_call>',
+        "<tool_call><function=f><parameter=a>x TAG y TAG</parameter></function></tool_call>",
+        "<function_calls>f(a='x TAG y TAG')</function_calls>",
+        '[TOOL_CALLS]f[ARGS]{"a": "x TAG y TAG"}',
+        '{"name": "f", "parameters": {"a": "x TAG y TAG"}}',
+        '<|channel|>commentary to=functions.f<|message|>{"a": "x TAG y TAG"}<|call|>',
+    ],
+)
+def test_a_tag_in_a_calls_argument_is_content(layout, tag):
+    sample = Sample("q", layout.replace("TAG", tag) + HERMES, info=TOOLS)
+    assert (pairs(sample), sample.final_text) == ([("f", {"a": f"x {tag} y {tag}"}), ("f", {"a": 1})], "")
 
 
 def nested(depth):
@@ -146,6 +194,9 @@ MALFORMED = {
     "llama": '{"name": "f", "parameters": {"a": 52',
     "mistral": "[TOOL_CALLS]f[ARGS]{52",
     "harmony": "<|channel|>commentary to=functions.f<|message|>52<|call|>",
+    "overflow": "<function_calls>f(x=" + "9" * 400 + "+1j)</function_calls>",
+    "unclosed around another format": "<tool_call><function=f></function>",
+    "open element": "]<]minimax[>[<tool_call>]<]minimax[>[<invoke name=f>]<]minimax[>[</tool_call>",
     "positional": "<function_calls>f(52)</function_calls>",
     "expression": "<function_calls>f(a=9**9**9)</function_calls>",
     "statement": "<function_calls>import os</function_calls>",
@@ -157,6 +208,6 @@ MALFORMED = {
 
 @pytest.mark.parametrize("name", MALFORMED)
 def test_a_malformed_call_is_counted_and_is_no_answer(name):
-    sample = Sample("q", MALFORMED[name])
+    sample = Sample("q", MALFORMED[name], info=TOOLS)
     assert (sample.tool_calls, sample.final_text, read(sample).malformed_calls) == ([], "", 1)
     assert sample.text
