@@ -18,6 +18,7 @@ class Starter(NamedTuple):
     pays_for: str
     needs: str = ""  # This completes the sentence "It needs ...".
     reply_tokens: int = 64  # This just fits an answer to its rows, because each token is slow on a CPU.
+    has_environment: bool = False  # Only TRL runs it, with a script of the starter's own.
 
 
 class StarterTrainer(str, Enum):
@@ -31,6 +32,9 @@ STARTERS = {
     "code": Starter("A program that passes its tests", "Linux, with libseccomp"),
     "instructions": Starter("A reply that meets the prompt's constraints"),
     "tools": Starter("The expected tool calls"),
+    "agent": Starter(
+        "The state in which an agent leaves its environment", reply_tokens=96, has_environment=True
+    ),
     "rubric": Starter(
         "The row's own criteria, as a model judges them",
         "the 'models' extra, and downloads a judge of 15 GB. JUDGE_MODEL names another",
@@ -67,9 +71,15 @@ def init(
     if name not in STARTERS:
         raise UsageError(f"there is no starter '{name}'. {suggest(name, STARTERS)}")
     starter = STARTERS[name]
+    if starter.has_environment and trainer is not StarterTrainer.trl:
+        raise UsageError(
+            f"the starter '{name}' has an environment, which only TRL runs. Leave out --trainer."
+        )
     files = {}
-    for folder in (STARTERS_FOLDER / name, STARTERS_FOLDER / trainer.value):
-        for path in sorted(folder.glob("[!.]*.*")):  # This leaves out hidden files and __pycache__.
+    for folder in [name] if starter.has_environment else [name, trainer.value]:
+        for path in sorted(
+            (STARTERS_FOLDER / folder).glob("[!.]*.*")
+        ):  # This leaves out hidden files and __pycache__.
             files[path.name] = path.read_bytes().replace(b"@REPLY_TOKENS@", b"%d" % starter.reply_tokens)
     _write_all_or_none(files, output)
 
@@ -77,7 +87,11 @@ def init(
     if starter.needs:
         common.say(f"It needs {starter.needs}.")
     common.say("Next, in that folder:")
-    common.say("  rl-rewards check reward.yaml\n  rl-rewards audit reward.yaml problems.jsonl\n  ./train.sh")
+    common.say("  rl-rewards check reward.yaml")
+    if starter.has_environment:
+        common.say("  ./train.sh\n  rl-rewards score reward.yaml runs/first/rewards.jsonl")
+    else:
+        common.say("  rl-rewards audit reward.yaml problems.jsonl\n  ./train.sh")
 
 
 def _write_all_or_none(files: dict[str, bytes], folder: Path) -> None:

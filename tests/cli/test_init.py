@@ -32,7 +32,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_with_no_name_it_lists_the_starters_and_writes_nothing():
     listed = [line.split()[0] for line in command("init").stdout.splitlines()[1:]]
-    assert listed == [*RULES, "rubric", "reward-model"]
+    assert listed == [*RULES, "agent", "rubric", "reward-model"]
     assert os.listdir() == []
 
 
@@ -95,7 +95,7 @@ def models(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", STARTERS)
+@pytest.mark.parametrize("name", [name for name in STARTERS if name != "agent"])
 def test_a_starter_passes_check_and_audit_scores_and_trains(name, models, monkeypatch):
     for variable, path in models.items():
         monkeypatch.setenv(variable, path)
@@ -137,3 +137,29 @@ def test_a_starter_serves_its_rows_to_openrlhf(name, tmp_path):
         body = rollouts(*[(asked, reply, row[flags["--data.label_key"]]) for reply in row["completions"]])
         assert post(flags["--reward.remote_url"], body)["rewards"] == [1, 0]
         assert started.finish() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_agent_takes_a_step_and_its_log_is_scored_again(models, monkeypatch):
+    monkeypatch.setenv("MODEL", models["MODEL"])
+    monkeypatch.syspath_prepend(Path.cwd())
+    command("init", "agent")
+    assert command("check", "reward.yaml").exit_code == 0
+
+    flags = "--max_steps 1 --per_device_train_batch_size 2 --num_generations 2 --max_completion_length 8"
+    started = run("./train.sh", *flags.split(), env={"PYTHON": "echo"}, check=True).stdout.split()
+    monkeypatch.setattr(sys, "argv", started)
+    runpy.run_path(started[0], run_name="__main__")
+    log = rows_of("runs/first/rewards.jsonl")
+    assert [record["environment"] for record in log] == [{"degrees": log[0]["info"]["start"]}] * 2
+
+    log[0]["environment"]["degrees"] = log[0]["reference"]
+    Path("edited.jsonl").write_text("".join(json.dumps(record) + "\n" for record in log))
+    command("score", "reward.yaml", "edited.jsonl", "-o", "scored.jsonl")
+    assert [row["score"] for row in rows_of("scored.jsonl")] == [log[0]["score"] + 1, log[1]["score"]]
+
+
+def test_only_trl_runs_the_agent():
+    with pytest.raises(UsageError, match="only TRL runs"):
+        command("init", "agent", "--trainer", "openrlhf")
