@@ -5,7 +5,7 @@ PINS := PIP_CONSTRAINT="$(CURDIR)/constraints.txt" PIP_BUILD_CONSTRAINT="$(CURDI
 INSTALL := DS_BUILD_OPS=0 $(PINS) $(BIN)/pip install --quiet
 # vLLM first: it needs the most memory, and CI then runs it beside the quick tests.
 # Training with OpenRLHF takes too long for every run: scripts/integration.sh openrlhf
-INTEGRATIONS := vllm trainers
+INTEGRATIONS := vllm trainers gyms
 PROGRAMS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rl-rewards
 
 .PHONY: demo test test-gpu test-integration lint

@@ -5,9 +5,11 @@ set -euo pipefail
 : "${TRAIN:?Set TRAIN to a Parquet file for verl}" "${TEST:?Set TEST to a Parquet file for verl}"
 
 exec "${PYTHON:-python}" -m verl.trainer.main_ppo \
-    reward.custom_reward_function.path="$(cd "$(dirname "$0")" && pwd)/verl_reward.py" \
+    reward.reward_manager.source=importlib reward.reward_manager.name=RewardManager \
+    reward.reward_manager.module.path="$(cd "$(dirname "$0")" && pwd)/verl_reward.py" \
     algorithm.adv_estimator=grpo \
     data.train_files="$TRAIN" data.val_files="$TEST" data.train_batch_size=256 data.max_response_length=1024 \
+    data.max_prompt_length=2048 data.filter_overlong_prompts=True \
     actor_rollout_ref.model.path="${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}" \
     actor_rollout_ref.actor.ppo_mini_batch_size=64 actor_rollout_ref.actor.use_dynamic_bsz=True \
     actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=8 \

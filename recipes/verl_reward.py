@@ -1,9 +1,7 @@
-"""A reward for verl: reward.custom_reward_function.path=/path/to/verl_reward.py"""
+"""A reward manager for verl. verl_grpo.sh shows the three settings that name it."""
 
-from rl_rewards import Verifier
-from rl_rewards.trainers import verl_compute_score
+from rl_rewards import load
+from rl_rewards.trainers import verl_reward_manager
 
-# The recipe's model does not think. If your chat template opens the reply with <think>, set prefill to that.
-# For a config, use load("/absolute/path/to/reward.yaml"), with `prefill` among its keys.
-reward = Verifier(prefill="")
-compute_score = verl_compute_score(reward, asynchronous=True)
+reward = load("verifier")  # or the absolute path of your config
+RewardManager = verl_reward_manager(reward)

@@ -15,9 +15,16 @@ recipe() { cat "$folder/requirements.txt" "$folder/install.sh"; }
 
 if ! recipe | cmp -s - "$environment/installed.txt"; then
     rm -rf "$environment"
-    "${PYTHON:-python3}" -m venv "$environment"
-    # torch is not in the list, because what it needs depends on the build that this machine gets.
-    pip install -q --constraint "$folder/requirements.txt" torch==2.13.0
+    if [ "$name" = gyms ]; then
+        # NeMo Gym needs a later Python than the project's.
+        conda=$(type -P micromamba mamba conda | head -n 1) || true
+        "${conda:?Install micromamba, which supplies Python 3.13.}" create -y -q -p "$environment" \
+            --override-channels -c conda-forge python=3.13.16 pip setuptools
+    else
+        "${PYTHON:-python3}" -m venv "$environment"
+        # torch is not in the list, because what it needs depends on the build that this machine gets.
+        pip install -q --constraint "$folder/requirements.txt" torch==2.13.0
+    fi
     pip install -q --no-deps --no-build-isolation -r "$folder/requirements.txt"
     bash -euo pipefail "$folder/install.sh"
     recipe > "$environment/installed.txt"

@@ -79,12 +79,21 @@ class Policy:
         key = tuple((message["role"], content(message)) for message in prompt)
         if key not in self._openings:
             try:
-                rendered = self.render(prompt, add_generation_prompt=True)
-                self._openings[key] = Opening(self._prefill(prompt, rendered), tags_shown_by(rendered))
+                self._openings[key] = self.opening_in(prompt, self.render(prompt, add_generation_prompt=True))
             except Exception as error:  # A template is a program, and may need arguments that we lack.
                 self.template_error = describe(error)
                 self._openings[key] = Opening(None)
         return self._openings[key]
+
+    def opening_in(self, prompt: Sequence[Message], rendered: str) -> Opening:
+        """Return the opening of a prompt that has been rendered already."""
+        return Opening(self._prefill(prompt, rendered), tags_shown_by(rendered))
+
+    def ends_turn(self, ids: Sequence[int]) -> bool:
+        """Tell whether the last token ends a turn. Any special token but a tag does, where it comes last."""
+        if not ids or ids[-1] not in self._tag_ids:
+            return bool(ids) and ids[-1] in self._other_special_ids
+        return self._decode(ids[-1:]) == "<|end|>"
 
     def as_generated(self, prompt: Text, completion: Text, ids: Sequence[int]) -> Text:
         """Return the completion with the tags that decoding or parsing lost."""
@@ -121,8 +130,7 @@ class Policy:
 
     def _has_lost_tags(self, ids: Sequence[int]) -> bool:
         # Some models end every turn with <|end|>, which is also a part of harmony's tags.
-        ends_turn = bool(ids) and ids[-1] in self._tag_ids and self._decode(ids[-1:]) == "<|end|>"
-        return not self._tag_ids.isdisjoint(ids[:-1] if ends_turn else ids)
+        return not self._tag_ids.isdisjoint(ids[:-1] if self.ends_turn(ids) else ids)
 
     def _prefill(self, prompt: Sequence[Message], rendered: str) -> str:
         prefill = thinking.prefill_ending(rendered, self._tags.thinking_format)

@@ -64,6 +64,11 @@ class Transcripts:
         generated = _text_after_prompt(prompt, query, template)
         return self.read_ending(self._parse_prompt(prompt, template), generated, template)
 
+    def split_generated(self, prompt: str, generated: str) -> Split:
+        """Do as `split_after` does, for a caller that has the two texts apart."""
+        template = self._template_of(prompt)
+        return self.read_ending(self._parse_prompt(prompt, template), generated, template)
+
     def split(self, query: str) -> Split:
         """Split a query whose prompt is not known. The completion follows the first assistant header."""
         known_template = self._template_that_starts(query)

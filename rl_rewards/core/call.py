@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -29,7 +30,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, build, check_prefill, ensure_setup, start
 from rl_rewards.errors import FatalError, RewardError, UsageError, describe, excerpt
 from rl_rewards.runtime.batcher import Batchers, Deliver
-from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread
+from rl_rewards.runtime.loop import CallersThread, as_ordinary, cancels_this_task, in_thread
 from rl_rewards.runtime.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Call(NamedTuple):
     ranks: Ranks | None = None  # A node that syncs ranks gets them with its own turn. None means alone.
     node: Node | None = None  # This is the reward whose `evaluate` is running.
     samples: Sequence[Sample] = ()  # These are the samples that it was given.
+    callers_thread: CallersThread | None = None  # This is the trainer's thread, which waits for the call.
 
     def portable(self) -> Call:
         """Return the facts that hold in another process too."""
@@ -136,6 +138,7 @@ async def evaluate(node: Node, samples: Sequence[Sample], call: Call) -> list[Sc
         # The reward has declared what its samples are made from, and that has been checked.
         call = call._replace(missing=Missing(reference_source=call.missing.reference_source))
     token = current_call.set(call._replace(node=node, samples=samples))
+    began = time.perf_counter()
     try:
         results = await node.reward.evaluate(samples)
         if isinstance(results, Mapping | set) or not isinstance(results, Iterable):
@@ -150,6 +153,9 @@ async def evaluate(node: Node, samples: Sequence[Sample], call: Call) -> list[Sc
         return [Score.failed(as_ordinary(error))] * len(samples)
     finally:
         current_call.reset(token)
+        if call.trainer_logs:
+            spans = call.trainer_logs.spans
+            spans[node] = (min(began, spans.get(node, (began,))[0]), time.perf_counter())
 
 
 def is_retry() -> bool:
@@ -249,7 +255,7 @@ async def _start_unlisted_child(reward: Reward, parent: Node) -> Node:
 def _run_merged(
     node: Node, samples: Sequence[Sample], call: Call, batchers: Batchers[Score]
 ) -> Awaitable[list[Score]]:
-    shared = call.portable()._replace(trainer_logs=call.trainer_logs)
+    shared = call.portable()._replace(trainer_logs=call.trainer_logs, callers_thread=call.callers_thread)
 
     async def run_batch(batch: Sequence[Sample], deliver: Deliver[Score]) -> list[Score]:
         batchers.on_batch(len(batch))

@@ -48,6 +48,7 @@ class PartPaths:
     def __init__(self, root: Node) -> None:
         found = list(_declared_parts(root, ""))
         self.paths = [path for path, is_part in found if is_part]
+        self.nodes = dict(_part_nodes(root, ""))  # These are the parts that a reward of their own fills.
         self._open_prefixes = tuple(prefix for prefix, is_part in found if not is_part)
         self._max_paths = len(self.paths) + MAX_LEARNT_PARTS
 
@@ -77,6 +78,16 @@ def _declared_parts(node: Node, prefix: str) -> Iterator[tuple[str, bool]]:
             yield from _declared_parts(child, f"{prefix}{name}/" if name else prefix)
 
 
+def _part_nodes(node: Node, prefix: str) -> Iterator[tuple[str, Node]]:
+    parts = node.traits.parts
+    for name, reward in parts.items() if isinstance(parts, Mapping) else ():
+        child = node.descendants.get(id(reward))
+        if child and name:
+            yield prefix + name, child
+        if child:
+            yield from _part_nodes(child, f"{prefix}{name}/" if name else prefix)
+
+
 @dataclass(eq=False)
 class TrainerLogs:
     """Collects what functions pass to `log_metric` and `log_extra`, which every rank must call alike."""
@@ -84,6 +95,12 @@ class TrainerLogs:
     state: Any = None  # This is the trainer's `trainer_state`.
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    # These are when each node first began and last ended. One that scores groups runs many times at once.
+    spans: dict[Node, tuple[float, float]] = field(default_factory=dict)
+
+    def seconds_in(self, node: Node) -> float:
+        began, ended = self.spans.get(node, (0.0, 0.0))
+        return ended - began
 
     def log_metric(self, name: str, value: float) -> None:
         self.metrics.append((name, float(value)))

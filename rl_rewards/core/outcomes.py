@@ -1,7 +1,9 @@
 """Checking a whole batch of scores for what must stop a run: a failure, or a group that is partly skipped."""
 
 import reprlib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from rl_rewards.core.columns import values_of
@@ -59,6 +61,23 @@ def check_skips(name: str, batch: Iterable[Outcome]) -> None:
                     "those samples would escape their penalty. Give a bad completion a low score, and skip "
                     "only by the prompt or its columns, for example with Route."
                 )
+
+
+def with_group_means(
+    values: Sequence[float | None], own: Sequence[Outcome], batch: Iterable[Outcome]
+) -> list[float | None]:
+    """Give each sample that has no value the mean of its group, with which it neither wins nor loses.
+
+    `own` are the outcomes that go with the values, and `batch` has those of the other ranks too.
+    """
+    group_values = defaultdict(list)
+    for outcome in batch:
+        if TOTAL in outcome.values:
+            group_values[outcome.group].append(outcome.values[TOTAL])
+    return [
+        fmean(group_values[outcome.group]) if value is None and group_values[outcome.group] else value
+        for value, outcome in zip(values, own, strict=True)
+    ]
 
 
 def failure_error(name: str, samples: Sequence[Sample], scores: Sequence[Score]) -> RewardError:

@@ -43,6 +43,7 @@ class Traits:
         divides: Its children get only some of the samples: some groups of the "batch", as under `Route`, or
             some members of "groups", as under `Gate`. A child that needs more is refused.
         whole_batch: It must see all samples, as `Normalize` must, so it is refused inside one that `divides`.
+        adds_parts: Its score adds up those of its children, as for `Sum`, so TRL cannot normalise them apart.
         borrows_gpu: It takes the trainer's GPU during a call. Trainers that score while generating refuse it.
         per_caller: Concurrent callers do not share a call of it or of the rewards around it, so a slow
             sample delays only its own caller. They still share calls of its children.
@@ -82,6 +83,7 @@ class Traits:
     group_size: int | Literal["batch"] | None = None
     divides: Literal["batch", "groups"] | None = None
     whole_batch: bool = False
+    adds_parts: bool = False
 
     borrows_gpu: bool = False
     per_caller: bool = False

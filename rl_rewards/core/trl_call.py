@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl_rewards.chat.clues import row_has_tools
@@ -18,13 +18,20 @@ from rl_rewards.core.call import SET_PREFILL, Call, score_batch, start_for
 from rl_rewards.core.columns import ColumnReader, Missing, truncation_in
 from rl_rewards.core.markup import check_template
 from rl_rewards.core.metrics import PartPaths, TrainerLogs, batch_metrics
-from rl_rewards.core.outcomes import TOTAL, Outcome, check_skips, failure_error, outcomes, show_sample
+from rl_rewards.core.outcomes import (
+    Outcome,
+    check_skips,
+    failure_error,
+    outcomes,
+    show_sample,
+    with_group_means,
+)
 from rl_rewards.core.sample import POLICY_TOKENS, Sample, Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, build, current_tree
 from rl_rewards.core.trl_trainer import TrlTrainer, find_trainer
 from rl_rewards.errors import RewardError, UsageError
-from rl_rewards.runtime.loop import run_sync
+from rl_rewards.runtime.loop import CallersThread, run_sync
 from rl_rewards.runtime.ranks import trainer_ranks
 
 if TYPE_CHECKING:
@@ -44,6 +51,10 @@ class ScoredBatch(NamedTuple):
     samples: list[Sample]
     scores: list[Score]
     all_outcomes: list[Outcome]  # These cover every rank. They are left out if no other rank takes part.
+
+    def with_group_means(self, root: Node, values: Sequence[float | None]) -> list[float | None]:
+        own = outcomes(root, self.samples, self.scores)
+        return with_group_means(values, own, self.all_outcomes or own)
 
 
 class TrlCalls:
@@ -96,6 +107,8 @@ class TrlCalls:
     def _with_trainers_facts(self, samples: Sequence[Sample], trainer: TrlTrainer) -> list[Sample]:
         self._call_count += 1
         groups = trainer.groups(len(samples), self._call_count)
+        if trainer.normalizes_each_reward and not trainer.has_other_rewards:
+            _refuse_lone_sum(self.root)
         policy = trainer.policy(self.root.all_tags)
         if policy:
             samples = [self._as_generated(sample, policy) for sample in samples]
@@ -155,6 +168,8 @@ class TrlCalls:
             for counter in self.root.counters():
                 metrics[f"usage/{counter}"] = sum(report.usage[counter] for report in reports)
             metrics["seconds"] = seconds
+            for path, node in self._parts.nodes.items():
+                metrics[f"seconds/{path}"] = logs.seconds_in(node)
             for key, value in metrics.items():
                 log_metric(f"rewards/{name}/{key}", value)
         if log_extra:
@@ -184,16 +199,8 @@ def answer_trl(
             f"{show_sample(batch.samples[masked[0]])}\n"
             "This trainer cannot mask: to train through rare failures, use Tolerate with a fallback."
         )
-    if trainer and trainer.has_other_rewards:
-        # With its group's mean, a masked sample neither wins nor loses by this reward.
-        mine = outcomes(current_tree(reward), batch.samples, batch.scores)
-        group_values = defaultdict(list)
-        for outcome in batch.all_outcomes or mine:
-            if TOTAL in outcome.values:
-                group_values[outcome.group].append(outcome.values[TOTAL])
-        for position in masked:
-            if others := group_values[mine[position].group]:
-                values[position] = fmean(others)
+    if trainer and trainer.has_other_rewards and not trainer.normalizes_each_reward:
+        return batch.with_group_means(current_tree(reward), values)
     return values
 
 
@@ -211,17 +218,24 @@ def score_for_trainer(
     logs = TrainerLogs(columns.get("trainer_state"))
     # A trainer that passes `log_metric` calls on every rank, so the metrics can cover whole groups.
     has_metrics = columns.get("log_metric") is not None
+    is_on_every_rank = has_metrics or bool(trainer and trainer.is_swift)
+    # A function may use what belongs to the trainer's thread, such as a database connection.
+    callers_thread = CallersThread() if threading.current_thread() is threading.main_thread() else None
     ranks = None
     try:
         calls = _start(reward, prompts, completions, columns, trainer)
         root = calls.root
-        if has_metrics or root.syncs_ranks:
+        if is_on_every_rank or root.syncs_ranks:
             ranks = trainer_ranks()
         samples, missing = calls.read(prompts, completions, columns, trainer)
         usage_before = root.counters() if has_metrics else Counter()
-        call = Call(missing, is_trl_call=is_trl_call, trainer_logs=logs, ranks=ranks)
+        call = Call(
+            missing, is_trl_call=is_trl_call, trainer_logs=logs, ranks=ranks, callers_thread=callers_thread
+        )
         # With other ranks, the skips are checked below, on whole groups.
-        scores = run_sync(score_batch(reward, samples, call, allow_partial_skips=ranks is not None))
+        scores = run_sync(
+            score_batch(reward, samples, call, allow_partial_skips=ranks is not None), callers_thread
+        )
         if any(score.status == "failed" for score in scores):
             raise failure_error(root.name, samples, scores)
 
@@ -232,7 +246,7 @@ def score_for_trainer(
             report = _RankReport(outcomes(root, samples, scores), usage, logs.metrics, filled)
             reports = run_sync(ranks.finish(report))
     except Exception as error:
-        if ranks is None and (has_metrics or _syncs_ranks(reward)):
+        if ranks is None and (is_on_every_rank or _syncs_ranks(reward)):
             ranks = trainer_ranks()
         if ranks is not None:
             run_sync(ranks.announce(error))
@@ -269,6 +283,20 @@ def _syncs_ranks(reward: Reward) -> bool:
         return build(reward).syncs_ranks
     except UsageError:
         return False  # Every rank has met the same error.
+
+
+def _refuse_lone_sum(root: Node) -> None:
+    """TRL would normalise the total, where GDPO normalises each of its parts."""
+    for node in root.walk():
+        if node.traits.adds_parts and len(node.children) > 1:
+            raise UsageError(
+                f"multi_objective_aggregation='normalize_then_sum' normalises each reward function, but "
+                f"'{node.name}' has added its parts up already, which turns GDPO off. "
+                "For the same advantages, "
+                'use Normalize(Sum({"a": Normalize(a), "b": Normalize(b)}), by="batch") with '
+                "multi_objective_aggregation='sum_then_normalize' and scale_rewards='none'. "
+                "Or pass the parts to TRL as a list."
+            )
 
 
 def _ids_in(row: Mapping[str, Any]) -> list[int]:

@@ -17,6 +17,7 @@ from rl_rewards.runtime.ranks import process_rank
 _CALLING_METHODS = (
     "_calculate_rewards",
     "_calculate_rewards_from_functions",
+    "_compute_rewards_per_func",
     "_generate_and_score_completions",
     "run",
     "_run",
@@ -39,7 +40,8 @@ class TrlTrainer:
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
 
     def policy(self, tags: Tags) -> Policy | None:
-        if not hasattr(self._processor, "apply_chat_template"):
+        # ms-swift renders prompts with templates of its own, and restores what they open.
+        if self.is_swift or not hasattr(self._processor, "apply_chat_template"):
             return None
         template = getattr(self._trainer, "chat_template", None)
         options = {"chat_template": template, **(self._setting("chat_template_kwargs") or {})}
@@ -48,6 +50,16 @@ class TrlTrainer:
     @property
     def is_online_dpo(self) -> bool:
         return any(cls.__name__ == "OnlineDPOTrainer" for cls in type(self._trainer).__mro__)
+
+    @property
+    def is_swift(self) -> bool:
+        """Whether it is ms-swift's subclass of TRL's trainer."""
+        return any(cls.__module__.startswith("swift.") for cls in type(self._trainer).__mro__)
+
+    @property
+    def normalizes_each_reward(self) -> bool:
+        """Whether it trains by GDPO, where a function's None gives an advantage of 0 for that function."""
+        return self._setting("multi_objective_aggregation") == "normalize_then_sum"
 
     @property
     def parses_replies(self) -> bool:
@@ -70,6 +82,8 @@ class TrlTrainer:
         """Return a name for each sample's group that all ranks agree on, and that no other call shares."""
         if _is_async_loop(self._trainer):
             return [uuid.uuid4().hex] * count  # It scores one group in each call.
+        if getattr(self._trainer, "dynamic_num_samples", False):
+            return None  # One of ms-swift's rollouts may give any number of samples.
         # A function of the user's may pass on only some of the samples, whose positions then say nothing.
         if len(self._variables.get("completions", range(count))) != count:
             return None
@@ -89,7 +103,7 @@ class TrlTrainer:
     def was_truncated(self, ids: Sequence[int]) -> bool | None:
         """Tell whether generation stopped at the token limit, or return None if that cannot be known."""
         end_ids = self._end_ids()
-        if not ids or not end_ids:
+        if not ids or not end_ids or self.is_swift:  # ms-swift passes the reason as a column.
             return None
         if ids[-1] in end_ids:
             return False
@@ -106,6 +120,8 @@ class TrlTrainer:
         """Return how many of a completion's tokens the policy wrote, if the trainer shows that."""
         if _is_async_loop(self._trainer):  # It leaves the tools' results out of the ids.
             return len(ids)
+        if self.is_swift:
+            return None
         if self.is_online_dpo:  # It pads the ids after the end token.
             end_ids = self._end_ids()
             return next((count for count, token in enumerate(ids, 1) if token in end_ids), len(ids))

@@ -8,9 +8,11 @@ import asyncio
 import concurrent.futures
 import contextvars
 import queue
+import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from rl_rewards.errors import RewardError
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 _UNWIND_SECONDS = 0.5  # After Ctrl-C, cancelled work gets this long to clean up.
 _MAX_IDLE_THREADS = 16
+_INTERRUPT = signal.SIGURG  # Hardly any program uses this signal, and by default it is ignored.
 
 _lock = PerProcess(threading.Lock)
 _loops: PerProcess[list[asyncio.AbstractEventLoop]] = PerProcess(list)
@@ -29,8 +32,11 @@ _nesting = contextvars.ContextVar("nesting", default=0)
 _this_thread = threading.local()
 
 
-def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on the shared loop and wait for it. Ctrl-C cancels it."""
+def run_sync(coroutine: Coroutine[Any, Any, T], callers_thread: "CallersThread | None" = None) -> T:
+    """Run a coroutine on the shared loop and wait for it. Ctrl-C cancels it.
+
+    While it waits, this thread does the jobs that are given to `callers_thread`.
+    """
     # A blocking call made on one of our loops would wait for itself, so it gets the next one.
     depth = max(_nesting.get(), getattr(_this_thread, "depth", -1) + 1)
     unwound = threading.Event()
@@ -44,6 +50,8 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
     future = asyncio.run_coroutine_threadsafe(run(), _loop(depth))
     try:
+        if callers_thread:
+            callers_thread.serve_until(future)
         # The waits are short, because a signal that lands on another thread does not wake this one.
         while not concurrent.futures.wait([future], timeout=0.1).done:
             pass
@@ -159,6 +167,73 @@ class Worker:
         while job := self._jobs.get():
             job()
             del job  # An idle thread must not keep the last batch alive.
+
+
+class _Interrupted(BaseException):
+    """Raised in a job whose result is no longer wanted. A function's `except Exception` does not catch it."""
+
+
+class CallersThread:
+    """Runs jobs on the main thread, while that waits in `run_sync`. A signal interrupts a cancelled job."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()  # Whoever times a job holds this, so that it does not queue.
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        future: concurrent.futures.Future[tuple[Any, Exception | None]] = concurrent.futures.Future()
+        context, is_unwanted = contextvars.copy_context(), threading.Event()
+
+        def job() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            outcome: tuple[Any, Exception | None] = (None, RewardError("the call was interrupted"))
+            try:
+                with suppress(_Interrupted), _interrupted_when(is_unwanted):
+                    outcome = (context.run(function, *args), None)
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                outcome = (None, as_ordinary(error))
+            finally:
+                future.set_result(outcome)
+
+        def interrupt() -> None:
+            if future.running():
+                signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+                asyncio.get_running_loop().call_later(0.5, interrupt)  # A bare `except` may swallow it.
+
+        self._jobs.put(job)
+        try:
+            result, error = await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            is_unwanted.set()
+            interrupt()
+            raise
+        if error is not None:
+            raise error
+        return result
+
+    def serve_until(self, done: concurrent.futures.Future[Any]) -> None:
+        done.add_done_callback(lambda _: self._jobs.put(lambda: None))
+        while not done.done():
+            with suppress(queue.Empty):
+                job = self._jobs.get(timeout=0.1)
+                job()
+
+
+@contextmanager
+def _interrupted_when(is_unwanted: threading.Event) -> Iterator[None]:
+    def handle(number: int, frame: Any) -> None:
+        if callable(outer_handler):  # A job may itself wait for a call, and be interrupted meanwhile.
+            outer_handler(number, frame)
+        if is_unwanted.is_set():
+            raise _Interrupted
+
+    outer_handler = signal.getsignal(_INTERRUPT)
+    try:
+        signal.signal(_INTERRUPT, handle)
+        yield
+    finally:
+        signal.signal(_INTERRUPT, outer_handler or signal.SIG_DFL)
 
 
 def as_ordinary(error: BaseException) -> Exception:

@@ -36,10 +36,11 @@ class Request(NamedTuple):
     key: bytes  # A retry has the same key.
     samples: Sequence[Sample]
     missing: Missing
+    fields: dict[str, Any] | None = None  # This is the whole request, for a protocol that echoes it.
 
 
 def read_openrlhf(body: bytearray, reader: RolloutReader, options: Options) -> Request:
-    data = _object_with("query", body, options)
+    data = parse_object("query", body, options)
     is_single = isinstance(data["query"], str)
     queries = _texts("query", [data["query"]] if is_single else data["query"])
     prompts = _texts("prompts", _column(data, "prompts", "", len(queries), is_single))
@@ -54,7 +55,7 @@ def read_openrlhf(body: bytearray, reader: RolloutReader, options: Options) -> R
 
 
 def read_native(body: bytearray, reader: RolloutReader, options: Options) -> Request:
-    data = _object_with("samples", body, options)
+    data = parse_object("samples", body, options)
     items = data["samples"]
     if not isinstance(items, list):
         raise _wrong("samples", "a list of objects", items)
@@ -83,8 +84,9 @@ def _missing(fields: Any) -> Missing:
     return Missing(text("reference"), text("prompt"), bool(fields.get("is_reference_ambiguous")), source)
 
 
-def _object_with(field: str, body: bytearray, options: Options) -> dict[str, Any]:
+def parse_object(field: str | None, body: bytearray, options: Options) -> dict[str, Any]:
     """Parse the body. `field` has the samples, which are counted before any is read."""
+    wanted = f"a JSON object with '{field}'" if field else "a JSON object"
     room = max(_MAX_GROWTH * options.max_body_mb, _MIN_PARSED_MB)
     if parsed_size_exceeds(body, room << 20):
         raise HttpError(
@@ -95,9 +97,11 @@ def _object_with(field: str, body: bytearray, options: Options) -> dict[str, Any
     try:
         data = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"the body is not valid JSON ({error}). Send an object with '{field}'.") from None
+        raise UsageError(f"the body is not valid JSON ({error}). Send {wanted}.") from None
     if not isinstance(data, dict):
-        raise _wrong("the body", f"a JSON object with '{field}'", data)
+        raise _wrong("the body", wanted, data)
+    if field is None:
+        return data
     if field not in data:
         raise UsageError(f"'{field}' is missing; the body has {excerpt(list(data))}")
     count = len(data[field]) if isinstance(data[field], list) else 1

@@ -13,6 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rl_rewards.errors import RewardError, UsageError, describe
 from rl_rewards.plain import json_line
+from rl_rewards.server import nemo_gym
 from rl_rewards.server.limits import STOPPING, HttpError, Upload, Uploads
 from rl_rewards.server.options import Options
 from rl_rewards.server.service import Service
@@ -36,10 +37,22 @@ class Routes:
         self._logged: dict[str, float] = {}
 
     def application(self) -> web.Application:
-        answers = {"/get_reward": self._service.get_reward, "/v1/rewards": self._service.rewards}
+        answers: dict[str, Answer] = {
+            "/get_reward": self._service.get_reward,
+            "/v1/rewards": self._service.rewards,
+        }
+        gym_answers: dict[str, Answer] = {
+            "/verify": self._service.verify,
+            "/seed_session": partial(nemo_gym.acknowledge_session, self._options),
+            "/close_session": partial(nemo_gym.acknowledge_session, self._options),
+            "/aggregate_metrics": partial(nemo_gym.aggregate_metrics, self._options),
+        }
+        answers |= gym_answers
         routes = [web.post(path, partial(self._post, path, answer)) for path, answer in answers.items()]
         routes += [web.get("/health", self._health), web.get("/metrics", self._metrics)]
         app = web.Application()
+        for path, answer in gym_answers.items():  # With observability on, NeMo Gym names the rollout first.
+            app.router.add_post("/ng-rollout/{rollout}" + path, partial(self._post, path, answer))
         app.add_routes([*routes, web.route("*", "/{path:.*}", partial(self._unknown, routes))])
         return app
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rl_rewards.core.columns import check_tree_inputs
+from rl_rewards.core.columns import ColumnReader, check_tree_inputs
+from rl_rewards.core.outcomes import failure_error
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, start
@@ -15,6 +16,7 @@ from rl_rewards.server.bodies import Request, read_native, read_openrlhf
 from rl_rewards.server.groups import GroupCollector, IncompleteGroup, name_consecutive_groups
 from rl_rewards.server.limits import HttpError
 from rl_rewards.server.metrics import Metrics
+from rl_rewards.server.nemo_gym import read_verify, verify_reply
 from rl_rewards.server.options import Options
 from rl_rewards.server.retries import Retries
 from rl_rewards.trainers.limits import (
@@ -33,7 +35,7 @@ FAILURE_PAUSES = {2: 4.0, 3: 8.0, 4: 16.0}
 # A body with more bytes or quotes than these takes milliseconds to read, so it is read off the loop.
 _MANY_BYTES, _MANY_QUOTES = 1 << 17, 1000
 
-_OPENRLHF, _NATIVE = "openrlhf", "native"
+_OPENRLHF, _NATIVE, _NEMO_GYM = "openrlhf", "native", "nemo_gym"
 
 
 class Service:
@@ -51,7 +53,7 @@ class Service:
         self._awaited_samples = 0  # This counts the samples whose client is waiting.
         self._collectors: dict[str, GroupCollector] = {}
         if options.group_size:
-            for protocol in (_OPENRLHF, _NATIVE):
+            for protocol in (_OPENRLHF, _NATIVE, _NEMO_GYM):
                 score = partial(self._score, protocol)
                 collector = GroupCollector(
                     options.group_size, options.group_timeout, self._root.columns, score
@@ -83,11 +85,18 @@ class Service:
             reply["group_size"] = self._options.group_size
         return reply
 
+    async def verify(self, body: bytearray) -> dict[str, Any]:
+        request = await self._read(partial(read_verify, self._columns), body)
+        (score,) = await self._accept(_NEMO_GYM, request)
+        if score.status == "failed":
+            raise failure_error(self._root.name, request.samples, [score])
+        return verify_reply(request, score, self._converter.value(score))
+
     def _use_tree(self, root: Node) -> None:
         refuse_colocation(root, "OpenRLHF")
         if self._options.group_size:
             refuse_group_size(root, self._options.group_size)
-        self._root = root
+        self._root, self._columns = root, ColumnReader(root)
         self._scorer = Scorer(root, self._options.max_batch, self.metrics.batch_size.observe)
         self._retries = Retries(self._scorer)
 

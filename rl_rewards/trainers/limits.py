@@ -64,17 +64,17 @@ def refuse_broken_groups(root: Node, samples: Sequence[Sample]) -> None:
             )
 
 
-def refuse_group_size(root: Node, size: int) -> None:
+def refuse_group_size(root: Node, size: int, setting: str = "--group-size") -> None:
     """Refuse a reward that cannot work on `size` samples of one prompt at a time."""
     for node in root.walk():
         wanted = node.traits.group_size
         if wanted == "batch":
             raise UsageError(
-                f"{root.group_reward_kind} compares a whole batch, but --group-size gives it one group at "
+                f"{root.group_reward_kind} compares a whole batch, but with {setting} it gets one group at "
                 "a time. Compare by group, or remove it and use the trainer's own estimator."
             )
         if wanted and size % wanted:
             raise UsageError(
-                f"--group-size {size} does not split into the group_size={wanted} of '{node.name}'. "
+                f"{setting} {size} does not split into the group_size={wanted} of '{node.name}'. "
                 "Set both to the trainer's samples a prompt."
             )

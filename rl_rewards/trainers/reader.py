@@ -55,6 +55,14 @@ class RolloutReader:
         reference = None if _is_unset(label) else label
         return self.add_references(Sample(asked, completion, reference, prefill=prefill, truncated=truncated))
 
+    def read_apart(self, prompt: Text, generated: str) -> Sample:
+        """Read a prompt, which may be rendered, and what was generated for it, with special tokens."""
+        if isinstance(prompt, str):
+            asked, completion, _ = self._transcripts.split_generated(prompt, generated)
+            prefill = "" if self._shows_whole_opening(prompt, asked, completion) else None
+            return Sample(asked, completion, prefill=prefill)
+        return Sample(prompt, self._transcripts.plain.without_ending(generated))
+
     def missing(self, labels: Sequence[Any]) -> Missing:
         """Return what a request with these labels lacks."""
         if not any(map(_is_unset, labels)):

@@ -37,11 +37,15 @@ class ScoreConverter:
                 f"'{root.name}' has no part '{scores_from}' to take scores from. {choices}{declare}"
             )
 
+    def value(self, score: Score) -> float | None:
+        """Return the number for a score, or None if it has none."""
+        return self._skipped if score.status == "skipped" else score.value
+
     def rewards(self, samples: Sequence[Sample], scores: Sequence[Score]) -> list[float]:
         """Return one finite number a sample, or raise `RewardError` with the cause."""
         values, unscored = [], []
         for position, score in enumerate(scores):
-            value = self._skipped if score.status == "skipped" else score.value
+            value = self.value(score)
             if value is None:
                 unscored.append(position)
             else:

@@ -115,6 +115,7 @@ def test_metrics_have_the_right_values_and_always_the_same_keys():
     reward = Tolerate(Cascade([number, characters]), name="r")
     metrics, extras = logged(reward, list("aabbcc"), ["1", "1", "2", "0.25", "boom", "3"])
     assert metrics.pop("seconds") > 0
+    assert min(metrics.pop(f"seconds/{part}") for part in ("number", "characters")) > 0
     assert math.isnan(metrics["rate/truncated"])
     metrics["rate/truncated"] = 0
     assert metrics == pytest.approx(
@@ -133,7 +134,7 @@ def test_metrics_have_the_right_values_and_always_the_same_keys():
     assert extras["r/reason"][4].startswith("masked: number: ValueError")
     for completions in (["1"], []):
         other, _ = logged(reward, ["a"] * len(completions), completions)
-        assert other.keys() == {*metrics, "seconds"}
+        assert other.keys() == {*metrics, "seconds", "seconds/number", "seconds/characters"}
         assert math.isnan(other["parts/characters"])
 
 
@@ -149,3 +150,13 @@ def test_a_masked_sample_gets_its_groups_mean_where_none_would_count_as_zero(fun
 def test_an_empty_group_column_from_pandas_does_not_join_all_prompts():
     call = {"prompts": list("aabb"), "completions": list("1379"), "group": [math.nan] * 4}
     assert Normalize(number, scale=False)(**call) == [-1, 1, -1, 1]
+
+
+def test_each_part_has_its_own_seconds():
+    slow = Slow(lambda sample: 1, seconds=0.2)
+    reward = Sum(
+        {"slow": Normalize(slow), "gated": Gate(number, Slow(lambda sample: 1), otherwise=0)}, name="r"
+    )
+    metrics, _ = logged(reward, list("aa"), ["0", "0"])
+    assert metrics["seconds"] >= metrics["seconds/slow"] >= metrics["seconds/slow/raw"] >= 0.2
+    assert metrics["seconds/gated/reward"] == 0 < metrics["seconds/gated/condition"]

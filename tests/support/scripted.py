@@ -24,7 +24,9 @@ def scripted_trainer(
         def _generate_single_turn(self, prompt_ids, *_, **__):
             turns = [script(position, tokenizer.decode(ids)) for position, ids in enumerate(prompt_ids)]
             ids = [tokenizer.encode(turn)[: self.max_completion_length] for turn in turns]
-            return (ids, None, None) if name == "GRPO" else ids
+            if name != "GRPO":
+                return ids
+            return (ids, None) if trl.__version__ == "1.6.0" else (ids, None, None)
 
     defaults = {"num_generations": 2, "per_device_train_batch_size": 4, "max_completion_length": 400}
     defaults |= {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "shuffle_dataset": False}

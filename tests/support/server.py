@@ -46,6 +46,20 @@ def rollouts(*rows):
     }
 
 
+def output_message(text):
+    """An item of the Responses API."""
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    return {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": content}
+
+
+def verify_request(question, output, **row):
+    """NeMo Gym's request for a rollout."""
+    response = {"id": "r", "created_at": 0, "model": "m", "object": "response", "output": output}
+    response |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+    asked = {"input": [{"role": "user", "content": question}]}
+    return {"responses_create_params": asked, "response": response, **row}
+
+
 class Echo(Reward):
     """Scores a completion as the number it spells, keeps its batches, and waits while `gate` is closed."""
 

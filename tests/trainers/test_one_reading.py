@@ -3,89 +3,57 @@
 import asyncio
 import json
 import random
-import re
-from typing import NamedTuple
+from types import SimpleNamespace
 
 import pytest
 
 from rl_rewards import Length, Sample, load
-from rl_rewards.trainers import verl_compute_score
+from rl_rewards.trainers import slime_reward, verl_compute_score
 from tests.support.commands import COMMAND, run
+from tests.support.docs import examples
 from tests.support.policy import CHATML, Trainer, byte_tokenizer
 from tests.support.rewards import values
-from tests.support.server import chatml, serving
+from tests.support.rollouts import QUESTION, expected_rollouts, write_rollout_config
+from tests.support.server import chatml, output_message, serving, verify_request
+from tests.support.slime import Arguments, SlimeSample
 from tests.support.templates import assistant, user
-from tests.support.thinking import FORMS
-
-QUESTION, LIMIT = "What is 6 * 9?", 4096
-CALLS = [
-    '<tool_call>\n{"name": "f", "arguments": {"a": 54}}\n</tool_call>',
-    "<tool_call>\n<function=f>\n<parameter=a>\n54\n</parameter>\n</function>\n</tool_call>",
-    "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>54</arg_value>\n</tool_call>",
-    '{"name": "f", "parameters": {"a": 54}}',
-    '[TOOL_CALLS]f[ARGS]{"a": 54}',
-    "<function_calls>f(a=54)</function_calls>",
-]
-HARMONY_CALLS = {
-    "harmony": '<|end|><|start|>assistant to=functions.f<|channel|>commentary<|message|>{"a": 54}<|call|>',
-    "bare harmony": 'assistantcommentary to=functions.f json{"a": 54}',
-}
-RESULTS = [
-    "<|im_end|>\n<|im_start|>user\n<tool_response>\n{}\n</tool_response><|im_end|>\n<|im_start|>assistant\n",
-    "\nuser\n<tool_response>\n{}\n</tool_response>\nassistant\n",
-    "<|im_end|>\n<|im_start|>tool\n{}<|im_end|>\n<|im_start|>assistant\n",
-    "<|eot_id|><|start_header_id|>ipython<|end_header_id|>\n\n{}<|eot_id|>"
-    "<|start_header_id|>assistant<|end_header_id|>\n\n",
-    "[TOOL_RESULTS]{}[/TOOL_RESULTS]",
-    "<tool_result>{}</tool_result>",
-]
 
 
-class Rollout(NamedTuple):
-    text: str
-    expected: float
+async def scores_from_the_manuals_snippets(reward, texts):
+    """ART, tinker-cookbook and AReaL are not installed, so their objects are stand-ins."""
+    page, tokenizer, prompt = {}, byte_tokenizer(), [user(QUESTION)]
+    for example in examples("trainers/others.md"):
+        exec(example.code, page)
+    page["reward"] = reward
+    workflow = page["RewardedWorkflow"]()
+    workflow.tokenizer = tokenizer
 
-
-def generate(chance, name, prefill):
-    """Its score is known from how it was made: 4 for the answer, 2 for the format, less its length."""
-    opening, closing, end = FORMS[name]
-    text = ""
-    for _ in range(chance.choice([0, 0, 1, 2])):
-        text += f"{opening}The answer is 54." + HARMONY_CALLS.get(name, closing + chance.choice(CALLS) + end)
-        text += chance.choice(RESULTS).format("The answer is 54")
-    text += f"{opening}So the answer is {chance.choice([52, 54])}. Let me check"
-    reply = chance.choice(["The answer is 54.", "The answer is 52.", "I cannot tell.", None])
-    if reply:
-        text += closing + reply + end
-    elif chance.random() < 0.5:
-        text += chance.choice(["[PAD]", "</s>\n"]) * 50
-    text = text.removeprefix(prefill)
-    right, formed = reply == "The answer is 54.", reply is not None
-    tokens = len(re.sub(r"<\|im_(start|end)\|>", ".", text).encode())
-    return Rollout(text, 4 * right + 2 * formed - tokens / LIMIT)
+    scores = {"art": [], "tinker": [], "areal": []}
+    for text in texts:
+        trajectory = SimpleNamespace(
+            messages=[*prompt, assistant(text)].copy,
+            messages_and_choices=[SimpleNamespace(finish_reason="stop")],
+            metadata={"answer": "54"},
+        )
+        await page["score_group"](SimpleNamespace(trajectories=[trajectory]))
+        scores["art"].append(trajectory.reward)
+        ids = tokenizer.encode(text)
+        scores["tinker"].append(await page["reward_for_step"](workflow, prompt, "54", ids, None))
+        response = SimpleNamespace(output_tokens=ids, stop_reason="stop")
+        scores["areal"].append(
+            await workflow._compute_rewards(response, "", {"messages": prompt, "answer": "54"})
+        )
+    return scores
 
 
 @pytest.mark.parametrize("prefill", ["", "<think>", "[THINK]"])
 def test_every_way_gives_the_expected_score(prefill, tmp_path):
     chance = random.Random(0)
-    names = [name for name, form in FORMS.items() if form[0].startswith(prefill)]
-    texts, expected = zip(*(generate(chance, name, prefill) for name in (names * 200)[:200]), strict=True)
-    count = len(texts)
     byte_tokenizer().save_pretrained(tmp_path / "bytes")
-
-    def config(**settings):
-        length = {
-            "type": "length",
-            "max_tokens": LIMIT,
-            "buffer": LIMIT,
-            "tokenizer": str(tmp_path / "bytes"),
-        }
-        parts = {"a": {"type": "verifier"}, "f": {"type": "format"}, "l": length}
-        path = tmp_path / f"{len(settings)}.yaml"
-        path.write_text(json.dumps({"type": "sum", "parts": parts, "weights": {"a": 4, "f": 2}, **settings}))
-        return path
-
-    told, untold = config(prefill=prefill), config()
+    texts, expected = zip(*expected_rollouts(prefill, 200, tmp_path / "bytes"), strict=True)
+    count = len(texts)
+    told = write_rollout_config(tmp_path / "told.yaml", tmp_path / "bytes", prefill=prefill)
+    untold = write_rollout_config(tmp_path / "untold.yaml", tmp_path / "bytes")
     scores = {"python": values(load(untold), [Sample(QUESTION, t, "54", prefill=prefill) for t in texts])}
 
     template = CHATML + "{% if add_generation_prompt %}" + prefill + "{% endif %}"
@@ -108,6 +76,19 @@ def test_every_way_gives_the_expected_score(prefill, tmp_path):
             )
 
     scores["server"] = asyncio.run(get_reward())
+
+    rollouts = [SlimeSample(chatml(QUESTION) + prefill, f"{text}<|im_end|>", "54") for text in texts]
+    scores["slime"] = asyncio.run(slime_reward(load(untold))(Arguments(), rollouts))
+
+    async def verify():
+        async with serving(load(told)) as client:
+            bodies = [verify_request(QUESTION, [output_message(text)], answer="54") for text in texts]
+            replies = await asyncio.gather(*(client.post(body, "/verify") for body in bodies))
+            return [reply["reward"] for _, reply in replies]
+
+    scores["nemo gym"] = asyncio.run(verify())
+
+    scores |= asyncio.run(scores_from_the_manuals_snippets(load(told), texts))
 
     rows = "".join(json.dumps({"prompt": QUESTION, "completion": t, "answer": "54"}) + "\n" for t in texts)
     printed = run(*COMMAND, "score", told, input=rows, check=True).stdout

@@ -18,6 +18,7 @@ from rl_rewards import (
     Normalize,
     RewardError,
     Sum,
+    Tolerate,
     ToolCalls,
     Verifier,
     as_reward,
@@ -282,3 +283,45 @@ def test_the_guide_trains(example, tmp_path, monkeypatch):
     exec(next(block.code for block in examples("guides/agent.md") if block.language == "python"), names)
     exec(example, names)
     assert names["trainer"].state.log_history[0]["rewards/sum/parts/reached"] == 1
+
+
+class Scored(Desk):
+    def get_reward(self):
+        return 1.0
+
+
+def number_in(sample):
+    return float(sample.final_text.split()[0])
+
+
+def test_beside_an_environments_own_reward_a_masked_sample_neither_wins_nor_loses(tmp_path):
+    script = in_turn(*(f"{text}{END}" for text in ("-3", "-2", "oops", "-1")))
+    extras = {"environment_factory": Scored}
+    trainer = scripted_trainer(
+        tmp_path, Tolerate(as_reward(number_in)), ROWS, script, extras=extras, num_generations=4
+    )
+    trainer.train()
+    first, *middle, last = trainer._logs["advantages"]
+    assert (middle, first) == (pytest.approx([0, 0], abs=1e-3), pytest.approx(-last))
+
+
+def test_gdpo_is_refused_for_one_sum_and_equalled_by_the_config_that_the_error_names(tmp_path):
+    replies = ["1 a", "5 bbbb", "2 cc", "2 d", "7 eeeeeeee", "7 f", "7 gg", "0 hhh"]
+    size = as_reward(lambda sample: len(sample.final_text) / 100, name="size")
+
+    def advantages(reward, **settings):
+        script = in_turn(*(reply + END for reply in replies))
+        sizes = {"num_generations": 4, "per_device_train_batch_size": 8}
+        trainer = scripted_trainer(tmp_path, reward, ROWS, script, **sizes, **settings)
+        trainer.train()
+        return list(trainer._logs["advantages"])
+
+    gdpo = {"multi_objective_aggregation": "normalize_then_sum"}
+    with pytest.raises(RewardError, match=r"turns GDPO off.*Normalize\(Sum.*scale_rewards='none'"):
+        advantages(Sum([as_reward(number_in), size]), **gdpo)
+    theirs = advantages([as_reward(number_in), size], reward_weights=[1, 0.5], **gdpo)
+    parts = {"number": Normalize(as_reward(number_in)), "size": Normalize(size)}
+    ours = advantages(Normalize(Sum(parts, weights={"size": 0.5}), by="batch"), scale_rewards="none")
+    # TRL adds 0.0001 to each standard deviation, and we do not.
+    assert ours == pytest.approx(theirs, abs=0.01)
+    assert max(theirs) > 1

@@ -52,7 +52,7 @@ class Sum(Reward):
 
     @property
     def traits(self) -> Traits:
-        return combination_traits(parts=self._named)
+        return combination_traits(parts=self._named, adds_parts=True)
 
     @property
     def _named(self) -> Mapping[str, Reward]:

@@ -144,6 +144,9 @@ class FunctionReward(Reward):
         if self.style == "trl":
             return await self._score_batches(samples)
         runner = self._runner
+        # An environment was made on the trainer's thread, and may hold what no other thread can use.
+        has_environments = any(sample.environment is not None for sample in samples)
+        thread = runner.runs_on(current_call.get().callers_thread) if has_environments else None
         waiting = enumerate(samples)  # The workers share this iterator, so each sample is taken once.
         scores: dict[int, Score] = {}
 
@@ -151,7 +154,9 @@ class FunctionReward(Reward):
             for position, sample in waiting:
                 argument = verl_keywords(sample, self._parameters) if self.style == "verl" else sample
                 async with runner.slot():
-                    scores[position] = self._as_score(await runner.call(argument, self.timeout))
+                    scores[position] = self._as_score(
+                        await runner.call(argument, self.timeout, callers_thread=thread)
+                    )
 
         await together(work() for _ in range(min(runner.concurrency, len(samples))))
         return [scores[position] for position in range(len(samples))]
@@ -160,8 +165,9 @@ class FunctionReward(Reward):
         call = current_call.get()
         if self.shape is None and not call.is_trl_call:
             raise _unknown_shape(self.__name__)
+        thread = self._runner.runs_on(call.callers_thread)
         function = TrlFunction(
-            self._runner, self._parameters, self.timeout, self.shape, self.reference_column
+            self._runner, self._parameters, self.timeout, self.shape, self.reference_column, thread
         )
         batches = self._split_into_batches(samples)
         batch_results = await together(function.score([samples[i] for i in batch]) for batch in batches)

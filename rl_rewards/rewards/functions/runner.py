@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from rl_rewards.errors import FatalError, RewardError, UsageError
 from rl_rewards.rewards.functions.processes import FunctionProcesses
-from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread, run_sync, wait_while_loop_runs
+from rl_rewards.runtime.loop import (
+    CallersThread,
+    as_ordinary,
+    cancels_this_task,
+    in_thread,
+    run_sync,
+    wait_while_loop_runs,
+)
 from rl_rewards.runtime.signals import watch_timers
 
 ASYNC_CONCURRENCY = 256
@@ -74,9 +81,23 @@ class Runner:
         """Callers hold this while they `call`, which keeps them within `concurrency`."""
         return self._limits_on_this_loop()[0]
 
-    async def call(self, argument: Any, timeout: float | None, beside_stalled: bool = False) -> CallResult:
+    def runs_on(self, callers_thread: CallersThread | None) -> CallersThread | None:
+        """Return the caller's thread if the function can run there: it is plain, and runs one at a time."""
+        can_run_there = not self._is_async and self._processes is None and self.concurrency == 1
+        return callers_thread if can_run_there else None
+
+    async def call(
+        self,
+        argument: Any,
+        timeout: float | None,
+        beside_stalled: bool = False,
+        callers_thread: CallersThread | None = None,
+    ) -> CallResult:
         """Call the function. With `beside_stalled`, do not wait for the caller's earlier call to end."""
         try:
+            if callers_thread:
+                async with callers_thread.turn:  # The time that other functions take there does not count.
+                    return await self._result(callers_thread.run(self._function, argument), argument, timeout)
             if self._processes is None:
                 refused_signals = watch_timers()
                 result = await self._call_in_this_process(argument, timeout, beside_stalled)
@@ -102,6 +123,12 @@ class Runner:
             thread = asyncio.ensure_future(in_thread(self._function, argument))
         elif not self._is_async:
             thread = await self._limits_on_this_loop()[1].start(self._function, argument)
+        return await self._result(thread, argument, timeout)
+
+    async def _result(
+        self, thread: Awaitable[Any] | None, argument: Any, timeout: float | None
+    ) -> CallResult:
+        """Wait for the function, which runs on `thread`, or else on this loop."""
 
         async def result() -> CallResult:
             try:
@@ -152,9 +179,8 @@ class _ThreadLimit:
 
     def __init__(self, max_threads: int, is_strict: bool) -> None:
         self._max_threads, self._is_strict = max_threads, is_strict
-        self._stuck_after: dict[
-            asyncio.Task[Any], float
-        ] = {}  # The time from which each call counts as stuck.
+        # This has the time from which each call counts as stuck.
+        self._stuck_after: dict[asyncio.Task[Any], float] = {}
 
     async def start(self, function: Callable[..., Any], argument: Any) -> asyncio.Future[Any]:
         """Wait for room, and start the call. Cancelling the result abandons the call."""

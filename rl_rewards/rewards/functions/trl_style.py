@@ -18,7 +18,7 @@ from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
 from rl_rewards.plain import from_array
 from rl_rewards.rewards.functions.runner import CallResult, FunctionTimeout, Runner
 from rl_rewards.rewards.functions.styles import Parameters
-from rl_rewards.runtime.loop import wait_while_loop_runs
+from rl_rewards.runtime.loop import CallersThread, wait_while_loop_runs
 
 Shape = Literal["text", "messages"]
 
@@ -46,6 +46,7 @@ class TrlFunction:
     timeout: float | None
     shape: Shape | None  # With None, the function gets the completions as they came.
     reference_column: str | None
+    callers_thread: CallersThread | None  # TRL calls a plain function on its own thread, and so do we.
 
     async def score(self, samples: Sequence[Sample]) -> list[SampleResult]:
         async with self.runner.slot():
@@ -76,9 +77,12 @@ class TrlFunction:
 
         began = time.monotonic()
         culprits: dict[int, CallResult] = {}
-        whole_batch = asyncio.ensure_future(self._call(samples, None))
+        # Nothing can run beside a batch on the caller's thread, but that batch can be interrupted.
+        whole_batch = asyncio.ensure_future(
+            self._call(samples, self.timeout if self.callers_thread else None)
+        )
         try:
-            patience = None if self.timeout is None else SUSPECT_AFTER * self.timeout
+            patience = None if self.timeout is None or self.callers_thread else SUSPECT_AFTER * self.timeout
             is_slow = not await wait_while_loop_runs(whole_batch, patience)
             for position, sample in enumerate(samples):
                 if whole_batch.done() and not whole_batch.result().error:
@@ -102,7 +106,7 @@ class TrlFunction:
 
         # A function that compares may raise for any sample alone, so a batch that worked has no culprits.
         if not batch_result.error or not culprits:
-            return batch_result, {}
+            return _blame_no_sample(batch_result), {}
         rest = [sample for position, sample in enumerate(samples) if position not in culprits]
         if not rest:
             return CallResult(), culprits
@@ -111,7 +115,7 @@ class TrlFunction:
     async def _call(
         self, samples: Sequence[Sample], timeout: float | None, beside_stalled: bool = False
     ) -> CallResult:
-        result = await self.runner.call(self._keywords(samples), timeout, beside_stalled)
+        result = await self.runner.call(self._keywords(samples), timeout, beside_stalled, self.callers_thread)
         if result.error:
             return result
         values, _ = result.value

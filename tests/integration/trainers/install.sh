@@ -6,3 +6,7 @@ for version in 0.5.7 0.6.4 0.8.11 0.10.1; do
 done
 # verl's pin, which a test puts first on the path.
 pip install -q --no-deps --target "$(dirname "$(command -v pip)")/../transformers-5.9" transformers==5.9.0
+# The TRL that ms-swift pins, and the oldest that we admit.
+for version in 0.29.1 1.6.0; do
+    pip install -q --no-deps --target "$(dirname "$(command -v pip)")/../trl-$version" "trl==$version"
+done

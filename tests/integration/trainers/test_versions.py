@@ -38,13 +38,31 @@ def test_our_ranges_resolve_beside_the_trainers_pins(tmp_path, trainer, theirs, 
     assert set(resolved) <= set(result.stdout.split())
 
 
+def run_tests_on(package, version, folder, tests):
+    """Run tests with another version of a package, which lies in a folder of this environment."""
+    path = os.pathsep.join(map(str, [Path(sys.prefix, folder), ROOT]))
+    script = (
+        f"import sys, pytest, {package} as p; assert p.__version__ == {version!r}; sys.exit(pytest.main())"
+    )
+    run(sys.executable, "-c", script, *tests, cwd=ROOT, env={"PYTHONPATH": path}, check=True)
+
+
 def test_the_models_on_verls_transformers():
-    path = os.pathsep.join(map(str, [Path(sys.prefix, "transformers-5.9"), ROOT]))
     tests = [
         "families/test_families.py::test_each_family_is_detected_and_scores_as_its_authors_do",
         "engines/transformers/test_sharing.py::test_each_prefix_is_computed_once_and_exactly",
         "test_loading.py::test_a_judge_with_a_vision_tower",
     ]
-    script = "import sys, pytest, transformers as t; assert t.__version__ == '5.9.0'; sys.exit(pytest.main())"
-    arguments = [f"tests/models/{name}" for name in tests]
-    run(sys.executable, "-c", script, *arguments, cwd=ROOT, env={"PYTHONPATH": path}, check=True)
+    run_tests_on("transformers", "5.9.0", "transformers-5.9", [f"tests/models/{name}" for name in tests])
+
+
+def test_whole_steps_on_the_oldest_trl_that_we_admit():
+    tests = [
+        "test_trl.py::test_a_trainer_gets_the_right_rewards",
+        "test_trl.py::test_a_failure_stops_the_trainer",
+        "test_trl.py::test_a_masked_sample_gets_advantage_zero",
+        "test_trl_facts.py::test_evaluation_has_its_own_size_of_group_and_no_two_calls_share_one",
+        "test_trl_facts.py::test_a_cut_off_reply_is_known_whatever_the_data_set_says",
+    ]
+    assert '"trl>=1.6"' in (ROOT / "pyproject.toml").read_text()
+    run_tests_on("trl", "1.6.0", "trl-1.6.0", [f"tests/trainers/{name}" for name in tests])

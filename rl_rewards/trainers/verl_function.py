@@ -17,6 +17,7 @@ from rl_rewards.runtime.loop import run_async, run_sync
 from rl_rewards.trainers.limits import refuse_colocation, refuse_groups, tree_for_adapter
 from rl_rewards.trainers.scorer import SharedScorer
 from rl_rewards.trainers.scores import ScoreConverter
+from rl_rewards.trainers.verl_run import stopping_the_run_on_error
 
 _BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 _NO_PROMPT = (
@@ -36,7 +37,8 @@ def verl_compute_score(
     """The `compute_score` for the file that verl's `reward.custom_reward_function.path` names.
 
     verl passes no prompt: for a reward that needs it, copy it into the data's `extra_info["prompt"]`. A
-    failed or masked sample raises `RewardError`. Rewards that need whole groups are refused.
+    failed or masked sample stops the run. `verl_reward_manager` has neither limit.
+    Rewards that need whole groups are refused.
 
     Args:
         reward: The reward. verl does not show the chat template, so the reward needs a `prefill`: the text
@@ -55,7 +57,8 @@ def verl_compute_score(
         >>> compute_score(data_source="sums", solution_str="It is 4.", ground_truth="4")
         {'score': 1.0}
     """
-    adapter = _Adapter(reward, skipped)
+    with stopping_the_run_on_error():  # verl loads the file in its reward workers.
+        adapter = _Adapter(reward, skipped)
     return adapter.compute_score_async if asynchronous else adapter.compute_score
 
 
@@ -70,11 +73,13 @@ class _Adapter:
 
     def compute_score(self, *args: Any, **kwargs: Any) -> Any:
         _refuse_manager_that_scores_failures()
-        return run_sync(self._compute_score(*args, **kwargs))
+        with stopping_the_run_on_error():
+            return run_sync(self._compute_score(*args, **kwargs))
 
     async def compute_score_async(self, *args: Any, **kwargs: Any) -> Any:
         _refuse_manager_that_scores_failures()
-        return await run_async(self._compute_score(*args, **kwargs))
+        with stopping_the_run_on_error():
+            return await run_async(self._compute_score(*args, **kwargs))
 
     async def _compute_score(
         self,
@@ -133,7 +138,7 @@ def _unpickle_adapter(arguments: bytes) -> _Adapter:
 
 
 def _check_tree(root: Node) -> None:
-    refuse_groups(root, "verl", "algorithm.adv_estimator=grpo")
+    refuse_groups(root, "verl", "algorithm.adv_estimator=grpo, or use verl_reward_manager")
     refuse_colocation(root, "verl")
     for node in root.walk():
         if node.prefill is None and node.traits.needs_prefill is not False:
