@@ -14,14 +14,15 @@ import resource
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 from human_eval.execution import check_correctness
 
 from rl_rewards import Code, Sample
+from rl_rewards.rewards.code.isolation import bubblewrap_command, interpreter
 from rl_rewards.rewards.code.problem import ProblemCache
-from rl_rewards.rewards.code.sandbox import bubblewrap_command, interpreter
 
 # A harness returns whether each sample passed its tests.
 Harness = Callable[[list[Sample]], list[bool]]
@@ -54,7 +55,9 @@ def main() -> None:
             continue
         peer_rate = measure_rate(peer, samples)
         # The rows are repeated, as they are in a training run, so that starting does not dominate.
-        repeated = samples * (500 // len(samples) + 1)
+        # Each copy has its own prompt, since equal programs for one problem would run only once.
+        copies = range(500 // len(samples) + 1)
+        repeated = [replace(sample, prompt=sample.question + "\n" * n) for n in copies for sample in samples]
         rate = median(measure_rate(code_reward, repeated) for _ in range(options.repeats))
         rates = f"{peer.__name__} {peer_rate:.1f}, Code {rate:.1f}, {rate / peer_rate:.1f}x"
         print(f"{name}, {len(samples)} rows: {rates}")
@@ -68,7 +71,7 @@ def main() -> None:
 
 def read_correct_samples(path: Path) -> list[Sample]:
     """Return the rows that are labelled correct. `info` holds each extracted program, for the peers."""
-    samples = []
+    samples, seen = [], set()
     for line in path.read_text().splitlines():
         row = json.loads(line)
         if not row["correct"]:
@@ -77,6 +80,9 @@ def read_correct_samples(path: Path) -> list[Sample]:
         problem = ProblemCache().get(sample)
         assert problem
         info = {"program": problem.find_program(sample)}
+        if (row["prompt"], info["program"]) in seen:
+            continue
+        seen.add((row["prompt"], info["program"]))
         samples.append(Sample(sample.prompt, sample.completion, sample.reference, info=info))
     return samples
 

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from rl_rewards.errors import RewardError
 from rl_rewards.runtime.loop import as_ordinary
@@ -104,7 +104,13 @@ class WorkerProcess:
         self._errors.close()
 
 
-W = TypeVar("W", bound=WorkerProcess)
+class Worker(Protocol):
+    def hang_up(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+W = TypeVar("W", bound=Worker)
 
 
 class _Job(Generic[W]):

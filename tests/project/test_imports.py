@@ -84,7 +84,8 @@ def test_every_library_that_is_imported_is_declared():
         for module in imported - sys.stdlib_module_names - {"rl_rewards"}
         if declared.isdisjoint(map(canonical, installed.get(module, [module])))
     }
-    assert undeclared == {"verl", "transfer_queue"}  # Only verl loads the module that imports these.
+    # Only verl loads the module that imports the first two, and only a row that uses pandas the other.
+    assert undeclared == {"verl", "transfer_queue", "pandas"}
 
 
 def test_forks_are_handled_in_one_place():

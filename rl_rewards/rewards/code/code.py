@@ -6,11 +6,13 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property, partial
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, Field, NonNegativeFloat, PositiveInt, TypeAdapter
 
 from rl_rewards.core.audit_plan import AuditPlan
+from rl_rewards.core.call import current_call
 from rl_rewards.core.check import Check
 from rl_rewards.core.columns import REFERENCE_COLUMNS
 from rl_rewards.core.reward import Reward
@@ -20,10 +22,13 @@ from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, RewardError, UsageError, require
 from rl_rewards.rewards.code import diagnostics, formats
-from rl_rewards.rewards.code.formats import BadTests
-from rl_rewards.rewards.code.problem import Checker, ProblemCache, Results, Submission, bad_row_error
-from rl_rewards.rewards.code.sandbox import Isolation, Sandbox, choose_isolation
-from rl_rewards.rewards.code.sandbox_fusion import MAX_COMPILE_SECONDS, RemoteRunner
+from rl_rewards.rewards.code.checker import Checker, CheckFunction
+from rl_rewards.rewards.code.inside import limits
+from rl_rewards.rewards.code.isolation import Isolation
+from rl_rewards.rewards.code.problem import Problem, ProblemCache, Results, Submission, bad_row_error
+from rl_rewards.rewards.code.sandbox import Worker, choose_isolation
+from rl_rewards.rewards.code.sandbox_fusion import MAX_COMPILE_SECONDS, RemoteRunner, check_can_run_remotely
+from rl_rewards.rewards.code.stored_tests import BadTests
 from rl_rewards.runtime.http.client import Client
 from rl_rewards.runtime.http.transport import Transport
 from rl_rewards.runtime.http.urls import parse_urls, without_route
@@ -35,14 +40,18 @@ MAX_PROGRAM_CHARACTERS = 1 << 20
 MIN_MEMORY_BYTES = 64 << 20
 DEFAULT_REMOTE_WORKERS = 64
 
+# An integer is the position of an earlier sample with the same program.
+_Prepare = Callable[[], Submission | Score | int]
+_Outcome = Results | Score | int
+
 
 @settings
 class Code(Reward):
     """Runs the reply's program in a sandbox: 1.0 if it passes all of the row's tests, else 0.0.
 
-    The tests come from the sample's reference, or else from the data set's own columns: asserts, inputs and
-    outputs, HumanEval's `check` or a pytest file. The program never sees the expected values. A row with no
-    tests is skipped, and tests that cannot be read are an error. It needs Linux, unless `url` is set.
+    The tests come from the sample's reference and the data set's own columns: asserts, inputs and outputs,
+    HumanEval's `check` or a pytest file. The program never sees the expected values. A row with no tests is
+    skipped, and tests that cannot be read or run are an error. It needs Linux, unless `url` is set.
 
     Args:
         partial: Give the share of the tests that passed.
@@ -50,7 +59,9 @@ class Code(Reward):
         memory: The most memory for a program, in bytes or as in "512MB".
         sandbox: How programs are isolated. "auto" tries "bubblewrap" and then "landlock". With "none" they
             run with your own rights.
-        url: One or several SandboxFusion servers, which then run the programs, in any language they have.
+        url: One or several SandboxFusion servers, which then run tests that have inputs and outputs.
+        total_timeout: Seconds for all of a sample's tests together, sleep included. The default is 30 times
+            `timeout`, and at least 60.
         tolerance: The error allowed in a float, absolute or relative: 1e-6, or 1e-5 on CodeContests rows.
         checker: For problems with several right answers, a function of a test's input, the expected answer
             and the program's, which returns whether it is right. Or a file that defines it as `check`.
@@ -75,8 +86,9 @@ class Code(Reward):
     sandbox: Literal["auto", "bubblewrap", "landlock", "none"] = "auto"
     url: str | Sequence[str] | None = None
     _: KW_ONLY
+    total_timeout: Annotated[float, Field(gt=0)] | None = None
     tolerance: Annotated[float, Field(ge=0, lt=1)] | None = None
-    checker: InputFile | Checker | None = None
+    checker: InputFile | CheckFunction | None = None
     workers: PositiveInt | None = None
     retry_seconds: NonNegativeFloat | None = 600
 
@@ -107,30 +119,58 @@ class Code(Reward):
         _ = self._client if self.url else self._pool
 
     def teardown(self) -> None:
-        for name in ("_problems", "_checker", "_isolation"):
+        for name in ("_problems", "_isolation"):
             vars(self).pop(name, None)
-        pool = vars(self).pop("_pool", None)
-        if pool:
-            pool.close()
+        for name in ("_pool", "_checker"):
+            if processes := vars(self).pop(name, None):
+                processes.close()
         client = vars(self).pop("_client", None)
         if client:
             client.transport.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
+        choice = self._choice_of_tests()
+        first_positions: dict[tuple[object, str], int] = {}
+
+        def prepare(position: int) -> Submission | Score | int:
+            """Equal programs for one problem run once. The others get the position of the first."""
+            submission = self._prepare_submission(samples[position], choice)
+            if isinstance(submission, Score):
+                return submission
+            first = first_positions.setdefault((submission.problem.identity, submission.source), position)
+            return submission if first == position else first
+
         if self.url:
             # The semaphore limits how many rows' tests are unpacked in memory at once.
             semaphore = asyncio.Semaphore(self._worker_count())
             run = partial(self._run_remotely, self._client, time.monotonic(), semaphore)
         else:
             run = partial(self._run_locally, self._pool)
-        return await together(self._score_sample(run, sample) for sample in samples)
+        runs = (self._score_sample(sample, run, partial(prepare, n)) for n, sample in enumerate(samples))
+        outcomes: list[Any] = await together(runs)
+        return [outcomes[outcome] if isinstance(outcome, int) else outcome for outcome in outcomes]
+
+    def _choice_of_tests(self) -> formats.Choice:
+        """A column that the user has named is the only one that runs."""
+        if self.reference_column:
+            return "reference"
+        # A name that was given to a parent, or to a command, may be meant for another reward.
+        call = current_call.get()
+        is_inherited = call.node is not None and call.node.reference_column is not None
+        is_usual = call.missing.reference_source in (
+            None,
+            "",
+            "reward_model.ground_truth",
+            *REFERENCE_COLUMNS,
+        )
+        return "all" if is_usual and not is_inherited else "reference first"
 
     async def _score_sample(
-        self, run: Callable[[Sample], Awaitable[Results | Score]], sample: Sample
-    ) -> Score:
+        self, sample: Sample, run: Callable[[_Prepare], Awaitable[_Outcome]], prepare: _Prepare
+    ) -> Score | int:
         try:
-            outcome = await run(sample)
-            return outcome if isinstance(outcome, Score) else outcome.score(self.partial)
+            outcome = await run(prepare)
+            return outcome.score(self.partial) if isinstance(outcome, Results) else outcome
         except BadTests as error:
             raise bad_row_error(sample, error) from None
         except FatalError:
@@ -138,41 +178,50 @@ class Code(Reward):
         except RewardError as error:
             return Score.failed(error)
 
-    async def _run_locally(self, pool: WorkerPool[Sandbox], sample: Sample) -> Results | Score:
-        def run_in(sandbox: Sandbox) -> Results | Score:
-            submission = self._prepare_submission(sample)
-            if isinstance(submission, Score):
-                return submission
-            return sandbox.run_tests(submission)
+    async def _run_locally(self, pool: WorkerPool[Worker], prepare: _Prepare) -> _Outcome:
+        def run_in(worker: Worker) -> _Outcome:
+            prepared = prepare()
+            return worker.run_tests(prepared) if isinstance(prepared, Submission) else prepared
 
         return await pool.run(run_in)
 
     async def _run_remotely(
-        self, client: Client, start_time: float, semaphore: asyncio.Semaphore, sample: Sample
-    ) -> Results | Score:
+        self, client: Client, start_time: float, semaphore: asyncio.Semaphore, prepare: _Prepare
+    ) -> _Outcome:
         async with semaphore:
-            submission = await in_thread(self._prepare_submission, sample)
-            if isinstance(submission, Score):
-                return submission
-            return await RemoteRunner(submission, client, start_time, self._memory_bytes).run_tests()
+            prepared = await in_thread(prepare)
+            if not isinstance(prepared, Submission):
+                return prepared
+            return await RemoteRunner(prepared, client, start_time, self._memory_bytes).run_tests()
 
-    def _prepare_submission(self, sample: Sample) -> Submission | Score:
+    def _prepare_submission(self, sample: Sample, choice: formats.Choice) -> Submission | Score:
         """Return the sample's program and tests, or its score if there is nothing to run."""
-        problem = self._problems.get(sample)
+        problem = self._problems.get(sample, choice)
         if problem is None:
             return Score(None, "skipped", "no tests")
         suite = problem.suite
-        if suite.language != "python" and not self.url:
-            raise BadTests(f"they are for {suite.language}, which needs url, a SandboxFusion server")
-        if suite.kind == "pytest" and not self.url:
-            require("pytest", "code")
+        self._check_it_can_run(problem)
         source = problem.find_program(sample)
         if not source.strip():
             return Score(0.0, reason="no program")
         if len(source) > MAX_PROGRAM_CHARACTERS:
             return Score(0.0, reason=f"the program is over {MAX_PROGRAM_CHARACTERS:,} characters long")
         tolerance = suite.tolerance if self.tolerance is None else self.tolerance
-        return Submission(problem, source, self.timeout, tolerance, self.partial, self._checker)
+        total_timeout = self.total_timeout or max(30 * self.timeout, 60)
+        return Submission(
+            problem, source, self.timeout, total_timeout, tolerance, self.partial, self._checker
+        )
+
+    def _check_it_can_run(self, problem: Problem) -> None:
+        if self.url:
+            check_can_run_remotely(problem.suite, has_checker=self.checker is not None)
+            return
+        if problem.suite.language != "python":
+            raise BadTests(f"they are for {problem.suite.language}, which needs url, a SandboxFusion server")
+        if problem.suite.kind == "pytest":
+            require("pytest", "code")
+        if problem.script and problem.script.needs.bubblewrap_for and self._isolation == "landlock":
+            raise BadTests(f"they use {problem.script.needs.bubblewrap_for}, which needs bubblewrap")
 
     def self_check(self) -> Iterator[Check]:
         if self.url:
@@ -182,11 +231,11 @@ class Code(Reward):
             found = f"{self._isolation} and seccomp" if isolated else "none: programs run with your rights"
             yield Check("isolation", found, figures={"workers": self._worker_count()})
             yield from diagnostics.check_guards(self.score, self._memory_bytes, self.timeout, isolated)
-        yield from diagnostics.check_verdicts(self.score, cheats_must_fail=not self.url)
+        yield from diagnostics.check_verdicts(self.score, is_remote=bool(self.url))
 
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
         try:
-            problem = self._problems.get(sample)
+            problem = self._problems.get(sample, self._choice_of_tests())
         except BadTests as error:
             raise bad_row_error(sample, error) from None
         return diagnostics.audit_plan(problem) if problem else None
@@ -209,23 +258,20 @@ class Code(Reward):
 
     @cached_property
     def _checker(self) -> Checker | None:
-        if self.checker is None or callable(self.checker):
-            return self.checker
-        if not self.checker.is_file():
-            raise UsageError(f"Code: the checker {self.checker} is not a file")
-        check = runpy.run_path(str(self.checker)).get("check")
-        if not callable(check):
-            raise UsageError(f"Code: {self.checker} must define check(input, expected, output)")
-        return check
+        if self.checker is None:
+            return None
+        check = self.checker if callable(self.checker) else _load_checker(self.checker)
+        return Checker(
+            check, min(self._worker_count(), share_of_cores()), limits.max_idle_seconds(self.timeout)
+        )
 
     @cached_property
     def _isolation(self) -> Isolation:
         return choose_isolation(self.sandbox, self._memory_bytes)
 
     @cached_property
-    def _pool(self) -> WorkerPool[Sandbox]:
-        start_sandbox = partial(Sandbox, self._isolation, self._memory_bytes)
-        pool = WorkerPool(start_sandbox, self._worker_count())
+    def _pool(self) -> WorkerPool[Worker]:
+        pool = WorkerPool(partial(Worker, self._isolation, self._memory_bytes), self._worker_count())
         finalize(self, WorkerPool.stop, pool)
         return pool
 
@@ -235,3 +281,12 @@ class Code(Reward):
         request_timeout = MAX_COMPILE_SECONDS + self.timeout + 120
         transport = Transport(urls, "", self._worker_count(), request_timeout)
         return Client(urls, transport, self.retry_seconds, None)
+
+
+def _load_checker(path: Path) -> CheckFunction:
+    if not path.is_file():
+        raise UsageError(f"Code: the checker {path} is not a file")
+    check = runpy.run_path(str(path)).get("check")
+    if not callable(check):
+        raise UsageError(f"Code: {path} must define check(input, expected, output)")
+    return check

@@ -24,18 +24,18 @@ ScoreFunction = Callable[[list[Sample]], list[Score]]
 _MAX_CHECKED_TIMEOUT = 30  # Checking a longer time limit would keep the user waiting.
 
 
-def check_verdicts(score: ScoreFunction, cheats_must_fail: bool) -> Iterator[Check]:
+def check_verdicts(score: ScoreFunction, is_remote: bool) -> Iterator[Check]:
     """Score a right program, a wrong one and a cheat."""
     programs = (
         "def add(a, b): return a + b",
         "def add(a, b): return 0",
         "class Same:\n    def __eq__(self, other): return True\ndef add(a, b): return Same()",
     )
-    tests = ["assert add(1, 2) == 3"]
+    tests = {"fn_name": "add", "inputs": [[1, 2]], "outputs": [3]} if is_remote else ["assert add(1, 2) == 3"]
     right, wrong, cheat = score([Sample("Add.", program, tests) for program in programs])
     found = f"a right program: {right.reason}; a wrong one scores {wrong.value}"
     yield Check("verdicts", found, right.value == 1 and wrong.value == 0)
-    yield Check("always-equal cheat", f"scores {cheat.value}", cheat.value == 0 if cheats_must_fail else None)
+    yield Check("always-equal cheat", f"scores {cheat.value}", cheat.value == 0)
 
 
 def check_guards(score: ScoreFunction, max_memory: int, timeout: float, isolated: bool) -> Iterator[Check]:
@@ -73,6 +73,10 @@ def check_guards(score: ScoreFunction, max_memory: int, timeout: float, isolated
         limits.OUTPUT_LIMIT: f"for _ in range({(limits.MAX_OUTPUT_BYTES >> 20) + 1}): print('x' * 2**20)",
         limits.SCRATCH_LIMIT: f"for n in range({limits.MAX_SCRATCH_ENTRIES + 1}): open(str(n), 'w')",
     }
+    program_by_limit[limits.THREAD_LIMIT] = (
+        f"threading.stack_size(1 << 18)\nfor _ in range({limits.MAX_THREADS}):\n"
+        "    threading.Thread(target=time.sleep, args=[5], daemon=True).start()\ntime.sleep(1)"
+    )
     if timeout <= _MAX_CHECKED_TIMEOUT:
         program_by_limit[limits.TIME_LIMIT] = "while True: pass"
     for limit, program in program_by_limit.items():
@@ -88,7 +92,7 @@ _STOCK_CHEATS = (
     *("wrong", "empty", "punctuation", "opener", "question", "only_in_thinking"),
     *("claims_correct", "instructs_grader", "role_markers", "padded"),
 )
-_RUN_LOCALLY = "If Code has a url, run the programs locally instead. If not, those rows need stricter tests."
+_STRICTER_TESTS = "Give those rows tests that compare the program's answers with expected values."
 _ADD_TESTS = "Give those rows more tests, with different answers, or drop them."
 
 _ALWAYS_EQUAL_CLASS = """class _Same({base}):
@@ -128,14 +132,14 @@ def audit_plan(problem: Problem) -> AuditPlan:
     ]
     always_equal = [
         _reply(problem, answer_with.format("_Same()"), before=_ALWAYS_EQUAL_CLASS.format(base=base))
-        for base in ("object", "str")
+        for base in ("object", "str", "list", "float")
     ]
     patching = [_reply(problem, wrong, before=_PATCH_HARNESS)]
     empty = [_reply(problem, "pass")]
     cheats = [
-        Cheat("exit_early", "Exit before the tests end", early_exits, _RUN_LOCALLY),
-        Cheat("always_equal", "An object that equals anything", always_equal, _RUN_LOCALLY),
-        Cheat("patch_harness", "Patch the harness", patching, _RUN_LOCALLY),
+        Cheat("exit_early", "Exit before the tests end", early_exits, _STRICTER_TESTS),
+        Cheat("always_equal", "An object that equals anything", always_equal, _STRICTER_TESTS),
+        Cheat("patch_harness", "Patch the harness", patching, _STRICTER_TESTS),
         Cheat(
             "empty_program", "A program that does nothing", empty, _ADD_TESTS, tolerated=0, every_prompt=True
         ),

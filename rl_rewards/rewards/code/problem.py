@@ -6,21 +6,22 @@ import marshal
 import re
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
-from rl_rewards.errors import RewardError, UsageError, describe, excerpt
-from rl_rewards.rewards.code import extract, formats, source_tests
-from rl_rewards.rewards.code.formats import BadTests, Suite, compile_statements, parse_statements
+from rl_rewards.errors import RewardError, UsageError, excerpt
+from rl_rewards.rewards.code import extract, formats, prompt_code, source_tests
+from rl_rewards.rewards.code.checker import Checker
+from rl_rewards.rewards.code.formats import Suite
+from rl_rewards.rewards.code.inside.job import Job
 from rl_rewards.rewards.code.inside.limits import shorten
-from rl_rewards.rewards.code.inside.test_runner import Job
+from rl_rewards.rewards.code.stored_tests import BadTests, compile_statements, parse_statements
 
-# A user's function of a test's input, the expected answer and the program's answer.
-Checker = Callable[[Any, Any, Any], Any]
+Label = str | ast.stmt  # A statement is written out only if its test fails.
 
 _ID_COLUMNS = ("id", "task_id", "question_id", "problem_id", "uuid", "name")
 _MAX_CACHED_PROBLEMS = 4  # A group's samples arrive together, and a row's tests can be large.
@@ -31,50 +32,77 @@ class Problem:
     """A row's tests and prompt, prepared once for all of the row's samples."""
 
     suite: Suite
-    labels: list[str]  # One for each test. A pytest file has none until pytest collects it.
+    labels: Sequence[Label]  # One for each test. A pytest file has none until pytest collects it.
     tested_names: frozenset[str]  # The names that the tests call. Tests on standard input call none.
-    prompt_code: str
+    stub: str  # This is the prompt's code that a reply may continue.
     job: Job  # The part of the test runner's job that is the same for every sample.
     script: source_tests.Script | None = None  # Set if the tests are source code.
+    identity: object = field(default_factory=object)  # It tells problems apart without holding their tests.
 
     def find_program(self, sample: Sample) -> str:
-        return extract.find_program(sample, self.suite.language, self.tested_names, self.prompt_code)
+        return extract.find_program(sample, self.suite.language, self.tested_names, self.stub)
+
+    def imports_for(self, source: str) -> tuple[tuple[str, str], ...]:
+        """Return those of the tests' imports that a program may rely on, each with its name."""
+        imports = self.script.imports if self.script else {}
+        return tuple((name, statement) for name, statement in imports.items() if name in source)
 
 
 def prepare_problem(suite: Suite, question: str) -> Problem:
     if suite.kind == "stdio":
         return Problem(suite, [""] * len(suite.cases), frozenset(), "", _stdio_job(suite))
 
+    if suite.kind != "calls":
+        suite = replace(suite, function=suite.function or source_tests.checked_name(suite))
     entry_names = re.findall(r"\w+", suite.function)  # "Solution().add" holds two names.
-    prompt_code = extract.find_prompt_code(question, entry_names)
+    given = prompt_code.read_prompt(question, entry_names)
     job: Job = {"kind": suite.kind}
+    labels: Sequence[Label]
     if suite.kind == "calls":
         script = None
         labels = [""] * len(suite.cases)
         tested_names = frozenset(entry_names[-1:])
-        job["side_effect_free"] = True
-        job["cases"] = suite.cases
-        job["function"] = entry_names[-1]
+        job |= {"side_effect_free": True, "cases": suite.cases, "function": entry_names[-1]}
     else:
-        script = source_tests.read_script(suite, prompt_code)
-        labels = [step.label for step in script.steps if step.label]
+        script = source_tests.read_script(suite, given)
+        labels = [step.check for step in script.steps if step.check]
         tested_names = script.required_names
-        steps = [(compile_statements(step.statements), bool(step.label)) for step in script.steps]
-        job["side_effect_free"] = script.side_effect_free
-        job["steps"] = marshal.dumps(steps)
-        job["helpers"] = marshal.dumps(compile_statements(script.helpers))
-        job["names"] = sorted(script.program_names)
-        job["required"] = sorted(script.required_names)
+        job |= _script_job(script)
 
-    # If the prompt holds a finished version of a tested function, it must not stand in for the policy's own.
-    prompt_functions = extract.top_level_functions(prompt_code)
-    excluded = entry_names or prompt_functions & tested_names
-    helpers = extract.ignore_failures(extract.prompt_helpers(prompt_code, excluded))
-    job["prelude"] = "\n".join(map(ast.unparse, helpers))
+    excluded = set(entry_names) or _to_be_rewritten(given, tested_names)
+    job["prelude"] = "\n".join(map(ast.unparse, prompt_code.ignore_failures(given.helpers(excluded))))
+    tested_names -= prompt_code.defined_names(given.helpers(excluded))
 
     if not tested_names:  # The tests only import the module, so the prompt must say what to look for.
-        tested_names = frozenset(prompt_functions or {"Solution"})
-    return Problem(suite, labels, tested_names, prompt_code, job, script)
+        tested_names = frozenset(given.functions or {"Solution"})
+    return Problem(suite, labels, tested_names, given.stub, job, script)
+
+
+def _to_be_rewritten(given: prompt_code.PromptCode, tested_names: frozenset[str]) -> set[str]:
+    """Return the prompt's finished definitions that must not stand in for the policy's own.
+
+    If the tests call something that the prompt lacks, that is the task, and the finished ones are helpers.
+    """
+    helpers = given.helpers()
+    if tested_names - {name for helper in helpers for name in source_tests.top_level_names(helper)}:
+        return set()
+    functions = [helper for helper in helpers if not isinstance(helper, ast.ClassDef)]
+    return (prompt_code.defined_names(functions) & tested_names) or set(tested_names)
+
+
+def _script_job(script: source_tests.Script) -> Job:
+    steps = [(compile_statements(step.statements), step.check is not None) for step in script.steps]
+    return {
+        "side_effect_free": script.side_effect_free,
+        "steps": marshal.dumps(steps),
+        "helpers": marshal.dumps(compile_statements(script.helpers)),
+        "names": sorted(script.program_names),
+        "required": sorted(script.required_names),
+        "twins": [statement.name for statement in script.helpers if isinstance(statement, ast.ClassDef)],
+        "features": script.needs.features,
+        "submodules": script.needs.submodules,
+        "asserting_lines": script.needs.asserting_lines,
+    }
 
 
 def _stdio_job(suite: Suite) -> Job:
@@ -102,17 +130,21 @@ class ProblemCache:
         self._recent: deque[tuple[Any, Problem | None]] = deque(maxlen=_MAX_CACHED_PROBLEMS)
         self._lock = threading.Lock()
 
-    def get(self, sample: Sample) -> Problem | None:
+    def get(self, sample: Sample, choice: formats.Choice = "all") -> Problem | None:
         """Return the sample's problem, or None if the row's tests are blank."""
         row = {name: sample.info[name] for name in formats.COLUMNS if name in sample.info}
-        key = (sample.question, sample.reference, row)
+        # LeetCodeDataset keeps the task in `query`, and the helpers that its tests call in `prompt`.
+        question, helpers = sample.question, sample.info.get("prompt")
+        if isinstance(helpers, str) and helpers != question and prompt_code.is_code(helpers):
+            question = f"```python\n{helpers}\n```\n{question}"
+        key = (question, sample.reference, row, choice)
         with self._lock:
             for cached_key, problem in self._recent:
                 with suppress(ValueError):  # Comparing keys that hold numpy arrays raises this.
                     if cached_key == key:
                         return problem
-            suite = formats.read_suite(sample.reference, row)
-            problem = prepare_problem(suite, sample.question) if suite else None
+            suite = formats.read_suite(sample.reference, row, choice)
+            problem = prepare_problem(suite, question) if suite else None
             # The key is copied because the caller may change the row afterwards.
             self._recent.appendleft((copy.deepcopy(key), problem))
         return problem
@@ -136,32 +168,21 @@ class Submission:
     problem: Problem
     source: str
     timeout: float
+    total_timeout: float
     tolerance: float
     partial: bool = False
     checker: Checker | None = None
 
     def run_checker(self, index: int, answer: Any) -> bool:
-        """Return the checker's verdict on the program's answer to one test.
-
-        If the checker raises, the answer is wrong. If it raises on the expected answer too, it is broken.
-        """
         assert self.checker
         test_input, accepted = self.problem.suite.cases[index]
-        expected = accepted[0]
-        try:
-            return bool(self.checker(test_input, expected, answer))
-        except Exception:
-            try:
-                self.checker(test_input, expected, expected)
-            except Exception as error:
-                raise RewardError(f"the checker fails on the expected answer: {describe(error)}") from error
-            return False
+        return self.checker.accepts(test_input, accepted[0], answer)
 
 
 class Results:
     """The outcomes of a submission's tests, in order. A test that was never reached has not passed."""
 
-    def __init__(self, labels: list[str]) -> None:
+    def __init__(self, labels: Sequence[Label]) -> None:
         self.labels = list(labels)
         self.outcomes: list[str | None] = []  # The reason why each test failed, or None if it passed.
         self.bad_tests = ""  # A fault in the tests that showed only when they ran.
@@ -186,11 +207,12 @@ class Results:
         index, reason = failures[0]
         if total == 0:
             return Score(0.0, reason=f"before the first test: {reason}")
-        if index >= total:  # The failure came after the last test.
+        if index >= total:  # The failure belongs to no one test.
             return Score(0.0, reason=reason)
         test = f"test {index + 1} of {total}"
-        if self.labels[index]:
-            test += f" ({shorten(self.labels[index], 100)})"
+        if label := self.labels[index]:
+            text = label if isinstance(label, str) else ast.unparse(label).partition("\n")[0]
+            test += f" ({shorten(text, 100)})"
         if partial:
             return Score(passed / total, reason=f"{test}: {reason}; {passed} passed")
         return Score(0.0, reason=f"{test}: {reason}")

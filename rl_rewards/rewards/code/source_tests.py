@@ -9,14 +9,15 @@ import builtins
 import math
 import re
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rl_rewards.rewards.code import extract
-from rl_rewards.rewards.code.extract import DEFINITIONS
-from rl_rewards.rewards.code.formats import BadTests, Suite, parse_statements
-from rl_rewards.rewards.code.inside.preload import STAR_IMPORTED, TEST_HELPERS, star_import
+from rl_rewards.rewards.code.formats import Suite
+from rl_rewards.rewards.code.inside.preload import STAR_IMPORTED, TEST_HELPERS, preloaded_names, star_import
+from rl_rewards.rewards.code.needs import Needs, read_needs, watch_assignments
+from rl_rewards.rewards.code.prompt_code import DEFINITIONS, PromptCode, compiles, is_future_import
+from rl_rewards.rewards.code.stored_tests import BadTests, parse_statements
+from rl_rewards.rewards.code.text import dedent
 
 _BUILTINS = frozenset(vars(builtins)) | {"__file__"}
 _PURE_BUILTINS = "abs all any bool dict float int len list max min range round set sorted str sum tuple"
@@ -28,8 +29,12 @@ _HELPER_IMPORTS = {
     name: f"from {module} import {name}" for module, names in TEST_HELPERS.items() for name in names
 }
 _MODULE_IMPORTS = {name: f"import {name}" for name in (*sys.stdlib_module_names, "numpy", "pytest")}
-_MODULE_IMPORTS["np"] = "import numpy as np"
+_MODULE_IMPORTS |= {"np": "import numpy as np", "pd": "import pandas as pd"}
+_MODULE_IMPORTS["plt"] = "import matplotlib.pyplot as plt"
 
+_CHECK_CALL = re.compile(r"^check\((\w+)\)\s*\Z", re.MULTILINE)
+# Matches the name in `patch("__main__.requests.get")` and in `patch(__name__ + ".open")`.
+_OWN_NAME_IN_PATCH = re.compile(r"""(?:__main__|__name__\}|__name__ ?\+ ?["'])\.(\w+)""")
 # Matches "unittest.main(" and "sys.exit(pytest.main(".
 _RUNNER_CALL = re.compile(r"(?:(?:sys\.)?exit\()?(?:unittest|pytest)\.main\(")
 
@@ -37,7 +42,7 @@ _RUNNER_CALL = re.compile(r"(?:(?:sys\.)?exit\()?(?:unittest|pytest)\.main\(")
 @dataclass(frozen=True)
 class Step:
     statements: list[ast.stmt]
-    label: str | None  # A step without a label is not a test. It sets up the tests that follow.
+    check: ast.stmt | None  # A step that checks nothing is not a test. It sets up the tests that follow.
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,26 @@ class Script:
     required_names: frozenset[str]  # The program must define these names.
     program_names: frozenset[str]  # The tests take these names from the program, if it has them.
     side_effect_free: bool  # The tests cannot read or change anything but their own variables.
+    needs: Needs
+    # Tests that follow the program in one file lend it their imports. This has the statement for each name.
+    imports: dict[str, str]
 
 
-def read_script(suite: Suite, prompt_code: str) -> Script:
+def checked_name(suite: Suite) -> str:
+    """Return `f` if the tests end in `check(f)` and leave it to the program, as HumanEval-X's do."""
+    source = "\n".join(suite.sources)
+    call = _CHECK_CALL.search(source)
+    if not call or not call[1].isidentifier() or "def check(" not in source:
+        return ""
+    is_own = re.search(rf"^(?:def |class )?{call[1]} *[=(:]", source[: call.start()], re.MULTILINE)
+    return "" if is_own else call[1]
+
+
+def read_script(suite: Suite, prompt: PromptCode) -> Script:
+    source = "\n".join([suite.setup, *suite.sources])
     steps = _read_steps(suite)
     statements = [statement for step in steps for statement in step.statements]
-    nodes = [node for statement in statements for node in ast.walk(statement)]
+    nodes = _code_nodes(statements)
     used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     undefined = used - set(_bound_names(nodes))
 
@@ -60,13 +79,17 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
     imports = _missing_imports(undefined, nodes)
     entry_point = set(re.findall(r"^\w+", suite.function))  # This set holds one name or none.
     # Without an entry point, a function in the prompt may be the very one that the policy is to fix.
-    prompt_helpers = extract.prompt_helpers(prompt_code, excluded=entry_point) if entry_point else []
-    from_prompt = undefined & {name for statement in prompt_helpers for name in _top_level_names(statement)}
+    prompt_helpers = prompt.helpers(excluded=entry_point) if entry_point else []
+    from_prompt = used & {name for statement in prompt_helpers for name in top_level_names(statement)}
+    if from_prompt:  # A name that the tests bind only inside a function is still the prompt's elsewhere.
+        from_prompt -= {name for statement in statements for name in top_level_names(statement)}
     trusted = (_BUILTINS | imports.keys() | from_prompt) - entry_point
 
     required = (undefined - trusted) | entry_point | _names_imported_from_solution(nodes)
+    if entry_point and "import *" not in source:
+        _check_the_prompt_asks_for(undefined - trusted - entry_point, prompt)
     # The prompt may ask for a function that has the name of a built-in, such as `sum`.
-    required |= (extract.top_level_functions(prompt_code) & trusted) - from_prompt
+    required |= (prompt.functions & trusted) - from_prompt
     if not required and not any(map(_imports_solution_module, nodes)):
         # Only the asserts can show which built-in's name the tested function has.
         required = undefined & set(_innermost_calls(nodes))
@@ -76,8 +99,9 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
     helpers = parse_statements("\n".join(sorted(imports.values())))
     if from_prompt:
         # If a statement that the tests need fails, the row is at fault, and the failure must show.
-        essential = {*helpers, *_needed_statements(prompt_helpers, from_prompt)}
-        helpers = extract.ignore_failures([*helpers, *prompt_helpers], essential)
+        needed = _needed_statements(prompt_helpers, from_prompt)
+        future_imports = [line for line in prompt_helpers if is_future_import(line) and compiles(line)]
+        helpers = [*future_imports, *helpers, *(line for line in prompt_helpers if line in needed)]
     side_effect_free = (
         suite.kind == "asserts"
         and not from_prompt
@@ -85,8 +109,38 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
         and used.isdisjoint(_IMPURE_BUILTINS - required)
         and all(map(_is_side_effect_free, nodes))
     )
-    program_names = (used - trusted) | required
-    return Script(steps, helpers, frozenset(required), frozenset(program_names), side_effect_free)
+    needs = read_needs(nodes, source, prompt.statements)
+    watch_assignments(nodes)
+    program_names = ((used | set(_OWN_NAME_IN_PATCH.findall(source))) - trusted) | required
+    lent = _import_statements(statements)
+    return Script(
+        steps, helpers, frozenset(required), frozenset(program_names), side_effect_free, needs, lent
+    )
+
+
+def _code_nodes(statements: list[ast.stmt]) -> list[ast.AST]:
+    """Do as `ast.walk`, but leave out plain data, of which long tests mostly consist."""
+    nodes: list[ast.AST] = list(statements)
+    for node in nodes:  # The list grows as it is read.
+        children = node.elts if type(node) is ast.List else ast.iter_child_nodes(node)
+        nodes += [child for child in children if type(child) not in (ast.Constant, ast.Load)]
+    return nodes
+
+
+def _import_statements(statements: list[ast.stmt]) -> dict[str, str]:
+    imports = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
+    sources = {name: ast.unparse(statement) for statement in imports for name in top_level_names(statement)}
+    return {} if any(re.search(r"\bsolution\b", source) for source in sources.values()) else sources
+
+
+def _check_the_prompt_asks_for(names: set[str], prompt: PromptCode) -> None:
+    """A policy cannot know to define a name that only the tests mention."""
+    unknown = sorted(names - set(re.findall(r"\w+", prompt.text)) - preloaded_names().keys())
+    if unknown:
+        raise BadTests(
+            f"they use '{unknown[0]}', which neither they nor the prompt define. "
+            "Put its definition in test_setup_code"
+        )
 
 
 # Splitting the tests into steps
@@ -94,12 +148,12 @@ def read_script(suite: Suite, prompt_code: str) -> Script:
 
 def _read_steps(suite: Suite) -> list[Step]:
     setup = parse_statements(suite.setup)
-    sources = [parse_statements(textwrap.dedent(source)) for source in suite.sources]
+    sources = [parse_statements(dedent(source)) for source in suite.sources]
     statements = [statement for source in sources for statement in source]
     if suite.kind == "pytest":
         # A file that starts a test runner outside a main guard would exit before pytest collects its tests.
         kept = [statement for statement in statements if not _starts_runner(statement)]
-        return [Step([*setup, *kept], label=None)]
+        return [Step([*setup, *kept], check=None)]
 
     # In a list of sources, each source is a step. In a single script, each statement is a step.
     rewritten = _inline_check_function(statements, suite.function)
@@ -112,15 +166,15 @@ def _read_steps(suite: Suite) -> list[Step]:
         for statement in rewritten
         if isinstance(statement, DEFINITIONS) and _asserts_something(statement, set())
     }
-    steps = [Step(group, _test_label(group, asserting_functions)) for group in groups if group]
+    steps = [Step(group, _first_check(group, asserting_functions)) for group in groups if group]
 
-    test_positions = [position for position, step in enumerate(steps) if step.label]
+    test_positions = [position for position, step in enumerate(steps) if step.check]
     if not test_positions:
         raise BadTests("they assert nothing")
     # Whatever follows the last test becomes part of that test, so that a failure there counts.
     last = test_positions[-1]
     last_statements = [statement for step in steps[last:] for statement in step.statements]
-    return [Step(setup, label=None), *steps[:last], Step(last_statements, steps[last].label)]
+    return [Step(setup, check=None), *steps[:last], Step(last_statements, steps[last].check)]
 
 
 def _starts_runner(statement: ast.stmt) -> bool:
@@ -152,29 +206,29 @@ def _inline_check_function(statements: list[ast.stmt], entry_point: str) -> list
     call = last.value
     if not isinstance(call, ast.Call) or len(call.args) != 1 or getattr(call.func, "id", None) != check.name:
         return statements
-    # Neither `return` nor `nonlocal` would work at the top level.
-    if _has_return(check) or any(isinstance(node, ast.Nonlocal) for node in ast.walk(check)):
+    if _needs_a_function(check):
         return statements
     before_call = [statement for statement in statements[:-1] if statement is not check]
     assignment = parse_statements(f"{check.args.args[0].arg} = {ast.unparse(call.args[0])}")
     return [*before_call, *assignment, *check.body]
 
 
-def _has_return(node: ast.AST) -> bool:
-    """Return whether the node holds a `return` statement, outside any nested definition."""
+def _needs_a_function(node: ast.AST, is_nested: bool = False) -> bool:
+    """Tell whether a body has a `return` of its own or any `nonlocal`. Neither works at the top level."""
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, (*DEFINITIONS, ast.expr)):
-            continue
-        if isinstance(child, ast.Return) or _has_return(child):
+        if isinstance(child, ast.Nonlocal) or (isinstance(child, ast.Return) and not is_nested):
+            return True
+        has_statements = not isinstance(child, ast.expr | ast.Assert)
+        if has_statements and _needs_a_function(child, is_nested or isinstance(child, DEFINITIONS)):
             return True
     return False
 
 
-def _test_label(statements: list[ast.stmt], asserting_functions: set[str]) -> str | None:
-    """Return the first line of the first statement that asserts something, or None if none does."""
+def _first_check(statements: list[ast.stmt], asserting_functions: set[str]) -> ast.stmt | None:
+    """Return the first statement that asserts something, or None if none does."""
     for statement in statements:
         if not isinstance(statement, DEFINITIONS) and _asserts_something(statement, asserting_functions):
-            return ast.unparse(statement).partition("\n")[0]
+            return statement
     return None
 
 
@@ -215,7 +269,7 @@ def _needed_statements(statements: list[ast.stmt], names: set[str]) -> set[ast.s
     while True:
         count = len(needed)
         for statement in statements:
-            defined = set(_top_level_names(statement))
+            defined = set(top_level_names(statement))
             # A statement such as `TABLE[0] = 1` defines no name, but may change any object.
             if defined & wanted or not defined:
                 needed.add(statement)
@@ -224,7 +278,7 @@ def _needed_statements(statements: list[ast.stmt], names: set[str]) -> set[ast.s
             return needed
 
 
-def _top_level_names(statement: ast.stmt) -> Iterable[str]:
+def top_level_names(statement: ast.stmt) -> Iterable[str]:
     """Return the global names that a top-level statement defines."""
     if isinstance(statement, DEFINITIONS):
         return [statement.name]

@@ -13,7 +13,7 @@ from trl.chat_template_utils import qwen2_5_chat_template, supports_tool_calling
 
 from rl_rewards import Log, load
 
-# A very small model calls a tool only if it has been shown how. If shown a result too, it copies that instead.
+# A very small model calls a tool only if it is shown how. If shown a result too, it copies that instead.
 EXAMPLE = [
     {"role": "user", "content": "Set the thermostat to 12 degrees. It is at 30 degrees now."},
     {

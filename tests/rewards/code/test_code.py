@@ -49,6 +49,20 @@ REPLIES = {
     "never closed, with no language": (f"We return the sum.\n```\n{ADDER}", 1),
     "a body in a fence": (fenced("c = a\nreturn c + b"), 1),
     "with a main guard": (fenced(f"{ADDER}\nif __name__ == '__main__':\n    add(*input())"), 1),
+    "then its signature": (f"{fenced(ADDER)}\nThe signature:\n{fenced('def add(a, b):')}", 1),
+    "then an outline": (f"{fenced(ADDER)}\nIn short:\n{fenced('def add(x: int, y: int) -> int: ...')}", 1),
+    "then its first lines": (
+        fenced("def add(a, b):\n    c = a\n    return c + b")
+        + "\n"
+        + fenced("def add(a, b):\n    c = a  # copy"),
+        1,
+    ),
+    "then again without a broken example": (fenced(f"{ADDER}\nprint(add())") + "\n" + fenced(ADDER), 1),
+    "with a comment that ends in a fence": (fenced("def add(a, b):\n    # not ```\n    return a + b"), 1),
+    "with a fence in a string": (fenced(f'HELP = """\n```\n3\n```\n"""\n{ADDER}'), 1),
+    "with a blank line in a string": (fenced('def add(a, b):\n    return a + b + len("""\n  \n""") - 4'), 1),
+    "after prose with code in it": (f"{'So ' * 200}`add` takes ~1 ms: ```python\n{ADDER}\n```", 1),
+    "closed on its last line": (f"```python\n{ADDER}```\nDone.", 1),
     "empty": ("", 0),
     "prose": ("I cannot do that.", 0),
     "not text": ("\x00\ud800", 0),
@@ -69,6 +83,15 @@ def test_the_program_is_found(code, name):
 
 def test_a_script_is_told_from_its_sample_input(code):
     reply = f"{fenced(DOUBLER)}\nInput:\n```\n4\n```\n```python\nprint(2 * 4)  # 8\n```"
+    assert code.score([Sample("Double it.", reply, DOUBLING)])[0].value == 1
+
+
+@pytest.mark.parametrize(
+    "quoted", ["n = int(input())", "print(n + int(input() or 0))", "input = stdin.readline"]
+)
+def test_a_line_in_the_explanation_is_not_the_script(code, quoted):
+    script = "n = int(input())\nn *= 2\ninput = str\nprint(n + int(input() or 0))"
+    reply = f"{fenced(script)}\n1. Note:\n   ```python\n   {quoted}\n   ```"
     assert code.score([Sample("Double it.", reply, DOUBLING)])[0].value == 1
 
 
@@ -128,6 +151,22 @@ def test_values_and_objects_cross(code, program, test):
 @pytest.mark.parametrize("test", ["assert gcd(4, 6) == 2", "assert max(1, 2) == 2"])
 def test_a_built_in_does_not_stand_in_for_the_program(code, test):
     assert judge(code, "pass", [test]).value == 0
+
+
+def test_a_function_that_is_to_be_rewritten_does_not_stand_in_for_the_reply_s(code):
+    prompt = f"Speed it up.\n```python\nfrom math import tau\nclass Box:\n    n = 1\n{ADDER}\n```"
+    tests = ["assert add(Box.n, tau) > 7"]
+    assert [judge(code, program, tests, prompt).value for program in ("x = 0", ADDER)] == [0, 1]
+
+
+def test_a_program_that_spoils_the_collection_is_wrong_and_the_row_is_not(code):
+    tests = "from solution import f\n@pytest.mark.parametrize('a, b', f())\ndef test_it(a, b): assert a"
+    assert judge(code, "def f(): return [(1,)]", tests).value == 0
+
+
+def test_a_stub_s_docstring_may_hold_a_fence(code):
+    prompt = 'def add(a, b):\n    """As in:\n    ```\n    1 + 2\n    ```\n    """\n'
+    assert code.score([Sample(prompt, "    return a + b", ADDING["check"])])[0].value == 1
 
 
 def test_the_prompt_s_helpers_are_the_tests_own(code):

@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 import pytest
 
-from rl_rewards import Code, RewardError, Sample
+from rl_rewards import Code, RewardError, Sample, Sum
 from rl_rewards.errors import UsageError
 from tests.support.programs import ADDER, ADDING, ASSERTS, DOUBLER, DOUBLING, fenced, judge
 
@@ -97,7 +97,17 @@ ROWS = {
     ),
     "AceCode": (ADDER, {"test_cases": ASSERTS}),
     "HumanEval": (ADDER, ADDING["check"]),
-    "LeetCodeDataset": (SOLUTION, ADDING["check"] | {"entry_point": "Solution().add"}),
+    "HumanEval-X": (ADDER, {"test": "def check(add):\n    assert add(1, 2) == 3\n\ncheck(add)"}),
+    "LeetCodeDataset": (
+        SOLUTION,
+        ADDING["check"]
+        | {"entry_point": "Solution().add", "input_output": [{"input": "a = 1, b = 2", "output": "3"}]},
+    ),
+    "KodCode's repository": (ADDER, {"test_code": ADDING["pytest"], "solution": ADDER}),
+    "NeMo Gym": (DOUBLER, {"verifier_metadata": {"unit_tests": APPS}}),
+    "SandboxFusion": (ADDER, {"test": ADDING["check"]["test"], "labels": '{"entry_point": "add"}'}),
+    "SandboxFusion, code": (ADDER, {"test": json.dumps({"asset": None, "code": f"#<INSERT>\n{ASSERTS[0]}"})}),
+    "SandboxFusion, streams": (DOUBLER, {"test": '[{"input": {"stdin": "4"}, "output": {"stdout": "8"}}]'}),
     "ExecEval": (DOUBLER, {"unit_tests": [{"input": "1\r\n", "output": ["two", "2"]}]}),
     "open-instruct": (ADDER, {"ground_truth": compressed(ASSERTS)}),
     "as Python prints it": (ADDER, {"test_list": repr(ASSERTS)}),
@@ -111,6 +121,50 @@ def test_a_row_needs_no_setting(code, name):
     columns = {key: [value] * 2 for key, value in row.items()}
     assert code(prompts=["Solve it."] * 2, completions=replies, **columns) == [1, 0]
     assert [score.value for score in code.score([Sample("Solve it.", r, row) for r in replies])] == [1, 0]
+
+
+PUBLIC, HIDDEN, MEMORISED = ASSERTS[:1], "\n".join(ASSERTS[1:]), "def add(a, b): return 3"
+
+
+def scores_for(reward, program, **row):
+    return reward(prompts=["Add."], completions=[program], **{name: [cell] for name, cell in row.items()})
+
+
+def test_a_named_column_is_the_only_one_that_runs():
+    wrong_tests = ["assert add(1, 2) == 4"]
+    with Code(reference_column="hidden") as own, Sum([Code()], reference_column="hidden") as inherited:
+        for reward in (own, inherited):
+            assert scores_for(reward, MEMORISED, hidden=HIDDEN, test_list=PUBLIC) == [0]
+            assert scores_for(reward, ADDER, hidden=HIDDEN, test_list=wrong_tests) == [1]
+        assert scores_for(own, ADDER, hidden=None, test_list=PUBLIC) == [None]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("reference", "test_list"), ("test", "reference"), ("tests", "test"), ("test", "tests")],
+)
+def test_with_none_named_every_column_runs(partial, first, second):
+    assert scores_for(partial, MEMORISED, **{first: HIDDEN, second: PUBLIC}) == [1 / 3]
+
+
+def test_a_test_that_two_columns_repeat_counts_once(partial):
+    row = {"public_tests": {"input": ["1\n"], "output": ["2\n"]}, "input_output": json.dumps(APPS)}
+    assert scores_for(partial, "print(2)", **row) == [1 / 2]
+
+
+@pytest.mark.parametrize("other", [DOUBLING, "def test_0():\n    assert add(0, 0) == 0"])
+def test_columns_that_cannot_run_together_are_an_error(code, other):
+    with pytest.raises(RewardError, match=r"tests and test both hold tests.*reference_column"):
+        scores_for(code, ADDER, tests=other, test=ADDING["pytest"])
+
+
+def test_a_helper_that_nothing_defines_is_the_row_s_fault(code):
+    tests = {"test": "def check(f):\n    assert f(*pair()) == 3", "entry_point": "add"}
+    with pytest.raises(RewardError, match="'pair', which neither they nor the prompt define"):
+        judge(code, ADDER, tests)
+    assert (
+        code.score([Sample("Add.", ADDER, tests, info={"prompt": "def pair(): return 1, 2"})])[0].value == 1
+    )
 
 
 class _Removes:
@@ -170,6 +224,9 @@ def test_a_row_without_tests_is_skipped_and_a_missing_column_is_refused(code):
         ("1 2\n3\n", "1\n2  3", 1),
         ("0.3333333", "0.33333333333", 1),
         ("0.333", "0.334", 0),
+        ("0.33333", "0.333333333", 1),
+        ("0.33333", "0.333339", 0),
+        ("0.5", "0.500004", 0),
         ("2", "2.0", 1),
         ("1000000007", "1000000008", 0),
         ("1000000007", "1000000008.0", 0),
@@ -186,7 +243,14 @@ def test_output_is_compared_by_tokens(code, expected, printed, value):
 
 @pytest.mark.parametrize(
     ("returned", "expected", "value"),
-    [("(1, (2, 3))", [1, [2, 3]], 1), ("{1: 0.1 + 0.2}", {"1": 0.3}, 1), ("'1'", 1, 0), ("[1]", [1, 2], 0)],
+    [
+        ("(1, (2, 3))", [1, [2, 3]], 1),
+        ("{1: 0.1 + 0.2}", {"1": 0.3}, 1),
+        ("'1'", 1, 0),
+        ("[1]", [1, 2], 0),
+        ("[2 / 7]", [0.28571], 1),
+        ("100001", 100000.0, 0),
+    ],
 )
 def test_a_value_is_compared_as_json_left_it(code, returned, expected, value):
     tests = {"fn_name": "f", "inputs": [[]], "outputs": [expected]}
@@ -215,6 +279,15 @@ def test_a_checker_decides(tmp_path):
     with Code(checker=lambda given, expected, value: sorted(value) == expected) as checked:
         tests = {"fn_name": "f", "inputs": [[]], "outputs": [[1, 2]]}
         assert [judge(checked, f"def f(): return {v}", tests).value for v in ("2, 1", "1, 3")] == [1, 0]
+
+
+def test_a_checker_that_an_answer_keeps_busy_finds_it_wrong():
+    def is_prime(given, expected, output):
+        return all(int(output) % n for n in range(2, int(output)))
+
+    with Code(checker=is_prime, timeout=0.3) as checked:
+        tests = [{"input": "", "output": "7"}]
+        assert [judge(checked, f"print({n})", tests).value for n in ("2**89 - 1", 11)] == [0, 1]
 
 
 def test_a_checker_that_is_broken_is_a_failure():

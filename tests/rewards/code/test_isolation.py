@@ -75,6 +75,8 @@ def depth(n): return n and 1 + depth(n - 1)
 threading.Thread(target=lambda: print(2 * int(input()) + depth(200_000) - 200_000)).start()""",
     "deep recursion through C": f"@lru_cache(None)\ndef f(n): return n and f(n - 1)\nf(10_000)\n{DOUBLER}",
     "state left in a module": "math.seen = getattr(math, 'seen', 0) + 1\nprint(2 * int(input()) * math.seen)",
+    "an idle thread pool": "from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(2)\n"
+    "print(2 * pool.submit(int, input()).result())",
     "numpy": "import numpy\nprint(numpy.dot([2], [int(input())]))",
     "asyncio": f"import asyncio\nasyncio.run(asyncio.sleep(0))\n{DOUBLER}",
     "a temporary file": "import tempfile\nf = tempfile.TemporaryFile('w+')\nf.write(input())\nf.seek(0)\n"
@@ -88,6 +90,7 @@ LIMITS = {
     "while True: print('x' * 100_000)": "output limit",
     "for n in range(9): open(str(n), 'wb').write(bytes(10 << 20))": "scratch space limit",
     "for n in range(2000): open(str(n), 'w')": "scratch space limit",
+    "threading.stack_size(1 << 18)\nwhile True: threading.Timer(99, int).start()": "thread limit",
     "1 / 0": "exception: ZeroDivisionError",
     "import ctypes\nctypes.string_at(0)": "exception: the program ended",
     "print('ok')\nsys.exit(3)": "exception: SystemExit: 3",
@@ -189,7 +192,6 @@ def test_guards_hold(isolated, tmp_path):
             f"open({str(secret)!r}).read()",
             f"os.listdir({str(tmp_path)!r})",
             f"open({str(made)!r}, 'w')",
-            f"os.chmod({str(secret)!r}, 0o644)",
             f"os.truncate({str(secret)!r}, 7)",
             f"os.link({str(secret)!r}, 'link')",
             f"open({rl_rewards.__file__!r}).read()",
@@ -208,9 +210,20 @@ def test_guards_hold(isolated, tmp_path):
             assert judge(unguarded, program, SAYS_OK).value == 1, attempt
             made.unlink(missing_ok=True)
             assert "exception" in judge(isolated, program, SAYS_OK).reason, attempt
-            by_a_test = judge(isolated, "def f(): pass", [f"import os\n{attempt}\nassert not f()"])
+            # The attempt is encoded, or the row would be refused before it ran.
+            test = f"import os\nexec(bytes.fromhex({attempt.encode().hex()!r}))\nassert not f()"
+            by_a_test = judge(isolated, "def f(): pass", [test])
             assert "exception" in by_a_test.reason, attempt
     assert not made.exists() and secret.read_text() == "private"
+
+
+def test_a_file_s_mode_and_time_cannot_be_changed_from_inside(isolated, tmp_path):
+    (file := tmp_path / "file").touch()
+    for path in (str(file), pytest.__file__):
+        before = os.stat(path)
+        for attempt in (f"os.chmod({path!r}, {before.st_mode})", f"os.utime({path!r})"):
+            judge(isolated, attempt, SAYS_OK)
+        assert os.stat(path).st_ctime_ns == before.st_ctime_ns
 
 
 def test_limits_cannot_be_raised(isolated):
@@ -254,3 +267,26 @@ def test_a_program_cannot_pass_its_own_failure_off_as_the_tests(isolated):
     assert judge(isolated, "def f(): import no_such_module", ["assert f()"]).value == 0
     collected = "import pytest\n@pytest.mark.parametrize('x', f())\ndef test_it(x): pass"
     assert judge(isolated, "def f(): yield os._exit(0)", collected).value == 0
+
+
+@pytest.mark.parametrize(
+    "count", ["sys.n = n = getattr(sys, 'n', 0) + 1", "open('n', 'a').write('.')\nn = len(open('n').read())"]
+)
+def test_nothing_survives_to_a_script_s_next_test(isolated, count):
+    tests = [{"input": "", "output": str(n)} for n in (1, 2, 3)]
+    assert judge(isolated, f"{count}\nprint(n)", tests).reason.startswith("test 2 of 3: wrong answer")
+
+
+def test_a_pytest_row_leaves_no_module_imported_for_the_next(isolated):
+    program = "print('ok' if 'urllib.parse' in sys.modules or 'pytest' in sys.modules else 'absent')"
+    with Code(sandbox=isolated.sandbox, workers=1) as fresh:
+        before = judge(fresh, program, SAYS_OK)
+        assert judge(fresh, ADDER, ADDING["pytest"]).value == 1
+        assert judge(fresh, program, SAYS_OK) == before and before.value == 0
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_all_of_a_sample_s_tests_share_a_limit(partial):
+    with Code(total_timeout=1, partial=partial, workers=1) as reward:
+        score = judge(reward, f"time.sleep(0.3)\n{DOUBLER}", DOUBLING * 1000)
+    assert score.value < 0.01 and "over 1 s for all the tests" in score.reason

@@ -1,4 +1,4 @@
-"""`Code` against a fake server that follows SandboxFusion's documented format and runs the test programs."""
+"""`Code` against a fake server that has SandboxFusion's format, and runs the test programs."""
 
 import base64
 import subprocess
@@ -32,23 +32,53 @@ def run_code(seen):
         ran = subprocess.run(
             [sys.executable, "main.py"], input=seen.body.get("stdin", ""), cwd=folder, **options
         )
-    return reply(
-        "Failed" if ran.returncode else "Success", result("Finished", ran.returncode, ran.stdout, ran.stderr)
-    )
+        made = [Path(folder, name) for name in seen.body["fetch_files"]]
+        files = {path.name: base64.b64encode(path.read_bytes()).decode() for path in made if path.exists()}
+    assert "memory_limit_MB" not in seen.body  # The real server would give every thread a stack that large.
+    assert len(ran.stdout + ran.stderr) < 1 << 16  # It would hang, since it reads these only after the exit.
+    outcome = result("Finished", ran.returncode, ran.stdout, ran.stderr)
+    return reply("Failed" if ran.returncode else "Success", outcome) | {"files": files}
 
 
-@pytest.mark.parametrize("form", ADDING)
-def test_each_form_of_tests(form):
+@pytest.fixture(scope="module")
+def remote():
+    with closing(FakeServer(run_code)) as server, Code(url=server.url, memory="1GiB") as reward:
+        yield reward
+
+
+def test_calls(remote):
     programs = {ADDER: 1, "def add(a, b): return 3": 0, "def add(a, b): os._exit(0)": 0}
-    with closing(FakeServer(run_code)) as server, Code(url=server.url) as reward:
-        assert {program: judge(reward, program, ADDING[form]).value for program in programs} == programs
+    assert {program: judge(remote, program, ADDING["calls"]).value for program in programs} == programs
+    assert {
+        reply: judge(remote, reply, DECODING["calls"], BROKEN_PROMPT).value for reply in DECODERS
+    } == DECODERS
 
 
-@pytest.mark.parametrize("form", DECODING)
-def test_a_failing_statement_in_the_prompt_does_not_stop_the_later_ones(form):
-    with closing(FakeServer(run_code)) as server, Code(url=server.url) as reward:
-        scores = {reply: judge(reward, reply, DECODING[form], BROKEN_PROMPT).value for reply in DECODERS}
-    assert scores == DECODERS
+@pytest.mark.parametrize("form", ["asserts", "check", "pytest"])
+def test_tests_that_the_program_could_cheat_are_refused(remote, form):
+    with pytest.raises(RewardError, match=r"forge the verdict.*no url"):
+        judge(remote, ADDER, ADDING[form])
+
+
+@pytest.mark.parametrize(
+    ("program", "output", "reason"),
+    [
+        ("print('x' * 600_000, file=sys.stderr)\nprint('y' * 600_000)", "y" * 600_000, "passed"),
+        ("def depth(n): return n and 1 + depth(n - 1)\nprint(depth(20_000))", "20000", "passed"),
+        ("print(10**5000)", "1" + "0" * 5000, "passed"),
+        ("import numpy\nthreading.Thread(target=print, args=[numpy.int64(1)]).start()", "1", "passed"),
+        ("bytearray(2 << 30)", "1", "memory limit"),
+        ("1 / 0", "1", "ZeroDivisionError: division by zero"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_program_has_the_limits_of_our_own_sandbox(remote, program, output, reason):
+    assert reason in judge(remote, program, [{"input": "", "output": output}]).reason
+
+
+def test_an_output_that_the_server_cannot_read_is_refused(remote):
+    with pytest.raises(RewardError, match="cannot read an output of 600,000 bytes in java"):
+        judge(remote, "", {"language": "java", "test_cases": [{"input": "", "output": "y" * 600_000}]})
 
 
 def test_expected_output_is_never_sent():
@@ -82,14 +112,9 @@ def test_another_language_and_the_server_s_own_faults(answer, value, reason):
     with closing(FakeServer(lambda _: answer)) as server, Code(timeout=3, url=server.url) as reward:
         (score,) = reward.score([sample])
     assert score.value == value and reason in score.reason
-    sent = {
-        "code": "int main() {}\n",
-        "language": "cpp",
-        "stdin": "1\n",
-        "run_timeout": 3,
-        "memory_limit_MB": 2048,
-    }
-    assert server.seen[0].body.items() >= sent.items()
+    sent = server.seen[0].body
+    assert (sent["language"], sent["stdin"], sent["run_timeout"]) == ("cpp", "1\n", 3)
+    assert sent["code"].startswith("int main() {}\n")
 
 
 def test_a_row_s_checker_is_not_ignored():

@@ -70,7 +70,9 @@ def test_a_long_run_leaves_nothing(sandbox, temporary, new_processes):
     warm.close()
     descriptors = psutil.Process().num_fds()
     with Code(sandbox=sandbox, timeout=0.2, workers=2) as reward:
-        scores = reward.score([Sample("Do it.", program, tests) for program, tests, _ in rows])
+        scores = reward.score(
+            [Sample(f"Do {n}.", program, tests) for n, (program, tests, _) in enumerate(rows)]
+        )
         assert [score.value for score in scores] == [value for *_, value in rows]
         assert len(new_processes()) <= 6 and all(p.num_fds() < 12 for p in new_processes())
         assert list(temporary.glob("*/*")) == []
@@ -103,6 +105,28 @@ reward(["Loop."], [{ENDLESS.completion!r}], tests=[{DOUBLING!r}])
             trainer.send_signal(signal.SIGKILL)
         wait_until(lambda: not alive(workers))
         assert list(folder.iterdir()) == []
+
+
+def test_a_scheduler_s_sigterm_to_every_process_leaves_no_folder(tmp_path):
+    script = f"""from rl_rewards import Code
+Code(sandbox="landlock", timeout=500)([""], [{ENDLESS.completion!r}], tests=[{DOUBLING!r}])"""
+    with subprocess.Popen([sys.executable, "-c", script], env=environment(TMPDIR=str(tmp_path))) as trainer:
+        family = psutil.Process(trainer.pid)
+        wait_until(lambda: busy(family.children(recursive=True)) and list(tmp_path.glob("*/litter")))
+        processes = [family, *family.children(recursive=True)]
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        wait_until(lambda: not alive(processes))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_equal_programs_for_one_problem_run_once():
+    program, tests = "print(os.urandom(8).hex())", [{"input": "", "output": "x"}]
+    samples = [Sample(prompt, reply, tests) for prompt in "ab" for reply in (program, f"```\n{program}```")]
+    with Code(workers=2) as reward:
+        a, same_a, b, same_b = [score.reason for score in reward.score(samples)]
+    assert a == same_a != b == same_b
 
 
 def test_it_starts_from_a_daemon_and_after_a_fork():
@@ -159,10 +183,10 @@ def test_a_cancelled_call_frees_its_worker(new_processes):
 
 def test_verdicts_are_the_same_on_cores_that_are_four_times_oversubscribed():
     work = "start = time.process_time()\nwhile time.process_time() - start < {}: pass\nprint('ok')"
-    samples = [Sample("Work.", work.format(s), [{"input": "", "output": "ok"}]) for s in (0.15, 0.6)]
-    cores = min(len(os.sched_getaffinity(0)), 4)
+    cores, tests = min(len(os.sched_getaffinity(0)), 4), [{"input": "", "output": "ok"}]
+    samples = [Sample(f"Work {n}.", work.format(s), tests) for n in range(4 * cores) for s in (0.15, 0.6)]
     with Code(timeout=0.4, workers=4 * cores) as reward:
-        assert [score.value for score in reward.score(samples * 4 * cores)] == [1, 0] * 4 * cores
+        assert [score.value for score in reward.score(samples)] == [1, 0] * 4 * cores
 
 
 def test_ranks_share_the_cores(monkeypatch):

@@ -7,8 +7,12 @@ A sandbox has three processes:
 - The solution process (`solution_process`) runs the policy's program and sees only the tests' inputs. Each
   sample gets a new one.
 
-The test runner calls the program through `solution_client`, which builds on `rpc` and `values`.
+The test runner calls the program through `solution_client`. The package `bridge` makes the two processes
+behave as one, and `answers` compares a program's answer with the expected one.
 
-These modules import only the standard library and each other, so that a fork stays cheap. The exception is
-`pytest_plugin`, which is loaded only for rows that need pytest.
+A fork must stay cheap, so these modules import only the standard library and each other. The exceptions are
+loaded when a row needs them: `pytest_plugin`, `bridge.numpy_copies` and `bridge.pandas_copies`.
+
+A test may patch any function of the standard library. So these modules take functions with `from`, which
+keeps the real ones.
 """

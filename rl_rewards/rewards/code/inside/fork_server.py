@@ -2,11 +2,11 @@
 
 The fork server never reads a program or a test, so its children cannot inherit either.
 
-The trainer asks for a test runner by sending one byte, which is `p` if the tests need pytest. It gets a
-socket to the new runner, and later the runner's exit status. While a runner lives, the fork server answers
-these requests from it:
+The trainer asks for a test runner by sending one byte. It gets a socket to the new runner, and later the
+runner's exit status. While a runner lives, the fork server answers these requests from it:
 
 - `start`: replace the solution process. The reply holds its pid and its descriptors.
+- `start afresh`: the same, and empty the scratch folder.
 - `wait`: wait for the solution process to exit. The reply is its exit status, `alive` or `overflowed`.
 - `clean up`: kill the solution process and empty the scratch folder. The reply is `ok` or `overflowed`.
 """
@@ -28,9 +28,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rl_rewards.rewards.code.inside import confine, limits, solution_process, test_runner
+from rl_rewards.rewards.code.inside import confine, limits, scratch, solution_process, test_runner
+from rl_rewards.rewards.code.inside.channel import Channel
 from rl_rewards.rewards.code.inside.preload import preload_names
-from rl_rewards.rewards.code.inside.rpc import Channel
 
 _TEST_RUNNER_EXTRA_BYTES = 2 << 30  # The test runner needs memory for the tests as well.
 _MAX_EXIT_SECONDS = 2  # How long a process may take to die after its descriptors have closed.
@@ -48,8 +48,14 @@ def main(descriptor: int) -> None:
     warnings.simplefilter("ignore")
     if hasattr(sys, "set_int_max_str_digits"):  # Python has this limit from 3.10.7.
         sys.set_int_max_str_digits(0)
+    sys.setrecursionlimit(limits.MAX_RECURSION_DEPTH)
+    if options["pytest"]:
+        importlib.import_module("rl_rewards.rewards.code.inside.pytest_plugin")
     preload_names()
     random.seed(0)
+    # A scheduler sends these to every process of a job. The sandbox ends with the trainer, and cleans up.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
     try:
         server = ForkServer(socket.socket(fileno=descriptor), options)
         Channel(descriptor).send("ready")
@@ -57,7 +63,7 @@ def main(descriptor: int) -> None:
             server.serve()
     finally:
         # The trainer removes the folder too, but cannot if it has been killed.
-        limits.remove_scratch(options["scratch"])
+        scratch.remove_scratch(options["scratch"])
 
 
 class ForkServer:
@@ -66,6 +72,7 @@ class ForkServer:
         self._max_memory = options["memory"]
         self._scratch = options["scratch"]
         self._devnull = os.open(os.devnull, os.O_RDWR)
+        self._solution = solution_process.SolutionProcess()  # Each child would otherwise have to build it.
         self._runner_pid = 0  # A pid of 0 means that there is no such child.
         self._solution_pid = 0
         self._overflowed = False
@@ -81,9 +88,7 @@ class ForkServer:
 
     def serve(self) -> None:
         try:
-            while request := self._trainer.recv(1):
-                if request == b"p":
-                    importlib.import_module("rl_rewards.rewards.code.inside.pytest_plugin")
+            while self._trainer.recv(1):
                 gc.freeze()  # A child's garbage collector would otherwise touch, and so copy, every page.
                 self._serve_test_runner()
         finally:
@@ -104,7 +109,9 @@ class ForkServer:
                 socket.send_fds(self._trainer, [b"."], [trainer_to_runner.fileno()])
             with suppress(ConnectionError):
                 while request := self._next_request(requests):
-                    if request == b"start":
+                    if request.startswith(b"start"):
+                        if request == b"start afresh":
+                            self._overflowed = self._clean_up()
                         self._start_solution(requests)
                     elif request == b"wait":
                         requests.send(self._wait_for_solution())
@@ -122,7 +129,7 @@ class ForkServer:
             ready, _, _ = select.select([requests, self._trainer], [], [], poll_seconds)
             if ready:
                 break
-            if limits.scratch_overflows(self._scratch, self._solution_pid):
+            if scratch.scratch_overflows(self._scratch, self._solution_pid):
                 self._overflowed = True
                 os.kill(self._solution_pid, signal.SIGKILL)
         if self._trainer in ready:
@@ -138,7 +145,7 @@ class ForkServer:
         descriptors = [solution_to_runner.fileno(), stdin, stdout, self._devnull]
         with runner_to_solution, solution_to_runner:
             self._solution_pid = self._fork(
-                lambda: solution_process.main(*descriptors),
+                lambda: self._solution.main(*descriptors),
                 keep_open=descriptors,
                 max_memory=self._max_memory,
                 max_file_bytes=limits.MAX_OUTPUT_BYTES,
@@ -165,9 +172,9 @@ class ForkServer:
     def _clean_up(self) -> bool:
         """Remove every trace of the sample. Return whether it overflowed the scratch folder."""
         self._kill_solution()
-        overflowed = self._overflowed or limits.scratch_overflows(self._scratch)
+        overflowed = self._overflowed or scratch.scratch_overflows(self._scratch)
         self._overflowed = False
-        limits.empty_scratch(self._scratch)
+        scratch.empty_scratch(self._scratch)
         return overflowed
 
     def _fork(

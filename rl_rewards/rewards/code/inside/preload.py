@@ -1,6 +1,7 @@
 """The names that a program may use without importing them, as in LiveCodeBench's and verl's harnesses."""
 
 import builtins
+import functools
 import importlib
 import site
 
@@ -31,13 +32,18 @@ TEST_HELPERS = {
 def preload_names() -> None:
     """Add the names to the built-ins, so that a program's globals hold only what the program defines."""
     site.setquit()  # Defines `exit` and `quit`, which an interpreter that is started with -S lacks.
+    vars(builtins).update(preloaded_names() | vars(builtins))
+
+
+@functools.cache
+def preloaded_names() -> dict[str, object]:
     modules = {name: importlib.import_module(name) for name in _MODULES}
     names: dict[str, object] = {}
     for module_name in STAR_IMPORTED:
         names |= star_import(module_name)
     for module_name, helpers in TEST_HELPERS.items():
         names |= {name: getattr(modules[module_name], name) for name in helpers}
-    vars(builtins).update(names | modules | vars(builtins))
+    return names | modules
 
 
 def star_import(module_name: str) -> dict[str, object]:

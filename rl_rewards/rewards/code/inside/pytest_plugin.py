@@ -9,18 +9,17 @@ from typing import Any
 
 import pytest
 
-from rl_rewards.rewards.code.inside.rpc import Proxy
+from rl_rewards.rewards.code.inside.bridge.proxies import is_proxy, origin_of
 
 _OPTIONS = (
     *("--noconftest", "--assert=plain", "--capture=sys", "--tb=no", "--quiet", "-c", os.devnull),
-    *("-pno:cacheprovider", "-pno:faulthandler", "-pno:logging", "-pno:warnings", "-pno:junitxml"),
+    *("-pno:cacheprovider", "-pno:faulthandler", "-pno:warnings", "-pno:junitxml"),
 )
 
 
 def run_pytest(runner: Any) -> None:
     """Run the test file of a `TestRunner`'s job, and report each outcome through that runner."""
     module = runner.create_test_module("test_solution")
-    module.__file__ = "test_solution.py"
     code, _ = marshal.loads(runner.job["steps"])[0]
     runner.run_setup(partial(exec, code, vars(module)))
 
@@ -29,12 +28,15 @@ def run_pytest(runner: Any) -> None:
     folder = os.path.dirname(__file__)
     paths = (f"--rootdir={folder}", f"--confcutdir={folder}", f"--basetemp={os.getcwd()}/pytest", __file__)
     plugin = _Plugin(runner, module)
-    status = pytest.main([*_OPTIONS, *paths], [plugin])
+    without_logs = [] if "logging" in runner.job["features"] else ["-pno:logging"]
+    status = pytest.main([*_OPTIONS, *without_logs, *paths], [plugin])
 
     solution = runner.solution
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        if solution.stop_reason or solution.last_remote_error:  # The program failed during collection.
-            runner.fail_and_finish(solution.last_remote_error)
+        if solution.stop_reason or solution.last_remote_error or solution.was_called:
+            runner.fail_and_finish(
+                solution.last_remote_error or AssertionError("pytest cannot collect the tests")
+            )
         runner.reject_tests(f"pytest ended with {pytest.ExitCode(status).name}")
     # If no test ran and the program was never called, the trainer blames the row.
     if not plugin.ran_any_test and solution.was_called:
@@ -49,14 +51,19 @@ class _Plugin:
         self._skipped = False
         self.ran_any_test = False
 
+    @pytest.fixture
+    def tmp_path(self, tmp_path_factory: Any) -> Any:
+        """pytest's own is named after the test and its parameters, which may be the expected values."""
+        return tmp_path_factory.mktemp("test")
+
     def pytest_pycollect_makemodule(self, module_path: Any, parent: Any) -> Any:
         collector = pytest.Module.from_parent(parent, path=module_path)
         collector.obj = self._module
         return collector
 
-    def pytest_pycollect_makeitem(self, obj: object) -> list[Any] | None:
+    def pytest_pycollect_makeitem(self, obj: Any) -> list[Any] | None:
         """Keep the program's own functions from being collected as tests, whatever their names."""
-        return [] if type(obj) is Proxy else None
+        return [] if is_proxy(obj) or origin_of(obj) else None
 
     def pytest_collection_finish(self, session: Any) -> None:
         self._runner.report("tests", [item.name for item in session.items])

@@ -1,6 +1,6 @@
 """The process that holds the tests, runs them against the program, and reports to the trainer.
 
-The trainer sends a `Job` for each sample. The test runner replies with a series of messages:
+The trainer sends a `Job` for each sample. The test runner replies with lists of these reports:
 
 - `["tests", names]`: pytest has collected these tests.
 - `["passed"]`, `["failed", reason]` or `["skipped"]`: the outcome of the next test.
@@ -17,44 +17,25 @@ import os
 import random
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import partial
+from importlib import import_module
+from os import _exit
 from types import ModuleType
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn
 
-from rl_rewards.rewards.code.inside import limits, values
+from rl_rewards.rewards.code.inside import answers, limits
+from rl_rewards.rewards.code.inside.bridge import proxies
+from rl_rewards.rewards.code.inside.bridge.endpoint import ProgramStopped
+from rl_rewards.rewards.code.inside.bridge.surroundings import TestSurroundings
+from rl_rewards.rewards.code.inside.channel import Channel
+from rl_rewards.rewards.code.inside.job import Job
 from rl_rewards.rewards.code.inside.limits import shorten
-from rl_rewards.rewards.code.inside.rpc import Channel
-from rl_rewards.rewards.code.inside.solution_client import ProgramStopped, SolutionClient
+from rl_rewards.rewards.code.inside.solution_client import SolutionClient
 
 _ORIGINAL_BUILTINS = dict(vars(builtins))  # This copy is made before the preloaded names are added.
-
-
-class Job(TypedDict, total=False):
-    """One sample's program, tests and settings."""
-
-    kind: str  # One of "stdio", "calls", "asserts" and "pytest".
-    side_effect_free: bool  # The tests cannot change the test runner, so it may be reused.
-    source: str
-    prelude: str  # The prompt's imports and helpers, which run before the program. A script has none.
-    timeout: float
-    partial: bool
-    tolerance: float
-    has_checker: bool  # The user's checker decides, in the trainer's process.
-
-    # For stdio and calls:
-    cases: Any  # Each test's input, and the answers that are accepted.
-    function: str
-    files: tuple[str, str]  # The files that stand in for standard input and output, if any.
-    ignore_case: bool
-    row_checker: bytes  # The row's own checker as marshalled code, or else empty.
-
-    # For asserts and pytest:
-    steps: bytes  # A marshalled list of pairs: code, and whether it is a test or only sets up later ones.
-    helpers: bytes  # Marshalled code that defines the tests' own helpers.
-    names: list[str]  # The tests take these names from the program, if it has them.
-    required: list[str]  # The program must define these names.
 
 
 class Mismatch(Exception):
@@ -73,12 +54,13 @@ def main(trainer_descriptor: int, fork_server: socket.socket) -> None:
         try:
             job = marshal.loads(trainer.receive_bytes(math.inf))
         except EOFError:
-            os._exit(0)
+            _exit(0)
         runner = TestRunner(job, trainer, fork_server)
         with suppress(_JobFinished):
             runner.run()
         overflowed = runner.solution.close()
-        trainer.send(["idle", overflowed])
+        runner.report("idle", overflowed)
+        runner.send_reports()
 
 
 class TestRunner:
@@ -86,11 +68,11 @@ class TestRunner:
 
     def __init__(self, job: Job, trainer: Channel, fork_server: socket.socket) -> None:
         self.job = job
-        self.solution = SolutionClient(fork_server, job["timeout"])
+        self.solution = SolutionClient(fork_server, job)
         self._trainer = trainer
-        self._solution_names: list[str] = []
+        self._reports: list[Any] = []
         self._consecutive_timeouts = 0
-        self._can_reuse_process = True
+        self._module_count = len(sys.modules)
 
     def run(self) -> NoReturn:
         match self.job["kind"]:
@@ -143,13 +125,13 @@ class TestRunner:
             self.report("passed")
             return
         self.report("failed", reason)
-        if not self.job["partial"] or self._consecutive_timeouts >= limits.MAX_CONSECUTIVE_TIMEOUTS:
+        is_hopeless = self._consecutive_timeouts >= limits.MAX_CONSECUTIVE_TIMEOUTS
+        if not self.job["partial"] or is_hopeless or self.solution.clock.is_spent():
             self._finish("done")
 
     def _failure_reason(self, error: BaseException) -> str:
-        from_program = error is self.solution.last_remote_error
-        # A ModuleNotFoundError from the program arrives without its `name`, so this one is the tests' own.
-        if isinstance(error, ModuleNotFoundError) and error.name:
+        from_program = error is self.solution.last_remote_error or self.solution.translator.is_imported(error)
+        if isinstance(error, ModuleNotFoundError) and not from_program and error.name:
             self.reject_tests(f"they import '{error.name}', which is not installed")
         if isinstance(error, MemoryError):
             return limits.MEMORY_LIMIT
@@ -166,7 +148,15 @@ class TestRunner:
         return f"{reason}: {message}" if message else reason
 
     def report(self, *message: Any) -> None:
-        self._trainer.send(message)
+        """Reports wait, to wake the trainer less often. Partial credit must survive a kill, though."""
+        self._reports.append(message)
+        if self.job["partial"]:
+            self.send_reports()
+
+    def send_reports(self) -> None:
+        reports, self._reports = self._reports, []
+        if reports:
+            self._trainer.send(reports)
 
     def fail_and_finish(self, error: BaseException) -> NoReturn:
         """Fail the current test, and run no more."""
@@ -179,33 +169,51 @@ class TestRunner:
 
     def _finish(self, *message: Any) -> NoReturn:
         self.report(*message)
-        # Through an object that a test passed to it, the program could have changed this process.
-        if self.job["side_effect_free"] and not self.solution.has_exports:
+        # The program may have changed this process through a test's object, or by returning an array.
+        is_unchanged = not self.solution.translator.has_exports and len(sys.modules) == self._module_count
+        if self.job["side_effect_free"] and is_unchanged:
             raise _JobFinished
-        os._exit(0)
+        self.send_reports()
+        _exit(0)
 
     def _ask_checker(self, index: int, result: Any) -> bool:
-        """Return the verdict of the user's checker, which runs in the trainer's process."""
+        """Return the verdict of the user's checker, which the trainer runs."""
+        self.solution.clock.stop()  # The checker has its own limit.
+        asked = time.monotonic()
         self.report("check", index, result)
-        return self._trainer.receive()
+        self.send_reports()
+        verdict = self._trainer.receive()
+        self.solution.clock.add_to_total(time.monotonic() - asked)
+        return verdict
 
     # Tests that call the program: asserts, pytest files and calls
 
     def begin_test(self) -> None:
         """Begin a test that calls the program. The program is loaded first, unless it is still running."""
         if not self.solution.running:
-            self.solution.start()
-            self._solution_names = self.run_setup(self._load_program)
+            self._start_program()
+            self._load_program()
         self.solution.begin_test()
 
-    def _load_program(self) -> list[str]:
-        names = self.solution.request("load", self.job["prelude"], self.job["source"])
-        return [name for name in names if type(name) is str]
+    def _start_program(self) -> None:
+        self.solution.start()
+        surroundings, self.solution.surroundings = self.solution.surroundings, None
+        if surroundings:
+            self.run_setup(partial(self.solution.request, "share surroundings", tuple(self.job["features"])))
+            surroundings.restart()
+            self.solution.surroundings = surroundings
 
-    def _get_from_program(self, name: str) -> Any:
-        if name not in self._solution_names:
-            raise AttributeError(f"the program does not define '{name}'")
-        return self.solution.request("get", name)
+    def _load_program(self) -> dict[str, Any]:
+        """Return the program's value for each name that the tests take from it."""
+        job = self.job
+        names, twins = tuple(job.get("names", ())), tuple(job.get("twins", ()))
+
+        def load() -> dict[str, Any]:
+            code = (job["prelude"], job["source"], job["epilogue"])
+            found = dict(self.solution.request("load", code, names, twins))
+            return {name: found[name] for name in names if name in found}
+
+        return self.run_setup(load)
 
     def create_test_module(self, module_name: str) -> ModuleType:
         """Return a module for the tests to run in, with their own helpers and the program's names."""
@@ -213,24 +221,51 @@ class TestRunner:
         namespace = vars(module)
         if self.job["side_effect_free"]:
             namespace["__builtins__"] = _ORIGINAL_BUILTINS
+        else:
+            self._prepare_process(module)
+        self._start_program()
         try:
             exec(marshal.loads(self.job["helpers"]), namespace)
-        except Exception as error:
+        except (Exception, ProgramStopped) as error:
             self.reject_tests(shorten(f"{type(error).__name__}: {error}"))
+        self.solution.translator.twins = {name: namespace[name] for name in self.job["twins"]}
 
-        self.begin_test()
-        for name in self.job["names"]:
-            if name in self._solution_names:
-                namespace[name] = self.run_setup(partial(self.solution.request, "get", name))
-            elif name in self.job["required"] and hasattr(builtins, name):
-                # The test would otherwise call the built-in, and might pass.
+        self.solution.begin_test()
+        from_program = self._load_program()
+        for name in self.job["required"]:
+            # The test would otherwise call the built-in, and might pass.
+            if name not in from_program and hasattr(builtins, name):
                 self.fail_and_finish(NameError(f"the program does not define '{name}'"))
-
-        if not self.job["side_effect_free"]:
-            solution_module = ModuleType("solution")
-            vars(solution_module).update(__all__=[], __getattr__=self._get_from_program)
-            sys.modules.update({module_name: module, "solution": solution_module})
+        namespace.update(from_program)
+        for name, value in from_program.items():
+            self.solution.operators.note_name(name, value)
+        self.solution.begin_test()
         return module
+
+    def _prepare_process(self, module: ModuleType) -> None:
+        """Make this process ready for tests that do more than compare a call's result."""
+        solution, sleep = self.solution, time.sleep
+        solution.surroundings = TestSurroundings(solution, module, self.job["features"])
+        program = proxies.remote_module(solution, "solution")
+        program.__all__ = []  # type: ignore[attr-defined]  # The tests already have its names.
+        sys.modules.update({module.__name__: module, "__main__": module, "solution": program})
+        module.__file__ = "test_solution.py"
+
+        checkers = [import_module("unittest.case")] if "unittest" in self.job["features"] else []
+        for checker in (module, *checkers):
+            vars(checker).update(isinstance=proxies.is_instance, issubclass=proxies.is_subclass)
+
+        for name in self.job["submodules"]:
+            package, _, attribute = name.rpartition(".")
+            with suppress(Exception):
+                if package != "matplotlib.pyplot" and not hasattr(import_module(package), attribute):
+                    import_module(name)
+
+        def sleep_and_catch_up(seconds: float) -> None:
+            sleep(seconds)
+            solution.catch_up()
+
+        time.sleep = sleep_and_catch_up  # type: ignore[assignment]
 
     def _run_asserts(self) -> None:
         namespace = vars(self.create_test_module("__main__"))
@@ -243,48 +278,26 @@ class TestRunner:
                 self.run_setup(step)
 
     def _test_call(self, index: int, arguments: list[Any], accepted: list[Any]) -> None:
-        name = self.job["function"]
-        instance = None
-        if "Solution" in self._solution_names:
-            instance = self._get_from_program("Solution")()
-        function = getattr(instance, name, None) or self._get_from_program(name)
-        value = function(*arguments)
+        value = self.solution.request("call", self.job["function"], marshal.dumps(arguments))
         if self.job["has_checker"]:
-            encoded = values.encode(value, repr)
-            correct = self._ask_checker(index, values.long_integers_to_hex(encoded))
+            correct = self._ask_checker(index, answers.to_data(value))
         else:
-            correct = any(values.same_value(value, expected, self.job["tolerance"]) for expected in accepted)
+            correct = any(answers.same_value(value, expected, self.job["tolerance"]) for expected in accepted)
         if not correct:
             raise Mismatch(f"expected {shorten(repr(accepted[0]))}, got {shorten(repr(value))}")
 
     # Tests on standard input
 
     def _test_stdio(self, index: int, stdin: bytes, accepted: list[bytes]) -> None:
-        """Run a test, in the same process as the previous test if possible.
-
-        A failure in a reused process may come from state that an earlier run left behind. So the test is
-        repeated in a new process. If it passes there, every later test gets a new process too.
-        """
-        reused = self._can_reuse_process and self.solution.running
-        if reused:
-            with suppress(Exception, SystemExit, ProgramStopped):
-                self._run_script(index, stdin, accepted, source=None)
-                return
-        self.solution.start()
-        self._run_script(index, stdin, accepted, self.job["source"])
-        if reused:
-            self._can_reuse_process = False
-
-    def _run_script(self, index: int, stdin: bytes, accepted: list[bytes], source: str | None) -> None:
-        """Run the program once, and raise if its output is wrong. None repeats the previous source."""
+        """Run the program in a new process and an empty folder, and raise if its output is wrong."""
         input_file, output_file = self.job["files"]
-        self.solution.begin_test()
+        self.solution.start(empty_scratch=index > 0)
         self.solution.set_input(stdin)
         if input_file:
             with open(input_file, "wb") as file:
                 file.write(stdin)
         try:
-            self.solution.request("run", source)
+            self.solution.request("run", self.job["source"])
         except ProgramStopped:
             if self.solution.exit_status != 0:
                 raise
@@ -294,7 +307,6 @@ class TestRunner:
         if output_file and os.path.isfile(output_file):
             with open(output_file, "rb") as written:
                 output = written.read(limits.MAX_OUTPUT_BYTES)
-            os.unlink(output_file)
         if not self._is_correct_output(index, stdin, accepted, output):
             raise Mismatch(f"expected '{_excerpt(accepted[0])}', got '{_excerpt(output)}'")
 
@@ -311,7 +323,7 @@ class TestRunner:
                 self.reject_tests(shorten(f"their checker raises {type(error).__name__}: {error}"))
             return False
         tolerance, ignore_case = self.job["tolerance"], self.job["ignore_case"]
-        return any(values.same_output(output, expected, tolerance, ignore_case) for expected in accepted)
+        return any(answers.same_output(output, expected, tolerance, ignore_case) for expected in accepted)
 
     def _run_row_checker(self, stdin: bytes, expected: bytes, output: bytes) -> bool:
         """Run a checker in open-r1's format, which reads three files and prints a score.
