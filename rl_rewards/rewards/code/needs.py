@@ -56,6 +56,8 @@ def read_needs(tests: list[ast.AST], source: str, prompt_statements: list[ast.st
         for module in imported.intersection(modules):
             if not _every_test_patches(module, tests):
                 raise BadTests(f"the row imports {module}, but a program in the sandbox cannot {action}")
+    if found := re.search(r"\bos\.(?:system|popen|fork)\(", source):
+        raise BadTests(f"they call {found[0]}), but a test in the sandbox cannot start processes")
     for module in imported.intersection(_PATCHING_LIBRARIES):
         raise BadTests(
             f"they use {module}, whose patches do not reach the program. Those of unittest.mock do"

@@ -235,6 +235,7 @@ def test_it(expected, tmp_path):
     ("line", "cause"),
     [
         ("import subprocess", "cannot start processes"),
+        ("import os; os.popen('ls')", "cannot start processes"),
         ("from http.server import HTTPServer", "cannot use the network"),
         ("from freezegun import freeze_time", "patches do not reach"),
         ("import inspect; inspect.getsource(f)", "cannot see into"),

@@ -116,7 +116,7 @@ class TestSurroundings(_Side):
     def __init__(self, endpoint: Any, module: ModuleType, features: Collection[str]) -> None:
         super().__init__(endpoint, features)
         self._module, self._features = module, features
-        self._initial = dict(self._known)
+        self._initial = self._known | dict.fromkeys(_GENERATORS)  # The program's generators start elsewhere.
         self._patches: dict[tuple[int, str], _Patch] = {}
         self._loggers: tuple[Any, ...] = ()
         self._sends_warnings = False

@@ -20,7 +20,16 @@ from enum import Enum
 from importlib import import_module
 from itertools import count
 from sys import modules
-from types import CodeType, CoroutineType, FrameType, FunctionType, ModuleType, TracebackType, new_class
+from types import (
+    CodeType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    ModuleType,
+    TracebackType,
+    new_class,
+)
 from typing import Any
 
 from rl_rewards.rewards.code.inside.bridge import copies, proxies
@@ -316,7 +325,10 @@ def _find_global(module: str, name: str) -> Any:
     """Look a name up without importing anything or running any code."""
     found: Any = modules.get(module)
     for part in filter(None, name.split(".")):
-        found = getattr(found, "__dict__", {}).get(part)
+        members = getattr(found, "__dict__", None)
+        found = (
+            members.get(part) if isinstance(members, dict | MappingProxyType) else None
+        )  # It may be remote.
     return found
 
 
