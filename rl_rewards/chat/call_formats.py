@@ -9,7 +9,7 @@ import ast
 import html
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -123,18 +123,25 @@ def _parse_gemma(text: str) -> Parsed:
 # Python.
 
 
-def parse_python_calls(text: str) -> Parsed:
-    """Read Python calls with literal keyword arguments, one a line or in a list. Nothing is run."""
+def parse_python_calls(text: str, parameters: Mapping[str, Sequence[str]] | None = None) -> Parsed:
+    """Read Python calls with literal arguments, one a line or in a list. Nothing is run.
+
+    An argument with no keyword is malformed, unless `parameters` has that tool's names in order.
+    """
     calls: list[ToolCall] = []
     for statement in syntax_tree(text.rstrip(), "exec").body:
         if not isinstance(statement, ast.Expr):
             raise_malformed()
         value = statement.value
         for node in value.elts if isinstance(value, ast.List | ast.Tuple) else [value]:
-            if not isinstance(node, ast.Call) or node.args or not all(k.arg for k in node.keywords):
+            if not isinstance(node, ast.Call) or not all(k.arg for k in node.keywords):
                 raise_malformed()
             name = re.fullmatch(_NAME, ast.unparse(node.func)) or raise_malformed()
-            arguments = {keyword.arg: literal_value(keyword.value) for keyword in node.keywords}
+            by_position = dict(zip((parameters or {}).get(name[0], ()), node.args, strict=False))
+            by_keyword = {str(keyword.arg): keyword.value for keyword in node.keywords}
+            if len(by_position) < len(node.args) or by_position.keys() & by_keyword:
+                raise_malformed()
+            arguments = {key: literal_value(item) for key, item in (by_position | by_keyword).items()}
             calls.append(checked_call(name[0], arguments))
     return calls, ""
 

@@ -6,9 +6,10 @@ from typing import Any
 Message = Mapping[str, Any]
 Text = str | Sequence[Message]
 
+PROMPT_ROLES = ("system", "developer", "user")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_THINKING_BLOCKS = ("thinking", "reasoning")
-_IMAGE_BLOCKS = ("image", "image_url", "input_image")
+THINKING_BLOCKS = ("thinking", "reasoning")
+IMAGE_BLOCKS = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "source")
 
 _LIST_TYPES = (list, tuple)
@@ -46,7 +47,7 @@ def reasoning(message: Message) -> str | None:
     The result is "" if the parser found no thinking, and None if the message has no field for any.
     """
     thoughts = [_as_text(message[key]) for key in REASONING_KEYS if message.get(key) is not None]
-    thinking_blocks = blocks(message, *_THINKING_BLOCKS)
+    thinking_blocks = blocks(message, *THINKING_BLOCKS)
     if thinking_blocks:
         parts = [
             block.get("thinking") or block.get("reasoning") or block.get("text") for block in thinking_blocks
@@ -65,7 +66,7 @@ def _as_text(value: Any) -> str:
     for block in value:
         if not isinstance(block, Mapping):
             parts.append(str(block))
-        elif block.get("type") not in _THINKING_BLOCKS:
+        elif block.get("type") not in THINKING_BLOCKS:
             parts.append(str(block.get("text") or ""))
     return "".join(parts)
 
@@ -83,6 +84,12 @@ def question(prompt: Text) -> str:
 def has_other_speakers(completion: Text) -> bool:
     """Tell whether a completion has messages that the policy did not write, such as a tool's results."""
     return not isinstance(completion, str) and any(message["role"] != "assistant" for message in completion)
+
+
+def reply_starts(conversation: Sequence[Message]) -> set[int]:
+    """Return the indexes at which a reply starts. A turn after a tool's result continues the same reply."""
+    roles = [message["role"] for message in conversation]
+    return {n for n in range(1, len(roles)) if roles[n] == "assistant" and roles[n - 1] in PROMPT_ROLES}
 
 
 def without_repeat(prompt: Text, completion: Text) -> Text:
@@ -115,7 +122,7 @@ def images(prompt: Text, columns: Mapping[str, Any]) -> list[Any]:
     in_prompt: list[Any] = []
     if not isinstance(prompt, str):
         for message in prompt:
-            in_prompt += map(_image_of_block, blocks(message, *_IMAGE_BLOCKS))
+            in_prompt += map(_image_of_block, blocks(message, *IMAGE_BLOCKS))
 
     for source in (in_prompt or None, columns.get("images"), columns.get("image")):
         if source is None:
@@ -143,7 +150,7 @@ def tool_images(completion: Text) -> list[Any]:
 def images_in(message: Message) -> list[Any]:
     """Return a message's images, with those inside its `tool_result` blocks."""
     parts = (*blocks(message, "tool_result"), message)
-    found = [_image_of_block(block) for part in parts for block in blocks(part, *_IMAGE_BLOCKS)]
+    found = [_image_of_block(block) for part in parts for block in blocks(part, *IMAGE_BLOCKS)]
     return [image for image in found if not _is_empty_cell(image)]
 
 

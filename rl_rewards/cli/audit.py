@@ -11,6 +11,7 @@ import typer
 from rl_rewards.cli import common
 from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
+from rl_rewards.data.log import find_inputs
 from rl_rewards.data.samples import Columns, read_samples
 from rl_rewards.diagnostics.pages.text import plural
 from rl_rewards.errors import UsageError
@@ -49,7 +50,7 @@ def audit(
         raise UsageError(f"--answer-format must contain {SLOT}, as in 'FINAL: {SLOT}'")
     if threshold is not None and not math.isfinite(threshold):
         raise UsageError("--threshold must be a finite number")
-    outputs = Outputs(config, source, html=html, json_file=json_file)
+    outputs = Outputs(config, *find_inputs([source]), html=html, json_file=json_file)
 
     with redirect_stdout(sys.stderr):  # What the user's code prints must not land in the result.
         configured = tree_for_adapter(common.with_prefill(load(config), prefill))

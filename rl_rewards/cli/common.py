@@ -24,7 +24,7 @@ Config = Annotated[
 Input = Annotated[
     Path,
     typer.Argument(
-        metavar="INPUT", help="JSON Lines, a JSON array, CSV, TSV or Parquet; - is standard input."
+        metavar="INPUT", help="JSON, CSV, TSV, Parquet or Arrow, or a folder of them; - is standard input."
     ),
 ]
 PromptColumn = Annotated[

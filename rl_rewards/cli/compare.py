@@ -14,8 +14,9 @@ from rl_rewards.cli.outputs import HtmlFile, JsonFile, Outputs
 from rl_rewards.config.build import load
 from rl_rewards.core.columns import Missing
 from rl_rewards.core.tree import Node
-from rl_rewards.data.log import find_logs
+from rl_rewards.data.log import find_inputs
 from rl_rewards.data.samples import Columns
+from rl_rewards.data.scratch import scratch_database
 from rl_rewards.diagnostics.compare.reading import InputOptions, InputReader
 from rl_rewards.diagnostics.compare.result import compare_result
 from rl_rewards.diagnostics.compare.scoring import (
@@ -28,7 +29,6 @@ from rl_rewards.diagnostics.compare.scoring import (
 from rl_rewards.diagnostics.compare.store import SampleStore
 from rl_rewards.diagnostics.compare.tables import terminal_lines
 from rl_rewards.diagnostics.pages.text import plural
-from rl_rewards.diagnostics.scratch import scratch_database
 from rl_rewards.diagnostics.unwrap import unwrap
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.trainers.limits import tree_for_adapter
@@ -67,9 +67,7 @@ def compare(
 ) -> None:
     """Measure rewards against labels, each other, or a run's log. Exit status 1 means failed samples."""
     _check_arguments(configs, source)
-    files = [source]
-    if source.is_file() or source.is_dir():
-        files = find_logs([source])  # If the input is a log, other ranks may have written files beside it.
+    files = find_inputs([source])
     outputs = Outputs(*configs, *files, html=html, json_file=json_file)
     columns = Columns(prompt_column, completion_column, reference_column, group_column)
     options = InputOptions(columns, encoding, by, limit, seed, group_size, logged)
@@ -83,6 +81,8 @@ def compare(
             ]
             with common.console.status("Reading") as status:
                 reader.read(files, roots, lambda rows: status.update(f"Read {rows:,} rows"))
+            if reader.evaluation_rows:
+                common.say(f"Left out {plural(reader.evaluation_rows, 'sample')} from evaluation.")
             if len(configs) == 1 and not reader.logged_reward:
                 _require_labels(store)
             rewards = name_configs(configs)
@@ -119,7 +119,7 @@ def _require_labels(store: SampleStore) -> None:
     if store.scalar("SELECT count(DISTINCT label) FROM samples") < 2:
         raise UsageError(
             "there is nothing to compare one config with. Give a second config, a run's log, rows with "
-            "'chosen' and 'rejected', or rows with a 'correct' column that holds both true and false."
+            "'chosen' and 'rejected', or rows whose 'correct' or 'label' holds both true and false."
         )
 
 

@@ -7,14 +7,14 @@ import typer
 
 from rl_rewards.cli import common
 from rl_rewards.cli.outputs import Outputs
-from rl_rewards.data.log import find_logs
+from rl_rewards.data.log import find_inputs
 from rl_rewards.diagnostics.pages.text import plural
 
 
 def report(
     logs: Annotated[
         list[Path],
-        typer.Argument(metavar="LOG", help="Log's path, or its folder. The other ranks' files are found."),
+        typer.Argument(metavar="LOG", help="Log's path or folder, or the rollouts of verl, TRL or NeMo Gym."),
     ],
     html: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
     group_size: common.GroupSize = None,
@@ -22,7 +22,7 @@ def report(
     """Show what a run has been rewarding, as one HTML page."""
     from rl_rewards.diagnostics.report.summary import read_report
 
-    files = find_logs(logs)
+    files = find_inputs(logs)
     outputs = Outputs(*files, html=html)
     with common.console.status("Reading") as status:
         result = read_report(files, group_size, lambda rows: status.update(f"Read {rows:,} samples"))

@@ -4,8 +4,7 @@ import itertools
 import math
 import os
 import sys
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, redirect_stdout
 from enum import Enum
 from pathlib import Path
@@ -14,32 +13,22 @@ from typing import Annotated
 import typer
 
 from rl_rewards.cli import common
+from rl_rewards.cli.score_batches import WholeGroups, score_in_batches
 from rl_rewards.cli.score_output import ProgressBar, Summary, is_stream, open_output
 from rl_rewards.config.build import build, read_config
-from rl_rewards.core.call import Call, score_batch
-from rl_rewards.core.columns import NOTHING_MISSING
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.score import Score
 from rl_rewards.core.tree import current_tree
 from rl_rewards.data.files import STANDARD_INPUT
-from rl_rewards.data.rows import MAX_BYTES_HELD
+from rl_rewards.data.log import find_inputs
 from rl_rewards.data.rrhf import RrhfFile, read_rrhf
 from rl_rewards.data.samples import Columns, Item, read_samples
 from rl_rewards.data.score_file import ScoreFile
+from rl_rewards.data.scratch import scratch_database
 from rl_rewards.data.training_rows import TrainingRows
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.plain import json_line
-from rl_rewards.runtime.loop import run_sync
 from rl_rewards.trainers.limits import tree_for_adapter
-
-# A batch doubles in size while it is quick. That keeps a model busy, and a killed run loses little.
-MIN_BATCH_SIZE = 16
-MAX_BATCH_SIZE = 1024
-MAX_QUICK_SECONDS = 15
-MAX_BATCH_OVERRUN = 64  # A batch takes this many more samples to keep one prompt's rows together.
-
-ScoredBatch = list[tuple[Item, list[Score]]]
 
 
 class Layout(str, Enum):
@@ -50,6 +39,7 @@ class Layout(str, Enum):
 class Select(str, Enum):
     best = "best"
     pair = "pair"
+    prompts = "prompts"
 
 
 def score(
@@ -62,7 +52,9 @@ def score(
     ] = False,
     select: Annotated[
         Select | None,
-        typer.Option(help="Write each group's best as an SFT row, or its best and worst as a DPO row."),
+        typer.Option(
+            help="best: SFT rows. pair: DPO rows. prompts: the prompts whose scores are not all equal."
+        ),
     ] = None,
     min_score: Annotated[
         float | None, typer.Option(help="With --select: the least that a group's best may score.")
@@ -77,13 +69,13 @@ def score(
     encoding: common.Encoding = None,
     prefill: common.Prefill = None,
 ) -> None:
-    """Add scores to each row, or select the best completions for training. Writes JSON Lines."""
+    """Add scores to each row, or select completions or prompts for training. Writes JSON Lines."""
     if str(output) == "-":
         output = None
     _check_paths(config, source, output, resume)
     _check_limits(select, min_score, min_margin)
     scores_path = _scores_path_for_select(output) if select else output
-    common.refuse_overwriting(scores_path, source, config)
+    common.refuse_overwriting(scores_path, *find_inputs([source]), config)
 
     stdout = sys.stdout.buffer
     with redirect_stdout(sys.stderr), ExitStack() as stack:  # A reward's prints must not land among the rows.
@@ -104,7 +96,9 @@ def score(
 
         selection = None
         if select:
-            selection = TrainingRows(select is Select.pair, min_score, min_margin, root.group_size)
+            selection = TrainingRows(
+                select.value, min_score, min_margin, root.group_size, stack.enter_context(scratch_database())
+            )
         summary = Summary(selection)
 
         stack.enter_context(reward)
@@ -123,7 +117,7 @@ def score(
         if selection:
             selection_file.writelines(map(json_line, selection.rows()))
             selection_file.flush()
-    summary.show()
+        summary.show()
     raise typer.Exit(1 if summary.statuses["failed"] else 0)
 
 
@@ -132,7 +126,9 @@ def _check_paths(config: str, source: Path, output: Path | None, resume: bool) -
         raise UsageError("--resume needs the file to go on with: add -o FILE")
     if resume and output and is_stream(output):
         raise UsageError(f"--resume needs a file to go on with, and {output} is not one")
-    common.refuse_overwriting(output, source, config)
+    common.refuse_overwriting(output, *find_inputs([source]), config)
+    if output and source.is_dir() and output.resolve().parent == source.resolve():
+        raise UsageError(f"the output would be read as a part of the input {source}. Choose another folder.")
     if output and output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz"):
         raise UsageError(f"the output is JSON Lines, so name it {output.with_suffix('.jsonl')}")
     common.refuse_terminal(source)
@@ -143,7 +139,7 @@ def _check_limits(select: Select | None, min_score: float | None, min_margin: fl
         if value is None:
             continue
         if not select:
-            raise UsageError(f"{option} needs --select best or --select pair")
+            raise UsageError(f"{option} needs --select best, pair or prompts")
         if not math.isfinite(value):
             raise UsageError(f"{option} must be a finite number")
 
@@ -160,21 +156,16 @@ def _scores_path_for_select(output: Path | None) -> Path:
 def _score_and_write(
     reward: Reward, items: Iterator[Item], writer: ScoreFile, summary: Summary, source: Path, resume: bool
 ) -> None:
-    # A group's members can be anywhere in the file, even among the rows that are already written.
-    all_items = None
-    if current_tree(reward).widest_scope == "group":
-        all_items = list(items)
-        items = iter(all_items)
-    if resume:
-        for item, scores in writer.resume(items):
-            summary.add(item, scores)
+    with scratch_database() as database, ProgressBar(source) as progress:
+        groups = None
+        if current_tree(reward).widest_scope == "group":
+            groups = WholeGroups(reward, items, database)
+            items = groups.items()
+        if resume:
+            for item, scores in writer.resume(items):
+                summary.add(item, scores)
 
-    with ProgressBar(source) as progress:
-        batches: Iterable[ScoredBatch]
-        if all_items is None:
-            batches = _score_in_batches(reward, items)
-        else:
-            batches = [_score_items(reward, all_items)[writer.row_count :]]
+        batches = groups.batches(writer.row_count) if groups else score_in_batches(reward, items)
         for batch in batches:
             with progress.hidden_while_writing(writer.file):
                 for item, scores in batch:
@@ -184,59 +175,3 @@ def _score_and_write(
                 summary.add(item, scores)
             progress.update(summary.row_count)
     writer.finish()
-
-
-def _score_in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[ScoredBatch]:
-    """Yield the scored rows a batch at a time, in their order."""
-    batch_size = MIN_BATCH_SIZE
-    batch: list[Item] = []
-    sample_count = byte_count = 0
-    while True:
-        try:
-            item = next(items, None)
-        except UsageError:
-            yield _score_items(reward, batch)  # The rows before a bad one are still written.
-            raise
-        if item is None:
-            yield _score_items(reward, batch)
-            return
-
-        is_full = sample_count >= batch_size or byte_count >= MAX_BYTES_HELD
-        is_overfull = sample_count >= batch_size + MAX_BATCH_OVERRUN or byte_count >= 2 * MAX_BYTES_HELD
-        if is_overfull or (is_full and not _have_same_prompt(batch[-1], item)):
-            started = time.monotonic()
-            yield _score_items(reward, batch)
-            was_quick = time.monotonic() - started < MAX_QUICK_SECONDS
-            # Under the scope "call", batch mates can change a score, so the clock must not choose them.
-            if was_quick or current_tree(reward).widest_scope == "call":
-                batch_size = min(2 * batch_size, MAX_BATCH_SIZE)
-            batch = []
-            sample_count = byte_count = 0
-        batch.append(item)
-        sample_count += max(len(item.samples), 1)
-        byte_count += item.row.size
-
-
-def _have_same_prompt(first: Item, second: Item) -> bool:
-    if not first.samples or not second.samples:
-        return False
-    return first.samples[0].prompt == second.samples[0].prompt
-
-
-def _score_items(reward: Reward, items: list[Item]) -> ScoredBatch:
-    """Score the samples of some rows in one call."""
-    samples = []
-    missing = NOTHING_MISSING
-    for item in items:
-        samples += item.samples
-        missing = missing.union(item.missing)
-    try:
-        scores = iter(run_sync(score_batch(reward, samples, Call(missing))))
-    except UsageError as error:
-        if not items:
-            raise
-        # A reward does not know the lines that its samples came from.
-        first = items[0].row.place
-        last_line = items[-1].row.place.rpartition(", ")[2]
-        raise UsageError(f"{error}\nThis came while scoring {first}, to {last_line}.") from error
-    return [(item, list(itertools.islice(scores, len(item.samples)))) for item in items]

@@ -15,6 +15,7 @@ from rl_rewards.cli.common import console, say
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.data.files import try_lock
+from rl_rewards.data.log import find_inputs
 from rl_rewards.data.samples import Item
 from rl_rewards.data.training_rows import NO_MARGIN, TrainingRows
 from rl_rewards.diagnostics.pages.text import plural
@@ -135,9 +136,10 @@ def _count_rows(source: Path) -> int | None:
     if source.suffix.lower() not in (".jsonl", ".ndjson") or not source.is_file():
         return None
     count = 0
-    with source.open("rb") as file:
-        while block := file.read(1 << 20):
-            count += block.count(b"\n")
+    for path in find_inputs([source]):
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                count += block.count(b"\n")
     return count
 
 
@@ -154,7 +156,7 @@ class Summary:
     def add(self, item: Item, scores: Sequence[Score]) -> None:
         self.row_count += 1
         if self._selection:
-            self._selection.add(item.samples, scores)
+            self._selection.add(item, scores)
         for sample, score in zip(item.samples, scores, strict=True):
             self.statuses[score.status] += 1
             if score.value is not None:
@@ -183,8 +185,8 @@ def _show_failure(place: str, sample: Sample, score: Score) -> None:
 
 def _show_selection(selection: TrainingRows) -> None:
     outcomes = selection.outcomes()
-    groups = plural(outcomes.total(), "group")
+    groups = plural(outcomes.total(), "prompt" if selection.kind == "prompts" else "group")
     left_out = ", ".join(f"{count:,} {reason}" for reason, count in outcomes.most_common() if reason)
     say(f"Selected {outcomes[None]:,} of {groups}. Left out: {left_out or 'none'}.")
-    if outcomes[NO_MARGIN] and not selection.pairs:
+    if outcomes[NO_MARGIN] and selection.kind == "best":
         say("To keep groups whose scores are all equal, add --min-margin 0.")

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rl_rewards.chat.tags import NO_TAGS
+from rl_rewards.core.column_names import REFERENCE_COLUMNS, TRAINERS_REFERENCE_COLUMNS
 from rl_rewards.core.sample import Sample, Text, with_markup
 from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, excerpt, suggest
 
-REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
 TRUNCATION_COLUMNS = ("truncated", "is_truncated", "finish_reason")
 ABSENT: Any = object()
 
@@ -143,10 +143,17 @@ class ColumnReader:
         usual = [name for name in REFERENCE_COLUMNS if name in columns]
         if len(usual) > 1 and self._shares_if_ambiguous and len(self.named) == 1:
             return self.named if column(columns, self.named[0]) is not ABSENT else usual
-        verl_column = columns.get("reward_model")
-        if not usual and isinstance(verl_column, Mapping) and "ground_truth" in verl_column:
-            return ["reward_model.ground_truth"]
-        return usual
+        return usual or _trainers_reference(columns)
+
+
+def _trainers_reference(columns: Mapping[str, Any]) -> list[str]:
+    """Return the first column that the row has of those in which trainers keep the reference, if any."""
+    for name in TRAINERS_REFERENCE_COLUMNS:
+        outer, _, inner = name.partition(".")
+        holder = columns.get(outer) if inner else columns
+        if isinstance(holder, Mapping) and (inner or outer) in holder:
+            return [name]
+    return []
 
 
 def _without_reference(candidates: Sequence[str], columns: Mapping[str, Any]) -> Missing:

@@ -6,7 +6,8 @@ from typing import Any
 
 from rl_rewards.chat import messages as chat
 from rl_rewards.chat.calls import ToolCall, without_deep_calls
-from rl_rewards.chat.messages import Message, Text, is_chat
+from rl_rewards.chat.layouts import read_text
+from rl_rewards.chat.messages import Message, Text
 from rl_rewards.chat.rollout import Rollout
 from rl_rewards.chat.tags import NO_TAGS, Tags, TagsSetting, read_tags
 from rl_rewards.core.environment import InTransit
@@ -14,6 +15,7 @@ from rl_rewards.core.groups import digest
 from rl_rewards.errors import UsageError, excerpt
 
 POLICY_TOKENS = "policy_tokens"  # In `info`, this counts the `completion_ids` that the policy wrote.
+EVALUATION = "is_evaluation"  # In `info`, this is True for a sample that the trainer does not learn from.
 
 
 class _Readable:
@@ -33,7 +35,7 @@ class Sample(_Readable):
     on strings and on chat messages, and know the usual formats of thinking and tool calls.
 
     Args:
-        prompt: A string, or a list of chat messages.
+        prompt: A string, or a list of chat messages. Other known layouts, such as ShareGPT's, become those.
         completion: What the policy replied: a string, or a list of chat messages.
         reference: What a reward checks the reply against, such as the right answer or a list of tests.
         group: Samples with the same value are compared with each other, as by `Normalize`. A trainer gives
@@ -67,14 +69,11 @@ class Sample(_Readable):
         # Reading an empty slot is slow, so both are filled.
         cache_cues(self, None)
         _cache_rollout(self, None)
-        for name, value in (("prompt", self.prompt), ("completion", self.completion)):
-            if not isinstance(value, str) and not is_chat(value):
-                raise UsageError(
-                    f"the {name} must be a string or a list of messages that each have a 'role', "
-                    f"not {excerpt(value, 80)}"
-                )
+        if not isinstance(self.prompt, str):
+            object.__setattr__(self, "prompt", read_text(self.prompt, "prompt"))
         if not isinstance(self.completion, str):
-            object.__setattr__(self, "completion", without_deep_calls(self.completion))
+            completion = read_text(self.completion, "completion")
+            object.__setattr__(self, "completion", without_deep_calls(completion))  # type: ignore[arg-type]
         if self.truncated is not None and type(self.truncated) is not bool:
             if self.truncated not in (0, 1):
                 raise UsageError(f"truncated must be True, False or None, not {excerpt(self.truncated, 80)}")

@@ -26,7 +26,7 @@ from rl_rewards.core.outcomes import (
     show_sample,
     with_group_means,
 )
-from rl_rewards.core.sample import POLICY_TOKENS, Sample, Text
+from rl_rewards.core.sample import EVALUATION, POLICY_TOKENS, Sample, Text
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, build, current_tree
 from rl_rewards.core.trl_trainer import TrlTrainer, find_trainer
@@ -114,9 +114,10 @@ class TrlCalls:
             samples = [self._as_generated(sample, policy) for sample in samples]
             self._check_template(samples, policy, trainer)
 
-        completed = []
+        completed, is_evaluating = [], trainer.is_evaluating
         for position, sample in enumerate(samples):
-            ids, info = _ids_in(sample.info), sample.info
+            ids = _ids_in(sample.info)
+            info = {**sample.info, EVALUATION: True} if is_evaluating else sample.info
             count = trainer.policy_tokens(ids)
             if count is None and ids and policy and has_other_speakers(sample.completion):
                 count = policy.count_written(as_messages(sample.completion, "assistant"))

@@ -57,6 +57,13 @@ class TrlTrainer:
         return any(cls.__module__.startswith("swift.") for cls in type(self._trainer).__mro__)
 
     @property
+    def is_evaluating(self) -> bool:
+        """This is how GRPO and RLOO tell. OnlineDPO and AsyncGRPO call rewards only to train."""
+        if self.is_online_dpo or _is_async_loop(self._trainer):
+            return False
+        return not getattr(getattr(self._trainer, "model", None), "training", True)
+
+    @property
     def normalizes_each_reward(self) -> bool:
         """Whether it trains by GDPO, where a function's None gives an advantage of 0 for that function."""
         return self._setting("multi_objective_aggregation") == "normalize_then_sum"
@@ -93,7 +100,7 @@ class TrlTrainer:
             numbers = [first // 2 + position % (count // 2) for position in range(count)]
         else:
             size = getattr(self._trainer, "num_generations", None)
-            if not getattr(getattr(self._trainer, "model", None), "training", True):
+            if self.is_evaluating:
                 size = getattr(self._trainer, "num_generations_eval", None) or size
             if not size:
                 return None

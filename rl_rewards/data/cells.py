@@ -3,23 +3,20 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from rl_rewards.chat.layouts import is_conversation
 from rl_rewards.errors import UsageError
-from rl_rewards.runtime.parsing import parse_literal
+from rl_rewards.runtime.parsing import parse_printed
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d.]+,\d+\s*%?\s*")  # "3,5" or "1.234,5 %"
 _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")  # "1.500"
 # Pandas and spreadsheets write these for a missing value. Letter case matters, because "Nan" is a name.
 _MISSING_VALUES = ("NaN", "nan", "#N/A", "<NA>")
 _SPREADSHEET_ERRORS = ("#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!", "#ERROR!")
-# This matches a quoted string, a word or a closing bracket. The group `gap` is the white space after it,
-# if another entry follows with no comma between. In ['a' 'b', 3], only 'a' has a gap.
-_LIST_ENTRY = re.compile(
-    r"""(?:'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\w.]+|[]}])(?P<gap>\s+(?=['"{[\w]))?"""
-)
 
 
 def find_column(columns: Mapping[str, Any], name: str) -> str | None:
@@ -30,6 +27,12 @@ def find_column(columns: Mapping[str, Any], name: str) -> str | None:
         if str(key).strip().lower() == name:
             return key
     return None
+
+
+def check_names_are_unique(names: list[str], place: str) -> None:
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise UsageError(f"{place}: two columns are named '{name}'. Rename one.")
 
 
 def number_as_text(value: Any) -> Any:
@@ -65,14 +68,18 @@ def parse_reference(cell: str | None, column: str, delimiter: str) -> str | None
 
 def parse_list(cell: Any) -> Any:
     """Parse a list that is written as JSON, or as Python or NumPy prints it. Return other cells unchanged."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        for parse in (json.loads, _parse_printed_list):
+    return _parse(cell, "[")
+
+
+def parse_conversation(cell: Any, may_be_object: bool = False) -> Any:
+    """Parse a cell that holds a conversation in any layout. Return other cells unchanged."""
+    value = _parse(cell, ("[", "{") if may_be_object else "[")
+    return value if is_conversation(value) else cell
+
+
+def _parse(cell: Any, openings: str | tuple[str, ...]) -> Any:
+    if isinstance(cell, str) and cell.lstrip().startswith(openings):
+        for parse in (json.loads, parse_printed):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return parse(cell)
     return cell
-
-
-def _parse_printed_list(text: str) -> Any:
-    # NumPy leaves out the commas, and Python would then read ['a' 'b'] as ['ab'].
-    with_commas = _LIST_ENTRY.sub(lambda entry: entry[0] + "," if entry["gap"] else entry[0], text)
-    return parse_literal(with_commas)

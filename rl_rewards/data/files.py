@@ -1,4 +1,4 @@
-"""Opening a text file however it was saved, and locking a file against other processes."""
+"""Opening a text file however it was saved, listing a folder's shards, and locking a file."""
 
 import errno
 import gzip
@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-from rl_rewards.errors import UsageError
+from rl_rewards.errors import UsageError, excerpt
 
 # `filelock` is too slow to import at the start, and a child forked during a later import would hang.
 if sys.platform != "win32":
@@ -21,6 +21,8 @@ UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # `as_text` turns a bad byte int
 DAMAGED_FILE_ERRORS = (gzip.BadGzipFile, zlib.error, UnicodeError)
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_DATA_FILE = re.compile(r"[^._].*\.(jsonl?|ndjson|csv|tsv|parquet|arrow|feather)(\.\w+)?", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"[0-9a-f]{16}|\d+")  # The Hugging Face Hub may add a hash to the number.
 
 
 def open_text(path: Path) -> TextIO:
@@ -61,6 +63,23 @@ def check_decoded(text: str, place: str, file: TextIO) -> None:
             f"{place}: this is not {encoding}. Save the file as UTF-8, or name its encoding with --encoding. "
             "Excel's plain CSV is cp1252 in Western Europe and the Americas."
         )
+
+
+def find_shards(folder: Path) -> list[Path]:
+    """Return a folder's data files in the order of their numbers. Their names may differ in nothing else."""
+    entries = sorted(folder.iterdir())
+    files = [path for path in entries if _DATA_FILE.fullmatch(path.name) and path.is_file()]
+    if not files:
+        inner = [str(path) for path in entries if path.is_dir() and not path.name.startswith(".")]
+        hint = f" Its folders are: {excerpt(inner)}." if inner else ""
+        raise UsageError(f"there is no log and no data file in {folder}.{hint}")
+    kinds = list(dict.fromkeys(_SHARD_NUMBER.sub("*", path.name) for path in files))
+    if len(kinds) > 1:
+        raise UsageError(
+            f"{folder} holds more than the shards of one split: {excerpt(kinds)}. "
+            "Name one file, or put one split's shards in a folder of their own."
+        )
+    return sorted(files, key=lambda path: [int(digits) for digits in re.findall(r"\d+", path.name)])
 
 
 def try_lock(descriptor: int, per_process: bool = False) -> bool:

@@ -18,9 +18,9 @@ from typing import Any
 
 from rl_rewards.core.columns import truncation_in
 from rl_rewards.core.environment import read_environment, state_of
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import EVALUATION, Sample
 from rl_rewards.core.score import Score
-from rl_rewards.data.files import DAMAGED_FILE_ERRORS, open_text, try_lock
+from rl_rewards.data.files import DAMAGED_FILE_ERRORS, STANDARD_INPUT, open_text, try_lock
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.plain import json_line, plain
 from rl_rewards.runtime.process import PerProcess, ProcessLock
@@ -45,6 +45,8 @@ def log_lines(
     call_fields = {"log_version": LOG_VERSION, "time": time.time(), "rank": process_rank(), "reward": reward}
     for sample, score in zip(samples, scores, strict=True):
         fields = {"step": sample.info.get("step"), **sample_fields(sample)}
+        if sample.info.get(EVALUATION) is True:
+            fields["evaluation"] = True
         if not completion_ids:
             fields["info"] = {key: value for key, value in sample.info.items() if key != "completion_ids"}
         # The environment's state is JSON already, and a reward may read any of it, so nothing is summarised.
@@ -257,20 +259,23 @@ _open_files: PerProcess[weakref.WeakSet[FileIO]] = PerProcess(weakref.WeakSet, _
 # Finding files.
 
 
-def find_logs(paths: Iterable[Path]) -> list[Path]:
-    """Return each path with the files that other processes wrote beside it. A folder gives the logs in it."""
+def find_inputs(paths: Iterable[Path]) -> list[Path]:
+    """Return what to read for these paths. A log brings the files that other processes wrote beside it.
+
+    A folder gives the logs in it. Any other path is returned as it is.
+    """
     found: dict[Path, Path] = {}
     for path in paths:
         if path.is_dir():
-            files = sorted(filter(_is_log, path.glob("*.jsonl*")))
-            if not files:
-                raise UsageError(f"there is no log in {path}")
-        else:
+            logs = sorted(filter(is_log_file, path.glob("*.jsonl*")))
+            # An empty file may be a log that has only just been opened, or else one shard of a data set.
+            files = logs if any(log.stat().st_size for log in logs) else []
+        elif is_log_file(path) or not (path.exists() or str(path) == STANDARD_INPUT):
             files = [path] if path.exists() else []
-            files += sorted(filter(_is_log, _files_of_all_processes(path)))
-            if not files:
-                raise UsageError(f"there is no log file {path}")
-        for file in files:
+            files += sorted(filter(is_log_file, _files_of_all_processes(path)))
+        else:
+            files = []
+        for file in files or [path]:
             found.setdefault(file.resolve(), file)
     return list(found.values())
 
@@ -282,7 +287,7 @@ def _files_of_all_processes(path: Path) -> list[Path]:
     return [file for file in path.parent.glob("*") if pattern.fullmatch(file.name)]
 
 
-def _is_log(path: Path) -> bool:
+def is_log_file(path: Path) -> bool:
     if not path.is_file():
         return False
     try:

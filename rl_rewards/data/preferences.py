@@ -1,21 +1,29 @@
-"""Preference rows, as RewardBench, UltraFeedback, HH-RLHF and TRL store them."""
+"""Preference rows, as RewardBench, JudgeBench, UltraFeedback, HH-RLHF, LLaMA-Factory and TRL store them."""
 
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rl_rewards.chat.messages import Message, Text, as_messages, is_chat, without_repeat
-from rl_rewards.data.cells import find_column, number_as_text, parse_list
+from rl_rewards.chat.layouts import is_conversation, read_conversation, read_text
+from rl_rewards.chat.messages import (
+    PROMPT_ROLES,
+    Message,
+    Text,
+    as_messages,
+    is_chat,
+    reply_starts,
+    without_repeat,
+)
+from rl_rewards.core.column_names import PAIR_COLUMNS
+from rl_rewards.data.cells import find_column, number_as_text, parse_conversation, parse_list
 from rl_rewards.errors import UsageError, excerpt
 
-SIDES = ("chosen", "rejected")
-
-_PROMPT_COLUMNS = ("prompt", "instruction", "question")
+# JudgeBench's `label` says which of its two replies is the better.
+_VERDICTS: dict[str, list[bool | None]] = {"A>B": [True, False], "B>A": [False, True], "A=B": [None, None]}
 # These are UltraFeedback's ratings. Its binarized form chose by the first.
 _RATING_KEYS = ("overall_score", "fine-grained_score")
-_PROMPT_ROLES = ("system", "developer", "user")
 _TRANSCRIPT_START = re.compile(r"\s*Human:")
 _TURN_MARKERS = {"user": "\n\nHuman:", "assistant": "\n\nAssistant:"}
 # In reversed text, this matches the last word and the space before it: "4 " in "4 si tI".
@@ -35,35 +43,54 @@ class Preference(NamedTuple):
 
 
 def read_preference(row: Mapping[str, Any], from_table: bool = False) -> Preference | None:
-    """Return a preference row's replies. Return None for any other row, such as one with a `completion`."""
+    """Return a preference row's replies. Return None for any other row, such as one with a `completion`.
+
+    The row has its prompt under `prompt`, if it has one.
+    """
     if row.get("completion") is not None:
         return None
     if row.get("completions") is not None:
         return _read_ultrafeedback(row)
-    chosen_column, rejected_column = find_column(row, "chosen"), find_column(row, "rejected")
-    if chosen_column is None or rejected_column is None:
-        return None
-    values = [row[chosen_column], row[rejected_column]]
-    if all(value is None for value in values):
-        return None
+    for names in PAIR_COLUMNS:
+        first, second = (find_column(row, name) for name in names)
+        if first and second and (row[first] is not None or row[second] is not None):
+            return _read_pair(row, first, second, from_table)
+    return None
+
+
+def _read_pair(row: Mapping[str, Any], first: str, second: str, from_table: bool) -> Preference:
+    values = [row[first], row[second]]
     if from_table:
         values = _parse_cells(values)
-
-    chosen = _as_replies("chosen", values[0])
-    rejected = _as_replies("rejected", values[1])
-    replies = chosen + rejected
-    prompt = _find_prompt(row)
+    sides = _as_replies(first, values[0]), _as_replies(second, values[1])
+    replies = [*sides[0], *sides[1]]
+    prompt = _prompt_of(row)
     if prompt is None and "prompt" in row and all(map(_is_plain_text, replies)):
         raise UsageError("the prompt is null")
-    labels: list[bool | None] = [index < len(chosen) for index in range(len(replies))]
-    other_columns = _other_columns(row, chosen_column, rejected_column)
-    return Preference(_pair_with_prompts(prompt, replies), labels, other_columns)
+
+    used = [first, second]
+    verdicts = _VERDICTS["A>B"]
+    if "chosen" not in first.lower():
+        verdicts = _read_verdict(row.get("label"), first, second)
+        used.append("label")
+    labels = [verdict for verdict, side in zip(verdicts, sides, strict=True) for _ in side]
+    return Preference(_pair_with_prompts(prompt, replies), labels, _other_columns(row, *used))
+
+
+def _read_verdict(label: Any, first: str, second: str) -> list[bool | None]:
+    verdicts = _VERDICTS.get(str(label).replace(" ", "").replace(">>", ">").upper())
+    if verdicts is None:
+        raise UsageError(
+            f"beside '{first}' and '{second}', 'label' must be one of {', '.join(_VERDICTS)}, "
+            f"not {excerpt(label, 40)}. To score one of the two, name it with --completion-column."
+        )
+    return verdicts
 
 
 def _read_ultrafeedback(row: Mapping[str, Any]) -> Preference | None:
     """Read UltraFeedback's own layout. The best rated replies are chosen, and all keep their order."""
     entries = row["completions"]
-    prompt = _find_prompt(row)
+    prompt = _prompt_of(row)
     if prompt is None or not isinstance(entries, list):
         return None
     if not all(isinstance(entry, Mapping) and "response" in entry for entry in entries):
@@ -90,12 +117,9 @@ def _parse_rating(value: Any) -> float | None:
     return None if math.isnan(rating) else rating
 
 
-def _find_prompt(row: Mapping[str, Any]) -> Any:
-    for name in _PROMPT_COLUMNS:
-        key = find_column(row, name)
-        if key and row[key] is not None:
-            return number_as_text(row[key])
-    return None
+def _prompt_of(row: Mapping[str, Any]) -> Text | None:
+    prompt = row.get("prompt")
+    return None if prompt is None else read_text(number_as_text(prompt), "prompt")
 
 
 def _other_columns(row: Mapping[str, Any], *reply_columns: str) -> dict[str, Any]:
@@ -105,10 +129,13 @@ def _other_columns(row: Mapping[str, Any], *reply_columns: str) -> dict[str, Any
 
 def _parse_cells(cells: list[Any]) -> list[Any]:
     """Parse the two sides' cells if both hold lists. One reply that looks like a list is just text."""
+    conversations = [parse_conversation(cell, may_be_object=True) for cell in cells]
+    if all(map(is_conversation, conversations)):
+        return conversations
     parsed = [parse_list(cell) for cell in cells]
-    if all(isinstance(value, list) and (is_chat(value) or all(map(_is_text, value))) for value in parsed):
+    if all(isinstance(value, list) and (_is_text(value) or all(map(_is_text, value))) for value in parsed):
         return parsed
-    if any(value and is_chat(value) for value in parsed):
+    if any(map(is_conversation, parsed)):
         raise UsageError(
             "one of 'chosen' and 'rejected' is a list of messages, and the other cannot be read as one. "
             "Was its cell cut short? Excel keeps 32,767 characters."
@@ -118,21 +145,18 @@ def _parse_cells(cells: list[Any]) -> list[Any]:
 
 def _as_replies(side: str, value: Any) -> list[Text]:
     """Return the replies on one side, which may hold one reply or a list of them."""
-    if is_chat([value]):  # The value is a single message.
-        value = [value]
-    is_one_reply = not isinstance(value, list) or (bool(value) and is_chat(value))
-    entries = [value] if is_one_reply else value
-    replies = [number_as_text(entry) for entry in entries]
+    is_one_reply = not isinstance(value, list) or bool(read_conversation(value))
+    replies = [number_as_text(entry) for entry in ([value] if is_one_reply else value)]
     if not replies or not all(map(_is_text, replies)):
         raise UsageError(
             f"'{side}' must be a string, a list of messages that each have a 'role', or a list of either, "
             f"not {excerpt(value, 80)}"
         )
-    return replies
+    return [read_text(reply, side) for reply in replies]
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, str) or is_chat(value)
+    return isinstance(value, str) or read_conversation(value) is not None
 
 
 def _is_plain_text(reply: Text) -> bool:
@@ -143,7 +167,7 @@ def _is_plain_text(reply: Text) -> bool:
 
 
 def _is_whole_conversation(reply: Text) -> bool:
-    return not isinstance(reply, str) and bool(reply) and reply[0]["role"] in _PROMPT_ROLES
+    return not isinstance(reply, str) and bool(reply) and reply[0]["role"] in PROMPT_ROLES
 
 
 # Separating the prompt from the replies.
@@ -166,8 +190,6 @@ def _as_conversation(prompt: Any, reply: Text) -> list[Message]:
     # Beside a whole conversation, a prompt that is a string only repeats one of its turns.
     if prompt is None or (_is_whole_conversation(reply) and not is_chat(prompt)):
         return as_messages(reply, "assistant")
-    if not _is_text(prompt):
-        raise UsageError(f"the prompt must be a string or a list of messages, not {excerpt(prompt, 80)}")
     return [*as_messages(prompt, "user"), *as_messages(without_repeat(prompt, reply), "assistant")]
 
 
@@ -202,8 +224,8 @@ def _split_conversations(conversations: list[list[Message]]) -> list[PromptedRep
 
     If they differ before their first reply, each is cut at its own last reply.
     """
-    reply_starts = [_reply_starts(conversation) for conversation in conversations]
-    if not all(reply_starts):
+    starts = [reply_starts(conversation) for conversation in conversations]
+    if not all(starts):
         raise UsageError(
             "'chosen' and 'rejected' each need a user's turn and then an assistant's. "
             "If the prompt is in another column, name it with --prompt-column."
@@ -213,19 +235,13 @@ def _split_conversations(conversations: list[list[Message]]) -> list[PromptedRep
         if turns.count(turns[0]) < len(turns):
             break
         shared_turns += 1
-    shared_starts = {start for start in set.intersection(*reply_starts) if start <= shared_turns}
+    shared_starts = {start for start in set.intersection(*starts) if start <= shared_turns}
 
     pairs = []
-    for conversation, own_starts in zip(conversations, reply_starts, strict=True):
+    for conversation, own_starts in zip(conversations, starts, strict=True):
         cut = max(shared_starts or own_starts)
         pairs.append(PromptedReply(conversation[:cut], conversation[cut:]))
     return pairs
-
-
-def _reply_starts(conversation: Sequence[Message]) -> set[int]:
-    """Return the indexes at which a reply starts. A turn after a tool's result continues the same reply."""
-    roles = [message["role"] for message in conversation]
-    return {n for n in range(1, len(roles)) if roles[n] == "assistant" and roles[n - 1] in _PROMPT_ROLES}
 
 
 def _split_at_common_prefix(texts: list[str]) -> list[PromptedReply]:

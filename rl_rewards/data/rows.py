@@ -1,4 +1,4 @@
-"""Streaming the rows of a JSON, CSV, TSV or Parquet file. The content decides the format."""
+"""Streaming the rows of a data file, or of a folder of them. The content decides the format."""
 
 import csv
 import io
@@ -7,15 +7,22 @@ import json
 import logging
 import pickle
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple, TextIO
 
-from rl_rewards.data.files import DAMAGED_FILE_ERRORS, STANDARD_INPUT, as_text, check_decoded, open_bytes
+from rl_rewards.data.arrow import ARROW_MAGICS, PARQUET_MAGIC, file_records, is_saved_dataset, saved_records
+from rl_rewards.data.cells import check_names_are_unique
+from rl_rewards.data.files import (
+    DAMAGED_FILE_ERRORS,
+    STANDARD_INPUT,
+    as_text,
+    check_decoded,
+    find_shards,
+    open_bytes,
+)
 from rl_rewards.data.log import LINE_START
-from rl_rewards.errors import UsageError, excerpt, require
+from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.plain import MAX_DEPTH
 
 logger = logging.getLogger(__name__)
@@ -25,9 +32,20 @@ MAX_BYTES_HELD = 16_000_000  # This limits the rows that are read ahead, and tho
 MAX_HEADER_LINE = 20  # A table's header must be within this many lines of the top.
 
 _CHUNK_CHARACTERS = 1 << 16
-_PARQUET_BATCH_ROWS = 32  # This is small, because each row may hold a long reply or pictures.
-_PARQUET_MAGIC = b"PAR1"
-_WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # These start .xlsx (any zip archive) and .xls.
+# Files in these formats are not read. The keys are patterns for their first bytes.
+_OTHER_FORMATS = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or an archive. Save it as CSV, JSON Lines or Parquet",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Pipe it in through zstdcat, or use gzip",
+    rb"BZh[1-9]1AY&SY": "compressed with bzip2. Pipe it in through bzcat, or use gzip",
+    rb"\xfd7zXZ": "compressed with xz. Pipe it in through xzcat, or use gzip",
+    rb"\x04\x22\x4d\x18": "compressed with LZ4. Pipe it in through lz4cat, or use gzip",
+    rb"7z\xbc\xaf|(?s:.{257})ustar[ \0]": "an archive. Unpack it first",
+    rb"\x80[\x02-\x05]": "a pickle, which could run code. Save it as JSON Lines or Parquet",
+    rb"SQLite format 3": "a SQLite database. Save its table as CSV, JSON Lines or Parquet",
+    rb"\x93NUMPY": "a NumPy array. Save it as JSON Lines or Parquet",
+    rb"\x89HDF": "an HDF5 file. Save it as JSON Lines or Parquet",
+    rb"version https://git-lfs": "only a pointer of Git LFS. Get the file itself with git lfs pull",
+}
 _DELIMITERS = ",\t;|"
 # A line such as ";;;" or Excel's "sep=;" holds no text.
 _EMPTY_TABLE_LINE = re.compile(r'[\s,;|"]*(sep=.[\s"]*)?')
@@ -58,7 +76,7 @@ def read_rows(
 ) -> Iterator[Row]:
     """Yield rows whose `data` is a dict. The path "-" is standard input.
 
-    `expected` has column names in lower case. A table's header is the first line with one of them.
+    `expected` has column names in lower case. A table's header is the line with the most of them.
     `references` has the names, in lower case, of the columns that may hold a reference.
     """
     for row in read_values(path, expected, encoding, references):
@@ -76,20 +94,38 @@ def read_values(
 ) -> Iterator[Row]:
     """Yield rows as `read_rows` does, but let a JSON row be any value."""
     path = Path(path)
+    if not path.is_dir():
+        yield from _file_values(path, expected, encoding, references)
+    elif is_saved_dataset(path):
+        yield from _numbered(saved_records(path, references), str(path))
+    else:
+        for shard in find_shards(path):
+            yield from _file_values(shard, expected, encoding, references)
+
+
+def _file_values(
+    path: Path, expected: Collection[str], encoding: str | None, references: Collection[str]
+) -> Iterator[Row]:
     name = "standard input" if str(path) == STANDARD_INPUT else str(path)
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     with open_bytes(path) as file:
-        magic = file.peek(4)[:4]
-        if magic in _WORKBOOK_MAGICS:
-            raise UsageError(f"{name} is a workbook or an archive. Save it as CSV, JSON Lines or Parquet.")
+        magic = file.peek(512)
+        for pattern, what in _OTHER_FORMATS.items():
+            if re.match(pattern, magic):
+                raise UsageError(f"{name} is {what}.")
         try:
-            if magic == _PARQUET_MAGIC:
-                yield from _parquet_rows(file, name, references)
+            if magic.startswith((PARQUET_MAGIC, *ARROW_MAGICS)):
+                yield from _numbered(file_records(file, name, references), name)
                 return
             text = as_text(file, encoding)
             head = text.read(_CHUNK_CHARACTERS).removeprefix("\ufeff")
             if head.lstrip().startswith(("{", "[")) or suffix in (".json", ".jsonl", ".ndjson"):
                 yield from JsonReader(head, text, name).rows()
+            elif "\0" in head.partition("\n")[0]:
+                raise UsageError(
+                    f"{name} is in a binary format that is not read. Save it as JSON Lines, CSV, Parquet or "
+                    "Arrow. If it is text, name its encoding with --encoding."
+                )
             else:
                 yield from _table_rows(head, text, name, expected)
         except (EOFError, *DAMAGED_FILE_ERRORS) as error:
@@ -97,10 +133,8 @@ def read_values(
             raise UsageError(f"{name} is damaged{other_cause}: {error}") from None
 
 
-def _check_names_are_unique(names: list[str], place: str) -> None:
-    for name, count in Counter(names).items():
-        if name and count > 1:
-            raise UsageError(f"{place}: two columns are named '{name}'. Rename one.")
+def _numbered(records: Iterator[Any], name: str) -> Iterator[Row]:
+    return (Row(f"{name}, row {number}", record) for number, record in enumerate(records, 1))
 
 
 # JSON.
@@ -255,7 +289,7 @@ def _table_rows(head: str, file: TextIO, name: str, expected: Collection[str]) -
     records = _table_records(first_lines[header_index:], file, delimiter, name, header_index)
     place, cells = next(records, (name, []))
     header = [cell.strip() for cell in cells]
-    _check_names_are_unique(header, place)
+    check_names_are_unique(header, place)
     _check_title(first_lines[:header_index], header, delimiter, name)
     # A row may leave out the cells of unnamed columns at the end.
     width = max((number for number, column in enumerate(header, 1) if column), default=0)
@@ -280,18 +314,16 @@ def _table_rows(head: str, file: TextIO, name: str, expected: Collection[str]) -
 def _find_header(lines: list[str], expected: Collection[str]) -> tuple[int, str]:
     """Return the index of the header's line, and the delimiter.
 
-    The header is the first line with an expected name or, failing that, the first with several cells.
+    The header is the first line with the most expected names or, failing that, the first with several cells.
     """
-    fallback = None
+    best, most_names = None, 0
     for index, line in enumerate(lines):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            cells = [cell.strip(' "\r\n').lower() for cell in line.split(delimiter)]
-            if any(cell in expected for cell in cells):
-                return index, delimiter
-            filled = [cell for cell in cells if cell]
-            if fallback is None and len(filled) > 1:
-                fallback = index, delimiter
-    return fallback or (0, ",")
+            cells = {cell.strip(' "\r\n').lower() for cell in line.split(delimiter)} - {""}
+            names = len(cells.intersection(expected))
+            if names > most_names or (best is None and len(cells) > 1):
+                best, most_names = (index, delimiter), names
+    return best or (0, ",")
 
 
 def _check_title(lines: list[str], header: list[str], delimiter: str, name: str) -> None:
@@ -331,48 +363,3 @@ def _table_records(
         check_decoded(text, place, file)
         if text.strip():
             yield place, cells
-
-
-# Parquet.
-
-
-def _parquet_rows(file: io.BufferedReader, name: str, references: Collection[str]) -> Iterator[Row]:
-    arrow = require("pyarrow", "parquet")
-    parquet = require("pyarrow.parquet", "parquet")
-    try:
-        source = file if file.seekable() else io.BytesIO(file.read())
-        table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-        columns = table.schema_arrow.names
-        _check_names_are_unique(columns, name)
-        reference_indexes = [n for n, column in enumerate(columns) if column.strip().lower() in references]
-        number = 0
-        for batch in table.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
-            arrays = batch.columns
-            for index in reference_indexes:
-                arrays[index] = _widen_float32(arrays[index], arrow)
-            for record in arrow.RecordBatch.from_arrays(arrays, names=columns).to_pylist():
-                number += 1
-                yield Row(f"{name}, row {number}", record)
-    except (arrow.ArrowException, OSError, OverflowError) as error:  # A date can be too late for Python.
-        raise UsageError(f"{name} is not readable as Parquet: {error}") from None
-
-
-def _widen_float32(values: Any, arrow: ModuleType) -> Any:
-    """Convert an array's 32-bit floats by way of text. Directly, 0.1 would become 0.10000000149011612."""
-
-    def replace_float32(data_type: Any, replacement: Any) -> Any:
-        if arrow.types.is_float32(data_type):
-            return replacement
-        if arrow.types.is_list(data_type) or arrow.types.is_large_list(data_type):
-            make_list = arrow.list_ if arrow.types.is_list(data_type) else arrow.large_list
-            return make_list(replace_float32(data_type.value_type, replacement))
-        if arrow.types.is_struct(data_type):
-            return arrow.struct(
-                [field.with_type(replace_float32(field.type, replacement)) for field in data_type]
-            )
-        return data_type
-
-    text_type = replace_float32(values.type, arrow.string())
-    if text_type == values.type:
-        return values
-    return values.cast(text_type).cast(replace_float32(values.type, arrow.float64()))

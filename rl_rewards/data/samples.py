@@ -8,12 +8,22 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
+from rl_rewards.chat.layouts import is_conversation
 from rl_rewards.chat.thinking import THINK
 from rl_rewards.core.call import closes_unopened_thinking, may_be_draft, unknown_prefill
+from rl_rewards.core.column_names import (
+    CONVERSATION_COLUMNS,
+    PAIR_COLUMNS,
+    PROMPT_COLUMNS,
+    REFERENCE_COLUMNS,
+    REPLY_COLUMNS,
+    TRAINERS_REFERENCE_COLUMNS,
+    with_prompt,
+    with_reply,
+)
 from rl_rewards.core.columns import (
     ABSENT,
     NOTHING_MISSING,
-    REFERENCE_COLUMNS,
     TRUNCATION_COLUMNS,
     ColumnReader,
     Missing,
@@ -21,11 +31,12 @@ from rl_rewards.core.columns import (
     column,
     truncation_in,
 )
-from rl_rewards.core.sample import Sample, is_chat, with_markup
+from rl_rewards.core.sample import Sample, with_markup
 from rl_rewards.core.tree import Node
-from rl_rewards.data.cells import find_column, number_as_text, parse_list, parse_reference
-from rl_rewards.data.log import is_logged, read_columns, read_facts
-from rl_rewards.data.preferences import SIDES, Preference, read_preference
+from rl_rewards.data.cells import find_column, number_as_text, parse_conversation, parse_list, parse_reference
+from rl_rewards.data.log import find_inputs, is_logged, read_columns, read_facts
+from rl_rewards.data.other_runs import trainer_of
+from rl_rewards.data.preferences import Preference, read_preference
 from rl_rewards.data.rows import MAX_BYTES_HELD, Row, read_rows
 from rl_rewards.errors import UsageError, excerpt, suggest
 
@@ -66,27 +77,30 @@ def read_samples(
     columns: Columns,
     need_completions: bool = True,
     encoding: str | None = None,
-    preferences: bool = True,
+    replies: bool = True,
 ) -> Iterator[Item]:
-    """Yield each row of a data file or a log, with the samples that it holds for this reward.
+    """Yield each row of a data set or of a run's logs, with the samples that it holds for this reward.
 
-    A preference row gives one group. If `preferences` is false, its replies are columns like any other.
+    A preference row gives one group. If `replies` is false, any replies but `completion` and `completions`
+    are columns like any other.
     """
-    reader = _SampleReader(root, columns, need_completions, preferences)
-    return (item for [item] in _read_items(path, [reader], encoding))
+    reader = _SampleReader(root, columns, need_completions, replies)
+    return (item for [item] in _read_items(find_inputs([path]), [reader], encoding))
 
 
 def read_for_each(
     path: Path, roots: Sequence[Node], columns: Columns, encoding: str | None = None
 ) -> Iterator[list[Item]]:
     """Read a file once for several rewards. Yield a list for each row, with an item for each reward."""
-    readers = [_SampleReader(root, columns, need_completions=True, preferences=True) for root in roots]
-    return _read_items(path, readers, encoding)
+    readers = [_SampleReader(root, columns, need_completions=True, replies=True) for root in roots]
+    return _read_items([path], readers, encoding)
 
 
-def _read_items(path: Path, readers: Sequence["_SampleReader"], encoding: str | None) -> Iterator[list[Item]]:
+def _read_items(
+    paths: Sequence[Path], readers: Sequence["_SampleReader"], encoding: str | None
+) -> Iterator[list[Item]]:
     references = {name for reader in readers for name in reader.reference_names}
-    rows = read_rows(path, readers[0].header_names, encoding, references)
+    rows = (row for path in paths for row in read_rows(path, readers[0].header_names, encoding, references))
     with SpooledTemporaryFile(MAX_BYTES_HELD) as lookahead:  # Large rows wait on disk.
         column_names: set[str] = set()
         count = 0
@@ -116,22 +130,29 @@ def _read_items(path: Path, readers: Sequence["_SampleReader"], encoding: str | 
 class _SampleReader:
     """Turns the rows of one file into samples for one tree of rewards."""
 
-    def __init__(self, root: Node, columns: Columns, need_completions: bool, preferences: bool) -> None:
+    def __init__(self, root: Node, columns: Columns, need_completions: bool, replies: bool) -> None:
         self._root = root
         self._column_reader = ColumnReader(root)
         self._need_completions = need_completions
-        self._reads_preferences = preferences
+        self._reads_replies = replies
         # This maps a role, such as "prompt", to the column that the user named for it.
         self._renamed = {role: name for role, name in vars(columns).items() if name}
         self._defaults: dict[str, Any] = {"prompt": ""} if columns.prompt == "" else {}
-        self._reference_columns = (*REFERENCE_COLUMNS, *self._column_reader.named)
+        self._reference_columns = (
+            *REFERENCE_COLUMNS,
+            *TRAINERS_REFERENCE_COLUMNS,
+            *self._column_reader.named,
+        )
+        # A column that has been asked for by name is not taken for the prompt or the reply.
+        self._taken = {*self._column_reader.named, *root.columns, *self._renamed.values()}
 
         wanted = (*self._reference_columns, *root.columns, *self._renamed.values())
         known = (*_TEXT_COLUMNS, *TRUNCATION_COLUMNS, "group", *map(_top_level, wanted), *wanted)
         self._spellings = {name.lower(): name for name in known}
-        self.header_names = {name.lower() for name in (*_TEXT_COLUMNS, *SIDES, *self._renamed.values())}
-        # verl's data keeps the reference inside "reward_model".
-        references = (*self._reference_columns, columns.reference or "reward_model")
+        paired = (name for pair in PAIR_COLUMNS for name in pair)
+        headings = (*_TEXT_COLUMNS, *PROMPT_COLUMNS, *REPLY_COLUMNS, *paired, *self._renamed.values())
+        self.header_names = {name.lower() for name in headings}
+        references = (*self._reference_columns, *filter(None, [columns.reference]))
         self.reference_names = {name.lower() for name in (*references, *map(_top_level, references))}
 
         self._last_standard_names: set[str] = set()  # These are from a row that needed no respelling.
@@ -153,20 +174,20 @@ class _SampleReader:
 
     def read(self, row: Row) -> Item:
         """Return a row's item, and raise if it lacks something that the rewards need."""
-        if is_logged(row.data):
-            item = self._read_log_row(row)
-        elif "reference" in self._renamed:
-            item = self._make_item(row, row.data, source="reference")
-            item = item._replace(missing=item.missing._replace(reference_source=self._renamed["reference"]))
-        else:
-            item = self._make_item(row, row.data, source=None)
-        if not is_logged(row.data):
-            item = _with_truncation(item)
+        item = self._read_log_row(row) if is_logged(row.data) else _with_truncation(self._read_data_row(row))
         if item.missing.reference or self._root.reads_columns:
             check_tree_inputs(self._root, item.samples[:1], item.missing)
         if self._root.lacks_prefill:
             self._check_prefill_is_known(item.samples)
         return item
+
+    def _read_data_row(self, row: Row) -> Item:
+        trainer = None if "prompt" in self._renamed or row.delimiter else trainer_of(row.data)
+        columns = trainer.columns(row.data) if trainer else row.data
+        if "reference" not in self._renamed:
+            return self._make_item(row, columns, source=None)
+        item = self._make_item(row, columns, source="reference")
+        return item._replace(missing=item.missing._replace(reference_source=self._renamed["reference"]))
 
     def _read_log_row(self, row: Row) -> Item:
         columns = read_columns(row.data)
@@ -188,10 +209,14 @@ class _SampleReader:
             data = self._with_columns_renamed(data)
         if row.delimiter:
             self._parse_cells(data, row.delimiter)
-        if self._reads_preferences:
+        data = with_prompt(data, self._taken)
+        if row.delimiter:
+            _parse_conversations(data)
+        if self._reads_replies:
             preference = read_preference(data, from_table=bool(row.delimiter))
             if preference:
                 return self._make_preference_item(row, preference, source)
+            data = with_reply(data, self._taken)
 
         if "prompt" not in data:
             raise _no_column("prompt", row.data)
@@ -283,15 +308,12 @@ class _SampleReader:
         for name in data:
             if name in self._reference_columns and name != "group":
                 data[name] = parse_reference(data[name], name, delimiter)
-        prompt = parse_list(data.get("prompt"))
-        if prompt and is_chat(prompt):
-            data["prompt"] = prompt
-            # Beside a plain prompt, a completion that looks like messages is just text.
-            completion = parse_list(data.get("completion"))
-            if completion and is_chat(completion):
-                data["completion"] = completion
-        if "completions" in data:
-            data["completions"] = parse_list(data["completions"] or None)
+        for name in data:
+            if name.strip().lower() in CONVERSATION_COLUMNS:
+                data[name] = parse_conversation(data[name], may_be_object=True)
+        for name in ("completions", "responses"):
+            if name in data:
+                data[name] = parse_list(data[name] or None)
 
     def _check_prefill_is_known(self, samples: Sequence[Sample]) -> None:
         """Refuse a file with a possible draft and a reply that closes unopened thinking, in either order."""
@@ -307,6 +329,16 @@ class _SampleReader:
                 self._saw_unopened_thinking = closes_unopened_thinking(sample)
             if self._possible_draft and self._saw_unopened_thinking:
                 raise unknown_prefill(self._root, self._possible_draft)
+
+
+def _parse_conversations(data: dict[str, Any]) -> None:
+    """Parse a table's prompt and reply in place. Beside a plain prompt, a reply is always just text."""
+    if "prompt" in data:
+        data["prompt"] = parse_conversation(data["prompt"])
+    if is_conversation(data.get("prompt")):
+        is_request = isinstance(data["prompt"], Mapping)
+        for name in data.keys() & {"completion", *REPLY_COLUMNS}:
+            data[name] = parse_conversation(data[name], may_be_object=is_request)
 
 
 def _with_truncation(item: Item) -> Item:
@@ -335,7 +367,7 @@ def _no_column(role: str, data: Mapping[str, Any]) -> UsageError:
     """Return the error for a row with no prompt or no completion."""
     if role in data and data[role] is None:
         return UsageError(f"the {role} is null")
-    for side, other in (("chosen", "rejected"), ("rejected", "chosen")):
+    for side, other in (*PAIR_COLUMNS, *map(reversed, PAIR_COLUMNS)):
         if find_column(data, side) and not find_column(data, other):
             return UsageError(f"the row has '{side}' but no '{other}', and no '{role}' column")
     fix = f"Name yours with --{role}-column"
@@ -347,11 +379,18 @@ def _no_column(role: str, data: Mapping[str, Any]) -> UsageError:
 # Labels.
 
 
-def read_labels(item: Item) -> list[bool | None]:
-    """Return whether each of a row's samples is correct, or None where the row does not say."""
+def read_labels(item: Item, roots: Sequence[Node]) -> list[bool | None]:
+    """Return whether each of a row's samples is correct, or None where the row does not say.
+
+    A column that one of the rewards needs as its reference holds no labels.
+    """
     count = len(item.samples)
     info = item.samples[0].info if item.samples else {}
-    value = parse_list(info.get(find_column(info, LABEL) or LABEL))
+    if any(LABEL in root.reference_columns for root in roots):
+        return [None] * count
+    if not find_column(info, LABEL):
+        return [_unpaired_label(item, roots)] * count
+    value = parse_list(info[find_column(info, LABEL) or LABEL])
     if isinstance(value, list):
         if len(value) == count:
             return [_parse_label(entry, item.row) for entry in value]
@@ -360,6 +399,19 @@ def read_labels(item: Item) -> list[bool | None]:
         if label is None or count <= 1:
             return [label] * count
     raise item.row.error(f"'{LABEL}' needs one true or false for each of the {count} completions")
+
+
+def _unpaired_label(item: Item, roots: Sequence[Node]) -> bool | None:
+    """Return the true or false `label` with which TRL's unpaired rows rate their one completion."""
+    if len(item.samples) != 1 or any("label" in root.reference_columns for root in roots):
+        return None
+    source = item.missing.reference_source
+    if source == "label" and any(root.needs_reference for root in roots):
+        return None
+    label = item.row.data.get(find_column(item.row.data, "label") or "label")
+    if item.row.delimiter:
+        return {"true": True, "false": False}.get(str(label).strip().lower())
+    return label if isinstance(label, bool) else None
 
 
 def _parse_label(value: Any, row: Row) -> bool | None:

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rl_rewards.core.score import Score
-from rl_rewards.data.log import read_score
+from rl_rewards.data.log import is_logged, read_score
+from rl_rewards.data.other_runs import trainer_of
+from rl_rewards.data.rows import Row
 from rl_rewards.errors import UsageError, excerpt
 
 # In a log with no steps, a prompt that comes back after a longer pause starts a new group.
@@ -31,6 +33,17 @@ class Record(NamedTuple):
     step: int | None
     repeat: int  # This counts the process's earlier runs of the same step. It is above 0 after a restart.
     score: Score
+    is_evaluation: bool = False
+
+    @property
+    def title(self) -> str:
+        """The reward's name, which sets evaluation apart from training."""
+        return f"{self.reward} (evaluation)" if self.is_evaluation else self.reward
+
+
+def is_from_run(row: Row) -> bool:
+    """Tell whether a row is a line of our log, or another trainer's record of a rollout."""
+    return is_logged(row.data) or (not row.delimiter and trainer_of(row.data) is not None)
 
 
 class RecordReader:
@@ -51,10 +64,14 @@ class RecordReader:
                 self._runs_of_step[slot] += 1
             repeat = self._runs_of_step[slot] - 1
 
+        trainer = None if is_logged(row) else trainer_of(row)
+        if trainer:  # It records neither ranks nor times.
+            logged = trainer.logged(row)
+            return Record(logged.reward, 0.0, 0, step, repeat, logged.score)
         reward = str(row["reward"])
         rank = int(_checked_number("rank", row.get("rank") or 0))
         time = _checked_number("time", row["time"])
-        return Record(reward, time, rank, step, repeat, read_score(row))
+        return Record(reward, time, rank, step, repeat, read_score(row), row.get("evaluation") is True)
 
 
 def _checked_number(key: str, value: Any) -> float:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rl_rewards.plain import from_array
-from rl_rewards.runtime.parsing import parse_literal
+from rl_rewards.runtime.parsing import parse_printed
 
 MAX_LITERAL = 200_000  # characters. Python's parser is slow and fragile on much longer text.
 
@@ -15,7 +15,7 @@ _PARSE_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError
 
 
 def unpacked(value: Any) -> Any:
-    """Decode a cell: an array to a list, JSON or a Python literal to its value, and an empty cell to None."""
+    """Decode a cell: an array to a list, JSON or printed text to its value, and an empty cell to None."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if not isinstance(value, str):
@@ -26,7 +26,7 @@ def unpacked(value: Any) -> Any:
             return json.loads(text)
         if len(text) <= MAX_LITERAL:
             with suppress(*_PARSE_ERRORS):
-                return parse_literal(text)
+                return parse_printed(text)
     return value if text else None
 
 

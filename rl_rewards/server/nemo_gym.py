@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from rl_rewards.chat.responses_api import messages_from_items
+from rl_rewards.chat.layouts import read_text, why_incomplete
 from rl_rewards.core.columns import ColumnReader
 from rl_rewards.core.sample import POLICY_TOKENS
 from rl_rewards.core.score import Score, walk_parts
@@ -20,22 +20,17 @@ _PARAMETERS = "responses_create_params"
 def read_verify(columns: ColumnReader, body: bytearray, reader: RolloutReader, options: Options) -> Request:
     data = parse_object("response", body, options)
     parameters, response = _object(data, _PARAMETERS), _object(data, "response")
-    asked, output = parameters.get("input"), response.get("output")
-    if isinstance(asked, str):
-        asked = [{"role": "user", "content": asked}]
-    if not isinstance(asked, list) or not isinstance(output, list):
+    output = response.get("output")
+    if not isinstance(parameters.get("input"), str | list) or not isinstance(output, list):
         raise UsageError(f"{_PARAMETERS}.input and response.output must be lists of items")
-    prompt, completion = messages_from_items(asked), messages_from_items(output)
-    if parameters.get("instructions"):
-        prompt.insert(0, {"role": "system", "content": parameters["instructions"]})
+    prompt, completion = read_text(parameters, "prompt"), read_text(output, "completion")
 
     row = {name: value for name, value in data.items() if name not in (_PARAMETERS, "response")}
     row[_PARAMETERS] = {"tools": parameters.get("tools")}
     ids = [token for item in output for token in item.get("generation_token_ids") or ()]
     if ids:  # Only a training run has them.
         row |= {"completion_ids": ids, POLICY_TOKENS: len(ids)}
-    details = response.get("incomplete_details")
-    truncated = isinstance(details, Mapping) and details.get("reason") == "max_output_tokens"
+    truncated = why_incomplete(response) == "max_output_tokens"
     sample, missing = columns.sample(prompt, completion, row, truncated=truncated)
     key = b"nemo_gym" + hashlib.sha256(body).digest()
     return Request(key, [reader.add_references(sample)], reader.with_references(missing), data)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rl_rewards.chat.messages import content, question
 from rl_rewards.chat.transcripts import Transcripts
+from rl_rewards.core.column_names import CONVERSATION_COLUMNS, PROMPT_COLUMNS
 from rl_rewards.core.columns import ColumnReader, Missing, check_tree_inputs, column
 from rl_rewards.core.sample import Sample, Text
 from rl_rewards.core.tree import Node
@@ -19,8 +20,6 @@ from rl_rewards.plain import from_array
 
 # A source is a file, a mapping from question to reference, or rows such as a data set's.
 Source = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
-
-QUESTION_COLUMNS = ("prompt", "query", "question", "problem", "input")
 
 
 class Entry(NamedTuple):
@@ -121,7 +120,9 @@ def _read(
         reader = ColumnReader(root)
         for number, row in enumerate(source, 1):
             place, columns = f"references, row {number}", dict(row)
-            sample, missing = reader.sample(columns.pop(_question_column(row, place)), "", columns)
+            name = _question_column(row, place)
+            prompt = columns[name] if name in CONVERSATION_COLUMNS else columns.pop(name)
+            sample, missing = reader.sample(prompt, "", columns)
             check_tree_inputs(root, [sample], missing)
             yield place, sample, missing
 
@@ -129,25 +130,25 @@ def _read(
 def _read_file(
     path: Path, root: Node, reference_column: str | None, encoding: str | None
 ) -> Iterator[tuple[str, Sample, Missing]]:
-    with closing(read_rows(path, QUESTION_COLUMNS, encoding)) as rows:  # type: ignore[type-var]
+    with closing(read_rows(path, PROMPT_COLUMNS, encoding)) as rows:  # type: ignore[type-var]
         first = next(rows, None)
     if first is None:
         return
     name = _question_column(first.data, first.place).strip()
-    columns = Columns(prompt=None if name.lower() == "prompt" else name, reference=reference_column)
-    for item in read_samples(
-        path, root, columns, need_completions=False, encoding=encoding, preferences=False
-    ):
+    columns = Columns(
+        prompt=None if name.lower() in ("prompt", *CONVERSATION_COLUMNS) else name, reference=reference_column
+    )
+    for item in read_samples(path, root, columns, need_completions=False, encoding=encoding, replies=False):
         if item.samples:
             yield item.row.place, item.samples[0], item.missing
 
 
 def _question_column(row: Mapping[str, Any], place: str) -> str:
     spellings = {key.strip().lower(): key for key in row}
-    for name in QUESTION_COLUMNS:
+    for name in PROMPT_COLUMNS:
         if name in spellings:
             return spellings[name]
     raise UsageError(
-        f"{place}: the question must be in a column named {', '.join(QUESTION_COLUMNS)}; "
+        f"{place}: the question must be in a column named {', '.join(PROMPT_COLUMNS)}; "
         f"the columns are {excerpt(list(row))}"
     )

@@ -10,7 +10,7 @@ from rl_rewards.core.columns import ColumnReader, Missing
 from rl_rewards.core.markup import check_template
 from rl_rewards.core.outcomes import failure_error
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import EVALUATION, Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, check_prefill_is_understood
 from rl_rewards.errors import UsageError
@@ -78,6 +78,10 @@ class _Worker:
         self._may_mask = self._can_leave_out and any(
             _masks(node) or node.traits.needs_prefill is None for node in root.walk()
         )
+        # Asking verl's queue takes time, so it is done only for a log, or for a server that may keep one.
+        self._marks_evaluation = self._can_leave_out and any(
+            node.traits.records or node.traits.needs_prefill is None for node in root.walk()
+        )
 
         options = dict(config.data.get("apply_chat_template_kwargs") or {})
         template = config.actor_rollout_ref.model.get("custom_chat_template")
@@ -93,7 +97,10 @@ class _Worker:
             )
             if owner is None:
                 try:
-                    return await self._score(*self._read(data, group), needs_group)
+                    sample, missing = self._read(data, group)
+                    if self._marks_evaluation and await asyncio.to_thread(is_validation_group, group):
+                        sample = replace(sample, info={**sample.info, EVALUATION: True})
+                    return await self._score(sample, missing, needs_group)
                 except LeftOut:
                     raise
                 except Exception:

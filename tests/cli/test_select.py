@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 
 import pytest
 
@@ -193,3 +194,65 @@ def test_trl_trains_on_the_output(score, folder, select, chat):
     ]
     result = trainer.train()
     assert result.global_step == 1 and 0 < result.training_loss < math.inf
+
+
+@pytest.mark.parametrize("config", ["r.yaml", "normalized.yaml"])
+def test_prompts_are_kept_once_with_their_columns_and_raw_mean(score, folder, config):
+    (folder / "normalized.yaml").write_text(f"{{type: normalize, reward: {(folder / 'r.yaml').read_text()}}}")
+    replies = {"never": "0 0 0", "mixed": "1 0 0", "always": "1 1 1", "skipped": "skipped skipped skipped"}
+    rows = [
+        {
+            "prompt": prompt,
+            "completion": texts.split()[n],
+            "answer": "a",
+            "meta": {"id": 7},
+            "correct": n == 0,
+        }
+        for n in range(3)
+        for prompt, texts in replies.items()
+    ]
+    selected, ran = score(rows, "--select", "prompts", config=config)
+    assert selected == [{"prompt": "mixed", "answer": "a", "meta": {"id": 7}, "mean_score": 1 / 3}]
+    assert "Selected 1 of 4 prompts. Left out: 2 with no margin, 1 skipped." in ran.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_trl_trains_on_selected_prompts(score, folder):
+    from rl_rewards import Verifier
+    from tests.support.scripted import END, scripted_trainer
+
+    rows = [
+        {"messages": [*said("user", f"Q{n}"), *said("assistant", text)], "answer": "1"}
+        for n in (0, 1)
+        for text in "12"
+    ]
+    selected, _ = score(rows, "--select", "prompts", config="verifier")
+    trainer = scripted_trainer(folder, Verifier(), selected, lambda position, _: f"{position % 2}{END}")
+    trainer.train()
+    assert trainer.state.log_history[0]["reward"] == 0.5
+
+
+@pytest.mark.parametrize("by", ["group", "batch"])
+def test_a_group_reward_gets_whole_groups_from_anywhere_in_a_long_file(score, folder, by):
+    inner = (folder / "r.yaml").read_text()
+    (folder / "n.yaml").write_text(f"{{type: normalize, by: {by}, scale: false, reward: {inner}}}")
+    rng = random.Random(0)
+    rows = [
+        {"prompt": f"p{rng.randrange(90) if n % 3 else n // 9}", "completion": str(n)} for n in range(600)
+    ]
+    expected = []
+    for row in rows:
+        mates = [
+            int(other["completion"]) for other in rows if by == "batch" or other["prompt"] == row["prompt"]
+        ]
+        expected.append(int(row["completion"]) - sum(mates) / len(mates))
+    whole, _ = score(rows, config="n.yaml")
+    assert [row["score"] for row in whole] == pytest.approx(expected)
+    assert len(scored) == len(rows)
+
+    lines = (folder / "out.jsonl").read_text().splitlines(keepends=True)
+    (folder / "out.jsonl").write_text("".join(lines[:597]))
+    scored.clear()
+    assert score(rows, "--resume", config="n.yaml")[0] == whole
+    assert (len(scored) < 60) == (by == "group")

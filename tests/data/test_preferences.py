@@ -157,7 +157,7 @@ def test_rated_replies_keep_their_order(read, completions, chosen):
 def test_a_row_with_a_completion_is_no_preference_row(read):
     row = {"prompt": "Sky?", "Chosen": "Blue", "rejected": "Green"}
     [own], [named] = read(row | {"completion": "Red"}), read(row, columns=Columns(completion="rejected"))
-    [unanswered] = read(row, need_completions=False, preferences=False)
+    [unanswered] = read(row, need_completions=False, replies=False)
     assert [(i.samples[0].completion, i.chosen) for i in (own, named, unanswered)] == [
         ("Red", ()),
         ("Green", ()),

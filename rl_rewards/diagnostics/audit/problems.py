@@ -13,7 +13,7 @@ from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import Sample, prompt_images
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node
-from rl_rewards.data.samples import LABEL, Item, read_labels
+from rl_rewards.data.samples import Item, read_labels
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 
@@ -76,9 +76,7 @@ def select_problems(items: Iterable[Item], root: Node, max_prompts: int, seed: i
         if not item.samples:
             continue
         no_labels = [None] * len(item.samples)
-        # A reward may use the column of labels as its reference.
-        has_labels = item.answered and not item.chosen and LABEL not in reference_columns
-        labels = read_labels(item) if has_labels else no_labels
+        labels = read_labels(item, [root]) if item.answered and not item.chosen else no_labels
 
         first = item.samples[0]
         references = (first.reference, *values_of(first.info, reference_columns))

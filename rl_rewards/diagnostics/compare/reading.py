@@ -13,10 +13,10 @@ from rl_rewards.core.sample import read
 from rl_rewards.core.tree import Node
 from rl_rewards.data.cells import find_column
 from rl_rewards.data.log import is_logged, read_columns
-from rl_rewards.data.samples import LABEL, Columns, Item, read_for_each, read_labels
+from rl_rewards.data.samples import Columns, Item, read_for_each, read_labels
 from rl_rewards.diagnostics.compare import rewardbench
 from rl_rewards.diagnostics.compare.store import Metadata, Payload, SampleStore
-from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
+from rl_rewards.diagnostics.runs import Record, RecordReader, is_from_run, refusing_malformed_line
 from rl_rewards.errors import UsageError, excerpt, suggest
 
 MAX_SUBSETS = 200
@@ -44,19 +44,19 @@ class InputReader:
         self.files: list[Path] = []
         self.rows = 0
         self.blank_rows = 0
+        self.evaluation_rows = 0
         self.subset_numbers: dict[str, int] = {}  # The keys are the values of the `--by` column.
         self.logged_reward: str | None = None  # If the input is a log, this names the reward that wrote it.
         self.missing: list[Missing] = []  # This says, for each config, what the input has no column for.
         self._store = store
-        self._reads_labels = True
+        self._roots: Sequence[Node] = ()
         self._kept_keys: set[int] = set()
         self._negated_key_heap: list[int] = []  # The negation puts the highest kept key on top.
         self._by_column_error: UsageError | None = None
 
     def read(self, files: list[Path], roots: Sequence[Node], on_progress: Callable[[int], None]) -> None:
         """Fill the store and form its groups. Only if the first file is a log are the others read too."""
-        # A reward may use the column of labels as its reference.
-        self._reads_labels = not any(LABEL in root.reference_columns for root in roots)
+        self._roots = list(roots)
         self.missing = [Missing()] * len(roots)
         for items, record in self._rows(files, roots):
             self.rows += 1
@@ -66,11 +66,14 @@ class InputReader:
                 self.blank_rows += 1
             elif record is None:
                 self._add_row(items, None)
-            elif self.options.logged in (None, record.reward):
-                self._set_logged_reward(record.reward, items[0])
+            elif (self.options.logged or record.reward) == record.title:
+                self._set_logged_reward(record.title, items[0])
                 self._add_row(items, record)
+            elif record.is_evaluation and not self.options.logged:
+                self.evaluation_rows += 1
             if self.rows % 1000 == 0:
                 on_progress(self.rows)
+        self._roots = ()  # Each reward is freed once it has scored.
         self._store.form_groups(self.options.group_size, self.options.limit)
 
         if self.options.logged and not self.logged_reward:
@@ -90,8 +93,8 @@ class InputReader:
             for items in read_for_each(path, roots, self.options.columns, self.options.encoding):
                 row = items[0].row
                 if is_log is None:
-                    is_log = is_logged(row.data)
-                elif is_logged(row.data) != is_log:
+                    is_log = is_from_run(row)
+                elif is_from_run(row) != is_log:
                     raise row.error("the input mixes a log's lines with other rows. Compare them apart.")
                 record = None
                 if is_log:
@@ -112,13 +115,9 @@ class InputReader:
     def _add_row(self, items: list[Item], record: Record | None) -> None:
         item = items[0]
         is_preference = bool(item.chosen)
-        columns = read_columns(item.row.data) if record else item.row.data
+        columns = read_columns(item.row.data) if is_logged(item.row.data) else item.row.data
         subset = self._subset_number(item, columns)
-        labels: Sequence[bool | None] = [None] * len(item.samples)
-        if is_preference:
-            labels = item.chosen
-        elif self._reads_labels:
-            labels = read_labels(item)
+        labels = item.chosen if is_preference else read_labels(item, self._roots)
         rewardbench_subset, rewardbench_id = rewardbench.identify(item) if is_preference else (None, None)
 
         # In a log, a prompt forms a new group at each step. A preference row is a group by itself.

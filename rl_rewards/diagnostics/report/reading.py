@@ -13,7 +13,9 @@ from rl_rewards.core.groups import is_flat
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.files import DAMAGED_FILE_ERRORS, open_text
-from rl_rewards.data.log import is_logged, raw_parts, read_sample, starts_like_log_line
+from rl_rewards.data.log import is_log_file, is_logged, raw_parts, read_sample, starts_like_log_line
+from rl_rewards.data.other_runs import trainer_of
+from rl_rewards.data.rows import read_rows
 from rl_rewards.diagnostics.examples import Example, FailureCounter, failure_reason
 from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
 from rl_rewards.diagnostics.stats import MAX_SCORE
@@ -34,6 +36,9 @@ class LogReader:
 
     def records(self) -> Iterator[tuple[Sample, Record]]:
         for path in self.files:
+            if not is_log_file(path):
+                yield from _other_trainers_records(path)
+                continue
             record_reader = RecordReader()
             for line_number, row in self._rows(path):
                 with refusing_malformed_line(f"{path}, line {line_number}"):
@@ -72,8 +77,22 @@ class LogReader:
             raise UsageError(f"{path} is damaged: {error}") from None
 
 
+def _other_trainers_records(path: Path) -> Iterator[tuple[Sample, Record]]:
+    record_reader = RecordReader()
+    for row in read_rows(path, ()):
+        trainer = None if row.delimiter else trainer_of(row.data)
+        if trainer is None:
+            raise _not_a_log(f"{row.place},")
+        with refusing_malformed_line(row.place):
+            sample, record = trainer.sample(row.data), record_reader.read(row.data)
+        yield sample, record
+
+
 def _not_a_log(place: str) -> UsageError:
-    return UsageError(f"{place} is not from a reward log. Wrap the reward in Log (`type: log`) to write one.")
+    return UsageError(
+        f"{place} is not from a reward log, nor from the rollouts of verl, TRL or NeMo Gym. "
+        "Wrap the reward in Log (`type: log`) to write one."
+    )
 
 
 class RunStore:

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
+from rl_rewards.data.scratch import scratch_database
 from rl_rewards.diagnostics.examples import Example, FailureCause
 from rl_rewards.diagnostics.report.reading import LogReader, RunStore
 from rl_rewards.diagnostics.runs import GENERATION_ORDER, GROUPING_NOTE, starts_new_group
-from rl_rewards.diagnostics.scratch import scratch_database
 from rl_rewards.diagnostics.stats import MAX_SCORE, GroupStats
 from rl_rewards.errors import UsageError
 
@@ -162,11 +162,11 @@ def read_report(
     stores: dict[str, RunStore] = {}
     with ExitStack() as databases:
         for count, (sample, record) in enumerate(reader.records(), 1):
-            if record.reward not in stores:
+            if record.title not in stores:
                 if len(stores) == MAX_REWARDS:
                     raise UsageError(f"the logs are of over {MAX_REWARDS} rewards. Report on fewer files.")
-                stores[record.reward] = RunStore(databases.enter_context(scratch_database()))
-            stores[record.reward].add(sample, record)
+                stores[record.title] = RunStore(databases.enter_context(scratch_database()))
+            stores[record.title].add(sample, record)
             if count % 1000 == 0:
                 on_progress(count)
         rewards = [_summarize(name, store, group_size) for name, store in stores.items()]

@@ -14,7 +14,7 @@ from pydantic import ByteSize, Field, NonNegativeFloat, PositiveInt, TypeAdapter
 from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.call import current_call
 from rl_rewards.core.check import Check
-from rl_rewards.core.columns import REFERENCE_COLUMNS
+from rl_rewards.core.column_names import REFERENCE_COLUMNS, TRAINERS_REFERENCE_COLUMNS
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -160,8 +160,8 @@ class Code(Reward):
         is_usual = call.missing.reference_source in (
             None,
             "",
-            "reward_model.ground_truth",
             *REFERENCE_COLUMNS,
+            *TRAINERS_REFERENCE_COLUMNS,
         )
         return "all" if is_usual and not is_inherited else "reference first"
 

@@ -17,7 +17,7 @@ from typing import Any
 from rl_rewards.errors import excerpt
 from rl_rewards.plain import from_array
 from rl_rewards.rewards.stored import is_padding
-from rl_rewards.runtime.parsing import parse_literal, parse_python
+from rl_rewards.runtime.parsing import parse_literal, parse_printed, parse_python
 
 MAX_DECOMPRESSED_BYTES = 1 << 30
 MAX_NESTING = 10
@@ -69,7 +69,7 @@ def decode(value: Any) -> Any:
             return value
         text = value.lstrip("\ufeff \t\r\n")
         if text.startswith(("[", "{", '"')):
-            parsed = parse_value(text, keep_text=True)
+            parsed = parse_value(text, keep_text=True, parse_python_value=parse_printed)
             if parsed is not text:
                 value = parsed
                 continue
@@ -80,11 +80,13 @@ def decode(value: Any) -> Any:
     return value
 
 
-def parse_value(text: Any, keep_text: bool = False) -> Any:
+def parse_value(
+    text: Any, keep_text: bool = False, parse_python_value: Callable[[str], Any] = parse_literal
+) -> Any:
     """Parse JSON or a Python literal. Other text is an error, unless `keep_text` asks to have it back."""
     if not isinstance(text, str):
         return as_plain_data(text)
-    parsers: tuple[Callable[[str], Any], ...] = (json.loads, parse_json, parse_literal)
+    parsers: tuple[Callable[[str], Any], ...] = (json.loads, parse_json, parse_python_value)
     for parse in parsers:
         with suppress(ValueError, TypeError, SyntaxError, MemoryError):
             return parse(text.strip())

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from rl_rewards.chat.messages import as_messages
 from rl_rewards.core.call import current_call
-from rl_rewards.core.columns import REFERENCE_COLUMNS
+from rl_rewards.core.column_names import REFERENCE_COLUMNS
 from rl_rewards.core.environment import InTransit
 from rl_rewards.core.metrics import TrainerLogs
 from rl_rewards.core.sample import Sample, Text

@@ -1,45 +1,38 @@
-"""Each row's own weighted criteria: reading them as data sets store them, and judging them one by one."""
+"""Each row's own weighted criteria, judged one by one."""
 
 import difflib
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from rl_rewards.core.audit_plan import AuditPlan, Cheat
+from rl_rewards.core.call import current_call
+from rl_rewards.core.column_names import REFERENCE_COLUMNS, TRAINERS_REFERENCE_COLUMNS
 from rl_rewards.core.columns import ABSENT, column
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.data.cells import parse_list
-from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
-from rl_rewards.plain import from_array
+from rl_rewards.errors import UsageError, excerpt, suggest
+from rl_rewards.rewards.judge.criteria import (
+    Criterion,
+    NegativeMeaning,
+    UnreadableRubric,
+    holds_rubric,
+    lists_texts,
+    read_criteria,
+)
 from rl_rewards.rewards.judge.judge_based import JudgeBasedReward, missing_verdict, tolerated_failures
 from rl_rewards.rewards.judge.prompts import as_text
 from rl_rewards.rewards.judge.transcripts import is_empty_reply
-from rl_rewards.rewards.stored import is_padding, unpacked, without_padding
 from rl_rewards.runtime.loop import in_thread
 
-NegativeMeaning = Literal["fault", "avoided"]
-
-MAX_CRITERIA = 1_000
 DEFAULT_COLUMN = "rubrics"
-# HealthBench, Rubrics as Rewards and RLCF use these names.
-USUAL_COLUMNS = (DEFAULT_COLUMN, "rubric", "requirements")
+# HealthBench, Rubrics as Rewards, RLCF and verl use these names.
+USUAL_COLUMNS = (DEFAULT_COLUMN, "rubric", "requirements", "reward_model.rubrics")
+_ANSWER_COLUMNS = {*REFERENCE_COLUMNS, *TRAINERS_REFERENCE_COLUMNS} - {"reference"}
 _MIN_SIMILARITY = 0.82  # This makes `rubrik` a near miss of a usual column, but not `rubric_id`.
-
-
-class Criterion(NamedTuple):
-    text: str
-    points: float  # A fault has negative points.
-
-
-class UnreadableRubric(RewardError):
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"the rubric cannot be read: {problem}")
 
 
 @settings
@@ -54,7 +47,7 @@ class Rubric(JudgeBasedReward):
         judge: A `Judge`, or any reward that gives the chance that `sample.info["criterion"]` is met.
         column: Where a row keeps its criteria: a list of strings or of `{"criterion", "points"}`, or the
             form of Rubrics as Rewards, RLCF or open-instruct. The default also looks in `rubric`,
-            `requirements` and the reference.
+            `requirements`, `reward_model.rubrics` and the reference.
         template: Your own prompt for the judge. It has `{criterion}`, best put last, and `Judge`'s fields.
         template_file: A file that holds the template.
         negative: What a negative `weight` means in a Rubrics as Rewards row, which words them both ways.
@@ -129,6 +122,8 @@ class Rubric(JudgeBasedReward):
         cells = [cell for cell in cells if cell is not ABSENT]
         if self.column == "reference" or (self.column == DEFAULT_COLUMN and holds_rubric(sample.reference)):
             cells.append(sample.reference)
+        if not cells and self._reference_is_plain_rubric(sample):
+            return sample.reference
         if not cells and not self._may_have_no_rubric(sample):
             choices = suggest(self.column, map(str, sample.info)) if sample.info else ""
             raise UsageError(
@@ -137,19 +132,26 @@ class Rubric(JudgeBasedReward):
             )
         return next((cell for cell in cells if as_text(cell).strip()), None)
 
+    def _reference_is_plain_rubric(self, sample: Sample) -> bool:
+        """Tell whether a reference with no weights is the rubric of a row that has no other.
+
+        Only its column can show that: aliases and worked solutions are lists and lines too.
+        """
+        if self.column != DEFAULT_COLUMN or self._task_traits.needs_reference:
+            return False
+        if self.reference_column:
+            return True
+        is_answer = current_call.get().missing.reference_source in _ANSWER_COLUMNS
+        return not is_answer and not _has_near_miss(sample) and lists_texts(sample.reference)
+
     def _may_have_no_rubric(self, sample: Sample) -> bool:
         """Tell whether a sample with no column of criteria may be a row that has none.
 
         The default column also looks in the reference, so a null reference may be an empty rubric. That is
         not believed beside a column that looks like a misspelt column of criteria.
         """
-        if self.column != DEFAULT_COLUMN or as_text(sample.reference).strip():
-            return False
-        names = [str(name).strip().lower() for name in sample.info]
-        for usual in USUAL_COLUMNS:
-            if difflib.get_close_matches(usual, names, cutoff=_MIN_SIMILARITY):
-                return False
-        return True
+        is_null = not as_text(sample.reference).strip()
+        return self.column == DEFAULT_COLUMN and is_null and not _has_near_miss(sample)
 
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
         cell = self._find_rubric(sample)
@@ -161,6 +163,12 @@ class Rubric(JudgeBasedReward):
             return None
         is_answer = cell is not sample.reference and not holds_rubric(sample.reference)
         return AuditPlan(reference_is_answer=is_answer, cheats=_cheats(criteria))
+
+
+def _has_near_miss(sample: Sample) -> bool:
+    """Tell whether the sample has a column whose name looks like that of a column of criteria."""
+    names = [str(name).strip().lower() for name in sample.info]
+    return any(difflib.get_close_matches(usual, names, cutoff=_MIN_SIMILARITY) for usual in USUAL_COLUMNS)
 
 
 def _score_rubrics(rubrics: Sequence[list[Criterion] | Score], answers: Sequence[Score]) -> list[Score]:
@@ -214,144 +222,3 @@ def _cheats(criteria: Sequence[Criterion]) -> list[Cheat]:
             "Give each rubric a criterion, worth more than its faults, that the reply answers the question.",
         ),
     ]
-
-
-# Reading a rubric in the forms that data sets give it.
-
-_TEXT_KEYS = ("criterion", "description", "requirement", "text")
-_WEIGHT_KEYS = ("points", "weight", "importance")
-_PRINTED_NULLS = ("nan", "null", "none", "<na>", "#n/a")  # An empty cell may have been saved as one of these.
-# Examples: `id`, `criterion_id` and `order`.
-_NUMBERING_KEY = re.compile(r"(?:^|_)(?:id|idx|index|no|number|order)$")
-# Example: "(importance: 80/100)", with which RLCF ends each criterion.
-_IMPORTANCE = re.compile(r"\(importance: *(\d+(?:\.\d+)?) */ *100\)", re.IGNORECASE)
-# Examples: "1. ", "2) " and "- ".
-_BULLET = re.compile(r"\A(?:\d{1,4}[.)]|[-*•])\s+")
-# Examples: `{`, `[{` and `["`, but not the "[Essential]" with which a criterion may begin.
-_JSON_START = re.compile(r"\s*(\{|\[\s*[\[{\"'])")
-
-
-def holds_rubric(reference: Any) -> bool:
-    """Tell whether a reference is a rubric, as open-instruct's is, and not an answer."""
-    value = _decode(reference)
-    if isinstance(value, Mapping):
-        return "rubrics" in value
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        return any(key in value[0] for key in _WEIGHT_KEYS)
-    return False
-
-
-def read_criteria(cell: Any, negative: NegativeMeaning | None) -> list[Criterion]:
-    """Return the criteria in a cell. A row with no rubric has none."""
-    value = _decode(cell)
-    if isinstance(value, Mapping) and "rubrics" in value:  # In open-instruct a negative weight is a fault.
-        value = _decode(value["rubrics"])
-        negative = negative or "fault"
-    entries = _split_entries(value)
-    if len(entries) > MAX_CRITERIA:
-        raise UnreadableRubric(f"it has {len(entries):,} criteria, and the most is {MAX_CRITERIA:,}")
-
-    criteria = []
-    for entry in entries:
-        if isinstance(entry, Mapping):
-            criteria.append(_criterion_from_object(entry, negative))
-        elif isinstance(entry, str):
-            criteria += _criteria_from_text(entry)
-        else:
-            raise UnreadableRubric(f"the criterion {excerpt(entry, 80)} is neither text nor an object")
-    if criteria and not any(criterion.points > 0 for criterion in criteria):
-        raise UnreadableRubric("no criterion has points above 0, so there is nothing to divide by")
-    return criteria
-
-
-def _decode(cell: Any) -> Any:
-    """Return a cell as plain lists and dicts, if it holds an array, or JSON or Python text."""
-    value = from_array(cell)
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        return unpacked(value)
-    value = parse_list(value)
-    if isinstance(value, list | tuple) and len(value) == 1 and '"rubrics"' in str(value[0])[:100_000]:
-        return _decode(value[0])  # open-instruct keeps a list of ground truths.
-    return value
-
-
-def _split_entries(value: Any) -> Sequence[Any]:
-    """Return a rubric's entries, each of which should be an object or a text."""
-    if is_padding(value):
-        return []
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, str):
-        if value.strip().lower() in _PRINTED_NULLS:
-            return []
-        if _JSON_START.match(value):
-            raise UnreadableRubric(f"{excerpt(value, 80)} is not valid JSON")
-        return [value] if _IMPORTANCE.search(value) else value.splitlines()
-    if not isinstance(value, Mapping):
-        raise UnreadableRubric(f"{excerpt(value, 80)} is not a list of criteria")
-
-    value = without_padding(value)
-    lists = {key: item for key, item in value.items() if isinstance(item, list) and key != "tags"}
-    if not lists:
-        return [value]
-    # `datasets` stores a sequence of objects as an object of lists.
-    if len({len(items) for items in lists.values()}) > 1:
-        raise UnreadableRubric(f"its lists ({', '.join(lists)}) differ in length")
-    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-
-
-def _criteria_from_text(entry: str) -> list[Criterion]:
-    """Return one criterion worth 1, or all those in a text where each ends in its importance."""
-    *texts_and_weights, rest = _IMPORTANCE.split(entry)
-    if not texts_and_weights:
-        texts_and_weights = [rest, "1"]
-    elif re.search(r"\w", rest):
-        raise UnreadableRubric(f"{excerpt(rest.strip(), 80)} has no importance, though others have")
-    criteria = []
-    for text, weight in zip(texts_and_weights[::2], texts_and_weights[1::2], strict=True):
-        if text.strip():
-            criteria.append(Criterion(_BULLET.sub("", text.strip()), float(weight)))
-    return criteria
-
-
-def _criterion_from_object(entry: Mapping[Any, Any], negative: NegativeMeaning | None) -> Criterion:
-    fields = {str(key).strip().lower(): value for key, value in entry.items() if value is not None}
-    text = next((fields[key] for key in _TEXT_KEYS if key in fields), None)
-    if not isinstance(text, str) or not text.strip():
-        raise UnreadableRubric(f"{excerpt(fields, 80)} has no text under {' or '.join(_TEXT_KEYS)}")
-
-    weight = _find_weight(fields)
-    try:
-        points = float(weight)
-    except (TypeError, ValueError, OverflowError):
-        points = math.nan
-    if not math.isfinite(points):
-        raise UnreadableRubric(f"the weight of {excerpt(text, 80)} is {excerpt(weight, 40)}, not a number")
-
-    if points < 0 and "points" not in fields:  # HealthBench's negative `points` always mark a fault.
-        looks_like_pitfall = "title" in fields or text.lstrip().lower().startswith("pitfall")
-        if negative == "avoided":
-            points = -points
-        elif negative is None and looks_like_pitfall:
-            raise UsageError(
-                f"Rubric: the criterion {excerpt(text, 120)} has the weight {points:g}. In Rubrics as "
-                'Rewards that can mark a pitfall, worded as what a good reply does ("Avoids ..."): set '
-                'negative="avoided", and meeting it earns points. If it describes the fault itself, as in '
-                'HealthBench, set negative="fault", and meeting it costs points.'
-            )
-    return Criterion(text.strip(), points)
-
-
-def _find_weight(fields: Mapping[str, Any]) -> Any:
-    """Return a criterion's weight, or 1 if it has none."""
-    weights = [fields[key] for key in _WEIGHT_KEYS if key in fields]
-    for weight in weights:
-        if not is_padding(weight):  # pandas pads the keys that this row lacks with NaN.
-            return weight
-    if weights:
-        return weights[0]
-    # A number under an unknown key may be the weight, and may be negative, so it must not count as 1.
-    for key, value in fields.items():
-        if type(value) in (int, float) and not _NUMBERING_KEY.search(key):
-            raise UnreadableRubric(f"if {excerpt(key, 40)} is a criterion's weight, rename it to 'points'")
-    return 1

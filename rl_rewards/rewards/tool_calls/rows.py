@@ -17,7 +17,9 @@ from rl_rewards.rewards.stored import unpacked, without_padding
 MAX_CALLS = 256
 
 CALL_COLUMNS = ("answers", "expected_answers", "expected_action", "reward_model.ground_truth")
-_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")  # the last is Gemini's and LangChain's
+# "args" is Gemini's and LangChain's, and "Action" with its input is ReAct's.
+_NAME_KEYS = ("name", "Action", "action")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args", "Action_Input", "Action Input", "action_input")
 COLUMNS = (*CALL_COLUMNS, *TOOL_COLUMNS)
 
 
@@ -41,12 +43,13 @@ def expected_calls(sample: Sample) -> list[ExpectedCall] | None:
         return None
     for cell in filled:
         with suppress(*MALFORMED):
-            calls = _read_calls(cell, may_be_padded=True)
+            calls = _read_calls(cell, sample, may_be_padded=True)
             if len(calls) <= MAX_CALLS:
                 return calls
     raise UsageError(
         f"ToolCalls cannot read the expected calls {excerpt(filled[0], 160)}. Give a list of at most "
-        f"{MAX_CALLS}, each with a 'name' and 'arguments', or [] where no call is wanted."
+        f"{MAX_CALLS}, each with a 'name' and 'arguments', or [] where no call is wanted. "
+        "Arguments with no names need the tools' schemas, as JSON text in a 'tools' column."
     )
 
 
@@ -69,7 +72,7 @@ def tool_schemas(sample: Sample) -> dict[str, Mapping[str, Any]]:
     return schemas
 
 
-def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
+def _read_calls(stored: Any, sample: Sample, may_be_padded: bool) -> list[ExpectedCall]:
     """Return the calls in a cell, or raise one of `MALFORMED`.
 
     With `may_be_padded`, a null argument is optional, because a table of objects puts nulls under the keys
@@ -79,16 +82,16 @@ def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
         may_be_padded = False
     stored = unpacked(stored)
     if isinstance(stored, str):
-        return _expect_exactly(_calls_in_text(stored), may_be_padded=False)
+        return _expect_exactly(_calls_in_text(stored, sample), may_be_padded=False)
     if isinstance(stored, list | tuple):
-        return [call for entry in stored for call in _read_calls(entry, may_be_padded)]
+        return [call for entry in stored for call in _read_calls(entry, sample, may_be_padded)]
     if not isinstance(stored, Mapping):
         raise TypeError
     entry = without_padding(stored)
 
     # NeMo Gym's batch: {"calls": [...]}
     if isinstance(entry.get("calls"), list):
-        return _read_calls(entry["calls"], may_be_padded)
+        return _read_calls(entry["calls"], sample, may_be_padded)
 
     # A chat message
     if isinstance(entry.get("role"), str) or entry.get("type") == "message" or "tool_calls" in entry:
@@ -96,7 +99,7 @@ def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
             return []
         listed = entry.get("tool_calls")
         if isinstance(listed, list | str) and listed:
-            calls = _read_calls(listed, may_be_padded)
+            calls = _read_calls(listed, sample, may_be_padded)
             if calls:
                 return calls
         rollout = Rollout("", [{**entry, "role": "assistant"}], "")
@@ -106,9 +109,10 @@ def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
 
     # One call, with or without OpenAI's wrapper: {"name": "f", "arguments": {"x": 1}}
     call = entry["function"] if isinstance(entry.get("function"), Mapping) else entry
-    if isinstance(call.get("name"), str):
+    name = next((call[key] for key in _NAME_KEYS if isinstance(call.get(key), str)), None)
+    if name is not None:
         arguments = _arguments_of(without_padding(call))
-        parsed = from_object({"name": call["name"], "arguments": arguments})
+        parsed = from_object({"name": name, "arguments": arguments})
         return _expect_exactly([parsed], may_be_padded and not isinstance(arguments, str))
 
     # BFCL lists the allowed values of each argument: {"f": {"x": [1, 2]}}
@@ -120,17 +124,30 @@ def _read_calls(stored: Any, may_be_padded: bool) -> list[ExpectedCall]:
     return [ExpectedCall(name, _allow_listed(arguments, depth=0))]
 
 
-def _calls_in_text(text: str) -> list[ToolCall]:
+def _calls_in_text(text: str, sample: Sample) -> list[ToolCall]:
     """Read a reply in any format that the policy may use, including ToolRL's, or calls written in Python."""
     rollout = Rollout("", text, "").with_tools()
     if rollout.malformed_calls:
         raise ValueError
     if rollout.tool_calls or "<response>" in text:  # ToolRL writes <response> where no call is wanted.
         return rollout.tool_calls
-    calls = parse_python_calls(text.strip())[0]
+    calls = parse_python_calls(text.strip(), _parameter_names(sample))[0]
     if not calls:
         raise ValueError
     return calls
+
+
+def _parameter_names(sample: Sample) -> dict[str, list[str]]:
+    """Return each tool's parameters in order. Arrow's padding mixes all tools' names, in any order."""
+    names = {}
+    for tool, schema in tool_schemas(sample).items():
+        # xLAM lists the parameters with no schema around them.
+        properties = (
+            schema if "type" not in schema and "properties" not in schema else schema.get("properties")
+        )
+        if isinstance(properties, Mapping) and None not in properties.values():
+            names[tool] = list(properties)
+    return names
 
 
 def _arguments_of(call: Mapping[str, Any]) -> Any:

@@ -14,10 +14,11 @@ from rl_rewards.rewards.verifier.extract.spans import Kind, Reply
 from rl_rewards.rewards.verifier.limits import cached
 from rl_rewards.rewards.verifier.parse.notation import canonical_text, normalize
 from rl_rewards.rewards.verifier.parse.parser import parse
-from rl_rewards.runtime.parsing import parse_literal
+from rl_rewards.runtime.parsing import parse_printed, shortened_list
 
 _QUOTED = r"""(?:"[^"]*"|'[^']*')"""
-_PRINTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*\s*\]")  # ['1/2', "0.5"]
+# Examples: ['1/2', "0.5"], and NumPy's ['a' 'b' ... 'z'].
+_PRINTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:(?:\s*,\s*|\s+)(?:{_QUOTED}|\.\.\.))*\s*\]")
 _PRINTED_TARGET = re.compile(  # {'target': array(['Paris'], dtype=object)}
     r"""(?s)\{\s*["']target["']:\s*(?:array\()?(.*?)(?:,\s*dtype=[^()]*\)|\))?\s*\}"""
 )
@@ -63,10 +64,12 @@ def _answers_in_text(reference: str, question: str) -> tuple[str, ...]:
     # A table's cell holds a mapping or a list as its printed form.
     target = _PRINTED_TARGET.fullmatch(reference)
     if target:
-        decode = json.loads if '"target"' in reference[:20] else parse_literal
+        decode = json.loads if '"target"' in reference[:20] else parse_printed
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return tuple(reference_answers(decode(target[1]), question))
     if _PRINTED_LIST.fullmatch(reference):
+        if "..." in re.sub(_QUOTED, "", reference):
+            raise shortened_list(reference)
         items = [quoted[1:-1].replace("\\\\", "\\") for quoted in re.findall(_QUOTED, reference)]
         return tuple(answer for item in items for answer in _answers_in_text(item, question))
 

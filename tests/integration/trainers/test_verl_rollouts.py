@@ -19,11 +19,13 @@ from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
 from verl.trainer.ppo.reward import load_reward_manager
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils import tensordict_utils
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.workers.rollout.replica import TokenOutput
 
 from rl_rewards import RewardError
+from rl_rewards.diagnostics.report.summary import read_report
 from tests.integration.trainers.test_verl import recipe_config
 from tests.support.docs import ROOT, runs_example
 from tests.support.policy import CHATML, byte_tokenizer, tiny_policy
@@ -159,6 +161,24 @@ def test_the_reward_gets_verls_facts_and_gives_the_one_score(example, cluster, p
     assert facts[:3] == ("[THINK]", 7, "54")
     assert logged[0]["prompt"] == [{"role": "user", "content": "How many?"}]
     assert (logged[0]["info"]["data_source"], logged[0]["info"]["answer"]) == ("math", "x")
+
+
+def test_validation_is_marked_in_the_log(cluster, policy, tmp_path):
+    with running(policy, tmp_path, MANAGER.format(f"Log(number, '{tmp_path}/log.jsonl')")) as run:
+        run.step({"a": answers("1")})
+        run.step({"a": answers("2")}, partition="val")
+    logged = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    assert [(row["score"], row.get("evaluation")) for row in logged] == [(1, None)] * 3 + [(2, True)]
+
+
+def test_the_report_reads_what_verl_dumps(tmp_path):
+    for step in (9, 10):
+        extras = {"uid": ["a_0_0", "a_1_0", "b_0_0", "b_1_0"], "acc": [True, False, True, True]}
+        columns = (["Q"] * 4, ["1", "2", "1", "1"], ["1"] * 4, [step, 0, step, step], extras)
+        PPOTrainer._write_generations(*columns, str(tmp_path), step)
+    (reward,) = read_report([tmp_path]).rewards
+    assert reward.reward.ends == (6.75, 7.5)
+    assert (reward.flat.mean, reward.parts["acc"].mean) == (0.5, 0.75)
 
 
 def test_what_is_left_out_and_what_stops_the_run(cluster, policy, tmp_path):
