@@ -124,7 +124,7 @@ def _first_of(entry: Mapping[str, Any], keys: Sequence[str]) -> Any:
 
 def _read_message(entry: Message) -> Message:
     speaker = _first_of(entry, ("role", "from"))
-    role = speaker if speaker == "developer" else _ROLES.get(str(speaker).lower())
+    role = speaker if speaker == "developer" else _ROLES.get(str(speaker).strip().lower())
     if role is None and not isinstance(entry.get("role"), str):
         raise UsageError(f"a turn is from {excerpt(speaker, 40)}, which is none of {', '.join(_ROLES)}")
     role = role or speaker  # A chat template may have roles of its own, such as "ipython".

@@ -34,7 +34,8 @@ def with_prompt(row: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str
         return dict(row)
     found = _filled(row, PROMPT_COLUMNS, taken)
     conversations = [name for name in CONVERSATION_COLUMNS if is_conversation(found.get(name))]
-    names = conversations or [name for name in QUESTION_COLUMNS if found.get(name, "") != ""]
+    questions = [name for name in QUESTION_COLUMNS if name in found]
+    names = conversations or [name for name in questions if found[name] != ""] or questions[:1]
     if not names:
         return dict(row)
     if names == ["input", "instruction"]:  # Alpaca splits the prompt into these two.

@@ -158,3 +158,10 @@ def test_evaluation_stays_out_of_the_training_curves(folder, name):
     assert means == [0, 0] and "Left out 4 samples from evaluation" in ran.stderr
     assert compared(folder, "verifier", path, "--logged", "verifier (evaluation)")[0] == [0.5, 0.5]
     assert rows_of(command("score", "verifier", path, "--select", "prompts")) == []
+
+
+def test_a_log_with_its_keys_sorted_is_still_a_log(folder):
+    with Log(Verifier(), path := folder / "run.jsonl") as reward:
+        reward.score([Sample("Q", text, "1") for text in "12"])
+    rows = [dict(sorted(json.loads(line).items())) for line in path.read_text().splitlines()]
+    assert curves(write_rows(path, rows)) == {"verifier": ([0.5], 0)}

@@ -173,6 +173,11 @@ def test_what_numpy_prints_is_read_back(value):
     assert parse_printed(str({"key": np.array(value)})) == {"key": value}
 
 
+def test_printed_numbers_are_alternatives_and_an_interval_is_not():
+    samples = [Sample("Q", "13", reference) for reference in (str(np.array([0.5, 13])), "[12, 13]")]
+    assert [score.value for score in Verifier().score(samples)] == [1, 0]
+
+
 def test_a_list_that_numpy_shortened_is_refused():
     printed = str(np.array([f"name {n}" for n in range(1001)]))
     with pytest.raises(UsageError, match="in place of some entries"):

@@ -17,7 +17,7 @@ from rl_rewards.data.log import is_log_file, is_logged, raw_parts, read_sample, 
 from rl_rewards.data.other_runs import trainer_of
 from rl_rewards.data.rows import read_rows
 from rl_rewards.diagnostics.examples import Example, FailureCounter, failure_reason
-from rl_rewards.diagnostics.runs import Record, RecordReader, refusing_malformed_line
+from rl_rewards.diagnostics.runs import Record, RecordReader, is_from_run, refusing_malformed_line
 from rl_rewards.diagnostics.stats import MAX_SCORE
 from rl_rewards.errors import UsageError
 
@@ -37,7 +37,7 @@ class LogReader:
     def records(self) -> Iterator[tuple[Sample, Record]]:
         for path in self.files:
             if not is_log_file(path):
-                yield from _other_trainers_records(path)
+                yield from _records_in_any_format(path)
                 continue
             record_reader = RecordReader()
             for line_number, row in self._rows(path):
@@ -77,14 +77,16 @@ class LogReader:
             raise UsageError(f"{path} is damaged: {error}") from None
 
 
-def _other_trainers_records(path: Path) -> Iterator[tuple[Sample, Record]]:
+def _records_in_any_format(path: Path) -> Iterator[tuple[Sample, Record]]:
+    """Read another trainer's records, or a log of ours that some tool has written anew."""
     record_reader = RecordReader()
     for row in read_rows(path, ()):
-        trainer = None if row.delimiter else trainer_of(row.data)
-        if trainer is None:
+        if not is_from_run(row):
             raise _not_a_log(f"{row.place},")
+        trainer = None if is_logged(row.data) else trainer_of(row.data)
         with refusing_malformed_line(row.place):
-            sample, record = trainer.sample(row.data), record_reader.read(row.data)
+            sample = trainer.sample(row.data) if trainer else read_sample(row.data)
+            record = record_reader.read(row.data)
         yield sample, record
 
 

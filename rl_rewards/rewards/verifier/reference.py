@@ -19,6 +19,9 @@ from rl_rewards.runtime.parsing import parse_printed, shortened_list
 _QUOTED = r"""(?:"[^"]*"|'[^']*')"""
 # Examples: ['1/2', "0.5"], and NumPy's ['a' 'b' ... 'z'].
 _PRINTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:(?:\s*,\s*|\s+)(?:{_QUOTED}|\.\.\.))*\s*\]")
+_PRINTED_NUMBERS = re.compile(
+    r"\[ *-?\d+\.?\d*(?:\s+-?\d+\.?\d*)+ *\]"
+)  # [12 13], but not the interval [12, 13]
 _PRINTED_TARGET = re.compile(  # {'target': array(['Paris'], dtype=object)}
     r"""(?s)\{\s*["']target["']:\s*(?:array\()?(.*?)(?:,\s*dtype=[^()]*\)|\))?\s*\}"""
 )
@@ -67,6 +70,8 @@ def _answers_in_text(reference: str, question: str) -> tuple[str, ...]:
         decode = json.loads if '"target"' in reference[:20] else parse_printed
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return tuple(reference_answers(decode(target[1]), question))
+    if _PRINTED_NUMBERS.fullmatch(reference):
+        return tuple(number.removesuffix(".") for number in reference[1:-1].split())
     if _PRINTED_LIST.fullmatch(reference):
         if "..." in re.sub(_QUOTED, "", reference):
             raise shortened_list(reference)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from rl_rewards import Log, Normalize, Sample, Score, Sum, Tolerate, as_reward
-from rl_rewards.data.log import find_logs
+from rl_rewards.data.log import find_inputs
 from rl_rewards.diagnostics.report import reading
 from rl_rewards.diagnostics.report.summary import MAX_POINTS, read_report
 from rl_rewards.errors import UsageError
@@ -32,7 +32,7 @@ def write_steps(path, reward, steps):
 
 
 def summary(*paths, **options):
-    [only] = read_report(find_logs(paths), **options).rewards
+    [only] = read_report(find_inputs(paths), **options).rewards
     return only
 
 
@@ -244,9 +244,9 @@ def test_a_huge_score_is_capped_with_a_note(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (None, "there is no log file"),
+        (None, "No such file"),
         ("", "no samples"),
-        ("prompt,completion\n", "not from a reward log"),
+        ("prompt,completion\n", "not valid JSON"),
         ('{"prompt": "q", "score": 1}\n', "line 1, is not from a reward log"),
         (json.dumps(row(1, log_version=2)), "Upgrade"),
         (

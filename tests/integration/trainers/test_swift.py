@@ -82,6 +82,7 @@ def test_rollouts_of_two_turns_with_a_masked_sample(tmp_path):
     assert len(log) == 16 and len({row["group"] for row in log}) == 4
     for row in log:
         assert row["prompt"][-1] == {"role": "user", "content": "6 x 7?"}
+        assert "evaluation" not in row
         assert [message["role"] for message in row["completion"]] == ["assistant", "user", "assistant"]
         assert row["truncated"] == (row["info"]["finish_reason"] == "length")
         assert row["parts"]["length"]["score"] == -len(row["info"]["completion_ids"]) / 100

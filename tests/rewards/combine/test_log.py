@@ -11,7 +11,7 @@ from PIL import Image
 
 from rl_rewards import Log, Normalize, RewardError, Sample, Sum
 from rl_rewards.core.tree import build
-from rl_rewards.data.log import find_logs, read_sample, read_score
+from rl_rewards.data.log import find_inputs, read_sample, read_score
 from rl_rewards.data.samples import Columns, read_samples
 from tests.support.commands import run
 from tests.support.rewards import characters, number, samples
@@ -113,7 +113,7 @@ def test_with_no_locks_a_process_takes_a_name_of_its_own(tmp_path, monkeypatch, 
     monkeypatch.setattr(fcntl, "flock", refuse)
     Log(number, tmp_path / "run.jsonl").score(samples("1"))
     own = tmp_path / f"run.{socket.gethostname()}-{os.getpid()}.jsonl"
-    assert len(records(own)) == 1 and own in find_logs([tmp_path / "run.jsonl"])
+    assert len(records(own)) == 1 and own in find_inputs([tmp_path / "run.jsonl"])
 
 
 def test_a_path_that_cannot_be_written_is_reported_at_the_start(tmp_path):
