@@ -48,7 +48,16 @@ _DUCK_STEPS = (
 )
 _SYNONYMS = "Nicely, Beautifully, Handsome, Stunning, Wonderful, Gorgeous, Pretty, Stunning, Elegant"
 
+_BERLIN = (
+    "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers."
+)
+
 MODEL_CARDS = {
+    "cross-encoder/ms-marco-MiniLM-L6-v2": ModelCard(
+        "How many people live in Berlin?",
+        {_BERLIN: 8.607138, "Berlin is well known for its museums.": -4.320078},
+        tolerance=0.1,
+    ),
     "Skywork/Skywork-Reward-V2-Llama-3.1-8B": ModelCard(
         _APPLES,
         {
