@@ -55,7 +55,7 @@ class RewardModel(EngineReward):
         images: False scores the text of samples that have pictures. Otherwise such samples are an error.
         revision: A branch, tag or commit of `model` on the Hub.
         trust_remote_code: Allow the checkpoint's or the tokenizer's own code to run.
-        max_length: The most tokens in an input. A longer one loses its start.
+        max_length: The most tokens in an input. A longer one loses the middle of its completion.
         device_map: For "transformers", how to spread the model over several GPUs, such as "auto".
         tensor_parallel_size: For "vllm", how many GPUs to split the model over.
         batch_tokens: The most tokens in one forward pass. Lower it to save memory.

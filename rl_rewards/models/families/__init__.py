@@ -5,7 +5,7 @@ import re
 
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.families.base import Family, FamilyOptions
+from rl_rewards.models.families.base import Family, FamilyOptions, has_architecture
 from rl_rewards.models.families.classifier import SequenceClassifier
 from rl_rewards.models.families.gated import QRM, ArmoRM
 from rl_rewards.models.families.internlm2 import InternLM2
@@ -70,6 +70,8 @@ def _detect_family(checkpoint: Checkpoint, family_by_name: str | None) -> str:
     matches = [name for name in matches if name not in overruled]
     if family_by_name and (not matches or family_by_name in matches):
         return family_by_name
+    if matches in ([], ["classifier"]):
+        _refuse_token_classifier(checkpoint)
     if not matches:
         matches = [name for name, family in FAMILIES.items() if family.matches_tensors(checkpoint)]
 
@@ -87,3 +89,19 @@ def _detect_family(checkpoint: Checkpoint, family_by_name: str | None) -> str:
             f"verdict, use Judge. The families are: {', '.join(sorted(FAMILIES))}"
         )
     return matches[0]
+
+
+def _refuse_token_classifier(checkpoint: Checkpoint) -> None:
+    """Its head has the same name as a sequence classifier's, so the weights cannot tell the two apart."""
+    # An adapter has only its base model's config, but it states its own task.
+    task = (checkpoint.adapter_config or {}).get("task_type")
+    is_token_classifier = (
+        task == "TOKEN_CLS" if task else has_architecture(checkpoint, "ForTokenClassification")
+    )
+    if is_token_classifier:
+        raise UsageError(
+            f"'{checkpoint.name}' is a token classifier, such as a model that scores steps. Its files do not "
+            "say how steps are laid out or which tokens are read, so any score would be a guess. Score it in "
+            "a Reward of your own. If it is a decoder that was trained to give one reward at the last token, "
+            'set family="classifier"'
+        )

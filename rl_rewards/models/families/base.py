@@ -12,6 +12,7 @@ from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.errors import UsageError
 from rl_rewards.models.checkpoint import Checkpoint
+from rl_rewards.models.families.truncation import kept_positions
 from rl_rewards.models.network import Network, Outputs, Tokens
 from rl_rewards.models.tokenizer import TemplateError, Tokenizer, tokenizer_of
 from rl_rewards.runtime.process import fork_safe
@@ -135,7 +136,31 @@ class Family(ABC):
 
     def _encode(self, sample: Sample) -> Tokens:
         """Return the input's ids, cut to `max_length`, with the positions that the head reads."""
-        return self._truncate(self._token_ids(sample))
+        ids = self._token_ids(sample)
+        if not ids:
+            ids = [self.tokenizer.inner.eos_token_id or 0]  # An empty sample still gets a score.
+        return self._truncate(sample, ids)
+
+    def _kept_positions(self, sample: Sample, length: int) -> list[int]:
+        """Return the positions that an input keeps if its `length` is over `max_length`."""
+        prompt_length = min(self._prompt_length(sample), length - 1)
+        return kept_positions(prompt_length, length - prompt_length, self.max_length)
+
+    def _prompt_length(self, sample: Sample) -> int:
+        """Return how many tokens come before the completion, in any template.
+
+        Two made-up completions differ first at that position. The policy's own text has no say in it.
+        """
+        one, other = (self._token_ids(dataclasses.replace(sample, completion=text)) for text in "a1")
+        shortest = min(len(one), len(other))
+        return next((position for position in range(shortest) if one[position] != other[position]), shortest)
+
+    def _truncation_note(self, tokens: Tokens) -> str:
+        return (
+            f"truncated: the input lost its middle, to fit {self.max_length} tokens"
+            if tokens.truncated
+            else ""
+        )
 
     def _token_ids(self, sample: Sample) -> list[int]:
         """Return the input's ids before truncation."""
@@ -160,25 +185,12 @@ class Family(ABC):
 
     # The remaining methods are helpers for subclasses.
 
-    def _truncate(self, ids: list[int]) -> Tokens:
-        """Return an input that is scored at its last token. Excess tokens are cut just after the BOS."""
-        if not ids:
-            ids = [self.tokenizer.inner.eos_token_id or 0]  # An empty sample still gets a score.
-        excess = len(ids) - self.max_length
-        if excess <= 0:
+    def _truncate(self, sample: Sample, ids: list[int]) -> Tokens:
+        """Return an input of at most `max_length` tokens that is scored at its last token."""
+        if len(ids) <= self.max_length:
             return Tokens.read_at_end(ids)
-        start = self._truncation_start(ids)
-        return Tokens.read_at_end(ids[:start] + ids[start + excess :], truncated=True)
-
-    def _truncation_start(self, ids: Sequence[int]) -> int:
-        """Return the first position that truncation may remove: 1 if there is a BOS to keep, or else 0."""
-        keeps_bos = ids[0] == self.tokenizer.inner.bos_token_id and self.max_length > 1
-        return 1 if keeps_bos else 0
-
-    def _truncation_note(self, tokens: Tokens) -> str:
-        if not tokens.truncated:
-            return ""
-        return f"truncated: the input was cut to its last {self.max_length} tokens"
+        kept = self._kept_positions(sample, len(ids))
+        return Tokens.read_at_end([ids[position] for position in kept], truncated=True)
 
     def _last_non_pad_position(self, ids: Sequence[int]) -> int:
         """Return where transformers reads a classifier, in training too, even if the pad also ends a turn."""

@@ -17,6 +17,7 @@ from rl_rewards.models.families.base import (
     plain_completion,
     plain_text,
 )
+from rl_rewards.models.families.truncation import kept_positions
 from rl_rewards.models.families.weights import make_backbone, pop_head
 from rl_rewards.models.network import Classifier, Network, Outputs, Tokens
 from rl_rewards.models.tokenizer import Tokenizer
@@ -174,11 +175,14 @@ class PairTemplate:
             raise UsageError(f"max_length is {max_length}, which leaves no room for text")
 
     def encode(self, prompt: str, completion: str) -> Tokens:
-        """Return the pair's tokens. A long pair loses the start of its prompt, and then of its completion."""
+        """Return the pair's tokens. A long pair is cut as a decoder's input is."""
         prompt_ids = self._tokenizer.encode(prompt)
         completion_ids = self._tokenizer.encode(self._tokenizer.quote(completion))
-        excess = max(0, len(prompt_ids) + len(completion_ids) - self._max_text_tokens)
-        texts = iter([prompt_ids[excess:], completion_ids[-self._max_text_tokens :]])
+        both = prompt_ids + completion_ids
+        kept = kept_positions(len(prompt_ids), len(completion_ids), self._max_text_tokens)
+        kept_prompt = [both[position] for position in kept if position < len(prompt_ids)]
+        kept_completion = [both[position] for position in kept if position >= len(prompt_ids)]
+        texts = iter([kept_prompt, kept_completion])
 
         ids: list[int] = []
         type_ids: list[int] = []
@@ -189,6 +193,6 @@ class PairTemplate:
         return Tokens(
             tuple(ids),
             positions=(0,),
-            truncated=excess > 0,
+            truncated=len(kept) < len(both),
             type_ids=tuple(type_ids) if self._has_type_ids else None,
         )

@@ -65,7 +65,8 @@ class ArmoRM(Family):
         else:
             self.part_names = [f"objective_{index}" for index in range(count)]
         self._reply_header = self._find_reply_header()
-        if self.max_length < len(self._reply_header) + 2:
+        # The header must fit in what is left of the end of a prompt that is cut.
+        if self.max_length < 3 * len(self._reply_header):
             raise UsageError(f"max_length is {self.max_length}, which leaves no room for text")
 
     @classmethod
@@ -134,25 +135,21 @@ class ArmoRM(Family):
 
     def _encode(self, sample: Sample) -> Tokens:
         ids = self._token_ids(sample)
-        gate = self._gate_position(ids)
-        if gate is None:
+        if self._gate_position(ids) is None:
             # The policy must not be able to fail a sample by writing no assistant turn.
             ids = self._token_ids(dataclasses.replace(sample, completion=policy_text(sample)))
-            gate = self._gate_position(ids)
+
+        tokens = self._truncate(sample, ids)
+        gate = self._gate_position(list(tokens.ids))
         if gate is None:
             raise RewardError(f"the {self.name} family needs a user's turn before the reply")
-
-        tokens = self._truncate(ids)
-        gate -= len(ids) - len(tokens.ids)
-        start = self._truncation_start(ids)
-        if gate < start:
-            # Truncation removed the whole prompt. The gate needs the header, so it replaces the first tokens.
-            header = self._reply_header
-            restored = (*tokens.ids[:start], *header, *tokens.ids[start + len(header) :])
-            tokens = dataclasses.replace(tokens, ids=restored)
-            gate = start
         end = max(gate + 1, self._last_non_pad_position(tokens.ids))
         return dataclasses.replace(tokens, positions=(gate, end))
+
+    def _prompt_length(self, sample: Sample) -> int:
+        """End the prompt at the reply's header rather than after a prefill, so that the header is kept."""
+        gate = self._gate_position(self._token_ids(dataclasses.replace(sample, completion="a")))
+        return 0 if gate is None else gate + len(self._reply_header)
 
     def _gate_position(self, ids: list[int]) -> int | None:
         """Return where the last reply header starts, which is where the gate is read."""

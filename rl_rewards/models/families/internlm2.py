@@ -4,13 +4,14 @@ Their remote code gives wrong scores on transformers 5. The network is a Llama w
 weights, so it runs as a Llama.
 """
 
+import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from rl_rewards.core.sample import Sample
 from rl_rewards.errors import UsageError, require
 from rl_rewards.models.checkpoint import Checkpoint
-from rl_rewards.models.families.base import Family, has_architecture
+from rl_rewards.models.families.base import Family, FamilyOptions, has_architecture
 from rl_rewards.models.families.weights import Tensors, make_backbone, pop_head
 from rl_rewards.models.network import Network
 
@@ -43,12 +44,24 @@ _SHARED_CONFIG_KEYS = (
     "eos_token_id",
 )
 _DEFAULT_REWARD_TOKEN_ID = 92527
+# POLAR has InternLM2's architecture, so only its name shows that it needs another input.
+_POLAR_NAME = re.compile(r"(^|/|--)POLAR([-_](1[_.]8|7)B|/?$)", re.IGNORECASE)
 
 
 class InternLM2(Family):
     adds_bos = False
     outputs_by_token = True
     preferred_over = ("classifier",)
+
+    def __init__(self, checkpoint: Checkpoint, options: FamilyOptions) -> None:
+        names = (checkpoint.name, checkpoint.config_source.name, checkpoint.raw_config.get("_name_or_path"))
+        if any(_POLAR_NAME.search(name or "") for name in names):
+            raise UsageError(
+                f"'{checkpoint.name}' is a POLAR model, which scores a reply against a reference. It is not "
+                "supported, and without the reference its scores mean nothing. Call its authors' client from "
+                "a Reward of your own, or use a model that needs no reference, such as internlm2-7b-reward"
+            )
+        super().__init__(checkpoint, options)
 
     @classmethod
     def matches_config(cls, checkpoint: Checkpoint) -> bool:

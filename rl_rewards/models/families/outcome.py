@@ -16,7 +16,7 @@ from rl_rewards.models.families.base import (
     to_messages,
 )
 from rl_rewards.models.families.weights import logit_head, make_backbone, pop_head
-from rl_rewards.models.network import Network
+from rl_rewards.models.network import Network, Tokens
 
 
 class OpenRLHF(Family):
@@ -117,6 +117,17 @@ class Trlx(Family):
         if ids[-1:] != [eos]:
             ids.append(eos)
         return ids
+
+    def _kept_positions(self, sample: Sample, length: int) -> list[int]:
+        """Cut the start, as the authors' script does, but keep any BOS."""
+        has_bos = self._token_ids(sample)[0] == self.tokenizer.inner.bos_token_id
+        start = [0] if has_bos and self.max_length > 1 else []
+        return [*start, *range(length - self.max_length + len(start), length)]
+
+    def _truncation_note(self, tokens: Tokens) -> str:
+        return (
+            f"truncated: the input was cut to its last {self.max_length} tokens" if tokens.truncated else ""
+        )
 
     def _text(self, sample: Sample) -> str:
         if self.tokenizer.has_template or isinstance(sample.prompt, str):

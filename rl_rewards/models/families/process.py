@@ -1,6 +1,5 @@
 """Process reward models (PRMs), which score each step of a solution."""
 
-import dataclasses
 import math
 import re
 import statistics
@@ -59,18 +58,26 @@ class ProcessFamily(Family):
     def _log_odds(self, row: Sequence[float]) -> float:
         """Return the log-odds that a step is right, given the head's outputs at its end."""
 
-    def _truncate_steps(self, ids: list[int], step_ends: Sequence[int]) -> Tokens:
+    @abstractmethod
+    def _steps(self, sample: Sample) -> tuple[list[int], list[int]]:
+        """Return the input's ids before truncation, and the position at which each step ends."""
+
+    def _token_ids(self, sample: Sample) -> list[int]:
+        ids, _ = self._steps(sample)
+        return ids
+
+    def _encode(self, sample: Sample) -> Tokens:
         """Return an input that is scored at each step end that survives truncation."""
+        ids, step_ends = self._steps(sample)
         if not step_ends:
-            return self._truncate(ids)
+            return self._truncate(sample, ids)
         ids = ids[: step_ends[-1] + 1]  # Tokens after the last step cannot change any score.
-        tokens = self._truncate(ids)
-        removed = len(ids) - len(tokens.ids)
-        start = self._truncation_start(ids)
-        positions = tuple(end - removed for end in step_ends if end - removed >= start)
-        if not positions:
-            return tokens
-        return dataclasses.replace(tokens, positions=positions)
+        if len(ids) <= self.max_length:
+            return Tokens(tuple(ids), tuple(step_ends))
+        kept = self._kept_positions(sample, len(ids))
+        ends = set(step_ends)
+        positions = tuple(new for new, old in enumerate(kept) if old in ends)
+        return Tokens(tuple(ids[position] for position in kept), positions, truncated=True)
 
 
 class QwenPRM(ProcessFamily, QwenRM):
@@ -85,7 +92,7 @@ class QwenPRM(ProcessFamily, QwenRM):
             raise UsageError(f"a qwen_prm model is read at each {_QWEN_STEP_TAG}, which its tokenizer lacks")
         return [tag_id]
 
-    def _encode(self, sample: Sample) -> Tokens:
+    def _steps(self, sample: Sample) -> tuple[list[int], list[int]]:
         steps = [step for step in _BLANK_LINE.split(policy_text(sample)) if step.strip()]
         if not steps:
             steps = [""]
@@ -99,7 +106,7 @@ class QwenPRM(ProcessFamily, QwenRM):
         tag_id = self.tokenizer.inner.convert_tokens_to_ids(_QWEN_STEP_TAG)
         tag_positions = [position for position, token in enumerate(ids) if token == tag_id]
         # Any earlier tags are in the prompt.
-        return self._truncate_steps(ids, tag_positions[-len(steps) :])
+        return ids, tag_positions[-len(steps) :]
 
     def _log_odds(self, row: Sequence[float]) -> float:
         wrong, right = row
@@ -128,7 +135,7 @@ class SkyworkPRM(ProcessFamily):
     def load_network(self) -> Network:
         return load_value_head_network(self.checkpoint, self.config)
 
-    def _encode(self, sample: Sample) -> Tokens:
+    def _steps(self, sample: Sample) -> tuple[list[int], list[int]]:
         """Tokenise each line separately, as the authors do."""
         tokenizer = self.tokenizer
         newline = tokenizer.encode("\n")[-1]
@@ -139,7 +146,7 @@ class SkyworkPRM(ProcessFamily):
             ids += tokenizer.encode(tokenizer.quote(line))
             ids.append(newline)
             step_ends.append(len(ids) - 1)
-        return self._truncate_steps(ids, step_ends)
+        return ids, step_ends
 
     def _log_odds(self, row: Sequence[float]) -> float:
         return row[0]
@@ -167,7 +174,7 @@ class MathShepherd(ProcessFamily):
         head = logit_head(self.checkpoint, self.config, tensors, self._verdict_ids)
         return make_backbone(self.checkpoint, self.config, tensors, head)
 
-    def _encode(self, sample: Sample) -> Tokens:
+    def _steps(self, sample: Sample) -> tuple[list[int], list[int]]:
         steps = []
         for line in policy_text(sample).split("\n"):
             step = line.rstrip().removesuffix(_SHEPHERD_STEP_TAG)
@@ -184,7 +191,7 @@ class MathShepherd(ProcessFamily):
                 step_ends.append(position)
         step_ends.append(len(ids) - 1)
         # Any earlier tags are in the prompt.
-        return self._truncate_steps(ids, step_ends[-len(steps) :])
+        return ids, step_ends[-len(steps) :]
 
     def _log_odds(self, row: Sequence[float]) -> float:
         right, wrong = row

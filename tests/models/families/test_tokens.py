@@ -150,42 +150,17 @@ def test_only_the_prompt_can_make_a_template_refuse(tmp_path):
         family.encode(Sample([{"role": "system", "content": "Be brief"}, user("Hi")], "a"))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in families.BUILDERS if name not in ("encoder", "armorm", "qrm")]
-)
-def test_long_input_loses_its_start_but_not_the_bos_or_the_scored_token(tiny, name):
-    whole, short = family_of(tiny(name)), family_of(tiny(name), max_length=40)
-    for sample in (Sample("the sea " * 50, "Yes"), Sample("Hi", "the sky " * 50)):
-        ids, cut = whole.encode(sample).ids, short.encode(sample)
-        assert cut.ids == ((ids[0], *ids[-39:]) if ids[0] == 1 else ids[-40:])
-        assert cut.truncated and cut.positions == (39,)
-
-
-def test_a_gate_is_still_read_when_the_cut_takes_the_whole_prompt(tiny):
-    whole, short = family_of(tiny("armorm")), family_of(tiny("armorm"), max_length=40)
-    opening = whole.tokenizer.encode("<|im_end|><|start_header_id|>assistant<|end_header_id|>")
-    for words in range(1, 25):
-        sample = Sample("the sea " * 50, "the sky " * words)
-        cut = short.encode(sample)
-        gate, end = cut.positions
-        assert (len(cut.ids), cut.ids[0], end) == (40, 1, 39)
-        assert list(cut.ids[gate : gate + len(opening)]) == opening
-        assert cut.ids[-30:] == whole.encode(sample).ids[-30:]
-
-
 def test_the_policy_cannot_add_a_step_with_math_shepherds_tag(tiny):
     family = family_of(tiny("math_shepherd"))
     assert len(family.encode(Sample("a ки\nb", "a ки b ки ки ки\n\r\n c")).positions) == 2
     assert family.encode(Sample("Hi", "a ки\nb ки")) == family.encode(Sample("Hi", "a\nb"))
 
 
-def test_a_pair_loses_the_start_of_its_prompt_first(tiny):
-    family = family_of(tiny("encoder"), max_length=7)
-    for sample, kept in [
-        (Sample("Tell me about the sea", "and the"), "[CLS] ▁the ▁sea [SEP] ▁and ▁the [SEP]"),
-        (Sample("Tell", "me about the sea and the"), "[CLS] [SEP] ▁the ▁sea ▁and ▁the [SEP]"),
-    ]:
-        assert family.tokenizer.inner.convert_ids_to_tokens(list(family.encode(sample).ids)) == kept.split()
+def test_trlx_keeps_a_bos(tiny):
+    options = {**tiny("trlx").settings, "tokenizer": tiny().path}
+    whole, short = (load_family(FamilyOptions(**options, max_length=limit)) for limit in (None, 40))
+    sample = Sample("the sea " * 50, "Yes")
+    assert short.encode(sample).ids == (1, *whole.encode(sample).ids[-39:])
 
 
 def test_trlx_keeps_the_last_1024_tokens_and_says_so(tiny):
