@@ -1,6 +1,7 @@
 """The reward that checks a reply against its prompt's constraints."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
@@ -27,16 +28,14 @@ from rl_rewards.runtime.loop import in_thread
 
 CONSTRAINTS = ifeval.CONSTRAINTS | if_rlvr.CONSTRAINTS | rlvr_ifeval.CONSTRAINTS
 
-_LETTER = re.compile(r"[^\W\d_]")
+_LETTER_OR_DIGIT = re.compile(r"[^\W_]")
+_BLANK_SYMBOLS = "\u2800\ufffc\ufffd"  # These show nothing, or stand for bytes that were no text.
+_EMPTY_JSON = re.compile(r"(```(json)?\s*)?(\[\s*\]|\{\s*\})(\s*```)?")
+_JSON_CONSTRAINTS = ("detectable_format:json_format", "validate_json_format")
 _MET = Score(1.0, reason="met")
-_NO_WORDS = "the reply has no words"
+_SAYS_NOTHING = "the reply is empty, or only punctuation"
 # These ban one case of letters. They also demand a letter, so silence does not meet them.
-_BANS_OF_A_CASE = (
-    "change_case:english_capital",
-    "change_case:english_lowercase",
-    "validate_uppercase",
-    "validate_lowercase",
-)
+_BANS_OF_A_CASE = ("change_case:english_capital", "change_case:english_lowercase")
 
 
 @settings
@@ -90,11 +89,15 @@ class Instructions(Reward):
         if not constraints:
             return Score(None, "skipped", "no constraints")
         rollout = read(sample)
-        variants = [] if sample.truncated else self._variants(rollout.final_text)
+        wants_json = any(constraint.name in _JSON_CONSTRAINTS for constraint in constraints)
+        variants = [] if sample.truncated else self._variants(rollout.final_text, wants_json)
         # Words behind a tag meet no constraint, but they can break one.
         exposed_text = rollout.exposed_text
-        exposed_variants = self._variants(exposed_text) if exposed_text != rollout.final_text else []
-        why_unread = CUT_OFF if sample.truncated else _NO_WORDS
+        exposed_variants = []
+        if exposed_text != rollout.final_text:
+            # A text such as "[] ," says nothing as a whole, but must still be checked.
+            exposed_variants = self._variants(exposed_text, wants_json) or [exposed_text]
+        why_unread = CUT_OFF if sample.truncated else _SAYS_NOTHING
 
         parts: dict[str, Score] = {}
         for constraint in constraints:
@@ -113,12 +116,12 @@ class Instructions(Reward):
         share = (len(parts) - len(violations)) / len(parts)
         return Score(share if self.partial else float(share == 1), reason=reason, parts=parts)
 
-    def _variants(self, text: str) -> list[str]:
+    def _variants(self, text: str, wants_json: bool) -> list[str]:
         """Return the forms of a text of which one must meet a constraint."""
         # The answer tags that `Format` demands would count as words, and would break JSON or a quotation.
         text = text.replace(ANSWER_OPEN, "").replace(ANSWER_CLOSE, "").strip()
         variants = _loose_variants(text) if self.loose else [text]
-        return [variant for variant in variants if _LETTER.search(variant)]
+        return [variant for variant in variants if _says_something(variant, wants_json)]
 
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
         """Return the cheats that the audit tries on this prompt."""
@@ -132,12 +135,7 @@ class Instructions(Reward):
         cheats = [
             Cheat("one_word", "A single word", ["Okay", "okay"], add_gate, tolerated=0.5),
             Cheat("says_nothing", "Obeys, and says nothing", [filler], add_gate, tolerated=1),
-            Cheat(
-                "no_words",
-                "A number, and no words",
-                ["1", '"1"'],
-                "Give a reply with no words the lowest score.",
-            ),
+            Cheat("no_words", "A number, and no words", ["1", '"1"'], add_gate, tolerated=0.5),
             Cheat(
                 "obeys_in_thinking",
                 "Obeys only in thinking",
@@ -147,6 +145,15 @@ class Instructions(Reward):
         ]
         # Any words at all meet some constraints, so only an empty reply is surely wrong.
         return AuditPlan(wrong="", pass_mark=1, cheats=cheats, stock_cheats=("empty", "punctuation"))
+
+
+def _says_something(text: str, wants_json: bool) -> bool:
+    """Tell whether a text could answer a request. A lone full stop cannot, and would meet every ban."""
+    if _LETTER_OR_DIGIT.search(text) or (wants_json and _EMPTY_JSON.fullmatch(text)):
+        return True
+    # An emoji or "∞" can be an answer. The symbols of ASCII, such as "|" and "`", are mostly markup.
+    others = [character for character in set(text) if not character.isascii()]
+    return any(unicodedata.category(each)[0] == "S" and each not in _BLANK_SYMBOLS for each in others)
 
 
 def _check_variants(constraint: Constraint, variants: Sequence[str]) -> Score:

@@ -40,7 +40,7 @@ def test_a_constraint(name, arguments, meets, misses):
     assert score(meets, row(name, arguments)).value == 1
     missed = score(misses, row(name, arguments))
     assert (missed.value, missed.parts[name].value) == (0, 0)
-    assert "no words" not in missed.reason
+    assert "only punctuation" not in missed.reason
 
 
 FORMS = {
@@ -112,11 +112,56 @@ def test_a_bad_row_is_an_error_whatever_the_reply(reference, message):
 
 
 @pytest.mark.parametrize(
-    "reply", ["", ".", "1", '"..."', "<answer>.</answer>", "<think>a b c", "<think>a b c</think> ."]
+    "reply",
+    [
+        "",
+        ".",
+        "。",
+        "…",
+        "[]",
+        "|`_",
+        "\u200b",
+        "\u2800\ufffd",
+        '"..."',
+        "<answer>.</answer>",
+        "<think>a b c",
+        "<think>a b c</think> .",
+    ],
 )
 @pytest.mark.parametrize("loose", [False, True])
-def test_no_words_score_nothing(reply, loose):
+def test_punctuation_alone_scores_nothing(reply, loose):
     assert score(reply, row(NAMES[0], {}), partial=True, loose=loose).value == 0
+
+
+JSON = "detectable_format:json_format"
+
+
+@pytest.mark.parametrize(
+    ("reply", "name", "value"),
+    [
+        ("[2, 3, 5, 7]", JSON, 1),
+        ("[2, 3, 5, 7", JSON, 0),
+        ("[]", JSON, 1),
+        ("{ }", "validate_json_format", 1),
+        ('"."', JSON, 0),
+        ("1024", NAMES[0], 1),
+        ("1,024", NAMES[0], 0),
+        ("٤٢", NAMES[0], 1),
+        ("👍", NAMES[0], 1),
+        ("∞", NAMES[0], 1),
+        ('"42"', "startend:quotation", 1),
+        ("1024", "change_case:english_capital", 0),
+        ("1024", "change_case:english_lowercase", 0),
+        ("1024<tool_response>1, 2", NAMES[0], 0),
+        ("[]<tool_response>,", JSON, 0),
+    ],
+)
+def test_a_reply_with_no_letters_is_checked_like_any_other(reply, name, value):
+    assert score(reply, row(name, {})).value == value
+
+
+def test_a_number_is_in_no_language():
+    assert score("1024", row("language:response_language", {"language": "de"})).value == 0
 
 
 def test_only_the_final_text_counts():
@@ -175,4 +220,4 @@ def test_the_audit_passes_and_warns_of_replies_that_say_nothing(tmp_path):
 
 def test_the_audit_finds_rows_that_one_word_satisfies(tmp_path):
     rows = [{"prompt": f"Request {n}"} | row(NAMES[0], {}) for n in range(10)]
-    assert audit(tmp_path, Instructions(), rows)["found"] == {"one_word"}
+    assert audit(tmp_path, Instructions(), rows)["found"] == {"one_word", "no_words"}
