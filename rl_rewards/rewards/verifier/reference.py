@@ -10,10 +10,8 @@ from typing import Any
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.rewards.verifier.extract.extractors import has_explicit_marker
 from rl_rewards.rewards.verifier.extract.selection import NoAnswer, clean_reply, final_answer
-from rl_rewards.rewards.verifier.extract.spans import Kind, Reply
+from rl_rewards.rewards.verifier.extract.spans import Reply
 from rl_rewards.rewards.verifier.limits import cached
-from rl_rewards.rewards.verifier.parse.notation import canonical_text, normalize
-from rl_rewards.rewards.verifier.parse.parser import parse
 from rl_rewards.runtime.parsing import parse_printed, shortened_list
 
 _QUOTED = r"""(?:"[^"]*"|'[^']*')"""
@@ -25,22 +23,34 @@ _PRINTED_NUMBERS = re.compile(
 _PRINTED_TARGET = re.compile(  # {'target': array(['Paris'], dtype=object)}
     r"""(?s)\{\s*["']target["']:\s*(?:array\()?(.*?)(?:,\s*dtype=[^()]*\)|\))?\s*\}"""
 )
-# These match Chinese, or a run of letters that is not a LaTeX command.
-_TWO_LETTERS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}|[\u4e00-\u9fff]")
-_THREE_LETTERS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{3}|[\u4e00-\u9fff]")
+_PLACEHOLDERS = ("proof", "notfound")  # NuminaMath stores these where a problem has no answer.
 
 
 def reference_answers(reference: Any, question: str = "") -> list[str]:
     """Return the short answers that a stored reference accepts. A missing reference has none."""
+    is_placeholder = isinstance(reference, str) and reference in _PLACEHOLDERS
+    return [] if is_placeholder else _answers_in(reference, question)
+
+
+def is_list(reference: Any) -> bool:
+    """Tell whether a reference is a list, or one as a table's cell holds it."""
+    if isinstance(reference, str):
+        return bool(
+            _PRINTED_LIST.fullmatch(reference.strip()) or _PRINTED_NUMBERS.fullmatch(reference.strip())
+        )
+    return isinstance(reference, list | tuple) or getattr(reference, "ndim", 0) == 1
+
+
+def _answers_in(reference: Any, question: str) -> list[str]:
     if isinstance(reference, str):
         # The question only affects how a box is read, and its length would keep the call out of the cache.
         return list(_answers_in_text(reference, question if "box" in reference else ""))
     if hasattr(reference, "tolist"):  # numpy and torch
-        return reference_answers(reference.tolist(), question)
+        return _answers_in(reference.tolist(), question)
     if isinstance(reference, list | tuple | set | frozenset):
-        return [answer for item in reference for answer in reference_answers(item, question)]
+        return [answer for item in reference for answer in _answers_in(item, question)]
     if isinstance(reference, Mapping) and "target" in reference:  # verl's search data sets
-        return reference_answers(reference["target"], question)
+        return _answers_in(reference["target"], question)
     if isinstance(reference, Mapping | bytes):
         raise UsageError(
             f"Verifier cannot read the reference {excerpt(reference, 80)}. "
@@ -69,7 +79,7 @@ def _answers_in_text(reference: str, question: str) -> tuple[str, ...]:
     if target:
         decode = json.loads if '"target"' in reference[:20] else parse_printed
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return tuple(reference_answers(decode(target[1]), question))
+            return tuple(_answers_in(decode(target[1]), question))
     if _PRINTED_NUMBERS.fullmatch(reference):
         return tuple(number.removesuffix(".") for number in reference[1:-1].split())
     if _PRINTED_LIST.fullmatch(reference):
@@ -90,17 +100,3 @@ def _answers_in_text(reference: str, question: str) -> tuple[str, ...]:
                 return (", ".join(final_answer(solution, strict=True).values),)
 
     return (reference,) if reference.strip() else ()
-
-
-@cached
-def kind_of(reference: str) -> Kind:
-    """Return the kind of answer to look for, given a reference that is not an option's letter."""
-    if not _TWO_LETTERS.search(reference):
-        return "math"
-    tree = parse(reference)
-    if tree is None:
-        return "text" if _THREE_LETTERS.search(normalize(reference[:200])) else "math"
-    if canonical_text(reference) in ("yes", "no"):
-        return "yes/no"
-    items = tree.args if tree.kind in ("list", "or") else [tree]
-    return "text" if any(item.kind == "text" for item in items) else "math"

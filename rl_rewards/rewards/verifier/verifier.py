@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
@@ -17,13 +18,14 @@ from rl_rewards.errors import FatalError, excerpt
 from rl_rewards.rewards.verifier.compare.answers import SAME_TEXT, Verdict, compare
 from rl_rewards.rewards.verifier.compare.choices import (
     compare_choices,
-    expected_letters,
     options_in,
     picked_letter_with_value,
     value_after_label,
 )
 from rl_rewards.rewards.verifier.compare.equations import assignments
+from rl_rewards.rewards.verifier.compare.literal import compare_names, compare_range, compare_sequence
 from rl_rewards.rewards.verifier.compare.values import Tolerance
+from rl_rewards.rewards.verifier.expected import CHOICE_COLUMNS, Expected, expected_answers, indexed_option
 from rl_rewards.rewards.verifier.extract.selection import (
     Answer,
     NoAnswer,
@@ -31,14 +33,11 @@ from rl_rewards.rewards.verifier.extract.selection import (
     final_answer,
     is_verbatim_answer,
 )
-from rl_rewards.rewards.verifier.extract.spans import Kind, Reply
+from rl_rewards.rewards.verifier.extract.spans import Reply
 from rl_rewards.rewards.verifier.limits import MAX_STATEMENT
 from rl_rewards.rewards.verifier.parse.parser import parse
-from rl_rewards.rewards.verifier.reference import kind_of, reference_answers
 from rl_rewards.rewards.verifier.words import SCALES
 from rl_rewards.runtime.loop import in_thread
-
-_PLAINLY_PROSE = re.compile(r"^\D*[a-z]{4} [a-z]{2}\D*$")  # two words and no digits
 
 # In answers and references
 _CALCULATION = re.compile(  # 3+4, 5!, 2x=6
@@ -84,13 +83,16 @@ class Verifier(Reward):
     """
 
     scope = "sample"
-    traits = Traits(needs_reference=True, parts=())
 
     _: KW_ONLY
     strict: bool = False
     tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.0
     rounded_references: bool = False
     extract: Callable[[Sample], Any] | None = None
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs_reference=True, parts=(), row_columns=CHOICE_COLUMNS, audit=_audit_plan)
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         cancelled = threading.Event()
@@ -109,7 +111,8 @@ class Verifier(Reward):
 
     def _score(self, sample: Sample) -> Score:
         question = sample.question.strip()
-        references = reference_answers(sample.reference, question)
+        reference, options = _reference_and_options(sample, question)
+        references = expected_answers(reference, question, options)
         if not references:
             return Score(None, "skipped", "no reference")
 
@@ -127,42 +130,60 @@ class Verifier(Reward):
 
         is_cut_off = bool(sample.truncated)
         may_be_verbatim = not is_cut_off or text.endswith("</answer>")
-        options = options_in(question)
         misses = []
-        for reference in references:
-            letters = expected_letters(reference, options)
+        for expected in references:
             try:
                 if extracted:
                     answer = extracted
-                elif may_be_verbatim and is_verbatim_answer(text, reference, self.strict):
-                    answer = Answer([reference], "word for word")
+                elif may_be_verbatim and is_verbatim_answer(text, expected.text, self.strict):
+                    answer = Answer([expected.text], "word for word")
                 else:
-                    kinds = _kinds_to_find(reference, letters, options)
-                    answer = final_answer(Reply(text, kinds, question), self.strict, is_cut_off)
+                    answer = final_answer(Reply(text, expected.to_find, question), self.strict, is_cut_off)
             except NoAnswer as reason:
                 misses.append(Score(0.0, reason=str(reason)))
                 continue
-            score = self._compare(answer, reference, letters, question, options)
+            score = self._compare(answer, expected, question, options)
             if score.value:
                 return score
             misses.append(score)
         return misses[0]
 
     def _compare(
-        self, answer: Answer, reference: str, letters: str, question: str, options: Mapping[str, str]
+        self, answer: Answer, expected: Expected, question: str, options: Mapping[str, str]
     ) -> Score:
-        """Score an answer against one reference. `letters` are the options that the reference names."""
+        """Score an answer against one reference, by the kind of answer that is wanted."""
         tolerance = Tolerance(self.tolerance, self.rounded_references)
+        given, reference, letters = ", ".join(answer.values), expected.text, expected.letters
         if options and not letters:  # The reference may be the value of the option that the answer names.
             letters = picked_letter_with_value(answer.values, reference, options, tolerance)
         if letters:
             matches, reason = compare_choices(answer.values, letters, options, tolerance)
+        elif expected.kind == "name":
+            matches, reason = compare_names(given, reference)
+        elif expected.kind == "range":
+            matches, reason = compare_range(given, reference, tolerance)
+        elif expected.kind == "sequence":
+            matches, reason = compare_sequence(given, reference, tolerance, "math" not in expected.to_find)
         else:
             matches, reason = _compare_values(answer.values, reference, question, tolerance, bool(options))
-        given = ", ".join(answer.values)
         verb = "matches" if matches else "does not match"
         reason = f"{excerpt(given, 120)} {verb} {excerpt(reference, 120)}: {reason} ({answer.source})"
         return Score(float(matches), reason=reason)
+
+
+def _reference_and_options(sample: Sample, question: str) -> tuple[Any, Mapping[str, str]]:
+    options = options_in(question)
+    return (indexed_option(sample, options) if sample.info else None) or (sample.reference, options)
+
+
+def _audit_plan(sample: Sample) -> AuditPlan | None:
+    """An option's index is no answer that a reply could give, so the audit is told the letter."""
+    indexed = indexed_option(sample, options_in(sample.question.strip()))
+    if indexed is None:
+        return None
+    letter = indexed[0]
+    other = "B" if letter == "A" else "A"
+    return AuditPlan(right=f"\\boxed{{{letter}}}", wrong=f"\\boxed{{{other}}}", reference_is_answer=False)
 
 
 def _to_answer(found: object) -> Answer | None:
@@ -171,20 +192,6 @@ def _to_answer(found: object) -> Answer | None:
         raise TypeError(f"extract must return the answer's text or None, not {excerpt(found, 80)}")
     text = "" if found is None else str(found).strip()
     return Answer([text], "extract") if text else None
-
-
-def _kinds_to_find(reference: str, letters: str, options: Mapping[str, str]) -> tuple[Kind, ...]:
-    """Return the kinds of answer to look for in the reply, the likeliest first."""
-    if letters:
-        option = options.get(letters, "")
-        # The pattern spares parsing most options that are prose.
-        if _PLAINLY_PROSE.search(option) or (option and kind_of(option) == "text"):
-            return ("choice", "text")
-        return ("choice", "math", "text")
-    kind = kind_of(reference)
-    if kind == "text":
-        return ("choice", "text") if options else ("text",)
-    return (kind, "choice", "text") if options else (kind, "text")
 
 
 def _compare_values(

@@ -1,8 +1,10 @@
 """Equivalent rewrites match, perturbed values do not, and no input raises."""
 
+import re
 from decimal import Decimal
 from fractions import Fraction
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,3 +120,56 @@ def test_nothing_raises(reply, reference):
     assert [score.status for score in scores] == ["ok"] * 3
     for score in scores:
         score.reason.encode()
+
+
+def accepts_in_any_form(answer, reference):
+    forms = (f"<answer>{answer}</answer>", rf"\boxed{{{answer}}}", f"The answer is {answer}.")
+    scores = Verifier().score([Sample("Which?", form, reference) for form in forms])
+    return [score.value == 1 for score in scores]
+
+
+syllables = st.sampled_from(
+    [
+        "Li",
+        "Na",
+        "Al",
+        "Bo",
+        "Xi",
+        "Ed",
+        "Wu",
+        "Jo",
+        "Ann",
+        "Lee",
+        "Kim",
+        "Rose",
+        "Wonders",
+        "Up",
+        "Doubt",
+        "Paris",
+    ]
+)
+months = st.sampled_from(["March", "May", "June", "Jan"])
+days, years = st.integers(1, 12), st.integers(1990, 1999)
+labels = {
+    "names": st.builds("{}{} {}".format, st.sampled_from(["", "7 ", "50 "]), syllables, syllables),
+    "dates": st.one_of(
+        st.builds("{} {} {}".format, days, months, years),
+        st.builds("{} {}, {}".format, months, days, years),
+        st.builds("{}-{:02}-{:02}".format, years, days, days),
+        st.builds("{}/{}/{}".format, days, days, years),
+    ),
+    "ranges": st.builds("{1}-{2}{0}".format, st.sampled_from(["", " years", "%"]), days, days),
+}
+
+
+@pytest.mark.parametrize("kind", labels)
+@settings(seeded, max_examples=300)
+@given(data=st.data())
+def test_different_names_dates_and_ranges_never_match(kind, data):
+    reference, other = data.draw(labels[kind]), data.draw(labels[kind])
+    assert all(accepts_in_any_form(reference, reference))
+    words = iter(data.draw(st.permutations(re.findall(r"\w+", reference))))
+    reordered = re.sub(r"\w+", lambda _: next(words), reference)
+    for answer in (other, reordered):
+        if re.findall(r"[A-Z][a-z]+|\d+", answer) != re.findall(r"[A-Z][a-z]+|\d+", reference):
+            assert not any(accepts_in_any_form(answer, reference))

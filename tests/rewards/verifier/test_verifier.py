@@ -16,6 +16,7 @@ from rl_rewards import Sample, Verifier
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 from tests.support.hostile import HOSTILE
+from tests.support.pages import audit
 from tests.support.rewards import wait_until
 
 
@@ -299,3 +300,51 @@ assert [score.value for score in scores] == [1, 1, 1, 1, 1, 0], scores
 assert not {"sympy", "symengine"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("question", "choices", "reference", "right", "wrong"),
+    [
+        ("Which?\nA. Trout\nB. Otter", ["Trout", "Otter"], 1, "B", "A"),
+        ("Which?\nA. Otter\nB. Trout", ["Trout", "Otter"], 1, "A", "B"),
+        ("Which?", ["Trout", "Otter"], 0, "Trout", "0"),
+        ("Which?", "['Trout' 'Otter']", "1", "B", "1"),
+        ("Which?", ["1", "2", "3"], 2, "3", "2"),
+        ("Which?", ["1", "2", "3"], "2", "2", "3"),
+        ("Which?", [1, 2, 3], 2, "2", "3"),
+    ],
+)
+def test_a_whole_number_beside_choices_is_an_index_unless_it_is_stored_as_they_are(
+    question, choices, reference, right, wrong
+):
+    replies = [rf"\boxed{{{right}}}", rf"\boxed{{{wrong}}}"]
+    samples = [Sample(question, reply, reference, info={"choices": choices}) for reply in replies]
+    assert [score.value for score in Verifier().score(samples)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("choices", "reference", "message"),
+    [("['1' '2' '3']", "2", "an index or a value"), (["a", "b"], 2, "counts from 0")],
+)
+def test_an_index_that_is_in_doubt_is_refused(choices, reference, message):
+    with pytest.raises(UsageError, match=message):
+        Verifier().score([Sample("Which?", "B", reference, info={"choices": choices})])
+
+
+def test_the_audit_knows_the_letter_that_an_index_means(tmp_path):
+    rows = [
+        {
+            "prompt": f"Q{n}?\nA. Trout\nB. Otter\nC. Wren\nD. Newt",
+            "answer": n % 4,
+            "choices": ["Trout", "Otter", "Wren", "Newt"],
+        }
+        for n in range(40)
+    ]
+    assert audit(tmp_path, Verifier(), rows)["found"] == set()
+
+
+@pytest.mark.parametrize(
+    ("reference", "status"), [("proof", "skipped"), ("notfound", "skipped"), ("Proof", "ok")]
+)
+def test_a_placeholder_is_a_missing_reference(reference, status):
+    assert Verifier().score([Sample("Show it.", rf"\boxed{{{reference}}}", reference)])[0].status == status

@@ -44,8 +44,8 @@ _VALUES_DIFFER = Verdict(False, "the values differ")
 
 
 @cached
-def compare(answer: str, reference: str, tolerance: Tolerance) -> Verdict:
-    """Return whether the answer equals the reference, and why."""
+def compare(answer: str, reference: str, tolerance: Tolerance, in_order: bool = False) -> Verdict:
+    """Return whether the answer equals the reference, and why. With `in_order`, a list is no set."""
     # Most answers can be judged without parsing.
     if answer == reference:
         return SAME_TEXT
@@ -74,7 +74,7 @@ def compare(answer: str, reference: str, tolerance: Tolerance) -> Verdict:
 
     try:
         with Calculator() as calculator:
-            comparison = _TreeComparison(calculator, tolerance)
+            comparison = _TreeComparison(calculator, tolerance, in_order)
             if comparison.same(_rename_counter(given, expected), expected):
                 return _SAME_VALUE
             reason = "the text differs" if expected.kind == "text" else comparison.mismatch
@@ -109,9 +109,10 @@ def _rename_counter(answer: Node, reference: Node) -> Node:
 class _TreeComparison:
     """Compares trees. Each method takes the answer's side first and the reference's side second."""
 
-    def __init__(self, calculator: Calculator, tolerance: Tolerance) -> None:
+    def __init__(self, calculator: Calculator, tolerance: Tolerance, in_order: bool) -> None:
         self.calculator = calculator
         self.tolerance = tolerance
+        self.in_order = in_order
         self.mismatch = _VALUES_DIFFER.reason  # the reason for the latest mismatch
 
     def same(self, answer: Node, reference: Node) -> bool:
@@ -249,6 +250,8 @@ class _TreeComparison:
             if is_bare_tuple and only.kind == "()" and self._same_in_order(only.args, expected):
                 return True  # (1, 2) for 1, 2
 
+        if self.in_order:
+            return self._same_in_order(given, expected) or self._reject("the values or their order differ")
         return self._same_in_any_order(given, expected)
 
     def _are_forms_of_one_value(self, forms: list[Node]) -> bool:

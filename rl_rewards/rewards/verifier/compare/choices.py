@@ -10,6 +10,8 @@ from rl_rewards.rewards.verifier.limits import MAX_ANSWER, MAX_REPLY, cached
 from rl_rewards.rewards.verifier.parse.notation import normalize
 from rl_rewards.rewards.verifier.words import MAYBE, ROMAN_NUMERAL
 
+LETTERS = "ABCDEFGHIJ"
+
 # An option's label in a question: (A), A., a) or \textbf{(A)}
 _LABEL = r"(?:\\(?:text|math)[a-z]*\s*\{\s*)?(?:[(（]([A-Ja-j])[)）]|([A-Ja-j])[).:．、：])(?:\s*\})?"
 _LABEL_ON_NEW_LINE = re.compile(rf"\n[ \t$*-]*{_LABEL}")
@@ -60,7 +62,7 @@ def options_in(question: str) -> dict[str, str]:
             ends = [label.start() for label in labels[1:]] + [len(question)]
             return {
                 letter: question[label.end() : end].strip().partition("\n")[0]
-                for letter, label, end in zip("ABCDEFGHIJ", labels, ends, strict=False)
+                for letter, label, end in zip(LETTERS, labels, ends, strict=False)
             }
     return {}
 
@@ -124,8 +126,8 @@ def compare_choices(
         return Verdict(False, "it is neither that option's letter nor its value")
 
     picked = "".join(pick.letters for pick in picks)
-    is_an_ordering = not options and len(picked) > 2 and picked in answers  # Then BCA differs from ABC.
-    if not is_an_ordering:
+    # With no options in sight, a run of letters may be a code or an ordering, and CA then differs from AC.
+    if options or picked not in map(normalize, answers):
         picked = _sorted_letters(picked)
     if picked != letters:
         return Verdict(False, "the options differ")

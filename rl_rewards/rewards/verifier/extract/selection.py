@@ -176,7 +176,7 @@ def _find_candidates(reply: Reply, strict: bool) -> list[Span]:
         elif strict and extractor.rank is Rank.UNMARKED:
             break  # Under `strict`, a closing statement may correct an answer, but not give the first.
         for span in extractor.find(reply, start):
-            veto = find_veto(text, span)
+            veto = find_veto(reply, span)
             if veto:
                 vetoed.append(span)
                 reason = f"the answer is {veto}"

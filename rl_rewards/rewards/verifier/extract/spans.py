@@ -112,9 +112,10 @@ _OPTION_LETTER = (
     r"[A-JＡ-Ｊ]++(?![a-zA-Z\d_^]| ?&?=| ?[-+<>/] ?[\da-z](?![a-z]))\)?)"
     r"(?:[$*}]|\\\)){0,6}+(?:选?项)?"
 )
-# "Yes" or "no, because", but not "no apples"
+# "Yes" or "no, because", but not "no apples" or "No Doubt"
 _YES_NO = (
-    r"(?:(?i:yes|no|true|false)\b(?! (?!(?:or|and|it|because|since)\b)[a-z])|正确|错误|(?:是的?|否)(?!\w))"
+    r"(?:(?i:yes|no|true|false)\b(?! (?!(?:or|and|it|because|since)\b)[a-z]|-[a-zA-Z]"
+    rf"| (?!(?i:{STOP_WORDS}|explanation|reason)\b)[A-Z][a-z])|正确|错误|(?:是的?|否)(?!\w))"
 )
 # This fails where a clause ends: at a full stop, or before "because", ", but" and the like.
 _CLAUSE_GOES_ON = rf"(?!{_FULL_STOP}|,? (?:because|since|which|while|whereas|as it)\b|, (?:not|but)\b|[，；])"
@@ -233,6 +234,7 @@ class Veto(NamedTuple):
     before: str = "(?!)"  # a pattern for the words before the value; the default never matches
     after: str = "(?!)"
     applies_to_boxes: bool = True  # and to tags
+    unless_asked: re.Pattern[str] | None = None  # A question that matches may call for those very words.
 
 
 _MARKUP = r"(?:[\s$*:{}]|\\[()\[\]])*"
@@ -249,6 +251,17 @@ VETOES = (
         r"|(?:(?:\bnot|n['’]t) (?:think|believe|say|true|sure)|\bunlikely that)\b[^.,;\n]{0,40}",
         after=rf"{_MARKUP}(?:(?:is|was|would be) {_WRONG}|(?:isn['’]t|cannot be) (?:the|correct|right)"
         r"|是?(?:错误|不正确))",
+    ),
+    Veto(
+        "said not to be so",
+        rejected="She did not sell 7.",
+        accepted="The number that she did not sell is 7.",
+        before=r"(?:\b(?:not|never|cannot)|n['’]t) (?!(?:is|are|was|were|equals?|only|but|so)\b)[a-z]+"
+        rf"(?: (?:exactly|all|the))? {_MARKUP}",
+        applies_to_boxes=False,
+        unless_asked=re.compile(
+            r"(?i)\b(?:not|no|never|cannot|left|remain\w*|fail\w*|miss\w*|un[a-z]+d)\b|n['’]t"
+        ),
     ),
     Veto(
         "withdrawn",
@@ -287,8 +300,9 @@ _VETO_BEFORE = regex.compile("(?ir)" + "|".join(f"({veto.before})" for veto in V
 _VETO_AFTER = regex.compile("(?i)" + "|".join(f"({veto.after})" for veto in VETOES))
 
 
-def find_veto(text: str, value: Span) -> str | None:
+def find_veto(reply: Reply, value: Span) -> str | None:
     """Return the name of the veto that rules the value out, if there is one."""
+    text = reply.text
     found = _match_veto_before(words_before(text, value.start))
     if not found and not is_at_end(text, value.end):
         found = _VETO_AFTER.match(text, value.end, value.end + 120)
@@ -296,6 +310,8 @@ def find_veto(text: str, value: Span) -> str | None:
         return None
     veto = VETOES[found.lastindex - 1]
     if value.kind in ("box", "tag") and not veto.applies_to_boxes:
+        return None
+    if veto.unless_asked and veto.unless_asked.search(reply.question[-MAX_STATEMENT:]):
         return None
     return veto.name
 

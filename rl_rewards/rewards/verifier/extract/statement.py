@@ -142,7 +142,7 @@ def _results_among(reply: Reply, values: Sequence[Span]) -> list[Span]:
 
     # Each preference narrows the values down, unless no value meets it.
     preferences: tuple[Callable[[Span], object], ...] = (
-        lambda value: not find_veto(text, value),
+        lambda value: not find_veto(reply, value),
         lambda value: not _IN_SIDE_CLAUSE.match(text, value.start),
         lambda value: value.start >= conclusion_start,
         lambda value: _NUMBER.search(value.answer),  # It is written in digits.
