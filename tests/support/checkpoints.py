@@ -50,6 +50,15 @@ _VISION_SIZES = {
     "image_size": 64,
     "patch_size": 4,
 }
+_GEMMA_SIZES = {
+    **DECODER_SIZES,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 16,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 16,
+}
 ARCHITECTURES = {
     "gemma2": {
         **DECODER_SIZES,
@@ -64,6 +73,17 @@ ARCHITECTURES = {
         **DECODER_SIZES,
         "sliding_window": 16,
         "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "gemma3n_text": {
+        **_GEMMA_SIZES,
+        "intermediate_size": [192, 128, 192, 256],
+        "activation_sparsity_pattern": [0.0] * 4,
+        "laurel_rank": 8,
+    },
+    "gemma4_text": {**_GEMMA_SIZES, "global_head_dim": 64},
+    "gemma4": {
+        "text_config": {**_GEMMA_SIZES, "global_head_dim": 64},
+        "vision_config": _VISION_SIZES | {"num_key_value_heads": 2, "head_dim": 16},
     },
     "mixtral": {**DECODER_SIZES, "num_local_experts": 3, "sliding_window": 16},
     "phi3": {**DECODER_SIZES, "sliding_window": 16},

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+import transformers
 from huggingface_hub import constants
 from pytest import approx
+from safetensors.torch import load_file
 
 from rl_rewards import Judge, RewardError, RewardModel, Sample
 from rl_rewards.models.engines.vllm import process
@@ -138,6 +141,38 @@ def test_the_judge_agrees_with_transformers(version, tmp_path):
     assert scores == approx(expected, abs=1e-4)
     assert text == expected_text
     assert rows == [approx(row, abs=1e-4) for row in expected_rows]
+
+
+def multimodal_gemma(folder, architecture):
+    """Save a judge in the layout that Google publishes, and return its language model."""
+    if architecture == "gemma4":
+        model = checkpoints.random_model(transformers.AutoModelForCausalLM, "gemma4")
+        model.config.text_config.pad_token_id = 0
+        checkpoints.save(folder, model, checkpoints.tokenizer())
+        return model
+    # Gemma 3n's vision tower needs timm, so the files are put together from the text model's.
+    model = checkpoints.random_model(transformers.AutoModelForCausalLM, "gemma3n_text")
+    checkpoints.save(folder, model, checkpoints.tokenizer())
+    text = load_file(folder / "model.safetensors")
+    whole = {name.replace("model.", "model.language_model.", 1): tensor for name, tensor in text.items()}
+    whole["model.embed_vision.embedding.weight"] = torch.zeros(4, 4)
+    checkpoints.edit_weights(folder, dict.fromkeys(text) | whole)
+    architectures = ["Gemma3nForConditionalGeneration"]
+    config = transformers.Gemma3nConfig(text_config=model.config.to_dict(), architectures=architectures)
+    config.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("architecture", ["gemma4", "gemma3n"])
+def test_a_judge_whose_layers_differ_in_size(architecture, tmp_path):
+    model = multimodal_gemma(tmp_path / "model", architecture)
+    prompts, tokens = [list(range(10, 80)), [*range(10, 79), 200], [1, 7, 30]], list(range(20))
+    with Judge(str(tmp_path / "model"), engine="vllm", template="{response}", **SMALL) as judge:
+        # One call each makes the second prompt read the prefix cache.
+        rows = [judge._engine_thread.engine.logprobs([prompt], tokens)[0] for prompt in prompts]
+    for prompt, row in zip(prompts, rows, strict=True):
+        expected = model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[tokens]
+        assert row == approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_start_up_error_has_its_cause(tmp_path):

@@ -202,13 +202,14 @@ class VllmEngine(Engine):
         }
         if not on_gpu:
             defaults["block_size"] = 32  # The CPU's default shares prefixes only in steps of 128 tokens.
+        model_overrides = self._model.arguments.get("hf_overrides", {})
         user_overrides = options.engine_args.get("hf_overrides") or {}
         return {
             **defaults,
             **options.engine_args,
             **self._model.arguments,
             **self._memory_arguments,
-            "hf_overrides": {"head_dtype": "float32", **user_overrides},
+            "hf_overrides": {"head_dtype": "float32", **model_overrides, **user_overrides},
             "dtype": str(self.dtype).removeprefix("torch."),
             "tensor_parallel_size": options.tensor_parallel_size,
             "max_num_batched_tokens": batch_tokens,

@@ -38,6 +38,13 @@ USE_TRANSFORMERS = 'Use engine="transformers"'
 
 _CONVERSION_VERSION = 1  # Raise this whenever the same files would be converted differently.
 _SHARD_BYTES = 2 << 30
+# The arguments of `vllm.LLM` that a type of model needs.
+_ARGUMENTS_BY_MODEL_TYPE: dict[str, dict[str, Any]] = {
+    # vLLM's own text-only Gemma 3n leaves out the embeddings that each layer has.
+    "gemma3n_text": {"model_impl": "transformers"},
+    # This class reads the same files without their vision and audio towers, and needs no processor.
+    "gemma4": {"hf_overrides": {"architectures": ["Gemma4ForCausalLM"]}},
+}
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,7 @@ def _prepare_backbone(network: Backbone, max_length: int) -> VllmModel:
     folder = convert(checkpoint, config, weights)
 
     arguments = {"model": str(folder), "runner": "pooling", "max_model_len": max_length}
+    arguments |= _ARGUMENTS_BY_MODEL_TYPE.get(config.model_type, {})
     parameters, quantised_bytes = _count_weights(weights)
     return VllmModel(checkpoint.name, config, parameters, arguments, network.head, quantised_bytes)
 
@@ -89,14 +97,16 @@ def _prepare_backbone(network: Backbone, max_length: int) -> VllmModel:
 def _prepare_language_model(checkpoint: Checkpoint, max_length: int) -> VllmModel:
     config = checkpoint.config
     weights = checkpoint.tensors()
+    if config.model_type == "gemma3n" and not getattr(config, "quantization_config", None):
+        config, weights = _text_model_of_gemma3n(config, weights)
     _check_longrope(checkpoint, config, max_length)
     if config.get_text_config() is config and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         _check_weights(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, weights)
 
-    # vLLM reads the original files, unless an adapter has to be merged into them.
+    # vLLM reads the original files, unless an adapter has to be merged or a text model taken out.
     location = checkpoint.location
     revision = checkpoint.revision
-    if checkpoint.adapter_config:
+    if checkpoint.adapter_config or config is not checkpoint.config:
         location = str(convert(checkpoint, config, weights))
         revision = None
 
@@ -108,9 +118,22 @@ def _prepare_language_model(checkpoint: Checkpoint, max_length: int) -> VllmMode
         "max_model_len": max_length,
         "skip_tokenizer_init": True,
         "logprobs_mode": "raw_logprobs",
+        **_ARGUMENTS_BY_MODEL_TYPE.get(config.model_type, {}),
     }
     parameters, quantised_bytes = _count_weights(weights)
     return VllmModel(checkpoint.name, config, parameters, arguments, None, quantised_bytes)
+
+
+def _text_model_of_gemma3n(config: Any, weights: Weights) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Return the language model alone. A judge has no use for the vision and audio towers."""
+    text_config = copy.deepcopy(config.get_text_config())
+    text_config.architectures = ["Gemma3nForCausalLM"]
+    text_weights = {
+        name.replace("model.language_model.", "model."): tensor
+        for name, tensor in weights.items()
+        if name.startswith(("model.language_model.", "lm_head."))
+    }
+    return text_config, text_weights
 
 
 def _check_longrope(checkpoint: Checkpoint, config: Any, max_length: int) -> None:

@@ -13,8 +13,9 @@ from rl_rewards.models.engines.transformers.offload import WeightOffloader
 from rl_rewards.models.engines.vllm import memory
 from rl_rewards.models.engines.vllm.memory import MemoryEstimate
 from rl_rewards.models.engines.vllm.model import VllmModel, prepare_model
+from rl_rewards.models.families import FamilyOptions, load_family
 from rl_rewards.models.network import Head, LanguageModel
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.colocation import GIB, SAMPLES, fake_gpus
 
 # Llama 3.1 70B has 320 KiB of keys and values a token in bf16.
@@ -96,6 +97,32 @@ def test_only_the_layers_with_attention_have_keys_and_values():
     estimate = MemoryEstimate(VllmModel("hybrid", config, 0, {}), EngineOptions(4096), itemsize=2)
     assert estimate.cache_bytes_per_token == 8 * 2 * 4 * 256 * 2
     assert estimate.state_bytes >= 24 * 32 * 128 * 128 * 4  # The other 24 layers keep states in fp32.
+
+
+def estimate_for(architecture, shards=1, **sizes):
+    config = AutoConfig.for_model(architecture, **sizes)
+    options = EngineOptions(512, tensor_parallel_size=shards, batch_tokens=100)
+    return MemoryEstimate(VllmModel(architecture, config, 0, {}, Head([])), options, itemsize=2)
+
+
+def test_layers_may_differ_in_size():
+    # Each has two key heads. Two of Gemma 4's four layers have heads of 64 rather than 32.
+    gemma_4 = estimate_for("gemma4_text", **checkpoints.ARCHITECTURES["gemma4_text"])
+    assert gemma_4.cache_bytes_per_token == 2 * 2 * (32 + 64 + 32 + 64) * 2
+    gemma_3n = estimate_for("gemma3n_text", **checkpoints.ARCHITECTURES["gemma3n_text"])
+    assert gemma_3n.cache_bytes_per_token == 2 * 2 * (4 * 32) * 2
+    assert gemma_3n.workspace_bytes == 100 * (6 * 128 + 3 * 256) * 2  # Its widest layer has 256.
+
+
+@pytest.mark.parametrize("shards", [1, 8])
+def test_every_gpu_holds_the_whole_of_a_compressed_cache(shards):
+    assert estimate_for("deepseek_v3", shards).cache_bytes_per_token == 61 * (512 + 64) * 2
+
+
+def test_text_only_gemma_3n_avoids_vllms_own_class_which_scores_wrongly(tmp_path):
+    tiny = families.nemotron(tmp_path, "gemma3n_text")
+    network = load_family(FamilyOptions(**tiny.settings)).load_network()
+    assert prepare_model(network, 512).arguments["model_impl"] == "transformers"
 
 
 def test_says_what_is_needed_what_is_free_and_what_to_change():
