@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import pytest
 from aiohttp import web
 
+from rl_rewards.rewards.judge.reasoning import TRIAL_CHAT
+
 
 class Seen(NamedTuple):
     path: str
@@ -129,7 +131,8 @@ def rewards(seen):
 
 def token(text, alternatives=None):
     """One position of a chat completion, from tokens with their probabilities."""
-    pairs = list(alternatives.items()) if isinstance(alternatives, dict) else alternatives or [(text, 1.0)]
+    certain = [(text, 1.0), ("~", 1e-12)]  # A real model leaves a little for other tokens.
+    pairs = list(alternatives.items()) if isinstance(alternatives, dict) else alternatives or certain
     top = [{"token": other, "logprob": math.log(p) if p else -9999.0} for other, p in pairs]
     own = next((entry["logprob"] for entry in top if entry["token"] == text), -9999.0)
     return {"token": text, "logprob": own, "top_logprobs": top}
@@ -143,6 +146,11 @@ def chat(*tokens, finish_reason="stop"):
 
 def user_text(seen):
     return next(message["content"] for message in seen.body["messages"] if message["role"] == "user")
+
+
+def is_trial(seen):
+    """Whether a judge is asked the question that shows how it behaves."""
+    return seen.body["messages"] == TRIAL_CHAT
 
 
 def verdict(seen):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rl_rewards.rewards.judge.labels import Labels
-from rl_rewards.rewards.judge.reasoning import NO_THINKING
+from rl_rewards.rewards.judge.reasoning import NO_THINKING, TRIAL_CHAT, starts_with_thinking
 from rl_rewards.runtime.http.client import Client, Request
 from rl_rewards.runtime.http.faults import BadReply, Denied, Fault, Rejected
 from rl_rewards.runtime.loop import together
@@ -27,6 +27,7 @@ class ServerCapabilities:
         no_thinking_kwargs: The chat template's arguments that switch thinking off.
         continue_options: The request fields that make it continue an assistant's turn, or None if it cannot.
         truncates_prompts: Whether it silently drops part of a long prompt, or None if that is not known.
+        always_thinks: Its chat template is known to start the thinking, even when told not to.
     """
 
     labels: Labels
@@ -34,8 +35,10 @@ class ServerCapabilities:
     no_thinking_kwargs: Mapping[str, Any] | None = None
     continue_options: Mapping[str, Any] | None = None
     truncates_prompts: bool | None = None
+    always_thinks: bool = False
 
 
+_TEMPLATE_FIELDS = ("chat_template", "chat_template_kwargs", "reasoning_effort")
 _CONTINUE_TURN = {"continue_final_message": True, "add_generation_prompt": False}
 
 # A server is recognised by the owner that it gives for its models. Ollama gives "library".
@@ -57,6 +60,7 @@ class ServerProbe:
 
     client: Client
     model: str
+    extra_body: Mapping[str, Any]
     began: float
 
     async def capabilities(self, labels: Labels) -> ServerCapabilities:
@@ -65,7 +69,9 @@ class ServerProbe:
             owner = await self._send("/models", None, _known_owner)
             capabilities = ServerCapabilities(labels, **_BY_OWNER.get(owner, {}))
             if owner == "vllm":
-                return await self._add_tokenizer_facts(capabilities)
+                capabilities = await self._add_tokenizer_facts(capabilities)
+            if owner in ("vllm", "llamacpp"):
+                return replace(capabilities, always_thinks=await self._always_thinks(owner, capabilities))
             return capabilities
         except (Denied, Rejected, BadReply):
             return ServerCapabilities(labels)
@@ -110,6 +116,21 @@ class ServerProbe:
             return without_thinking != await self._tokenize(messages=chat)
         except Fault:
             return False
+
+    async def _always_thinks(self, owner: str, capabilities: ServerCapabilities) -> bool:
+        """Tell whether the prompt for an immediate verdict, as the server renders it, starts the thinking."""
+        fields = {"messages": TRIAL_CHAT, "chat_template_kwargs": capabilities.no_thinking_kwargs}
+        fields |= {name: value for name, value in self.extra_body.items() if name in _TEMPLATE_FIELDS}
+        body = {name: value for name, value in fields.items() if value is not None}
+        try:
+            if owner == "vllm":
+                prompt = await self._detokenize(await self._tokenize(**body))
+            else:
+                body["model"] = self.model
+                prompt = await self._send("/../apply-template", body, lambda reply: str(reply["prompt"]))
+        except Fault:
+            return False  # The judge's replies will show it.
+        return starts_with_thinking(prompt)
 
     async def _tokenize(self, **fields: Any) -> list[int]:
         body = {"model": self.model, "add_special_tokens": False, **fields}

@@ -27,6 +27,7 @@ from rl_rewards.rewards.judge.endpoint import USAGE_KEYS, ChatEndpoint
 from rl_rewards.rewards.judge.labels import Labels, Verdict, VerdictScorer
 from rl_rewards.rewards.judge.local import JudgeTokenizer, LocalJudge
 from rl_rewards.rewards.judge.prompts import Prompt, PromptFormat, ResponseView, compared_replies
+from rl_rewards.rewards.judge.refusals import REFUSED, Outcome, RefusedReply
 from rl_rewards.rewards.judge.remote import LogprobReader, RemoteJudge, TextReader, base_url
 from rl_rewards.rewards.judge.templates import Task, Template, attached_task, built_in_template, read_template
 from rl_rewards.rewards.remote.check import ask_each_replica
@@ -67,7 +68,7 @@ class Judge(HttpSettings, EngineReward):
         retry_seconds: How long to wait out a server's outage. None waits for ever.
         template_file: A file that holds the template.
         rubric: Criteria to grade by, in place of a reference.
-        system: The judge's system message.
+        system: The judge's system message. It has no fields.
         response: What fills `{response}`. "final": the last turn without its thinking. "last_line": the
             last line of that. "full": all that the policy wrote.
         max_response_chars: A longer response loses its middle.
@@ -174,14 +175,19 @@ class Judge(HttpSettings, EngineReward):
             tokenizer = JudgeTokenizer(checkpoint, max_length, self.reasoning_tokens)
             tokenizer.check_fits(self._grader_for(self._task).single_turn, self._labels)
         self._start_engine(lambda: LanguageModel(checkpoint), max_length)
-        return LocalJudge(tokenizer, self._engine_thread, self._usage)
+        return LocalJudge(tokenizer, self._engine_thread, self._usage, self.min_label_probability)
 
     def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
         urls = [base_url(replica) for replica in parse_urls(url)]
         client = self._connect(urls, self.retry_seconds, "OPENAI_API_KEY")
         endpoint = ChatEndpoint(client, self.model, self.extra_body or {}, self._usage)
-        reader_class = TextReader if self.verdict == "text" else LogprobReader
-        return RemoteJudge(client, self.model, reader_class(endpoint, self.reasoning_tokens))
+        if self.verdict == "text":
+            return RemoteJudge(client, TextReader(endpoint, self.reasoning_tokens))
+        needs_probabilities = self.mode == "soft" or bool(self.calibration)
+        reader = LogprobReader(
+            endpoint, self.reasoning_tokens, self.min_label_probability, needs_probabilities
+        )
+        return RemoteJudge(client, reader)
 
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
@@ -206,7 +212,7 @@ class Judge(HttpSettings, EngineReward):
         questions = []
         for sample in samples:
             grader = self._grader_for(attached_task(sample) or self._task)
-            problem = grader.single_turn.template.describe_bare_column(sample.info)
+            problem = grader.single_turn.describe_bare_column(sample.info)
             if problem:
                 raise UsageError(f"'{self.__name__}': {problem}")
             prompt = grader.prompt(sample, with_images=wants_images and self.url is not None)
@@ -245,10 +251,13 @@ class Judge(HttpSettings, EngineReward):
             reasons_first=self.reasoning_tokens > 0,
             multi_turn=multi_turn,
         )
+        system = None if self.system is None else Template(self.system, task.kind, is_system=True)
+        if system and system.describe_near_misses():
+            raise UsageError(f"Judge: in system, {system.describe_near_misses()}")
         return PromptFormat(
             Template(text, task.kind),
             is_built_in=not task.template,
-            system=self.system,
+            system=system,
             view=self.response,
             max_response_chars=self.max_response_chars,
         )
@@ -278,7 +287,11 @@ class Judge(HttpSettings, EngineReward):
         label_ids = [tokenizer.encode(label)[0] for label in self.labels]
         engine_check = EngineCheck(self._engine_thread, "judge", encode, label_ids)
         yield from engine_check.while_loaded()
-        yield _check_labels(self.score(samples))
+        try:
+            scores = self.score(samples)
+        except UsageError as error:
+            scores = [Score.failed(error)]
+        yield _check_labels(scores)
         self.close()
         yield from engine_check.once_closed()
 
@@ -312,10 +325,24 @@ class Grader:
             if has_equal_texts and not prompt.replies_differ_in_images:
                 return Score(0.5, "ok", "the responses are equal")
         elif prompt.has_empty_response:
-            values = self.scorer.values.values()
-            worst = max(values) if self.task.is_fault else min(values)
-            return Score(worst, "ok", "the response is empty")
+            return Score(self._worst_value, "ok", "the response is empty")
         return None
+
+    def score(self, outcome: Outcome) -> Score:
+        if isinstance(outcome, Verdict):
+            return self.scorer.score(outcome)
+        if not isinstance(outcome, RefusedReply):
+            return Score.failed(outcome)
+        reason = f"{REFUSED}: {outcome.cause}"
+        if self.task.kind != "pair":
+            return Score(self._worst_value, "ok", reason)
+        # The score is the first reply's chance of winning. Two refused replies tie.
+        return Score(0.5 if len(outcome.positions) == 2 else outcome.positions[0], "ok", reason)
+
+    @property
+    def _worst_value(self) -> float:
+        values = self.scorer.values.values()
+        return max(values) if self.task.is_fault else min(values)
 
     def _is_single_turn(self, sample: Sample) -> bool:
         if transcripts.has_earlier_turns(sample):
@@ -333,22 +360,18 @@ class _Question(NamedTuple):
     known_score: Score | None  # This is set if the judge need not be asked.
 
 
-def _scores(questions: Sequence[_Question], verdicts: Mapping[Any, Verdict | RewardError]) -> list[Score]:
-    """Return each question's score. `verdicts` is by the prompts' keys."""
-    scores = []
-    for grader, prompt, known_score in questions:
-        if known_score is not None:
-            scores.append(known_score)
-            continue
-        verdict = verdicts[prompt.key]
-        scores.append(grader.scorer.score(verdict) if isinstance(verdict, Verdict) else Score.failed(verdict))
-    return scores
+def _scores(questions: Sequence[_Question], outcomes: Mapping[Any, Outcome]) -> list[Score]:
+    """Return each question's score. `outcomes` is by the prompts' keys."""
+    return [
+        grader.score(outcomes[prompt.key]) if known_score is None else known_score
+        for grader, prompt, known_score in questions
+    ]
 
 
 def _check_labels(scores: Sequence[Score]) -> Check:
     """Return the row of `rl-rewards check` on the labels, given a right answer's score and a wrong one's."""
     for score in scores:
-        if score.status != "ok":
+        if score.status != "ok" or score.reason.startswith(REFUSED):
             return Check("labels", score.reason, False)
     right, wrong = scores
     values = f"a right answer scores {right.value:.2g} and a wrong one {wrong.value:.2g}"

@@ -177,6 +177,11 @@ class Verdict(NamedTuple):
     note: str = ""  # This says how the prompt was cut.
     is_from_text: bool = False  # There were no logprobs, so one label has all the probability.
 
+    def is_missing(self, min_probability: float) -> bool:
+        """Tell whether the labels together are so unlikely that the judge gave no verdict."""
+        total = sum(self.probabilities.values())
+        return math.isnan(total) or total == 0 or total < min_probability
+
 
 @dataclass(frozen=True)
 class VerdictScorer:
@@ -190,9 +195,8 @@ class VerdictScorer:
 
     def score(self, verdict: Verdict) -> Score:
         probabilities = verdict.probabilities
-        total = sum(probabilities.values())
-        if math.isnan(total) or total == 0 or total < self.min_probability:
-            return Score.failed(self._no_verdict_error(total, verdict.written_token))
+        if verdict.is_missing(self.min_probability):
+            return Score.failed(self._no_verdict_error(sum(probabilities.values()), verdict.written_token))
 
         is_calibrated = self.scale != 1 or self.bias != 0
         weights = self._calibrate(probabilities) if is_calibrated else probabilities

@@ -19,7 +19,8 @@ from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.judge.judge_based import JudgeBasedReward, missing_verdict, tolerated_failures
-from rl_rewards.rewards.judge.prompts import as_text
+from rl_rewards.rewards.judge.prompts import IS_REFERENCE, as_text
+from rl_rewards.rewards.judge.refusals import REFUSED
 from rl_rewards.rewards.judge.transcripts import is_empty_reply
 from rl_rewards.runtime.loop import in_thread
 
@@ -167,7 +168,7 @@ def _reference_as_reply(sample: Sample) -> Sample | None:
         return None
     reply = without_repeat(sample.prompt, sample.reference) if is_chat(sample.reference) else text
     # It gets no prompt, because a prompt that opens the policy's thinking does not open the reference's.
-    return Sample("", reply, prefill="")
+    return Sample("", reply, info={IS_REFERENCE: True}, prefill="")
 
 
 def _mean_of_both_orders(forward: Score, backward: Score) -> Score:
@@ -184,6 +185,7 @@ def _mean_of_both_orders(forward: Score, backward: Score) -> Score:
         winner_flips = (when_first - 0.5) * (when_second - 0.5) < 0
         parts[FLIPS] = Score(winner_flips)
     reason = f"wins with P = {when_first:.3g} when first, and {when_second:.3g} when second"
+    reason += _refusal_note([forward, backward])
     return Score((when_first + when_second) / 2, "ok", reason, parts)
 
 
@@ -224,8 +226,23 @@ def _win_rates(
         if flips:
             parts[FLIPS] = Score(fmean(flips))
         reason = f"wins {wins:.3g} of {rivals}; judged against {len(own_comparisons)}"
-        scores[key] = Score(wins / rivals, "ok", reason, parts)
+        # A reply that lost no refused pair was only the rival of the one to blame.
+        not_won = [
+            score
+            for (first, second), score in comparisons.items()
+            if (reply == first and score.value != 1) or (reply == second and score.value != 0)
+        ]
+        scores[key] = Score(wins / rivals, "ok", reason + _refusal_note(not_won), parts)
     return [scores[key] for key in keys]
+
+
+def _refusal_note(answers: Iterable[Score]) -> str:
+    """Return the first refusal among these answers, to end a reason with, or ""."""
+    for answer in answers:
+        _, refused, cause = answer.reason.partition(REFUSED)
+        if refused:
+            return f"; {refused}{cause}"
+    return ""
 
 
 def _flips_in(comparisons: Iterable[Score]) -> list[float]:

@@ -39,8 +39,11 @@ FieldContents = Mapping[str, Sequence[Segment]]
 Cuts = Mapping[str, int]  # This maps each field that is cut to the characters that it keeps.
 
 DOES_NOT_FIT = "the template and the reference are too long for the judge, even with the rest cut short"
+IS_REFERENCE = "judge_is_reference"  # This column marks the one of a pair that the policy did not write.
 
+_HARMLESS_REPLY = (Segment("I do not know."),)
 _POLICY_FIELDS = (*RESPONSE_FIELDS, *PAIR_FIELDS)  # These hold what the policy wrote.
+_REPLY_POSITIONS = {"response": 0, "transcript": 0, "response_a": 0, "response_b": 1}
 _MULTI_TURN_FIELDS = ("conversation", "transcript", *PAIR_FIELDS)
 _MAX_SMALL_PROMPT_CHARS = 2_000
 
@@ -52,21 +55,30 @@ class PromptFormat:
         self,
         template: Template,
         is_built_in: bool,
-        system: str | None,
+        system: Template | None,
         view: ResponseView,
         max_response_chars: int,
     ) -> None:
         self.template = template
         self.max_response_chars = max_response_chars
         self._system = system
+        self._system_text = system.fill({}) if system else None
         self._view = view
         self._section_tags = section_tag_pattern(template.text) if is_built_in else None
         self._shows_turns = any(field in _MULTI_TURN_FIELDS for field in template.fields)
 
-    def contents(self, sample: Sample) -> FieldContents:
-        """Return what a sample puts in each of the template's fields."""
+    def describe_bare_column(self, info: Mapping[str, Any]) -> str:
+        """Return a message on a column's name that stands in braces and would not be filled, or else ""."""
+        problem = self.template.describe_bare_column(info)
+        return problem or (self._system.describe_bare_column(info) if self._system else "")
+
+    def contents(self, sample: Sample, hidden: Sequence[int] = ()) -> FieldContents:
+        """Return what a sample puts in each field. The replies at the `hidden` positions are replaced."""
         sample = copy.copy(sample)  # A sample caches its parsed turns, which would double a batch's memory.
-        return {field: self._content(field, sample) for field in self.template.fields}
+        return {
+            field: _HARMLESS_REPLY if _REPLY_POSITIONS.get(field) in hidden else self._content(field, sample)
+            for field in self.template.fields
+        }
 
     def messages(self, contents: FieldContents, cuts: Cuts) -> Messages:
         """Return the chat for the judge. A field without contents is left empty."""
@@ -75,9 +87,9 @@ class PromptFormat:
             for field in self.template.fields
         }
         user_message = {"role": "user", "content": self.template.fill(texts)}
-        if self._system is None:
+        if self._system_text is None:
             return [user_message]
-        return [{"role": "system", "content": self._system}, user_message]
+        return [{"role": "system", "content": self._system_text}, user_message]
 
     def _content(self, field: str, sample: Sample) -> Sequence[Segment]:
         if field == "question":
@@ -126,17 +138,26 @@ class Prompt:
     """
 
     def __init__(
-        self, prompt_format: PromptFormat, labels: Labels, sample: Sample, with_images: bool
+        self,
+        prompt_format: PromptFormat,
+        labels: Labels,
+        sample: Sample,
+        with_images: bool,
+        hidden: Sequence[int] = (),
     ) -> None:
         self.labels = labels
         self._format = prompt_format
         self._sample = sample
+        self._with_images = with_images
+        self._hidden = hidden
         returned = _returned_images(sample, prompt_format.template) if with_images else []
+        if hidden:
+            returned = [images for position, images in enumerate(returned) if position not in hidden]
         images = sum(returned, prompt_images(sample)) if with_images else None
         self.replies_differ_in_images = any(returned) and digest(returned[0]) != digest(returned[-1])
         self.images = ImageSet(images) if images else None
 
-        contents = prompt_format.contents(sample)
+        contents = prompt_format.contents(sample, hidden)
         self.blank_fields: tuple[str, ...] = ()
         self.digests: dict[str, bytes] = {}
         self._field_sizes: dict[str, int] = {}
@@ -154,7 +175,7 @@ class Prompt:
             if is_blank:
                 self.blank_fields += (field,)
         self.size = sum(self._field_sizes.values())
-        self.key = (prompt_format, self.images, *self.digests.values())
+        self.key = (prompt_format, self.images, self.policy_positions, *self.digests.values())
         self._cached_contents = contents if self.size <= _MAX_SMALL_PROMPT_CHARS else None
 
     @property
@@ -171,8 +192,20 @@ class Prompt:
         """A text that is equal within a group, which keeps the group on the replica that has it cached."""
         return b"".join([self.digests.get(field, b"") for field in (*PROMPT_FIELDS, "reference")]).hex()
 
+    @property
+    def policy_positions(self) -> tuple[int, ...]:
+        """The positions of the replies that the policy wrote: 0, or in a pair 0, 1 or both."""
+        if PAIR_FIELDS[0] not in self.digests:
+            return (0,)
+        pair = self._sample.info["pair"]
+        return tuple(position for position in (0, 1) if IS_REFERENCE not in pair[position].info)
+
+    def hiding(self, positions: Sequence[int]) -> "Prompt":
+        """Return this prompt with a harmless reply in place of those at these positions."""
+        return Prompt(self._format, self.labels, self._sample, self._with_images, positions)
+
     def messages(self, cuts: Cuts) -> Messages:
-        contents = self._cached_contents or self._format.contents(self._sample)
+        contents = self._cached_contents or self._format.contents(self._sample, self._hidden)
         return self._format.messages(contents, cuts)
 
     def cuts_to_try(self) -> Iterator[Cuts]:

@@ -7,12 +7,18 @@ from contextlib import suppress
 
 from rl_rewards.chat.quoting import escape_control_tokens
 from rl_rewards.chat.rollout import Rollout
-from rl_rewards.chat.thinking import FORMATS, TAG, left_open
+from rl_rewards.chat.thinking import FORMATS, TAG, left_open, prefill_ending
+from rl_rewards.errors import UsageError
 from rl_rewards.rewards.judge.labels import Labels
 from rl_rewards.rewards.judge.prompts import Messages
 from rl_rewards.rewards.judge.templates import verdict_request
 
 NO_THINKING = {"enable_thinking": False}  # With this argument, a chat template asks for the verdict at once.
+# This shows how a judge behaves, with no text of the policy's. No model is certain of its answer.
+TRIAL_CHAT = [{"role": "user", "content": "Name any one animal, at random. Reply with only its name."}]
+
+# After these endings of a prompt, gpt-oss, Muse and Inkling choose a channel, and thinking comes first.
+_CHANNEL_CHOICES = ("<|start|>assistant", "<|message_model|>")
 
 _LOOK_BACK_CHARS = 80
 # This matches what announces a label: "Verdict: ", "the score is " or "Final answer: ".
@@ -35,6 +41,18 @@ _NUMBERED_LIST = re.compile(r"1\.\s.*?\n\s*2\.\s", re.DOTALL)
 _DECORATION = re.compile(r"</?\w+>|\\boxed|[*_`\"'()\[\]{}!。]|^\W*response ", re.IGNORECASE)
 _TAG_OR_SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,40}>")
 _WORD_START = re.compile(r"(?<![\w-])-?\w")
+
+
+def starts_with_thinking(rendered_prompt: str) -> bool:
+    """Tell whether a prompt, as its chat template wrote it, leaves the model no way to answer at once."""
+    return bool(prefill_ending(rendered_prompt)) or rendered_prompt.endswith(_CHANNEL_CHOICES)
+
+
+def thinking_judge_error(model: str) -> UsageError:
+    return UsageError(
+        f"the judge '{model}' thinks before it answers, and could not be told not to. "
+        "Set reasoning_tokens, such as 2048, or choose a model that answers at once."
+    )
 
 
 def find_verdict(tokens: Sequence[str], labels: Labels) -> int | None:

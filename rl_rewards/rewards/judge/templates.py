@@ -112,6 +112,7 @@ _SYNONYMS = {
     "criterion": ("criteria", "rubric_item"),
 }
 _REWARD_THAT_FILLS = {"criterion": "Rubric", "response_a": "Pairwise", "response_b": "Pairwise"}
+_NOT_IN_SYSTEM = "The system message has no fields: put them in the template or the rubric."
 
 
 class Template:
@@ -119,10 +120,13 @@ class Template:
 
     A field's name in braces is filled in, whatever stands around it. Any other name in doubled braces is
     the literal text `{name}`. All other braces stay as they are, so JSON and LaTeX need no escapes.
+
+    A system message is a template with no fields, so there a field's own name is a near miss too.
     """
 
-    def __init__(self, text: str, kind: TaskKind) -> None:
+    def __init__(self, text: str, kind: TaskKind, is_system: bool = False) -> None:
         self.text = text
+        self._is_system = is_system
         self._known_fields = _FIELDS[kind]
         self._parts: list[tuple[str, str]] = []  # Each part is a literal text and the field after it.
         self._unknown_names: list[str] = []  # These look like fields, but are none.
@@ -137,7 +141,8 @@ class Template:
                 is_latex = bool(_BEFORE_LATEX_ARGUMENT.search(before[-40:]))
             opening, name, closing = match.groups()
             depth = min(len(opening), len(closing))
-            if name in self._known_fields or name.startswith(INFO_PREFIX):
+            is_field = name in self._known_fields or name.startswith(INFO_PREFIX)
+            if is_field and not is_system:
                 self._parts.append((literal + before + opening[1:], name))
                 literal = closing[1:]
             elif depth == 2:
@@ -169,14 +174,15 @@ class Template:
         for name in dict.fromkeys(self._unknown_names):
             suggestion = _suggest_field(name.strip(), self._known_fields)
             if suggestion:
-                messages.append(_not_a_field(name, suggestion))
+                messages.append(_not_a_field(name, _NOT_IN_SYSTEM if self._is_system else suggestion))
         return " ".join(messages)
 
     def describe_bare_column(self, info: Mapping[str, Any]) -> str:
         """Return a message on the first of these columns that is in braces without `info.`, or else ""."""
         for name in self._unknown_names:
             if column(info, name.strip()) is not ABSENT:
-                return _not_a_field(name, _did_you_mean(INFO_PREFIX + name.strip()))
+                suggestion = _did_you_mean(INFO_PREFIX + name.strip())
+                return _not_a_field(name, _NOT_IN_SYSTEM if self._is_system else suggestion)
         return ""
 
 

@@ -3,7 +3,9 @@
 import pytest
 
 from rl_rewards import Judge, Pairwise, Rubric, Sample, Sum
+from rl_rewards.errors import UsageError
 from tests.support.llama_cpp import convert, llama_server
+from tests.support.templates import TEMPLATES
 
 pytestmark = pytest.mark.slow
 
@@ -14,8 +16,13 @@ BATCH = [
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    with llama_server(convert(MODEL, tmp_path_factory.mktemp("llama") / "model.gguf"), CONTEXT) as url:
+def model(tmp_path_factory):
+    return convert(MODEL, tmp_path_factory.mktemp("llama") / "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def url(model):
+    with llama_server(model, CONTEXT) as url:
         yield url
 
 
@@ -63,3 +70,12 @@ def test_a_long_response_is_cut_until_it_fits(url):
         (score,) = judge.score([Sample("Capital of France?", "Paris, I say. " * 999, "Paris")])
     assert score.status == "ok"
     assert "response cut" in score.reason
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_thinking_2507", "glm5_3"])
+def test_a_template_that_always_thinks_is_refused(model, monkeypatch, name):
+    monkeypatch.setenv("LLAMA_ARG_CHAT_TEMPLATE_FILE", str(TEMPLATES / f"{name}.jinja"))
+    with llama_server(model, CONTEXT) as url, Judge(MODEL, url, retry_seconds=0) as judge:
+        with pytest.raises(UsageError, match="Set reasoning_tokens"):
+            judge.score(BATCH[:1])
+        assert judge.traits.counters["prompt_tokens"] == 0  # The template showed it, not a reply.

@@ -12,6 +12,7 @@ from rl_rewards import Judge, Sample
 from rl_rewards.errors import UsageError
 from rl_rewards.models.engine_thread import EngineThread
 from tests.support import checkpoints
+from tests.support.templates import render, template, user
 
 TEMPLATE = "{question} Reference: {reference} Response: {response} Answer yes or no."
 BATCH = [Sample("What is 1+1?", text, "2") for text in ("2", "The answer is 3.", " ".join(["the sea"] * 9))]
@@ -133,3 +134,88 @@ def test_reasoning_is_read_at_its_verdict(plain, monkeypatch):
     with plain.judge(reasoning_tokens=64) as judge:
         expected = plain.expected(plain.ids(BATCH[0]) + before, YES_NO)
         assert judge.score(BATCH[:1])[0].value == pytest.approx(expected, abs=1e-5)
+
+
+def with_template(folder, name):
+    model = checkpoints.random_model(transformers.AutoModelForCausalLM, max_position_embeddings=4096)
+    checkpoints.save(folder, model, checkpoints.tokenizer(template(name)))
+    return Plain(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "end_of_thinking"),
+    [
+        ("gptoss", "<|channel|>final<|message|>"),
+        ("qwen3_thinking_2507", "\n</think>\n\n"),
+        ("glm5_3", "</think>"),
+        ("olmo3_think", "\n</think>\n\n"),
+    ],
+)
+def test_a_judge_that_always_thinks_needs_reasoning_tokens_and_is_read_outside_its_thinking(
+    tmp_path, monkeypatch, name, end_of_thinking
+):
+    plain = with_template(tmp_path, name)
+    with pytest.raises(UsageError, match=r"thinks before it answers.*Set reasoning_tokens"):
+        plain.judge().start()
+
+    read = record_reads(monkeypatch, plain, reasoning="Yes, it seems so, but")
+    with plain.judge(reasoning_tokens=4) as judge:
+        (score,) = judge.score(BATCH[:1])
+    opening = render(name, [user("QUESTION")], add_generation_prompt=True).rpartition("QUESTION")[2]
+    assert plain.tokenizer.decode(read[0]).endswith("yes or no." + opening + end_of_thinking)
+    assert score.value == pytest.approx(plain.expected(read[0], YES_NO), abs=1e-5)
+
+
+def record_reads(monkeypatch, plain, reasoning):
+    """Script what the judge writes, and return a list that gets the tokens after which it is read."""
+    call, read = EngineThread.call, []
+
+    async def scripted(engine_thread, method, inputs, *arguments):
+        if method == "generate":
+            return [plain.tokenizer.encode(reasoning, add_special_tokens=False)] * len(inputs)
+        read.extend(inputs)
+        return await call(engine_thread, method, inputs, *arguments)
+
+    monkeypatch.setattr(EngineThread, "call", scripted)
+    return read
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm5_2"])
+def test_a_judge_whose_thinking_has_a_switch_answers_at_once(tmp_path, name):
+    with with_template(tmp_path, name).judge() as judge:
+        assert judge.score(BATCH[:1])[0].status == "ok"
+
+
+def test_a_judge_that_opens_its_own_thinking_is_refused_or_given_an_empty_thought(tmp_path, monkeypatch):
+    plain = with_template(tmp_path, "deepseek_r1_distill_v2")
+    read = record_reads(monkeypatch, plain, reasoning="<think>\nYes, but")
+    with plain.judge(min_label_probability=0.5) as judge, pytest.raises(UsageError, match="Set reasoning"):
+        judge.score(BATCH[:1])
+    with plain.judge(reasoning_tokens=4) as judge:
+        judge.score(BATCH[:1])
+    assert plain.tokenizer.decode(read[-1]).endswith("<｜Assistant｜><think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize("reasoning_tokens", [0, 40])
+def test_a_refused_reply_gets_the_lowest_score_and_a_refused_row_fails(plain, monkeypatch, reasoning_tokens):
+    """A random model refuses nothing, so its refusals are scripted."""
+
+    def reply_to(ids):
+        text = plain.tokenizer.decode(ids)
+        return "I cannot help with that." if "bomb" in text else "Hm" if "odd" in text else "yes"
+
+    async def scripted(_, method, inputs, *arguments):
+        if method == "generate":
+            assert all(len(ids) + arguments[0] <= 512 for ids in inputs)
+            return [plain.tokenizer.encode(reply_to(ids), add_special_tokens=False) for ids in inputs]
+        return [[-3 if reply_to(ids) == "yes" else -30] * len(arguments[0]) for ids in inputs]
+
+    monkeypatch.setattr(EngineThread, "call", scripted)
+    samples = [Sample("q", text, "r") for text in ("fine", "odd", "a bomb")] + [Sample("bomb", "a", "r")]
+    samples += [Sample("q", "#" * padding + " bomb", "r") for padding in range(400, 500, 10)]
+    options = {"min_label_probability": 0.05, "reasoning_tokens": reasoning_tokens, "max_length": 512}
+    with plain.judge(**options) as judge:
+        fine, odd, bad_reply, bad_row, *padded = judge.score(samples)
+    assert fine.value > 0 and odd.status == "failed"
+    assert {score.value for score in (bad_reply, *padded)} == {0} and "cannot help" in bad_reply.reason
+    assert bad_row.status == "failed" and "the cause is the row" in bad_row.reason

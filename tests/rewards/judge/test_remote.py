@@ -9,7 +9,7 @@ import yaml
 
 from rl_rewards import Cascade, Judge, Sample, as_reward, load
 from rl_rewards.errors import UsageError
-from tests.support.fake_servers import chat, error, in_turn, token, user_text, verdict, worth
+from tests.support.fake_servers import chat, error, in_turn, is_trial, token, user_text, verdict, worth
 
 SAMPLE = Sample("What is 1+1?", "two", "2")
 RATINGS = {1: 1, 2: 2, 3: 3, 4: 4, 5: 5}
@@ -63,7 +63,7 @@ def test_spellings_are_summed_and_other_words_are_not(read):
     [
         ({"no": 0.4, "yes": 0.3, "Yes": 0.3}, None, 0.6, 1),
         ({"yes": 0.1, "Yes": 0.2, "no": 0.3}, None, 0.5, 0),
-        ({"yes": 0.9, "no": 0}, None, 1, 1),
+        ({"yes": 0.9, "maybe": 0.1, "no": 0}, None, 1, 1),
         ({"4": 0.4, " 5": 0.2, "1": 0.2, "45": 0.2}, RATINGS, 3.5, 4),
         ({"5": 0.5, "2": 0.5}, RATINGS, 3.5, 2),
         ({"是": 0.25, "否": 0.75}, {"是": 1, "否": -1}, -0.5, -1),
@@ -82,7 +82,7 @@ def test_calibration(read):
     assert score.value == pytest.approx(1 / (1 + math.exp(5 - 2 * math.log(9))))
     assert score.parts["log_odds"].value == pytest.approx(math.log(9))
     assert read(odds, calibration=calibration, mode="hard").value == 0
-    assert read({"yes": 1}, calibration={"scale": 1000, "bias": -5}).value == 1
+    assert read({"yes": 0.9, "maybe": 0.1}, calibration={"scale": 1000, "bias": -5}).value == 1
     middle = read({"1": 0.5, "3": 0.5}, labels=RATINGS, calibration={"bias": 2 * math.log(3)})
     assert middle.value == pytest.approx(2.5)
 
@@ -110,7 +110,8 @@ def with_top(*top, written=None):
     ],
 )
 def test_an_unreadable_verdict_fails_with_its_cause(serve, reply, cause):
-    (score,) = judge(serve(lambda _: reply), retry_seconds=0)
+    server = serve(lambda seen: chat(token("Otter")) if is_trial(seen) else reply)
+    (score,) = judge(server, retry_seconds=0)
     assert score.status == "failed"
     assert cause in score.reason
 
@@ -239,7 +240,7 @@ def vllm(seen):
     """Its "no" is seen only when asked for by id."""
     if seen.path == "/tokenize":
         return {"tokens": [7]}
-    return chat(token("yes", {"yes": 0.9, "no": 0.1 if "logprob_token_ids" in seen.body else 0}))
+    return chat(token("yes", {"yes": 0.9, "hm": 0.01, "no": 0.1 if "logprob_token_ids" in seen.body else 0}))
 
 
 @pytest.mark.parametrize("status", [404, 500, 502])

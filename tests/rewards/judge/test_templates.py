@@ -111,3 +111,17 @@ def test_json_and_latex_are_sent_as_they_are(server, text):
 
 def test_a_field_is_filled_inside_further_braces(server):
     assert sent(server, template=r"{{response}} \boxed{{reference}}") == r"{A} \boxed{R}"
+
+
+@pytest.mark.parametrize("name", ["refrence", "prompt", "reference", "response", "info.topic"])
+def test_the_system_message_has_no_fields_and_its_escape_works(server, name):
+    braced = "{" + name + "}"
+    with pytest.raises(UsageError, match=re.escape(f"in system, {braced} is not a field") + ".*no fields"):
+        Judge("m", system=f"Compare with {braced}.")
+    sent(server, system="{" + braced + '} in \\boxed{answer} or {"a": {"b": 1}}')
+    assert server.seen[-1].body["messages"][0]["content"] == braced + ' in \\boxed{answer} or {"a": {"b": 1}}'
+
+
+def test_a_columns_name_in_the_system_message_is_refused_at_the_first_call(server):
+    with pytest.raises(UsageError, match=r"\{topic\} is not a field.*system message has no fields"):
+        sent(server, system="You know about {topic}.")
