@@ -119,7 +119,8 @@ class ServerProbe:
 
     async def _always_thinks(self, owner: str, capabilities: ServerCapabilities) -> bool:
         """Tell whether the prompt for an immediate verdict, as the server renders it, starts the thinking."""
-        fields = {"messages": TRIAL_CHAT, "chat_template_kwargs": capabilities.no_thinking_kwargs}
+        fields: dict[str, Any] = {"messages": TRIAL_CHAT}
+        fields["chat_template_kwargs"] = capabilities.no_thinking_kwargs
         fields |= {name: value for name, value in self.extra_body.items() if name in _TEMPLATE_FIELDS}
         body = {name: value for name, value in fields.items() if value is not None}
         try:
