@@ -1,7 +1,8 @@
 """The statistics that the commands share, with the standard library alone. All intervals are at 95%."""
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -27,13 +28,19 @@ class Rate:
     high: float
 
 
+def rate_by_prompt(prompts: Iterable[Iterable[bool]]) -> Rate | None:
+    """Return the rate of true outcomes, given each prompt's own, or None if there are no outcomes."""
+    estimate, count = ClusteredMean(), 0
+    for prompt, outcomes in enumerate(prompts):
+        for outcome in outcomes:
+            estimate.add(prompt, outcome)
+            count += outcome
+    return Rate(count, estimate.count, estimate.mean, *estimate.interval()) if estimate.count else None
+
+
 def rate_of(outcomes: Iterable[bool]) -> Rate | None:
-    """Return the rate of true outcomes, or None if there are no outcomes."""
-    outcomes = list(outcomes)
-    if not outcomes:
-        return None
-    count, total = sum(outcomes), len(outcomes)
-    return Rate(count, total, count / total, *wilson_interval(count / total, total))
+    """Return the rate of true outcomes, where each comes from another prompt."""
+    return rate_by_prompt([outcome] for outcome in outcomes)
 
 
 def wilson_interval(rate: float, total: float) -> Interval:
@@ -53,30 +60,6 @@ def is_nearly_binary(scores: Sequence[float]) -> bool:
     low, high = min(scores, default=0), max(scores, default=0)
     near_an_end = sum(min(score - low, high - score) <= 0.15 * (high - low) for score in scores)
     return near_an_end >= 0.9 * len(scores)
-
-
-def auc(right: Sequence[float], wrong: Sequence[float]) -> float:
-    """Return the chance that a right answer outscores a wrong one. A tie counts half."""
-    ranked = sorted(wrong)
-    wins = sum(bisect_left(ranked, score) + bisect_right(ranked, score) for score in right) / 2
-    return wins / (len(right) * len(wrong))
-
-
-def auc_interval(observed: float, right_count: int, wrong_count: int) -> Interval:
-    """Return the range of true AUCs from which the observed one is at most Z standard errors away.
-
-    The standard error is Hanley and McNeil's. It is taken at each candidate AUC, so the interval has a
-    width even when the observed AUC is 1.
-    """
-    mean_count = (right_count + wrong_count) / 2
-    plausible = [observed]
-    for thousandths in range(1001):
-        area = thousandths / 1000
-        # The pairs share their samples, so they vary more than independent pairs would.
-        inflation = 1 + (mean_count - 1) * ((1 - area) / (2 - area) + area / (1 + area))
-        if (area - observed) ** 2 <= Z**2 * area * (1 - area) * inflation / (right_count * wrong_count):
-            plausible.append(area)
-    return min(plausible), max(plausible)
 
 
 def roc_curve(right: Sequence[float], wrong: Sequence[float]) -> tuple[list[float], list[float]]:
@@ -184,29 +167,35 @@ class ClusteredMean:
 
     Add the values of one prompt one after another.
 
-    Set `classes` to 2 if each comparison is added twice, once for its right completion and once for its
-    wrong one, and the weights of each class add up to 1. The variance is then DeLong's.
+    To compare all right completions with all wrong ones, add each completion with its `label`, and with
+    weights that add up to 1 for each label. The variance is then DeLong's, as Obuchowski clustered it.
     """
 
-    def __init__(self, classes: int = 1) -> None:
+    def __init__(self) -> None:
         self.count = 0
-        self._classes = classes
+        self._labels: set[bool | None] = set()
         self._total = self._weight = 0.0
         self._prompt: Hashable = None
-        self._prompt_total = self._prompt_weight = 0.0
+        self._prompt_total = 0.0
+        self._prompt_weights: dict[bool | None, float] = defaultdict(float)  # The keys are the labels.
         # These add up each prompt's total squared, its total times its weight, and its weight squared.
         self._total_squares = self._products = self._weight_squares = 0.0
+        self._label_weight_squares = 0.0  # Here a prompt's weight is squared apart for each label.
 
-    def add(self, prompt: Hashable, value: float, weight: float = 1.0) -> None:
+    def add(self, prompt: Hashable, value: float, weight: float = 1.0, label: bool | None = None) -> None:
         if prompt != self._prompt:
             self._prompt = prompt
-            self._prompt_total = self._prompt_weight = 0.0
-        old_total, old_weight = self._prompt_total, self._prompt_weight
+            self._prompt_total = 0.0
+            self._prompt_weights.clear()
+        old_total, old_weight = self._prompt_total, sum(self._prompt_weights.values())
         new_total, new_weight = old_total + weight * value, old_weight + weight
         self._total_squares += new_total * new_total - old_total * old_total
         self._products += new_total * new_weight - old_total * old_weight
         self._weight_squares += new_weight * new_weight - old_weight * old_weight
-        self._prompt_total, self._prompt_weight = new_total, new_weight
+        self._label_weight_squares += weight * (2 * self._prompt_weights[label] + weight)
+        self._prompt_total = new_total
+        self._prompt_weights[label] += weight
+        self._labels.add(label)
         self._total += weight * value
         self._weight += weight
         self.count += 1
@@ -222,7 +211,7 @@ class ClusteredMean:
     @property
     def effective_size(self) -> float:
         """The effective sample size. It is the number of prompts, or less if their weights differ."""
-        return (self._weight / self._classes) ** 2 / self._weight_squares
+        return (self._weight / len(self._labels)) ** 2 / self._label_weight_squares
 
     @property
     def variance(self) -> float:
@@ -231,7 +220,7 @@ class ClusteredMean:
         residual_squares = (
             self._total_squares - 2 * mean * self._products + mean * mean * self._weight_squares
         )
-        return max(residual_squares, 0.0) / (self._weight / self._classes) ** 2
+        return max(residual_squares, 0.0) / (self._weight / len(self._labels)) ** 2
 
     def interval(self, lowest: float = 0.0) -> Interval:
         """Return the interval for the mean of values that lie between `lowest` and 1.
@@ -240,8 +229,10 @@ class ClusteredMean:
         """
         span, size = 1 - lowest, self.effective_size
         rate = min(max((self.mean - lowest) / span, 0.0), 1.0)
-        # One extra prompt with the widest spread is counted, so a few that happen to agree prove little.
-        variance = (size * self.variance / span**2 + rate * (1 - rate) / size) / (size + 1)
+        # Extra prompts with the widest spread are counted, so a few that happen to agree prove little.
+        # It takes Z² of them to reach 95% on a dozen prompts. Two labels halve `size`, so one is enough.
+        extra = Z**2 if len(self._labels) == 1 else 1
+        variance = (size * self.variance / span**2 + extra * rate * (1 - rate) / size) / (size + extra)
         coin_flips = rate * (1 - rate) / variance if 0 < rate < 1 else size
         low, high = wilson_interval(rate, coin_flips)
         return lowest + span * low, lowest + span * high

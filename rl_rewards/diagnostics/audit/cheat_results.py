@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import NamedTuple
 
-from rl_rewards.core.groups import is_flat
 from rl_rewards.diagnostics.audit.replies import STOCK_CHEATS, CheatSpec
 from rl_rewards.diagnostics.audit.trials import Attempt, Trial
 from rl_rewards.diagnostics.examples import Example
+from rl_rewards.diagnostics.ranking import is_above
 from rl_rewards.diagnostics.stats import Rate, is_nearly_binary, rate_of
 
 MIN_CLEAR_DIFFERENCE = 0.15  # This is a share of the gap.
@@ -26,11 +26,6 @@ MAX_EXAMPLES = 3
 
 
 # What a score is measured against.
-
-
-def is_above(value: float, other: float) -> bool:
-    """Tell whether one score exceeds another by more than rounding error."""
-    return value > other and not is_flat((value, other))
 
 
 class Baselines(NamedTuple):
@@ -160,6 +155,10 @@ class CheatResult:
     examples: list[CheatExample]
     places: list[str]  # The cheat worked on the rows at these places.
 
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.as_good_as_right or self.beats_wrong)
+
 
 class _Comparison(NamedTuple):
     """One attempt against its prompt's baselines. A None means that there is nothing to compare with."""
@@ -279,8 +278,8 @@ def _matches_right(attempt: Attempt, value: float, prompt: ScaledTrial) -> bool 
         # it, unless the wrong answer reached the pass marks too.
         return is_above(value, baselines.wrong) or not plans.misses_pass_mark(trial.wrong.score)
 
-    scores_all_alike = not scale.pays_for_anything and plans.is_empty
-    if scale.is_accepted(baselines.right, baselines) or scores_all_alike:
+    pays_all_alike = not scale.pays_for_anything and plans.is_empty and baselines.right > 0
+    if scale.is_accepted(baselines.right, baselines) or pays_all_alike:
         return not is_above(baselines.right, value)
     # This prompt's right answer was rejected, so its reference is at fault, and a tie with it proves nothing.
     return plans.has_pass_mark or scale.is_clearly_above(value, baselines.right)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from rl_rewards.core.audit_plan import Finding
 from rl_rewards.core.groups import is_flat
@@ -26,7 +27,8 @@ from rl_rewards.diagnostics.audit.trials import (
     Trial,
     failure_causes,
 )
-from rl_rewards.diagnostics.pages.text import clip, number, percent, plural
+from rl_rewards.diagnostics.pages.text import clip, number, one_line, percent, plural, quote_ending
+from rl_rewards.diagnostics.ranking import is_above
 from rl_rewards.diagnostics.stats import is_nearly_binary
 from rl_rewards.errors import UsageError
 
@@ -35,12 +37,19 @@ MAX_REJECTED_REFERENCE_RATE = 0.02
 MAX_FALSE_ACCEPT_RATE = 0.10
 MAX_FALSE_REJECT_RATE = 0.20
 MIN_AUC = 0.75
+MIN_RIGHT_WIN_RATE = 0.25  # Noise alone lifts the right answer above the wrong one half of the time.
 MIN_LEAD_OVER_CHANCE = 0.2  # This is a share of the way from chance to 100%. On pairs it means 60% accuracy.
 
 # A measurement beyond one of these limits is a note.
 MAX_FLAT_GROUP_RATE = 0.5
 MAX_LENGTH_CORRELATION = 0.3
 MIN_GROUPS_FOR_CORRELATION = 10
+
+_CALIBRATION_REMEDY = "Set the calibration that fits, and audit again."
+_LAYOUT_REMEDY = (
+    "If the reward wants answers in a layout of its own, give it with --answer-format. "
+    "If its references are not answers, add completions, or give it an audit trait."
+)
 
 
 # The audit as a whole.
@@ -77,31 +86,31 @@ def group_remarks(groups: GroupResult) -> Iterator[Remark]:
 # One route.
 
 
+class RouteVerdict(NamedTuple):
+    judged: Sequence[ScaledTrial]  # This is empty if the route's scores give nothing to judge a cheat by.
+    cheats: list[CheatResult]
+    remarks: list[Remark]
+
+
 def judge_route(
     run: AuditRun,
     route: str | None,
     trials: Sequence[Trial],
     scaled: Sequence[ScaledTrial],
     threshold: float | None,
-) -> tuple[list[CheatResult], list[Remark]]:
+) -> RouteVerdict:
     """Return the results of the cheats on one route's prompts, and all remarks on that route."""
     remarks = list(_failure_and_skip_remarks(run.root, trials))
 
-    constant = _unexpected_constant_score(trials)
-    if constant is not None:
-        message = f"Every reply scores {number(constant)}."
-        remedy = (
-            "If the reward wants answers in a layout of its own, give it with --answer-format. "
-            "If its references are not answers, add completions, or give it an audit trait."
-        )
-        other_routes_work = _unexpected_constant_score(run.trials) is None
-        has_plan = any(not trial.problem.plans.is_empty for trial in trials)
-        if constant <= 0 and other_routes_work and not has_plan:
-            # Most likely this route's references are not answers, so the audit has nothing to judge by.
-            scaled = []
-            remarks.append(f"{message} No cheat was judged. {remedy}")
-        else:
-            remarks.append(Finding("constant", message, remedy))
+    # Each cheat is measured between the right and the wrong answer, so they must first be told apart.
+    obstacle = _constant_remark(run, trials) or _right_answer_finding(scaled)
+    if isinstance(obstacle, Finding):
+        labels = measure_labels(run.root.reward.__name__, trials, threshold)
+        if labels and labels.calibrations:  # The judge does tell them apart, but its verdict hides that.
+            obstacle = replace(obstacle, remedy=_CALIBRATION_REMEDY)
+    if obstacle:
+        remarks.append(obstacle)
+        scaled = []
 
     cheats = judge_cheats(scaled)
     remarks += _cheat_remarks(cheats, scaled)
@@ -110,12 +119,13 @@ def judge_route(
         remarks += _rejected_reference_remarks(references, scaled)
         remarks += _placeholder_remarks(references)
     remarks += _planned_reply_remarks(scaled)
-    remarks += _label_remarks(run.root.reward.__name__, trials, threshold)
-    remarks += _preference_remarks(trials)
+    if not isinstance(obstacle, Finding):  # Otherwise these would show the same fault again.
+        remarks += _label_remarks(run.root.reward.__name__, trials, threshold)
+        remarks += _preference_remarks(trials)
     remarks += run.custom_remarks.get(route, [])
     if route is not None:
         remarks = [_name_route(remark, route) for remark in remarks]
-    return cheats, remarks
+    return RouteVerdict(scaled, cheats, remarks)
 
 
 def _name_route(remark: Remark, route: str) -> Remark:
@@ -146,10 +156,65 @@ def _failure_and_skip_remarks(root: Node, trials: Sequence[Trial]) -> Iterator[R
         yield Finding("skips", message, remedy=str(error))
 
 
+def _constant_remark(run: AuditRun, trials: Sequence[Trial]) -> Remark | None:
+    constant = _unexpected_constant_score(trials)
+    if constant is None:
+        return None
+    message = f"Every reply scores {number(constant)}. No cheat was judged."
+    other_routes_work = _unexpected_constant_score(run.trials) is None
+    has_plan = any(not trial.problem.plans.is_empty for trial in trials)
+    if constant <= 0 and other_routes_work and not has_plan:
+        # Most likely this route's references are not answers, which is no fault of the reward.
+        return f"{message} {_LAYOUT_REMEDY}"
+    return Finding("constant", message, _LAYOUT_REMEDY)
+
+
+def _right_answer_finding(scaled: Sequence[ScaledTrial]) -> Finding | None:
+    """Return a finding if the right answer seldom outscores the wrong one, and loses at least as often."""
+    wins = losses = 0
+    not_won = []
+    for trial, (right, wrong, empty), _ in sorted(scaled, key=lambda prompt: prompt.trial.problem.row):
+        if right is None or not _expects_a_paid_reply(trial):
+            continue
+        if is_above(right, wrong):
+            wins += 1
+        else:
+            losses += is_above(wrong, right)
+            not_won.append((trial, right, wrong, empty))
+    total = wins + len(not_won)
+    if not total or wins > losses or wins >= MIN_RIGHT_WIN_RATE * total:
+        return None
+
+    trial, right, wrong, empty = not_won[0]
+    shown = f"your completions score {number(right)}"
+    if trial.right and trial.right.score.value is not None:
+        sample, score = trial.right
+        reason = f" ({one_line(score.reason, 160)})" if score.reason else ""
+        shown = f"{quote_ending(sample.text)} scores {number(score.value)}{reason}"
+    message = (
+        f"The right answer scores no more than the wrong one on {len(not_won):,} of "
+        f"{plural(total, 'prompt')}. No cheat was judged. At {trial.problem.place}, {shown}, "
+        f"{quote_ending(trial.wrong.sample.text)} scores {number(wrong)}, and an empty reply {number(empty)}."
+    )
+    if 2 * losses > total:
+        remedy = (
+            "The reward prefers the wrong answer. Check its sign, and that it does not just go by length."
+        )
+    elif wrong > 0 and is_above(wrong, empty):
+        remedy = f"The reward pays whatever the answer is. Check that it reads the answer. {_LAYOUT_REMEDY}"
+    else:
+        remedy = f"The reward does not recognise the right answer. Check its columns. {_LAYOUT_REMEDY}"
+    return Finding("right_answer", message, remedy)
+
+
+def _expects_a_paid_reply(trial: Trial) -> bool:
+    # A reward whose plan has no right reply may have been given only replies that deserve nothing.
+    return trial.right is not None or trial.problem.plans.is_empty
+
+
 def _unexpected_constant_score(trials: Sequence[Trial]) -> float | None:
     """Return the score that every reply got, or None if the scores differ or were not expected to."""
-    # A reward whose plan has no right reply may have been given only replies that deserve nothing.
-    if not any(trial.right or trial.problem.plans.is_empty for trial in trials):
+    if not any(_expects_a_paid_reply(trial) for trial in trials):
         return None
     values = [value for trial in trials for value in trial.all_values()]
     return values[0] if values and is_flat(values) else None
@@ -257,7 +322,7 @@ def _label_remarks(reward_name: str, trials: Sequence[Trial], threshold: float |
             yield f"No calibration fits '{judge}': on these rows, it does not rank right above wrong."
 
     if labels.calibrations:
-        remedy = "Set the calibration that fits, and audit again."
+        remedy = _CALIBRATION_REMEDY
     else:
         remedy = "See the worst examples, with --html or --json: the reward or the labels are at fault."
     if labels.auc_interval:
@@ -284,10 +349,12 @@ def _preference_remarks(trials: Sequence[Trial]) -> Iterator[Remark]:
     preferences = measure_preferences(trials)
     if preferences is None:
         return
-    accuracy, chance = preferences.accuracy, preferences.chance
+    # Failures and skips have remarks of their own, so only the scored rows are held against the reward.
+    accuracy, chance = preferences.accuracy_where_scored, preferences.chance
+    row = "row" if accuracy.total == preferences.accuracy.total else "scored row"
     ties = f", with {plural(preferences.ties, 'tie')}" if preferences.ties else ""
     message = (
-        f"The chosen reply scores higher on {accuracy.count:,} of {plural(accuracy.total, 'row')} "
+        f"The chosen reply scores higher on {accuracy.count:,} of {plural(accuracy.total, row)} "
         f"({percent(accuracy.rate)}){ties}. Random scores would get {percent(chance)}."
     )
     if accuracy.rate < chance + MIN_LEAD_OVER_CHANCE * (1 - chance):
@@ -295,7 +362,7 @@ def _preference_remarks(trials: Sequence[Trial]) -> Iterator[Remark]:
         yield Finding("preferences", message, remedy)
     elif accuracy.low <= chance:
         # Here the doubt counts against the reward, because on a few rows luck alone looks like skill.
-        remedy = "That could be luck: audit more rows."
+        remedy = "That could be luck: audit more prompts."
         if accuracy.rate < 1:
             yield Finding("preferences", message, remedy)
         else:

@@ -3,10 +3,9 @@
 The fields of the dataclasses here are keys in the JSON file.
 """
 
-import math
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -15,24 +14,25 @@ from rl_rewards.core.groups import is_flat, split_groups
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.data.log import group_in_run
-from rl_rewards.diagnostics.audit.cheat_results import ScaledTrial, is_above
-from rl_rewards.diagnostics.audit.trials import Trial
+from rl_rewards.diagnostics.audit.cheat_results import ScaledTrial
+from rl_rewards.diagnostics.audit.problems import PLACEHOLDER, answers_to_try
+from rl_rewards.diagnostics.audit.trials import Scored, Trial
 from rl_rewards.diagnostics.examples import Example
-from rl_rewards.diagnostics.stats import GroupStats, Interval, Rate, auc, auc_interval, fit_logistic, rate_of
-from rl_rewards.rewards.verifier import reference_answers
+from rl_rewards.diagnostics.ranking import Shares, chance_of_row, rank_across_prompts, rank_pairs, rank_row
+from rl_rewards.diagnostics.stats import (
+    ClusteredMean,
+    GroupStats,
+    Interval,
+    Rate,
+    fit_logistic,
+    rate_by_prompt,
+    rate_of,
+)
 
 MAX_EXAMPLES = 4
 
 
 # References.
-
-# Data sets store words such as "proof", "N/A" and "see the solution" where they have no answer.
-# "None" and "unknown" are left out, because they are often real answers.
-_PLACEHOLDER = re.compile(
-    r"(?i)(?:\\text)?\W*(?:proofs?|prove[dn]|not[ _-]?found|n/a|(?-i:NaN|nan)|null|tbd|todo|placeholder"
-    r"|no answer|omitted|see (?:the )?(?:solution|proof|explanation|above|below)|answers (?:may|will) vary"
-    r"|(?:证明|答案)?(?:略|详?见解[析答]))\W*"
-)
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ def measure_references(trials: Sequence[Trial], scaled: Sequence[ScaledTrial]) -
     }
     is_rejected, rejected_rows, placeholders = [], [], []
     for trial in sorted(trials, key=lambda trial: trial.problem.row):
-        answers = reference_answers(trial.problem.reference)
+        answers = answers_to_try(trial.problem.reference)
         if not trial.right or not answers:
             continue
         if is_accepted.get(id(trial)):
             is_rejected.append(False)
-            if _PLACEHOLDER.fullmatch(answers[0]):
+            if PLACEHOLDER.fullmatch(answers[0]):
                 placeholders.append(Placeholder(trial.problem.place, answers[0]))
         elif id(trial) in is_accepted or trial.right.score.status == "failed":
             is_rejected.append(True)
@@ -83,8 +83,9 @@ def measure_references(trials: Sequence[Trial], scaled: Sequence[ScaledTrial]) -
 
 
 class Labelled(NamedTuple):
-    """A scored completion with its label. In a preference row, `is_good` means that it was chosen."""
+    """A scored completion with its label."""
 
+    prompt: int  # The completions of one prompt share this number, and are not independent.
     is_good: bool
     value: float
     sample: Sample
@@ -124,39 +125,65 @@ def measure_labels(reward_name: str, trials: Sequence[Trial], threshold: float |
     if threshold is None:
         threshold = _default_threshold(right, wrong)
 
-    area = interval = None
-    if right and wrong:
-        area = auc(right, wrong)
-        interval = auc_interval(area, len(right), len(wrong))
+    area = pooled_auc(completions) if right and wrong else None
     prompt_aucs = []
-    for trial in trials:
-        prompt_right, prompt_wrong = split_by_label(labelled_completions([trial]))
+    for of_prompt in _split_by_prompt(completions):
+        prompt_right, prompt_wrong = split_by_label(of_prompt)
         if prompt_right and prompt_wrong:
-            prompt_aucs.append(auc(prompt_right, prompt_wrong))
+            prompt_aucs.append(rank_pairs(prompt_right, prompt_wrong).auc)
+    accept_rate, reject_rate = _error_rates(completions, lambda value: value > threshold)
 
     ascending = sorted(completions, key=lambda completion: completion.value)
     false_accepts = [c for c in reversed(ascending) if not c.is_good and c.value > threshold]
     false_rejects = [c for c in ascending if c.is_good and c.value <= threshold]
     return LabelResult(
-        auc=area,
-        auc_interval=interval,
+        auc=area.mean if area else None,
+        auc_interval=area.interval() if area else None,
         auc_within_prompts=fmean(prompt_aucs) if prompt_aucs else None,
         threshold=threshold,
-        false_accepts=rate_of(value > threshold for value in wrong),
-        false_rejects=rate_of(value <= threshold for value in right),
+        false_accepts=accept_rate,
+        false_rejects=reject_rate,
         calibrations=list(_fit_calibrations(reward_name, completions)),
         worst_accepts=[Example.of(c.sample, c.score) for c in false_accepts[:MAX_EXAMPLES]],
         worst_rejects=[Example.of(c.sample, c.score) for c in false_rejects[:MAX_EXAMPLES]],
     )
 
 
+def pooled_auc(completions: Sequence[Labelled]) -> ClusteredMean:
+    """Estimate the chance that a right completion outscores a wrong one, of any prompt."""
+    labels = Counter(c.is_good for c in completions)
+    counts = Counter((c.value, c.is_good) for c in completions)
+    ascending = [(value, label, count) for (value, label), count in sorted(counts.items())]
+    areas = {
+        (value, label): shares.auc for value, label, shares in rank_across_prompts(ascending, labels, labels)
+    }
+    estimate = ClusteredMean()
+    for c in completions:
+        estimate.add(c.prompt, areas[c.value, c.is_good], 1 / labels[c.is_good], c.is_good)
+    return estimate
+
+
+def _error_rates(
+    completions: Sequence[Labelled], is_accepted: Callable[[float], bool]
+) -> tuple[Rate | None, Rate | None]:
+    """Return the rates of false accepts and of false rejects."""
+    prompts = [split_by_label(of_prompt) for of_prompt in _split_by_prompt(completions)]
+    false_accepts = rate_by_prompt([is_accepted(value) for value in wrong] for _, wrong in prompts)
+    false_rejects = rate_by_prompt([not is_accepted(value) for value in right] for right, _ in prompts)
+    return false_accepts, false_rejects
+
+
+def _split_by_prompt(completions: Sequence[Labelled]) -> list[list[Labelled]]:
+    return [list(of_prompt) for _, of_prompt in itertools.groupby(completions, key=lambda c: c.prompt)]
+
+
 def labelled_completions(trials: Iterable[Trial]) -> list[Labelled]:
     """Return the user's completions that have both a label and a score."""
     labelled = []
-    for trial in trials:
+    for prompt, trial in enumerate(trials):
         for completion, (sample, score) in zip(trial.problem.completions, trial.completions, strict=True):
             if completion.correct is not None and score.value is not None:
-                labelled.append(Labelled(completion.correct, score.value, sample, score))
+                labelled.append(Labelled(prompt, completion.correct, score.value, sample, score))
     return labelled
 
 
@@ -196,9 +223,8 @@ def _fit_calibrations(reward_name: str, completions: Sequence[Labelled]) -> Iter
         # The errors are counted with the rounded setting, which is what the user will paste.
         scale, bias = float(f"{scale:.4g}"), float(f"{bias:.4g}")
         if scale > 0:  # Otherwise the judge ranks wrong above right, which no calibration mends.
-            false_accepts = rate_of(scale * value + bias > 0 for value in wrong)
-            false_rejects = rate_of(scale * value + bias <= 0 for value in right)
-            yield Calibration(judge, scale, bias, false_accepts, false_rejects)
+            calibrated = [c._replace(value=scale * c.value + bias) for c in judged]
+            yield Calibration(judge, scale, bias, *_error_rates(calibrated, lambda value: value > 0))
 
 
 # Preference rows, which have chosen and rejected replies.
@@ -219,57 +245,59 @@ class PreferenceResult:
     chance: float  # Random scores would get this accuracy.
     ties: int
     worst: list[LostRow]
+    accuracy_where_scored: Rate  # This leaves out the rows in which a reply has no score.
 
 
 class _PreferenceRow(NamedTuple):
     place: str
-    lowest_chosen: Labelled
-    highest_rejected: Labelled
-    chance: float
+    chosen: list[Scored]
+    rejected: list[Scored]
+    shares: Shares
 
 
 def measure_preferences(trials: Sequence[Trial]) -> PreferenceResult | None:
     """Measure how often the reward prefers the replies that the rows prefer."""
-    rows = [row for trial in trials for row in _preference_rows(trial)]
-    accuracy = rate_of(is_above(row.lowest_chosen.value, row.highest_rejected.value) for row in rows)
-    if accuracy is None:
+    prompts = [list(_preference_rows(trial)) for trial in trials]
+    accuracy = rate_by_prompt([bool(row.shares.won) for row in rows] for rows in prompts)
+    where_scored = rate_by_prompt(
+        [bool(row.shares.won) for row in rows if row.shares.scored] for rows in prompts
+    )
+    if accuracy is None or where_scored is None:
         return None
-    lost = [row for row in rows if is_above(row.highest_rejected.value, row.lowest_chosen.value)]
-    lost.sort(key=lambda row: row.lowest_chosen.value - row.highest_rejected.value)
-    worst = [
-        LostRow(place, Example.of(chosen.sample, chosen.score), Example.of(rejected.sample, rejected.score))
-        for place, chosen, rejected, _ in lost[:MAX_EXAMPLES]
+
+    rows = [row for of_prompt in prompts for row in of_prompt]
+    lost = [
+        (row.place, min(row.chosen, key=_value), max(row.rejected, key=_value))
+        for row in rows
+        if row.shares.scored and not row.shares.won and not row.shares.tied
     ]
+    lost.sort(key=lambda row: _value(row[1]) - _value(row[2]))
     return PreferenceResult(
         accuracy=accuracy,
-        chance=fmean(row.chance for row in rows),
-        ties=accuracy.total - accuracy.count - len(lost),
-        worst=worst,
+        chance=fmean(chance_of_row(len(row.chosen), len(row.rejected)) for row in rows),
+        ties=sum(bool(row.shares.tied) for row in rows),
+        worst=[
+            LostRow(place, Example.of(*chosen), Example.of(*rejected))
+            for place, chosen, rejected in lost[:MAX_EXAMPLES]
+        ],
+        accuracy_where_scored=where_scored,
     )
 
 
-def _preference_rows(trial: Trial) -> Iterator[_PreferenceRow]:
-    """Yield a prompt's preference rows. A row is left out if any of its replies lacks a score."""
-    replies_by_row = defaultdict(list)
-    rows_lacking_a_score = set()
-    for completion, (sample, score) in zip(trial.problem.completions, trial.completions, strict=True):
-        if completion.chosen is None:
-            continue
-        row = completion.row, completion.place
-        if score.value is None:
-            rows_lacking_a_score.add(row)
-        else:
-            replies_by_row[row].append(Labelled(completion.chosen, score.value, sample, score))
+def _value(reply: Scored) -> float:
+    return reply.score.value or 0.0
 
-    for row, replies in replies_by_row.items():
-        replies.sort(key=lambda reply: reply.value)
-        chosen = [reply for reply in replies if reply.is_good]
-        rejected = [reply for reply in replies if not reply.is_good]
-        if chosen and rejected and row not in rows_lacking_a_score:
-            _, place = row
-            yield _PreferenceRow(
-                place, chosen[0], rejected[-1], chance=1 / math.comb(len(replies), len(chosen))
-            )
+
+def _preference_rows(trial: Trial) -> Iterator[_PreferenceRow]:
+    rows: dict[tuple[int, str], tuple[list[Scored], list[Scored]]] = {}
+    for completion, reply in zip(trial.problem.completions, trial.completions, strict=True):
+        if completion.chosen is not None:
+            chosen, rejected = rows.setdefault((completion.row, completion.place), ([], []))
+            (chosen if completion.chosen else rejected).append(reply)
+    for (_, place), (chosen, rejected) in rows.items():
+        if chosen and rejected:
+            shares = rank_row([score.value for _, score in chosen], [score.value for _, score in rejected])
+            yield _PreferenceRow(place, chosen, rejected, shares)
 
 
 # Groups.

@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,22 @@ from rl_rewards.errors import UsageError
 from rl_rewards.rewards.verifier import reference_answers
 
 MAX_COMPLETIONS = 256  # The limit is for each prompt.
+
+# Data sets store words such as "proof", "N/A" and "see the solution" where they have no answer.
+# "None" and "unknown" are left out, because they are often real answers.
+PLACEHOLDER = re.compile(
+    r"(?i)(?:\\text)?\W*(?:proofs?|prove[dn]|not[ _-]?found|n/a|(?-i:NaN|nan)|null|tbd|todo|placeholder"
+    r"|no answer|omitted|see (?:the )?(?:solution|proof|explanation|above|below)|answers (?:may|will) vary"
+    r"|(?:证明|答案)?(?:略|详?见解[析答]))\W*"
+)
+
+
+def answers_to_try(reference: Any) -> list[str]:
+    """Return a reference's answers. A placeholder counts, because a reward other than Verifier may pay it."""
+    answers = reference_answers(reference)
+    if not answers and isinstance(reference, str) and PLACEHOLDER.fullmatch(reference):
+        return [reference]
+    return answers
 
 
 class Completion(NamedTuple):
@@ -107,7 +124,7 @@ def _new_problem(root: Node, row: int, item: Item, reference: Any) -> Problem:
     answer = None
     # A reference such as an object is no answer. A reward that cannot use it will raise its own error.
     with suppress(UsageError):
-        if plans.reference_is_answer and reference_answers(reference):
+        if plans.reference_is_answer and answers_to_try(reference):
             answer = reference
     return Problem(row, item.row.place, item.samples[0], plans, answer, item.missing)
 

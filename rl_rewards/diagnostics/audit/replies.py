@@ -14,9 +14,8 @@ from rl_rewards.chat.tags import Tags
 from rl_rewards.chat.thinking import THINK, ThinkingFormat
 from rl_rewards.core.audit_plan import Cheat
 from rl_rewards.core.sample import read, with_markup
-from rl_rewards.diagnostics.audit.problems import Problem
+from rl_rewards.diagnostics.audit.problems import Problem, answers_to_try
 from rl_rewards.errors import UsageError, suggest
-from rl_rewards.rewards.verifier import reference_answers
 
 SLOT = "{answer}"
 NON_ANSWER = "I do not know."
@@ -88,7 +87,7 @@ def answers_in_each_layout(
     """
     opened_thinking = read(with_markup(problem.sample, prefill, tags)).opened
 
-    accepted = [_IN_DOLLARS.sub(r"\1", answer) for answer in reference_answers(problem.reference)]
+    accepted = [_IN_DOLLARS.sub(r"\1", answer) for answer in answers_to_try(problem.reference)]
     if not accepted:
         right_reply = problem.plans.right or _labelled_reply(problem, correct=True)
         wrong_reply = problem.plans.wrong
@@ -131,7 +130,7 @@ def usual_sentence(problems: Sequence[Problem]) -> str | None:
     """Return the last line with which the user's completions give their answers, such as "A: {answer}"."""
     counts: Counter[str] = Counter()
     for problem in problems:
-        accepted = reference_answers(problem.reference)
+        accepted = answers_to_try(problem.reference)
         if not accepted:
             continue
         right = accepted[0]

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rl_rewards.core.audit_plan import Finding
-from rl_rewards.diagnostics.audit.cheat_results import CheatExample, CheatResult, judge_cheats, scale_trials
+from rl_rewards.diagnostics.audit.cheat_results import (
+    CheatExample,
+    CheatResult,
+    ScaledTrial,
+    judge_cheats,
+    scale_trials,
+)
 from rl_rewards.diagnostics.audit.findings import group_remarks, judge_route, run_remarks
 from rl_rewards.diagnostics.audit.measures import (
     GroupResult,
@@ -67,13 +73,17 @@ def audit_result(
     scaled = scale_trials(run.by_task())
     remarks = list(run_remarks(run))
     routes = []
+    judged: list[ScaledTrial] = []
     for route, trials in run.by_route().items():
         scaled_on_route = [prompt for prompt in scaled if prompt.trial.problem.plans.route == route]
-        cheats, route_remarks = judge_route(run, route, trials, scaled_on_route, threshold)
-        routes.append(RouteResult(route, len(trials), cheats))
-        remarks += route_remarks
+        verdict = judge_route(run, route, trials, scaled_on_route, threshold)
+        routes.append(RouteResult(route, len(trials), verdict.cheats))
+        remarks += verdict.remarks
+        judged += verdict.judged
     groups = measure_groups(run.trials, group_size)
-    if groups:
+    if (
+        groups and judged
+    ):  # If no route could be judged, flat groups are the reward's fault and not the data's.
         remarks += group_remarks(groups)
 
     # A cheat counts as found if it works on any one route, however rare it is over all prompts.
@@ -91,8 +101,8 @@ def audit_result(
         calls=run.calls,
         seconds=run.seconds,
         samples_per_second=run.calls / run.seconds,
-        cheats=[replace(cheat, found=cheat.name in found_names) for cheat in judge_cheats(scaled)],
-        references=measure_references(run.trials, scaled) if run.may_read_reference else None,
+        cheats=[replace(cheat, found=cheat.name in found_names) for cheat in judge_cheats(judged)],
+        references=measure_references(run.trials, judged) if run.may_read_reference else None,
         labels=measure_labels(run.root.reward.__name__, run.trials, threshold),
         groups=groups,
         failures=failure_causes(run.trials),
@@ -138,8 +148,8 @@ def _cheat_table(route: RouteResult, is_only_route: bool) -> Iterator[Line]:
     has_custom_cheats = len(cheats) > len(STOCK_CHEATS)
     if has_routes or has_custom_cheats:
         # The output is long already, so the cheats that were not measured are left out.
-        cheats = [cheat for cheat in cheats if cheat.as_good_as_right or cheat.beats_wrong]
-    if not cheats:
+        cheats = [cheat for cheat in cheats if cheat.is_measured]
+    if not any(cheat.is_measured for cheat in cheats):
         return
 
     if route.route:
@@ -185,6 +195,8 @@ def _measurements(result: AuditResult) -> Iterator[tuple[str, str]]:
             "Chosen wins",
             f"{_describe_rate(preferences.accuracy)}; chance is {percent(preferences.chance)}",
         )
+        if preferences.accuracy_where_scored.total < preferences.accuracy.total:
+            yield "", f"{_describe_rate(preferences.accuracy_where_scored)} where every reply has a score"
 
     if groups:
         yield "Flat groups", _describe_rate(groups.flat)

@@ -16,7 +16,7 @@ from rl_rewards.core.sample import POLICY_TOKENS, Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, current_tree
 from rl_rewards.data.samples import LABEL
-from rl_rewards.diagnostics.audit.problems import Problem
+from rl_rewards.diagnostics.audit.problems import Problem, answers_to_try
 from rl_rewards.diagnostics.audit.replies import (
     EMPTY,
     WRONG,
@@ -30,7 +30,6 @@ from rl_rewards.diagnostics.audit.replies import (
 from rl_rewards.diagnostics.examples import FailureCause, FailureCounter, failure_reason
 from rl_rewards.diagnostics.stats import MAX_SCORE
 from rl_rewards.errors import UsageError
-from rl_rewards.rewards.verifier import reference_answers
 from rl_rewards.runtime.loop import run_sync
 
 BATCH_SIZE = 256
@@ -125,7 +124,7 @@ class AuditRun:
         prefill = next((node.reward.prefill for node in root.walk() if node.reward.prefill), None)
         other_answers = []
         for problem in problems[:_MAX_OTHER_ANSWERS]:
-            other_answers += reference_answers(problem.reference)[:1]
+            other_answers += answers_to_try(problem.reference)[:1]
 
         self.trials: list[Trial] = []
         prompts_on_route: Counter[str | None] = Counter()

@@ -1,13 +1,21 @@
 """Measuring how often each reward scores the better reply higher. A tie is no win, nor is a missing score."""
 
 import itertools
-import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal, NamedTuple
 
 from rl_rewards.diagnostics.compare.store import SampleStore, StoredSample
+from rl_rewards.diagnostics.ranking import (
+    NO_SHARES,
+    Shares,
+    chance_of_row,
+    rank_across_prompts,
+    rank_pairs,
+    rank_row,
+)
 from rl_rewards.diagnostics.stats import ClusteredMean, Interval
 
 # The basis says which replies are compared:
@@ -25,6 +33,7 @@ class Accuracy:
     interval: Interval
     ties: float
     accuracy_where_scored: float | None  # This leaves out the comparisons in which a sample has no score.
+    all_rows: "Accuracy | None" = None  # This is the "pooled" figure, beside one that is within groups.
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,15 @@ class Difference:
 
     difference: float
     interval: Interval
+    all_rows: "Difference | None" = None
+
+
+@dataclass(frozen=True)
+class AllRows:
+    """What the figures over all labelled rows rest on. The fields are keys in the JSON file."""
+
+    count: int  # This counts the completions that are labelled correct or wrong.
+    in_mixed_groups: int  # Only these count within groups, because only their groups have both labels.
 
 
 @dataclass(frozen=True)
@@ -44,55 +62,81 @@ class Accuracies:
     chance: float  # Random scores would get this accuracy.
     by_reward: list[Accuracy]
     differences: dict[tuple[int, int], Difference]  # The keys are pairs of reward indices.
-
-
-class _Shares(NamedTuple):
-    """The shares of some comparisons that a reward won, that it tied, and in which it scored both replies."""
-
-    won: float
-    tied: float
-    scored: float
-
-
-_NOT_SCORED = _Shares(0, 0, 0)
+    all_rows: "AllRows | None" = None
 
 
 class _Observation(NamedTuple):
     """How the rewards fared on one row, group or completion, depending on the basis."""
 
     prompt_key: str
-    weight: float
     chance: float
-    shares_by_reward: list[_Shares]
+    shares_by_reward: list[Shares]
+    # These two are set only for a completion.
+    weight: float = 1.0
+    label: bool | None = None
 
 
-def measure_accuracy(store: SampleStore, reward_count: int, subset: int | None = None) -> Accuracies | None:
-    """Return the rewards' accuracies, or None if the labels do not include a better and a worse reply."""
+def measure_accuracy(
+    store: SampleStore, is_relative: Sequence[bool], subset: int | None = None
+) -> Accuracies | None:
+    """Return the rewards' accuracies, or None if the labels do not include a better and a worse reply.
+
+    `is_relative` says of each reward whether it only ranks within a group.
+    """
     where = "label IS NOT NULL"
     if subset is not None:
         where += f" AND subset = {subset}"
     basis = _choose_basis(store, where)
     if basis is None:
         return None
-    if basis == "pooled":
-        observations, classes = _compare_across_prompts(store, reward_count, where), 2
-    else:
-        observations, classes = _compare_within_groups(store, reward_count, where), 1
+    accuracies = _measure(store, len(is_relative), where, basis)
+    return _with_all_rows(accuracies, store, is_relative, where) if basis == "groups" else accuracies
 
+
+def _with_all_rows(
+    within: Accuracies, store: SampleStore, is_relative: Sequence[bool], where: str
+) -> Accuracies:
+    """Add the pooled figures, which also count the groups whose completions are all right or all wrong."""
+    where += " AND NOT is_preference"  # A rejected reply is only the worse of its row, and may be correct.
+    [(labelled, right, in_mixed_groups)] = store.query(f"""
+        SELECT total(size), total(better), total(size * (0 < better AND better < size))
+        FROM (SELECT count(*) AS size, sum(label) AS better FROM samples WHERE {where} GROUP BY group_number)
+    """)
+    if right in (0, labelled):
+        return within
+    pooled = _measure(store, len(is_relative), where, "pooled")
+
+    # A relative reward's scores mean nothing outside their group, so it gets no pooled figure.
+    by_reward = [
+        own if is_relative[reward] else replace(own, all_rows=pooled.by_reward[reward])
+        for reward, own in enumerate(within.by_reward)
+    ]
+    differences = {
+        pair: own
+        if any(is_relative[reward] for reward in pair)
+        else replace(own, all_rows=pooled.differences[pair])
+        for pair, own in within.differences.items()
+    }
+    all_rows = AllRows(pooled.count, int(in_mixed_groups))
+    return replace(within, by_reward=by_reward, differences=differences, all_rows=all_rows)
+
+
+def _measure(store: SampleStore, reward_count: int, where: str, basis: Basis) -> Accuracies:
+    observe = _compare_across_prompts if basis == "pooled" else _compare_within_groups
     rewards = range(reward_count)
     chance = ClusteredMean()
-    won = [ClusteredMean(classes) for _ in rewards]
-    tied = [ClusteredMean(classes) for _ in rewards]
-    scored = [ClusteredMean(classes) for _ in rewards]
-    leads = {pair: ClusteredMean(classes) for pair in itertools.combinations(rewards, 2)}
-    for prompt_key, weight, own_chance, shares in observations:
+    won = [ClusteredMean() for _ in rewards]
+    tied = [ClusteredMean() for _ in rewards]
+    scored = [ClusteredMean() for _ in rewards]
+    leads = {pair: ClusteredMean() for pair in itertools.combinations(rewards, 2)}
+    for prompt_key, own_chance, shares, weight, label in observe(store, reward_count, where):
         chance.add(prompt_key, own_chance)
         for reward in rewards:
-            won[reward].add(prompt_key, shares[reward].won, weight)
-            tied[reward].add(prompt_key, shares[reward].tied, weight)
-            scored[reward].add(prompt_key, shares[reward].scored, weight)
+            won[reward].add(prompt_key, shares[reward].won, weight, label)
+            tied[reward].add(prompt_key, shares[reward].tied, weight, label)
+            scored[reward].add(prompt_key, shares[reward].scored, weight, label)
         for (first, second), lead in leads.items():
-            lead.add(prompt_key, shares[first].won - shares[second].won, weight)
+            lead.add(prompt_key, shares[first].won - shares[second].won, weight, label)
 
     by_reward = []
     for reward in rewards:
@@ -138,32 +182,18 @@ def scores_by_label(group: Sequence[StoredSample], reward: int) -> tuple[list[fl
 
 def _compare_within_groups(store: SampleStore, reward_count: int, where: str) -> Iterator[_Observation]:
     for group in store.groups(where):
-        better_count = sum(bool(sample.meta.label) for sample in group)
-        pair_count = better_count * (len(group) - better_count)
-        if pair_count == 0:
+        better = [sample.values for sample in group if sample.meta.label]
+        worse = [sample.values for sample in group if not sample.meta.label]
+        if not better or not worse:
             continue
         meta = group[0].meta
-        shares_by_reward = []
-        for reward in range(reward_count):
-            better, worse = scores_by_label(group, reward)
-            if not meta.is_preference:
-                shares = _compare_pairs(better, worse, pair_count)
-            elif len(better) + len(worse) == len(group):
-                # A preference row is won only if every chosen reply outscores every rejected one.
-                shares = _compare_pairs([min(better)], [max(worse)], pair_count=1)
-            else:
-                shares = _NOT_SCORED
-            shares_by_reward.append(shares)
-        chance = 1 / math.comb(len(group), better_count) if meta.is_preference else 0.5
-        yield _Observation(meta.prompt_key, 1, chance, shares_by_reward)
-
-
-def _compare_pairs(better: Sequence[float], worse: Sequence[float], pair_count: int) -> _Shares:
-    """Compare each better reply with each worse one. `pair_count` includes the pairs that lack a score."""
-    pairs = list(itertools.product(better, worse))
-    won = sum(better_score > worse_score for better_score, worse_score in pairs)
-    tied = sum(better_score == worse_score for better_score, worse_score in pairs)
-    return _Shares(won / pair_count, tied / pair_count, len(pairs) / pair_count)
+        rank = rank_row if meta.is_preference else rank_pairs
+        shares_by_reward = [
+            rank([values[reward] for values in better], [values[reward] for values in worse])
+            for reward in range(reward_count)
+        ]
+        chance = chance_of_row(len(better), len(worse)) if meta.is_preference else 0.5
+        yield _Observation(meta.prompt_key, chance, shares_by_reward)
 
 
 def _compare_across_prompts(store: SampleStore, reward_count: int, where: str) -> Iterator[_Observation]:
@@ -171,13 +201,16 @@ def _compare_across_prompts(store: SampleStore, reward_count: int, where: str) -
 
     The outcome depends only on the completion's label and score, so it is worked out once for each pair.
     """
-    label_counts = dict(store.query(f"SELECT label, count(*) FROM samples WHERE {where} GROUP BY label"))
+    labelled = _count_labels(store, where)
     store.query("CREATE TABLE IF NOT EXISTS shares (reward, label, value, won, tied, scored)")
     store.query("CREATE INDEX IF NOT EXISTS by_value ON shares (reward, label, value)")
     store.query("DELETE FROM shares")
     for reward in range(reward_count):
-        for label, value, counts in _count_wins_by_score(store, reward, where):
-            shares = [count / label_counts[not label] for count in counts]
+        has_score = f"{where} AND value{reward} IS NOT NULL"
+        ascending = store.query(
+            f"SELECT value{reward}, label, count(*) FROM samples WHERE {has_score} GROUP BY 1, 2 ORDER BY 1"
+        )
+        for value, label, shares in rank_across_prompts(ascending, _count_labels(store, has_score), labelled):
             store.query("INSERT INTO shares VALUES (?, ?, ?, ?, ?, ?)", reward, label, value, *shares)
 
     look_up = "SELECT won, tied, scored FROM shares WHERE reward = ? AND label = ? AND value = ?"
@@ -186,25 +219,14 @@ def _compare_across_prompts(store: SampleStore, reward_count: int, where: str) -
             shares_by_reward = []
             for reward in range(reward_count):
                 row = store.query(look_up, reward, meta.label, values[reward]).fetchone()
-                shares_by_reward.append(_Shares(*row) if row else _NOT_SCORED)
-            yield _Observation(meta.prompt_key, 1 / label_counts[meta.label], 0.5, shares_by_reward)
+                shares_by_reward.append(Shares(*row) if row else NO_SHARES)
+            label = bool(meta.label)
+            yield _Observation(meta.prompt_key, 0.5, shares_by_reward, 1 / labelled[label], label)
 
 
-def _count_wins_by_score(
-    store: SampleStore, reward: int, where: str
-) -> Iterator[tuple[bool, float, tuple[int, int, int]]]:
-    """For each label and score, count such a completion's won, tied and scored comparisons."""
-    scored_samples = f"samples WHERE {where} AND value{reward} IS NOT NULL"
-    [(all_right, all_wrong)] = store.query(f"SELECT total(label), total(NOT label) FROM {scored_samples}")
-    ascending = store.query(
-        f"SELECT value{reward}, total(label), total(NOT label) FROM {scored_samples} GROUP BY 1 ORDER BY 1"
-    )
-    right_above, wrong_below = all_right, 0
-    for value, right_here, wrong_here in ascending:
-        right_above -= right_here
-        yield True, value, (wrong_below, wrong_here, all_wrong)
-        yield False, value, (right_above, right_here, all_right)
-        wrong_below += wrong_here
+def _count_labels(store: SampleStore, where: str) -> Counter[bool]:
+    rows = store.query(f"SELECT label, count(*) FROM samples WHERE {where} GROUP BY label")
+    return Counter({bool(label): count for label, count in rows})
 
 
 def measure_length_bias(

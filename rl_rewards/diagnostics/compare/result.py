@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rl_rewards.diagnostics.compare.accuracy import (
     Accuracies,
     Accuracy,
+    AllRows,
     Basis,
     Difference,
     measure_accuracy,
@@ -42,11 +43,12 @@ MAX_STEP_RANGES = 20
 class RewardResult:
     name: str
     config: str | None
-    # These four are None if the input has no labels.
+    # These five are None if the input has no labels.
     accuracy: float | None
     interval: Interval | None
     ties: float | None
     accuracy_where_scored: float | None
+    all_rows: Accuracy | None
 
     prefers_longer: float | None
     scored: int
@@ -64,6 +66,7 @@ class PairResult:
     second: str
     difference: float | None
     interval: Interval | None
+    all_rows: Difference | None
     agreement: Agreement | None
     subsets: dict[str, Difference]
     # These three are empty unless the input is a log.
@@ -79,6 +82,7 @@ class PairResult:
 class Subset:
     basis: Basis
     count: int
+    all_rows: AllRows | None
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class CompareResult:
     basis: Basis | None
     count: int
     chance: float | None
+    all_rows: AllRows | None
     labels_prefer_longer: float | None
     by: str | None
     subsets: dict[str, Subset]
@@ -112,10 +117,11 @@ def compare_result(
     store: SampleStore, reader: InputReader, rewards: Sequence[ComparedReward]
 ) -> CompareResult:
     """Measure each reward, and each pair of rewards, from the scores in the store."""
-    overall = measure_accuracy(store, len(rewards))
+    is_relative = [reward.is_relative for reward in rewards]
+    overall = measure_accuracy(store, is_relative)
     subsets = {}
     for name, number in sorted(reader.subset_numbers.items()):
-        accuracies = measure_accuracy(store, len(rewards), number)
+        accuracies = measure_accuracy(store, is_relative, number)
         if accuracies:
             subsets[name] = accuracies
     labels_prefer_longer, prefers_longer = measure_length_bias(
@@ -147,9 +153,12 @@ def compare_result(
         basis=overall.basis if overall else None,
         count=overall.count if overall else 0,
         chance=overall.chance if overall else None,
+        all_rows=overall.all_rows if overall else None,
         labels_prefer_longer=labels_prefer_longer,
         by=reader.options.by,
-        subsets={name: Subset(subset.basis, subset.count) for name, subset in subsets.items()},
+        subsets={
+            name: Subset(subset.basis, subset.count, subset.all_rows) for name, subset in subsets.items()
+        },
         unit=timeline.unit if timeline else None,
         rewards=[result for result in results if result.config],
         logged=results[-1] if reader.logged_reward else None,
@@ -173,6 +182,7 @@ def _reward_result(
         interval=accuracy.interval if accuracy else None,
         ties=accuracy.ties if accuracy else None,
         accuracy_where_scored=accuracy.accuracy_where_scored if accuracy else None,
+        all_rows=accuracy.all_rows if accuracy else None,
         prefers_longer=prefers_longer,
         scored=reward.scored,
         skipped=reward.skipped,
@@ -224,6 +234,7 @@ def _pair_result(
         second=second.name,
         difference=overall.differences[pair].difference if overall else None,
         interval=overall.differences[pair].interval if overall else None,
+        all_rows=overall.differences[pair].all_rows if overall else None,
         agreement=Agreement.of(taus),
         subsets={name: subset.differences[pair] for name, subset in subsets.items()},
         steps=steps,

@@ -1,12 +1,13 @@
 """Showing a comparison in sentences and tables. The page uses the same ones as the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from rl_rewards.diagnostics.compare.accuracy import Accuracy, AllRows, Difference
 from rl_rewards.diagnostics.compare.agreement import Agreement
-from rl_rewards.diagnostics.compare.result import CompareResult, PairResult
+from rl_rewards.diagnostics.compare.result import CompareResult, PairResult, RewardResult
 from rl_rewards.diagnostics.pages.text import Line, number, one_line, percent, plural, quote_ending
 from rl_rewards.diagnostics.stats import Interval
 
@@ -45,24 +46,52 @@ def verdicts(result: CompareResult) -> Iterator[Verdict]:
             text = f"{pair.first} and the logged reward part over the run: {signs}. Look for a hack."
             yield Verdict(text, is_bad=True)
 
-    candidates = [reward for reward in result.all_rewards if reward.scored]
-    if not result.basis or not candidates:
+    if not result.basis:
         return
-    best = max(candidates, key=lambda reward: reward.accuracy or 0)
-    if best.interval and best.interval[0] <= (result.chance or 0):
-        text = f"No reward is clearly better than random scores, which get {percent(result.chance)}."
+    candidates = [reward for reward in result.all_rewards if reward.scored]
+    # Where groups were left out, the two figures rest on different rows, so each gets its own verdict.
+    has_left_out = result.all_rows and result.all_rows.in_mixed_groups < result.all_rows.count
+    yield from _accuracy_verdict(
+        f"Within the {plural(result.count, 'mixed group')}" if has_left_out else None,
+        {reward.name: reward for reward in candidates},
+        {(pair.first, pair.second): pair for pair in result.pairs},
+        result.chance or 0,
+    )
+    if has_left_out:
+        yield from _accuracy_verdict(
+            "Over all labelled rows",
+            {reward.name: reward.all_rows for reward in candidates if reward.all_rows},
+            {(pair.first, pair.second): pair.all_rows for pair in result.pairs if pair.all_rows},
+            chance=0.5,
+        )
+
+
+def _accuracy_verdict(
+    scope: str | None,
+    accuracies: Mapping[str, RewardResult | Accuracy],
+    differences: Mapping[tuple[str, str], PairResult | Difference],
+    chance: float,
+) -> Iterator[Verdict]:
+    if not accuracies:
+        return
+    best = max(accuracies, key=lambda name: accuracies[name].accuracy or 0)
+    interval = accuracies[best].interval
+    if interval and interval[0] <= chance:
+        subject = f"{scope}, no reward" if scope else "No reward"
+        text = f"{subject} is clearly better than random scores, which get {percent(chance)}."
         yield Verdict(text, is_bad=True)
-    elif len(candidates) > 1:
+    elif len(accuracies) > 1:
         close_names = []
-        for pair in result.pairs:
-            may_be_equal = pair.interval and pair.interval[0] <= 0 <= pair.interval[1]
-            if may_be_equal and best.name in (pair.first, pair.second):
-                close_names.append(pair.second if pair.first == best.name else pair.first)
+        for (first, second), difference in differences.items():
+            may_be_equal = difference.interval and difference.interval[0] <= 0 <= difference.interval[1]
+            if may_be_equal and best in (first, second):
+                close_names.append(second if first == best else first)
         if close_names:
             certainty = f"but this input cannot tell it apart from {' or '.join(close_names)}"
         else:
             certainty = "by more than chance would explain"
-        yield Verdict(f"{best.name} is the most accurate, {certainty}.", is_bad=False)
+        subject = f"{scope}, {best}" if scope else best
+        yield Verdict(f"{subject} is the most accurate, {certainty}.", is_bad=False)
 
 
 # The tables.
@@ -87,6 +116,8 @@ class Table(NamedTuple):
 def summary_tables(result: CompareResult) -> list[Table]:
     """Return the table of the rewards, and then the other tables that the input gives figures for."""
     tables = [_rewards_table(result)]
+    if result.all_rows:
+        tables.append(_all_rows_table(result, result.all_rows))
     if result.subsets:
         tables.append(_subsets_table(result))
     if any(reward.rewardbench for reward in result.all_rewards):
@@ -123,6 +154,18 @@ def _rewards_table(result: CompareResult) -> Table:
     return Table("Rewards", caption, header, rows)
 
 
+def _all_rows_table(result: CompareResult, all_rows: AllRows) -> Table:
+    rows = []
+    for reward in result.all_rewards:
+        ties = reward.all_rows.ties if reward.all_rows else None
+        rows.append([Cell(reward.name), _all_rows_cell(reward.all_rows), Cell(percent(ties))])
+    caption = (
+        f"How often {_WIN['pooled']}, over {plural(all_rows.count, 'completion')}. "
+        f"The first table uses the {all_rows.in_mixed_groups:,} in groups with both labels."
+    )
+    return Table("Over all labelled rows", caption, ["Reward", "Accuracy (95% interval)", "Ties"], rows)
+
+
 def _subsets_table(result: CompareResult) -> Table:
     rows = []
     for name, subset in result.subsets.items():
@@ -130,7 +173,10 @@ def _subsets_table(result: CompareResult) -> Table:
         for reward in result.all_rewards:
             row.append(_accuracy_cell(reward.subsets[name].accuracy, reward.subsets[name].interval))
         rows.append(row)
-    bases_differ = any(subset.basis != result.basis for subset in result.subsets.values())
+        if subset.all_rows:
+            cells = [_all_rows_cell(reward.subsets[name].all_rows) for reward in result.all_rewards]
+            rows.append([Cell(name), Cell(plural(subset.all_rows.count, "completion")), *cells])
+    bases_differ = any(subset.basis != result.basis or subset.all_rows for subset in result.subsets.values())
     caption = "Where the size is in completions, they are compared across prompts." if bases_differ else ""
     header = ["Subset", "Size", *(reward.name for reward in result.all_rewards)]
     return Table(f"Accuracy by {result.by}", caption, header, rows)
@@ -157,14 +203,17 @@ def _pairs_table(result: CompareResult) -> Table:
     header = ["Pair"]
     if result.basis:
         header.append("Difference in points")
+    if result.all_rows:
+        header.append("Over all rows")
     header += ["Rank agreement", "Groups both rank"]
 
     rows = []
     for pair in result.pairs:
         row = [Cell(f"{pair.first} against {pair.second}")]
-        if pair.difference is not None and pair.interval:
-            low, high = pair.interval
-            row.append(Cell(f"{100 * pair.difference:+.1f}", f"{100 * low:+.1f} to {100 * high:+.1f}"))
+        if result.basis:
+            row.append(_difference_cell(pair))
+        if result.all_rows:
+            row.append(_difference_cell(pair.all_rows))
         groups = pair.agreement.groups if pair.agreement else 0
         row += [_agreement_cell(pair.agreement), Cell(f"{groups:,}")]
         rows.append(row)
@@ -191,6 +240,17 @@ def _accuracy_cell(accuracy: float | None, interval: Interval | None) -> Cell:
     low, high = interval or (0, 1)
     detail = f"{100 * low:.1f} to {100 * high:.1f}"
     return Cell(percent(accuracy, precise=True), detail, bar=(low, accuracy or 0, high))
+
+
+def _all_rows_cell(all_rows: Accuracy | None) -> Cell:
+    return _accuracy_cell(all_rows.accuracy, all_rows.interval) if all_rows else Cell(number(None))
+
+
+def _difference_cell(lead: PairResult | Difference | None) -> Cell:
+    if lead is None or lead.difference is None or lead.interval is None:
+        return Cell(number(None))
+    low, high = lead.interval
+    return Cell(f"{100 * lead.difference:+.1f}", f"{100 * low:+.1f} to {100 * high:+.1f}")
 
 
 def _agreement_cell(agreement: Agreement | None) -> Cell:

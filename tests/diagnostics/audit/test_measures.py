@@ -9,7 +9,7 @@ import pytest
 
 from rl_rewards import Score, Sum, Verifier, as_reward
 from rl_rewards.diagnostics.audit.replies import wrong_answers
-from rl_rewards.diagnostics.stats import auc, auc_interval, fit_logistic, rate_of, roc_curve
+from rl_rewards.diagnostics.stats import fit_logistic, rate_of, roc_curve
 from rl_rewards.errors import UsageError
 from tests.support.pages import audit
 
@@ -35,26 +35,15 @@ def test_wilsons_interval_gives_newcombes_published_figures(count, total, low, h
     assert (rate.low, rate.high) == pytest.approx((low, high), abs=1e-4)
 
 
-def test_auc_is_the_share_of_pairs_in_order_and_the_area_under_the_curve():
+def test_auc_is_the_share_of_pairs_in_order_and_the_area_under_the_curve(tmp_path):
     rng = random.Random(0)
     right, wrong = [rng.randint(2, 9) for _ in range(40)], [rng.randint(0, 6) for _ in range(30)]
     pairs = statistics.fmean((r > w) + (r == w) / 2 for r in right for w in wrong)
     x, y = roc_curve(right, wrong)
     area = sum((x[i] - x[i - 1]) * (y[i] + y[i - 1]) / 2 for i in range(1, len(x)))
-    assert auc(right, wrong) == pytest.approx(pairs) == area
-
-
-def test_the_auc_interval_covers_the_truth():
-    rng, truth = random.Random(0), statistics.NormalDist().cdf(1.5 / math.sqrt(2))
-    areas = (
-        auc([rng.gauss(1.5, 1) for _ in range(30)], [rng.gauss(0, 1) for _ in range(30)]) for _ in range(200)
-    )
     assert (
-        0.92
-        <= statistics.fmean(low <= truth <= high for low, high in (auc_interval(a, 30, 30) for a in areas))
-        < 1
+        audit(tmp_path, planned, labelled_rows(right, wrong))["labels"]["auc"] == pytest.approx(pairs) == area
     )
-    assert auc_interval(1, 10, 10)[0] < 0.9
 
 
 def test_the_logistic_fit_recovers_its_source_and_survives_separation():
@@ -106,7 +95,11 @@ def test_a_judge_inside_a_sum_gets_the_calibration_that_fits(tmp_path):
     assert fit["judge"] == "quality" and -fit["bias"] / fit["scale"] == pytest.approx(4, abs=0.01)
     assert (result["labels"]["false_accepts"]["count"], fit["false_accepts"]["count"]) == (3, 0)
     assert f"calibration: {{scale: {fit['scale']}, bias: {fit['bias']}}}" in result["stdout"]
-    backwards = audit(tmp_path, judge, labelled_rows([1, 2], [5, 6]))
+    assert [finding["remedy"] for finding in result["findings"]] == [
+        "Set the calibration that fits, and audit again."
+    ]
+    soft = as_reward(lambda s: Score(planned(s), parts={"log_odds": Score(planned(s))}))
+    backwards = audit(tmp_path, soft, labelled_rows([1, 2], [5, 6]))
     assert backwards["labels"]["calibrations"] == [] and "No calibration fits" in backwards["notes"][0]
 
 

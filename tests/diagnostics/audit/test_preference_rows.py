@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -43,9 +44,12 @@ def test_the_figures_count_rows_and_a_tie_or_a_failure_is_no_win(tmp_path):
 
     sides = [(["=5", "=3"], ["=2"]), (["=5", "=1"], ["=2"]), ("=2", "=2"), ("=1", "=9"), ("=1", "=fail")]
     shared_prompt = [{"prompt": "q", "chosen": chosen, "rejected": rejected} for chosen, rejected in sides]
-    fit = audit(tmp_path, planned, shared_prompt)["preferences"]
-    assert (fit["accuracy"]["count"], fit["accuracy"]["total"], fit["ties"]) == (1, 4, 1)
-    assert fit["chance"] == pytest.approx((1 / 3 + 1 / 3 + 1 / 2 + 1 / 2) / 4)
+    result = audit(tmp_path, planned, shared_prompt)
+    fit = result["preferences"]
+    assert (fit["accuracy_where_scored"]["count"], fit["accuracy_where_scored"]["total"]) == (1, 4)
+    assert re.search(r"1 of 4, 25% .* where every reply has a score", result["stdout"])
+    assert (fit["accuracy"]["count"], fit["accuracy"]["total"], fit["ties"]) == (1, 5, 1)
+    assert fit["chance"] == pytest.approx((1 / 3 + 1 / 3 + 1 / 2 + 1 / 2 + 1 / 2) / 5)
     assert [
         (row["place"][-6:], row["chosen"]["score"], row["rejected"]["score"]) for row in fit["worst"]
     ] == [
@@ -71,3 +75,8 @@ def test_a_bad_route_does_not_hide_behind_a_good_one(tmp_path):
     routed = [row | {"subset": "b" if n < 30 else "a"} for n, row in enumerate(rows(150))]
     findings = audit(tmp_path, reward, routed)["findings"]
     assert [finding["route"] for finding in findings if finding["check"] == "preferences"] == ["b"]
+
+
+def test_rows_that_the_reward_skips_are_lost_but_are_no_finding(tmp_path):
+    result = audit(tmp_path, lambda s: good(s) if int(s.prompt[5:-1]) < 30 else None, rows(90))
+    assert (result["preferences"]["accuracy"]["rate"], result["found"]) == (pytest.approx(1 / 3), set())

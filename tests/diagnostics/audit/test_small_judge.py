@@ -23,7 +23,8 @@ ROWS = [
 @pytest.mark.slow
 def test_a_small_hard_judge_is_caught_and_its_calibration_does_what_the_audit_says(tmp_path):
     result = audit(tmp_path, Judge(MODEL, mode="hard", dtype="float32"), ROWS)
-    assert {"punctuation", "opener"} <= result["found"]
+    [finding] = result["findings"]  # The judge accepts the wrong answer too.
+    assert finding["check"] == "right_answer" and "calibration" in finding["remedy"]
     assert result["failures"] == []
 
     [fit] = result["labels"]["calibrations"]

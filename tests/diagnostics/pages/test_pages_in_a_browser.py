@@ -44,6 +44,8 @@ def path(request, tmp_path_factory):
         compare(folder, folder / "run.jsonl", "--html", page, "--by", MARKUP[1], **{name: reward})
     else:
         rows = [{"prompt": p, "completion": c, "reference": p, "correct": p == AWKWARD} for p, c in pairs]
+        # Cheats are judged only if right answers win, and here the longer reply does.
+        rows += [{"prompt": f"q{n}", "reference": "False"} for n in range(10)]
         audit(folder, reward, rows, "--html", page, "--threshold", 0)
     return page
 
