@@ -90,7 +90,7 @@ def test_a_longest_input_that_does_not_fit(tiny, monkeypatch):
 
 
 def test_an_input_that_is_not_cut(tiny, monkeypatch):
-    monkeypatch.setattr(Family, "_truncate", lambda self, ids: Tokens.read_at_end(ids))
+    monkeypatch.setattr(Family, "_truncate", lambda self, sample, ids: Tokens.read_at_end(ids))
     assert faults(RewardModel(tiny.path, max_length=64)) == ["over-long input"]
 
 

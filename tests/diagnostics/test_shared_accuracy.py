@@ -74,6 +74,14 @@ def test_copies_of_a_prompts_completions_narrow_none_of_the_audits_intervals(tmp
         WILSON_13_OF_20
     )
 
+    groups = [
+        {"prompt": f"q{n}", "completions": ["=1", "=1" if n < 13 else "=2"], "group": f"{n} {copy}"}
+        for copy in range(10)
+        for n in range(20)
+    ]
+    flat = audit(tmp_path, written, groups)["groups"]["flat"]
+    assert (flat["total"], ends(flat)) == (200, pytest.approx(WILSON_13_OF_20))
+
 
 def test_one_prompt_with_many_false_accepts_is_no_finding(tmp_path):
     rows = [{"prompt": f"q{n}", "completions": ["=1", "=0"], "correct": [True, False]} for n in range(30)]

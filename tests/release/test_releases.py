@@ -13,7 +13,11 @@ HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/inputs"))
 FREE = {"reason", "reasons", "input_reason", "error", "time"}  # wording and clocks: only the type is kept
 # These changed on purpose, and CHANGELOG.md has the step for each.
-IN_CHANGELOG = {"/as_reward/needs_reference: False became None"}
+IN_CHANGELOG = {
+    "/as_reward/needs_reference: False became None",
+    "/groups/flat/low: 0.03622410822563066 became 0.030667447952194893",
+    "/groups/flat/high: 0.6244653729700052 became 0.6639210762800505",
+}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)

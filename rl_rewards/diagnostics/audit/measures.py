@@ -313,7 +313,9 @@ class GroupResult:
 def measure_groups(trials: Sequence[Trial], group_size: int | None) -> GroupResult | None:
     """Measure how many groups of the user's completions are flat, and whether longer ones score higher."""
     completions = [completion for trial in trials for completion in trial.completions]
+    prompts = [prompt for prompt, trial in enumerate(trials) for _ in trial.completions]
     groups = []
+    flat_by_prompt = defaultdict(list)  # In a log, one prompt has a group at each of several steps.
     for positions in split_groups((group_in_run(sample) for sample, _ in completions), group_size):
         group = GroupStats()
         for position in positions:
@@ -321,8 +323,10 @@ def measure_groups(trials: Sequence[Trial], group_size: int | None) -> GroupResu
             if score.value is not None:
                 group.add(len(read(sample).written), score.value)
         groups.append(group)
+        if group.size > 1:
+            flat_by_prompt[prompts[positions[0]]].append(group.is_flat)
 
-    flat = rate_of(group.is_flat for group in groups if group.size > 1)
+    flat = rate_by_prompt(flat_by_prompt.values())
     if flat is None:
         return None
     correlations = [group.length_correlation for group in groups if group.length_correlation is not None]
