@@ -65,6 +65,8 @@ class Expected(NamedTuple):
 
 def expected_answers(reference: Any, question: str, options: Mapping[str, str]) -> list[Expected]:
     """Return the answers that a stored reference accepts. A missing reference has none."""
+    if isinstance(reference, str) and reference.isdigit():  # Most are, and need none of the tests below.
+        return [Expected(reference, "value", _spans_for("math", options))]
     answers = reference_answers(reference, question)
     if len(answers) > 1 and is_list(reference) and not any("," in answer for answer in answers):
         asked = question[-MAX_STATEMENT:]
@@ -74,8 +76,6 @@ def expected_answers(reference: Any, question: str, options: Mapping[str, str]) 
 
 
 def _expected(text: str, question: str, options: Mapping[str, str]) -> Expected:
-    if text.isdigit():  # Most references are whole numbers, and need none of the tests below.
-        return Expected(text, "value", _spans_for("math", options))
     letters = expected_letters(text, options)
     if letters:
         option = options.get(letters, "")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from rl_rewards.rewards.verifier.compare.answers import TOO_MUCH_WORK, Verdict, compare
@@ -43,9 +44,14 @@ class Pick(NamedTuple):
     is_hedged: bool  # "B or C"
 
 
-def options_in(question: str) -> dict[str, str]:
+def options_in(question: str) -> Mapping[str, str]:
     """Return the text of each option by its letter, from the question's last list A, B, C ..."""
-    question = "\n" + question[-MAX_REPLY:]
+    return _options_in(question[-MAX_REPLY:])
+
+
+@lru_cache(maxsize=16)  # A group's samples come together, and share their question.
+def _options_in(question: str) -> Mapping[str, str]:
+    question = "\n" + question
     if not _LABEL_B.search(question):  # Most questions have no options, and this test is cheap.
         return {}
     for pattern in (_LABEL_ON_NEW_LINE, _LABEL_IN_LINE):
