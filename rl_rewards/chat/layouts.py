@@ -51,7 +51,8 @@ def read_conversation(value: Any) -> Sequence[Message] | None:
     entries = _entries_of(value)
     if entries is None or not all(map(_is_entry, entries)):
         return None
-    if any(_is_item(entry) for entry in entries):
+    is_request_or_response = isinstance(value, Mapping) and not _is_entry(value)
+    if is_request_or_response or any(map(_is_item, entries)):
         return _join_items(entries)
     messages = [_read_message(entry) for entry in entries]
     is_unchanged = all(message is entry for message, entry in zip(messages, entries, strict=True))

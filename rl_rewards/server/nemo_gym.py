@@ -23,7 +23,7 @@ def read_verify(columns: ColumnReader, body: bytearray, reader: RolloutReader, o
     output = response.get("output")
     if not isinstance(parameters.get("input"), str | list) or not isinstance(output, list):
         raise UsageError(f"{_PARAMETERS}.input and response.output must be lists of items")
-    prompt, completion = read_text(parameters, "prompt"), read_text(output, "completion")
+    prompt, completion = read_text(parameters, "prompt"), read_text({"output": output}, "completion")
 
     row = {name: value for name, value in data.items() if name not in (_PARAMETERS, "response")}
     row[_PARAMETERS] = {"tools": parameters.get("tools")}

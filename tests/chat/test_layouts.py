@@ -1,11 +1,13 @@
 """Each layout of a conversation reads as the same rollout, wherever a sample comes from."""
 
 import json
+from urllib.request import Request, urlopen
 
 import pytest
 
 from rl_rewards import Sample, Verifier
 from rl_rewards.errors import UsageError
+from tests.support.server import serve_command
 
 CALL = {"name": "times", "arguments": {"a": 3, "b": 4}}
 
@@ -68,6 +70,23 @@ def test_a_trainers_call_reads_them_too():
     call = {"prompts": [PROMPTS["sharegpt"]] * count, "completions": completions}
     assert Verifier()(**call, expected_answer=["12"] * count) == [1] * count
     assert Verifier()(**call, expected_answer=["14"] * count) == [0] * count
+
+
+def test_a_responses_messages_are_one_turn_even_with_no_reasoning_among_them():
+    output = [ITEMS[-1], ITEMS[-1] | {"content": [{"type": "output_text", "text": " Bye."}]}]
+    assert Sample("q", {"output": output}).completion == [{"role": "assistant", "content": "It is 12. Bye."}]
+
+
+def test_the_server_reads_them_too(tmp_path):
+    samples = [
+        {"prompt": PROMPTS["sharegpt"], "completion": each, "reference": "12"}
+        for each in COMPLETIONS.values()
+    ]
+    with serve_command(tmp_path, "verifier") as server:
+        request = Request(f"{server.url}/v1/rewards", json.dumps({"samples": samples}).encode())
+        with urlopen(request) as reply:
+            scores = json.load(reply)["scores"]
+    assert [score["score"] for score in scores] == [1] * len(samples)
 
 
 def test_chat_messages_are_not_copied():
