@@ -28,16 +28,16 @@ REFERENCE_COLUMNS = ("reference", "solution", "answer", "label", "ground_truth")
 TRAINERS_REFERENCE_COLUMNS = ("reward_model.ground_truth", "expected_answer", "gts")
 
 
-def with_prompt(row: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+def with_prompt(row: dict[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
     """Return the row with its prompt under `prompt`, if it has one. `taken` columns have another use."""
     if row.get("prompt") is not None:
-        return dict(row)
+        return row
     found = _filled(row, PROMPT_COLUMNS, taken)
     conversations = [name for name in CONVERSATION_COLUMNS if is_conversation(found.get(name))]
     questions = [name for name in QUESTION_COLUMNS if name in found]
     names = conversations or [name for name in questions if found[name] != ""] or questions[:1]
     if not names:
-        return dict(row)
+        return row
     if names == ["input", "instruction"]:  # Alpaca splits the prompt into these two.
         return {**row, "prompt": f"{found['instruction']}\n{found['input']}"}
     if any(found[name] != found[names[0]] for name in names):
@@ -47,12 +47,11 @@ def with_prompt(row: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str
     return {**row, "prompt": found[names[0]]}
 
 
-def with_reply(row: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+def with_reply(row: dict[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
     """Return the row with its reply under `completion` or `completions`, if it has one.
 
     Call it after `with_prompt`. A reply leaves its own column, so that no other sample of the row carries it.
     """
-    row = dict(row)
     if row.get("completion") is not None or row.get("completions") is not None:
         return row
     replies = _filled(row, REPLY_COLUMNS, taken)
@@ -60,11 +59,12 @@ def with_reply(row: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str,
         raise UsageError(
             f"several columns could be the completion: {', '.join(replies)}. Choose with --completion-column."
         )
-    for name, reply in replies.items():
-        reason = why_incomplete(reply)
-        return (
-            _without(row, name) | {REPLY_COLUMNS[name]: reply} | ({"finish_reason": reason} if reason else {})
-        )
+    if replies:
+        [(name, reply)] = replies.items()
+        row = _without(row, name) | {REPLY_COLUMNS[name]: reply}
+        if reason := why_incomplete(reply):
+            row["finish_reason"] = reason
+        return row
 
     for name, conversation in _filled(row, CONVERSATION_COLUMNS, taken).items():
         if conversation is row.get("prompt") and isinstance(conversation, list):

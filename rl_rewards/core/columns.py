@@ -15,8 +15,8 @@ TRUNCATION_COLUMNS = ("truncated", "is_truncated", "finish_reason")
 ABSENT: Any = object()
 
 _EMPTY_CELLS = ("", "none", "null", "nan")
-_BOOLEANS = {"true": True, "yes": True, "1": True, "1.0": True}
-_BOOLEANS |= {"false": False, "no": False, "0": False, "0.0": False}
+BOOLEANS = {"true": True, "yes": True, "1": True, "1.0": True}
+BOOLEANS |= {"false": False, "no": False, "0": False, "0.0": False}
 # Other reasons, such as "abort", say neither that the reply ended by itself nor that it hit the limit.
 _CUT_OFF_REASONS = ("length", "max_tokens", "max_output_tokens")
 _ENDED_REASONS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use")
@@ -52,8 +52,8 @@ def truncation_in(row: Mapping[str, Any]) -> bool | None:
             text = str(reason).strip().lower()
             if text in _CUT_OFF_REASONS or text in _ENDED_REASONS:
                 verdicts.append(text in _CUT_OFF_REASONS)
-        elif (text := str(value).strip().lower()) in _BOOLEANS:
-            verdicts.append(_BOOLEANS[text])
+        elif (text := str(value).strip().lower()) in BOOLEANS:
+            verdicts.append(BOOLEANS[text])
         elif text not in _EMPTY_CELLS:
             raise UsageError(
                 f"'{name}' says whether the reply was cut off, so it must be true, false or empty, not "

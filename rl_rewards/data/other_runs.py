@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from rl_rewards.core.columns import truncation_in
 from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
+from rl_rewards.data.log import is_logged
 
 Columns = Mapping[str, Any]
 
@@ -67,8 +69,7 @@ def _verl_score(row: Columns) -> Logged:
     # What a reward function returned beside its score is in further columns.
     extras = [name for name in row if name not in _VERL.keys and type(row[name]) in (int, float, bool)]
     parts = {name: _number(row[name]) for name in extras if name not in _ROLLOUT_KEYS}
-    score = _number(row["score"])
-    return Logged("score", Score(score.value, score.status, score.reason, parts))
+    return Logged("score", replace(_number(row["score"]), parts=parts))
 
 
 def _verl_group(row: Columns) -> Any:
@@ -117,6 +118,8 @@ _TRAINERS = (
 
 def trainer_of(row: Columns) -> Trainer | None:
     """Return the trainer that wrote a row, or None for any other row."""
+    if is_logged(row):
+        return None
     for trainer in _TRAINERS:
         if row.keys() >= trainer.keys:
             return trainer

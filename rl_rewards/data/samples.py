@@ -23,6 +23,7 @@ from rl_rewards.core.column_names import (
 )
 from rl_rewards.core.columns import (
     ABSENT,
+    BOOLEANS,
     NOTHING_MISSING,
     TRUNCATION_COLUMNS,
     ColumnReader,
@@ -418,8 +419,6 @@ def _parse_label(value: Any, row: Row) -> bool | None:
     text = str(value).strip().lower()
     if value is None or text in ("", "nan"):
         return None
-    if text in ("true", "yes", "1", "1.0"):
-        return True
-    if text in ("false", "no", "0", "0.0"):
-        return False
+    if text in BOOLEANS:
+        return BOOLEANS[text]
     raise row.error(f"'{LABEL}' must be true, false or empty, not {excerpt(value, 40)}")

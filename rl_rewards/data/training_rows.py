@@ -178,7 +178,7 @@ class TrainingRows:
 def _problem(item: Item, sample: Sample) -> dict[str, Any]:
     """Return the columns that go with a sample's prompt, with the reference under the file's own name."""
     row = item.row.data
-    trainer = None if is_logged(row) else trainer_of(row)
+    trainer = trainer_of(row)
     dropped = _REPLY_COLUMNS | (trainer.score_columns(row) if trainer else set())
     dropped = dropped.union(*(names for names in _RESULT_COLUMNS if names <= row.keys()))
     columns = {name: value for name, value in sample.info.items() if name not in dropped}

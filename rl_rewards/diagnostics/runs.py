@@ -64,7 +64,7 @@ class RecordReader:
                 self._runs_of_step[slot] += 1
             repeat = self._runs_of_step[slot] - 1
 
-        trainer = None if is_logged(row) else trainer_of(row)
+        trainer = trainer_of(row)
         if trainer:  # It records neither ranks nor times.
             logged = trainer.logged(row)
             return Record(logged.reward, 0.0, 0, step, repeat, logged.score)

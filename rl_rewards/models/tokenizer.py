@@ -93,9 +93,12 @@ class Tokenizer:
             del ids[0]
         return ids
 
-    def encode_chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
-        """Return a conversation's ids, with all of its content quoted, and a BOS if the model takes one."""
-        return self.encode(self.render(self.quote(messages), **options), add_bos=True)
+    def encode_chat(self, messages: Sequence[Message], begun_reply: str = "", **options: Any) -> list[int]:
+        """Return a conversation's ids, with all of its content quoted, and a BOS if the model takes one.
+
+        `begun_reply` follows it unquoted, so it must be our own text.
+        """
+        return self.encode(self.render(self.quote(messages), **options) + begun_reply, add_bos=True)
 
     @contextmanager
     def pretokenized(self, texts: Iterable[str]) -> Iterator[None]:

@@ -83,7 +83,7 @@ def _records_in_any_format(path: Path) -> Iterator[tuple[Sample, Record]]:
     for row in read_rows(path, ()):
         if not is_from_run(row):
             raise _not_a_log(f"{row.place},")
-        trainer = None if is_logged(row.data) else trainer_of(row.data)
+        trainer = trainer_of(row.data)
         with refusing_malformed_line(row.place):
             sample = trainer.sample(row.data) if trainer else read_sample(row.data)
             record = record_reader.read(row.data)

@@ -141,10 +141,10 @@ class Family(ABC):
             ids = [self.tokenizer.inner.eos_token_id or 0]  # An empty sample still gets a score.
         return self._truncate(sample, ids)
 
-    def _kept_positions(self, sample: Sample, length: int) -> list[int]:
-        """Return the positions that an input keeps if its `length` is over `max_length`."""
-        prompt_length = min(self._prompt_length(sample), length - 1)
-        return kept_positions(prompt_length, length - prompt_length, self.max_length)
+    def _kept_positions(self, sample: Sample, ids: list[int]) -> list[int]:
+        """Return the positions that an input keeps if it has over `max_length` ids."""
+        prompt_length = min(self._prompt_length(sample), len(ids) - 1)
+        return kept_positions(prompt_length, len(ids) - prompt_length, self.max_length)
 
     def _prompt_length(self, sample: Sample) -> int:
         """Return how many tokens come before the completion, in any template.
@@ -189,7 +189,7 @@ class Family(ABC):
         """Return an input of at most `max_length` tokens that is scored at its last token."""
         if len(ids) <= self.max_length:
             return Tokens.read_at_end(ids)
-        kept = self._kept_positions(sample, len(ids))
+        kept = self._kept_positions(sample, ids)
         return Tokens.read_at_end([ids[position] for position in kept], truncated=True)
 
     def _last_non_pad_position(self, ids: Sequence[int]) -> int:

@@ -118,11 +118,11 @@ class Trlx(Family):
             ids.append(eos)
         return ids
 
-    def _kept_positions(self, sample: Sample, length: int) -> list[int]:
+    def _kept_positions(self, sample: Sample, ids: list[int]) -> list[int]:
         """Cut the start, as the authors' script does, but keep any BOS."""
-        has_bos = self._token_ids(sample)[0] == self.tokenizer.inner.bos_token_id
+        has_bos = ids[0] == self.tokenizer.inner.bos_token_id
         start = [0] if has_bos and self.max_length > 1 else []
-        return [*start, *range(length - self.max_length + len(start), length)]
+        return [*start, *range(len(ids) - self.max_length + len(start), len(ids))]
 
     def _truncation_note(self, tokens: Tokens) -> str:
         return (

@@ -74,7 +74,7 @@ class ProcessFamily(Family):
         ids = ids[: step_ends[-1] + 1]  # Tokens after the last step cannot change any score.
         if len(ids) <= self.max_length:
             return Tokens(tuple(ids), tuple(step_ends))
-        kept = self._kept_positions(sample, len(ids))
+        kept = self._kept_positions(sample, ids)
         ends = set(step_ends)
         positions = tuple(new for new, old in enumerate(kept) if old in ends)
         return Tokens(tuple(ids[position] for position in kept), positions, truncated=True)

@@ -252,9 +252,9 @@ class JudgeTokenizer:
     ) -> list[int] | None:
         """Return a chat's tokens, or None if they leave no room for the reply."""
         template_kwargs = {} if reasoning_tokens else NO_THINKING
-        quoted = self._tokenizer.quote(messages)
-        text = self._tokenizer.render(quoted, add_generation_prompt=True, **template_kwargs)
-        ids = self._tokenizer.encode(text + begun_reply, add_bos=True)
+        ids = self._tokenizer.encode_chat(
+            messages, begun_reply, add_generation_prompt=True, **template_kwargs
+        )
         longest_prefix = max(map(len, self.label_tokens(labels).prefix_ids.values()))
         reply_tokens = max(reasoning_tokens, 1) + longest_prefix
         return ids if len(ids) + reply_tokens <= self._max_length else None
