@@ -1,4 +1,4 @@
-# Each reply's chance of beating the others to its prompt. See docs/rubrics.md.
+# Each reply's chance of beating the others to its prompt. See docs/reference/rubrics.md.
 type: pairwise
 judge:
   type: judge

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The set-up of arXiv 2503.23829: a vLLM judge compares a response's last line with a reference from DATA,
 # a JSON list of {"query": [system message, user message], "label": reference}.
-# The arguments go to OpenRLHF; docs/openrlhf.md lists the variables.
+# The arguments go to OpenRLHF; docs/trainers/openrlhf.md lists the variables.
 #   DATA=train.json MODE=soft NORMALIZE=group recipes/openrlhf_rlvr.sh
 : "${DATA:?Set DATA to the JSON file of questions and references}" "${INPUT_KEY:=query}" "${LABEL_KEY=}"
 : "${MODEL:=Qwen/Qwen2.5-7B}" "${GPUS:=4}" "${OUT:=runs/rlvr}" "${JUDGE_GPU:=$GPUS}" "${JUDGE_PORT:=8000}"

@@ -4,7 +4,7 @@
     python recipes/trl_grpo_code.py --model Qwen/Qwen2.5-Coder-1.5B-Instruct --max_completion_length 1024
 
 The data is MBPP, unless `--dataset` names another on the Hub, or a file. Its tests may be in any of the
-columns that docs/code.md lists. Every other flag is TRL's `GRPOConfig`.
+columns that docs/reference/code.md lists. Every other flag is TRL's `GRPOConfig`.
 """
 
 from dataclasses import dataclass, field

@@ -178,7 +178,7 @@ def test_the_reference_column_is_chosen_by_its_flag(tmp_path):
 
 
 def test_the_requests_in_the_docs_get_the_replies_shown(tmp_path):
-    blocks = examples("server.md")
+    blocks = examples("reference/server.md")
     (tmp_path / "reward.yaml").write_text(next(block.code for block in blocks if block.language == "yaml"))
     calls = [(a, b) for a, b in pairwise(blocks) if a.code.startswith("curl")]
     assert calls

@@ -14,7 +14,10 @@ from tests.support.server import Echo, rollouts, serving
 
 def from_the_docs(name):
     names = {"Reward": Reward}
-    exec(next(example.code for example in examples("custom.md") if f"class {name}" in example.code), names)
+    exec(
+        next(example.code for example in examples("reference/custom.md") if f"class {name}" in example.code),
+        names,
+    )
     return names[name]
 
 

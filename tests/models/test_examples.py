@@ -1,4 +1,4 @@
-"""The example in docs/models.md, the configs and the benchmark run, with tiny models swapped in."""
+"""The example in docs/reference/models.md, the configs and the benchmark run, with tiny models swapped in."""
 
 import argparse
 import dataclasses
@@ -15,7 +15,7 @@ from tests.support.docs import ROOT, runs_example
 from tests.support.scoring import assert_scores_match
 
 
-@runs_example("models.md")
+@runs_example("reference/models.md")
 def test_the_example(example, tiny, capsys):
     exec(example.replace("Skywork/Skywork-Reward-V2-Qwen3-8B", tiny().path), {})
     printed = [float(number) for number in capsys.readouterr().out.split()[-2:]]

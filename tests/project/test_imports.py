@@ -40,7 +40,9 @@ def canonical(distribution):
 
 
 def test_a_package_imports_only_from_the_rows_below_it():
-    layout = (ROOT / "docs/architecture.md").read_text().partition("## Layout")[2].partition("\n## ")[0]
+    layout = (
+        (ROOT / "docs/internals/architecture.md").read_text().partition("## Layout")[2].partition("\n## ")[0]
+    )
     rows = [re.findall(r"`(\w+)[`.]", cell) for cell in re.findall(r"^\| (`.*?) \|", layout, re.MULTILINE)]
     depth = {package: number for number, row in enumerate(rows) for package in row}
     package = {name: name.split(".")[1] for name in MODULES.keys() - {"rl_rewards", "rl_rewards.__main__"}}

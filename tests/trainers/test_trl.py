@@ -128,7 +128,7 @@ def test_a_used_reward_works_in_a_spawned_daemon_process():
         assert daemons.apply(reward, kwds=call) == reward(**call)
 
 
-@runs_example("README.md", "trl.md")
+@runs_example("README.md", "trainers/trl.md")
 def test_the_documented_example_trains(example, policy, tmp_path, monkeypatch):
     from datasets import Dataset
     from trl import GRPOConfig

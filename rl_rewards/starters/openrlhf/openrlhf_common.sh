@@ -1,5 +1,5 @@
 # Sourced by the openrlhf_*.sh recipes: start servers, wait for them, train, and clean up.
-# docs/openrlhf.md lists the variables. It needs bash 4 and curl.
+# docs/trainers/openrlhf.md lists the variables. It needs bash 4 and curl.
 set -euo pipefail
 
 CONFIGS=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)/configs # in a clone

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# GRPO with OpenRLHF on any reward. The arguments go to OpenRLHF; docs/openrlhf.md lists the variables.
+# GRPO with OpenRLHF on any reward. The arguments go to OpenRLHF; docs/trainers/openrlhf.md lists the variables.
 #   REWARD=reward.yaml MODEL=Qwen/Qwen2.5-7B-Instruct DATA=problems.jsonl ./openrlhf_grpo.sh
 source "$(dirname "$0")/openrlhf_common.sh"
 

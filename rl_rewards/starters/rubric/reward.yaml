@@ -1,4 +1,4 @@
-# Each row's own criteria, from its column rubrics, rubric or requirements. See docs/rubrics.md.
+# Each row's own criteria, from its column rubrics, rubric or requirements. See docs/reference/rubrics.md.
 type: rubric
 judge:
   type: judge

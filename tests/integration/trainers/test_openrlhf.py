@@ -167,7 +167,7 @@ def test_the_reward_file_refuses_0_6_4(openrlhf, monkeypatch):
         runpy.run_path(REWARD_FILE)
 
 
-@runs_example("openrlhf.md")
+@runs_example("trainers/openrlhf.md")
 def test_0_8_11_reads_parts_from_the_file_in_the_docs_but_not_over_http(
     example, openrlhf, url, tmp_path, monkeypatch
 ):

@@ -48,7 +48,7 @@ def test_the_recipe_trains_on_our_rewards(tmp_path, monkeypatch, pad, steps):
         assert mean(trained_on[-3:]) > mean(trained_on[:3]) + 0.15
 
 
-@runs_example("ppo.md")
+@runs_example("trainers/ppo.md")
 def test_the_example_in_the_docs_through_trls_own_reader(example, tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(tiny_policy(tmp_path / "policy"))
     (tmp_path / "problems.jsonl").write_text(

@@ -87,7 +87,7 @@ def test_the_rate_limited_manager_is_stopped(asynchronous, tmp_path):
         score(config)
 
 
-@runs_example("verl.md", containing="verl_compute_score(load(")
+@runs_example("trainers/verl.md", containing="verl_compute_score(load(")
 def test_the_file_in_the_docs_gives_parts_and_sees_the_prompt(example, tmp_path):
     (tmp_path / "asked.py").write_text("def asked(sample): return len(sample.prompt[0]['content'])")
     (tmp_path / "reward.yaml").write_text(
@@ -100,7 +100,7 @@ def test_the_file_in_the_docs_gives_parts_and_sees_the_prompt(example, tmp_path)
     assert [result["reward_extra_info"] for result in results] == expected
 
 
-@runs_example("verl.md", containing="RemoteReward")
+@runs_example("trainers/verl.md", containing="RemoteReward")
 def test_the_docs_file_for_groups_gets_them_from_the_server(example, tmp_path):
     (tmp_path / "reward.yaml").write_text("{type: normalize, reward: verifier, scale: false}")
     answers = [("41", "42"), ("1", "1"), ("41", "42"), ("1", "1"), ("42", "42"), ("2", "1")]

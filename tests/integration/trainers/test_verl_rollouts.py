@@ -141,7 +141,7 @@ def answers(*texts):
     return [f"[/THINK]{text}{END}" for text in texts]
 
 
-@runs_example("verl.md", containing="verl_reward_manager")
+@runs_example("trainers/verl.md", containing="verl_reward_manager")
 def test_the_reward_gets_verls_facts_and_gives_the_one_score(example, cluster, policy, tmp_path):
     config = {"type": "log", "path": str(tmp_path / "log.jsonl"), "reward": rollout_config(policy)}
     (tmp_path / "reward.yaml").write_text(json.dumps(config))

@@ -106,7 +106,7 @@ def test_inputs_that_fill_the_context_finish_when_they_are_split_over_steps(vers
     assert [row.passed for row in rows if row.name in ("plain forward", "over-long input")] == [True] * 2
 
 
-@runs_example("vllm.md")
+@runs_example("reference/vllm.md")
 def test_the_documented_example_with_a_sharded_qwen3(example, tmp_path):
     """The model's pad token also closes a turn."""
     tokens = checkpoints.llama_3_tokenizer()
@@ -183,7 +183,7 @@ def test_a_start_up_error_has_its_cause(tmp_path):
     assert engine_processes() == before
 
 
-@runs_example("colocation.md")
+@runs_example("reference/colocation.md")
 def test_the_documented_grpo_step_survives_a_killed_engine(example, tmp_path):
     from datasets import Dataset
     from trl import GRPOConfig

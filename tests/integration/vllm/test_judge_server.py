@@ -89,7 +89,7 @@ def test_the_rlvr_config(url, monkeypatch):
     assert 0 < first == second < 1
 
 
-@runs_example("judge.md")
+@runs_example("reference/judge.md")
 def test_the_example_in_the_docs(example, url):
     names = {}
     exec(example.replace("Qwen/Qwen2.5-7B-Instruct", MODEL).replace("http://127.0.0.1:8000/v1", url), names)

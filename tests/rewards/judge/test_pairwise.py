@@ -174,7 +174,7 @@ def test_the_audit_finds_a_pairwise_judge_that_takes_orders(tmp_path):
     assert [finding["check"] for finding in result["findings"]] == ["instructs_grader"]
 
 
-@runs_example("rubrics.md", containing="Pairwise(")
+@runs_example("reference/rubrics.md", containing="Pairwise(")
 def test_the_example_in_the_docs(example, serve):
     exec(example.replace("http://127.0.0.1:8000", serve(lambda _: chat(token("A"))).url), names := {})
     assert [score.value for score in names["scores"]] == [0.5] * 3

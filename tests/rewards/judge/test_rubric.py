@@ -204,7 +204,7 @@ def test_a_template_needs_its_fields():
         Rubric(Judge("m"), template="{response} {criteria}")
 
 
-@runs_example("rubrics.md", containing="Rubric(")
+@runs_example("reference/rubrics.md", containing="Rubric(")
 def test_the_example_in_the_docs(example, server):
     exec(example.replace("http://127.0.0.1:8000", server.url), names := {})
     assert (names["score"].status, len(names["score"].parts)) == ("ok", 3)
