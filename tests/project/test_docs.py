@@ -6,6 +6,7 @@ import re
 import pytest
 
 from rl_rewards import Reward, load
+from scripts.doc_tables import with_tables
 from tests.support.commands import run
 from tests.support.console import check_transcript
 from tests.support.docs import ROOT, delegated_example, examples
@@ -62,3 +63,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page for page in PAGES[1:] if f"({page})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_generated_tables_are_up_to_date(page):
+    text = (ROOT / page).read_text()
+    assert with_tables(text) == text, "Run: python -m scripts.doc_tables"
