@@ -103,14 +103,23 @@ class Checkpoint:
         return self.json("adapter_config.json")
 
     @cached_property
+    def base_model(self) -> "Checkpoint | None":
+        """The model that `base` names, or else the one that an adapter was trained on."""
+        adapter_config = self.adapter_config or {}
+        trained_on = adapter_config.get("base_model_name_or_path")
+        name = self.base or trained_on
+        if not name:
+            return None
+        # PEFT records the base model's revision, which means nothing in another repository.
+        revision = adapter_config.get("revision") if name == trained_on else None
+        return Checkpoint(name, revision=revision, trust_remote_code=self.trust_remote_code)
+
+    @cached_property
     def config_source(self) -> "Checkpoint":
         """The checkpoint that has config.json: the base model if there is one, or else this checkpoint."""
-        base = self.base
-        if not base and not self.file("config.json") and self.adapter_config:
-            base = self.adapter_config.get("base_model_name_or_path")
-        if not base:
+        if not self.base and self.file("config.json"):
             return self
-        return Checkpoint(base, trust_remote_code=self.trust_remote_code)
+        return self.base_model or self
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
@@ -185,10 +194,9 @@ class Checkpoint:
             tensors.update(read_tensors(path))
         if not self.adapter_config:
             return tensors
-        base = self.base or self.adapter_config.get("base_model_name_or_path")
-        if not base:
+        if self.base_model is None:
             raise UsageError(f"'{self.name}' is an adapter. Set base= to the model it was trained on")
-        return _merge_lora(Checkpoint(base).tensors(), tensors, self.adapter_config)
+        return _merge_lora(self.base_model.tensors(), tensors, self.adapter_config)
 
     @property
     def _is_single_file(self) -> bool:

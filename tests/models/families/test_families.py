@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from rl_rewards import RewardModel, Sample
@@ -223,6 +224,31 @@ def test_a_lora_adapter_is_merged_into_its_base(tmp_path, lora):
     checkpoints.edit_config(tmp_path / "adapter", "adapter_config.json", use_dora=True)
     with pytest.raises(UsageError, match="merge_and_unload"):
         RewardModel(tmp_path / "adapter").start()
+
+
+@pytest.mark.parametrize("base", [None, "org/base"])
+def test_an_adapter_is_merged_into_the_revision_that_it_was_trained_on(tmp_path, monkeypatch, base):
+    import peft
+
+    # An offline Hub cache holds two revisions of the base, which differ in their config and their weights.
+    repository = tmp_path / "hub/models--org--base"
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    trained_on = checkpoints.language_model(repository / "snapshots" / ("1" * 40))
+    checkpoints.language_model(repository / "snapshots" / ("2" * 40), initializer_range=0.5, rms_norm_eps=0.1)
+    (repository / "refs").mkdir()
+    (repository / "refs/v1").write_text("1" * 40)
+    (repository / "refs/main").write_text("2" * 40)
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(trained_on, num_labels=1)
+    config = peft.LoraConfig(task_type="SEQ_CLS", r=4, init_lora_weights=False)
+    model = peft.get_peft_model(model, config, revision="v1").eval()
+    model.save_pretrained(tmp_path / "adapter")
+    checkpoints.edit_config(tmp_path / "adapter", "adapter_config.json", base_model_name_or_path="org/base")
+
+    expected = model(torch.tensor([checkpoints.chat_ids(checkpoints.tokenizer(), *PAIRS[0])])).logits.item()
+    reward = RewardModel(tmp_path / "adapter", base=base)
+    assert values(reward, PAIRS[:1]) == pytest.approx([expected], abs=1e-4)
 
 
 def test_a_value_head_beside_an_adapter(tmp_path):

@@ -226,8 +226,8 @@ def _fingerprint(checkpoint: Checkpoint, config: Any, weights: Weights) -> str:
     """Return a name that changes whenever the source files or the result of converting them would."""
     files = list(checkpoint.weight_files)
     adapter_config = checkpoint.adapter_config
-    if adapter_config:
-        files += Checkpoint(checkpoint.base or adapter_config["base_model_name_or_path"]).weight_files
+    if adapter_config and checkpoint.base_model:
+        files += checkpoint.base_model.weight_files
     versions = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     description = [_CONVERSION_VERSION, versions, adapter_config, config.to_json_string(), sorted(weights)]
     return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:24]
