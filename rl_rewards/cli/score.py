@@ -1,5 +1,6 @@
 """`rl-rewards score`: add scores to a file's rows."""
 
+import hashlib
 import itertools
 import math
 import os
@@ -15,7 +16,7 @@ import typer
 from rl_rewards.cli import common
 from rl_rewards.cli.score_batches import WholeGroups, score_in_batches
 from rl_rewards.cli.score_output import ProgressBar, Summary, is_stream, open_output
-from rl_rewards.config.build import build, read_config
+from rl_rewards.config.build import build, files_named, read_config
 from rl_rewards.core.groups import digest
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.tree import current_tree
@@ -45,22 +46,44 @@ class Select(str, Enum):
 def score(
     config: common.Config,
     source: common.Input = Path(STANDARD_INPUT),
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Instead of standard output.")] = None,
-    layout: Annotated[Layout, typer.Option("--format", help="rrhf: RRHF's input and output.")] = Layout.rows,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The file to write, in place of standard output. An earlier one is moved to FILE.bak.",
+        ),
+    ] = None,
+    layout: Annotated[
+        Layout,
+        typer.Option("--format", help="rrhf reads and writes the files of RRHF's scoring script."),
+    ] = Layout.rows,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on after the rows already in the output.")
+        bool,
+        typer.Option(
+            "--resume", help="Go on after the rows already in the output. Failed samples are not retried."
+        ),
     ] = False,
     select: Annotated[
         Select | None,
         typer.Option(
-            help="best: SFT rows. pair: DPO rows. prompts: the prompts whose scores are not all equal."
+            help="Write training data: 'best' gives SFT rows, 'pair' gives DPO rows, and 'prompts' gives "
+            "the prompts whose scores are not all equal.",
         ),
     ] = None,
     min_score: Annotated[
-        float | None, typer.Option(help="With --select: the least that a group's best may score.")
+        float | None,
+        typer.Option(metavar="X", help="With --select, leave out a group whose best score is below X."),
     ] = None,
     min_margin: Annotated[
-        float | None, typer.Option(min=0, help="With --select: the least lead of the best over the worst.")
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="X",
+            help="With --select, leave out a group whose best score leads its worst by less than X. "
+            "0 keeps groups of equal scores, except as pairs.",
+        ),
     ] = None,
     prompt_column: common.PromptColumn = None,
     completion_column: common.CompletionColumn = None,
@@ -85,6 +108,7 @@ def score(
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
         flags = vars(columns) | {"prefill": prefill}
         config_hash = digest([spec, {name: value for name, value in flags.items() if value is not None}])
+        file_hashes = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files_named(root)]
 
         if layout is Layout.rrhf:
             items = read_rrhf(source, root, encoding)
@@ -104,7 +128,7 @@ def score(
         stack.enter_context(reward)
         scores_file = selection_file = stdout
         if scores_path:
-            scores_file = stack.enter_context(open_output(scores_path, resume, config_hash))
+            scores_file = stack.enter_context(open_output(scores_path, resume, [config_hash, *file_hashes]))
         if select and output:
             selection_file = stack.enter_context(open_output(output))
         writer = RrhfFile(scores_file) if layout is Layout.rrhf else ScoreFile(scores_file)

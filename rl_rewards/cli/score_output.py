@@ -25,10 +25,10 @@ from rl_rewards.errors import UsageError, excerpt
 
 
 @contextmanager
-def open_output(path: Path, resume: bool = False, config_hash: str | None = None) -> Iterator[BinaryIO]:
+def open_output(path: Path, resume: bool = False, hashes: Sequence[str] = ()) -> Iterator[BinaryIO]:
     """Open an output, and lock it against other runs. An earlier output is backed up, unless it is resumed.
 
-    `config_hash` covers all that decides the scores besides the rows. A run that resumes must have the same.
+    `hashes` are those of the config and of the files that it names. A run that resumes must have the same.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_stream(path):
@@ -46,8 +46,8 @@ def open_output(path: Path, resume: bool = False, config_hash: str | None = None
             backup = path.rename(_free_backup_path(path))
             say(f"Moved the earlier {path} to {backup}.")
             file = stack.enter_context(_open_locked(path))
-        if config_hash:
-            _check_and_store_config_hash(path, config_hash)
+        if hashes:
+            _check_and_store_hashes(path, hashes)
         yield file
 
 
@@ -76,20 +76,20 @@ def _free_backup_path(path: Path) -> Path:
     return backup
 
 
-def _check_and_store_config_hash(path: Path, config_hash: str) -> None:
-    """Keep the hash in a hidden file beside the output, because the output holds only the user's rows."""
+def _check_and_store_hashes(path: Path, hashes: Sequence[str]) -> None:
+    """Keep the hashes in a hidden file beside the output, because the output holds only the user's rows."""
     output = path.resolve()
     hash_file = output.with_name(f".{output.name}.config")
     with suppress(OSError):  # The folder may not allow new files.
         if output.stat().st_size and hash_file.exists():
-            stored = hash_file.read_bytes().strip()
-            if stored and stored != config_hash.encode():
+            stored = hash_file.read_bytes().split()  # An earlier release stored only the config's hash.
+            if any(old != new.encode() for old, new in zip(stored, hashes, strict=False)):
                 raise UsageError(
-                    f"cannot resume: {path} was scored with another config or other column options. "
-                    "Use those, or leave out --resume. "
+                    f"cannot resume: {path} was scored with another config, other column options, or "
+                    "another version of a file that the config names. Use those, or leave out --resume. "
                     f"If the change alters no score, delete {hash_file} and resume."
                 )
-        hash_file.write_text(config_hash + "\n")
+        hash_file.write_text("\n".join(hashes) + "\n")
 
 
 # Messages on standard error.

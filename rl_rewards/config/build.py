@@ -4,16 +4,17 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
 from rl_rewards.config.kinds import KINDS, reward_class
 from rl_rewards.config.parse import parse_config, redact
-from rl_rewards.config.python import NamedFunction
+from rl_rewards.config.python import NamedFunction, PythonReward, source_file
 from rl_rewards.core.reward import Reward
 from rl_rewards.core.settings import InputFile, setting_types
+from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, suggest
 
 # This matches ${NAME}, ${NAME:-default} and the escaped form $${NAME}.
@@ -60,6 +61,21 @@ def read_config(path: str | os.PathLike[str]) -> Any:
 def build(spec: Any, path: str | os.PathLike[str]) -> Reward:
     """Return the reward for the data that `read_config` found at `path`."""
     return _build_reward(spec, _Location(Path(path).expanduser()))
+
+
+def files_named(root: Node) -> list[Path]:
+    """Return the Python files, and the other files to read, that the settings in a tree name."""
+    paths = []
+    for node in root.walk():
+        if isinstance(node.reward, PythonReward):
+            paths.append(source_file(node.reward))
+        for setting in fields(node.reward):
+            value = getattr(node.reward, setting.name, None)
+            if isinstance(value, NamedFunction):
+                paths.append(source_file(value))
+            elif isinstance(value, Path) and _contains_type(setting.type, InputFile):
+                paths.append(value.expanduser())
+    return [path for path in paths if path and path.is_file()]
 
 
 @dataclass(frozen=True)

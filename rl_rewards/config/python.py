@@ -102,6 +102,13 @@ class NamedFunction:
         return NamedFunction, (self.path, self.folder)
 
 
+def source_file(named: PythonReward | NamedFunction) -> Path | None:
+    """Return the file of the module that a path names, or None if the module has none."""
+    module = _import_module(named.path.rpartition(":")[0], named.folder)
+    file = getattr(module, "__file__", None)
+    return Path(file) if file else None
+
+
 def _import_object(path: str, folder: Path) -> Any:
     """Return the object at `module:name` or `file.py:name`."""
     module_name, _, name = path.rpartition(":")

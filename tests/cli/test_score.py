@@ -222,6 +222,20 @@ def test_resuming_notices_a_changed_config(folder):
     assert [row["score"] for row in parsed((folder / "out.jsonl").read_text())] == [1, 0]
 
 
+def test_resuming_notices_that_the_rewards_code_has_changed(folder):
+    def resume(value, rows):
+        (folder / "constant.py").write_text(f"def constant(sample):\n    return {value}\n")
+        return score("c.yaml", "-o", "out.jsonl", "--resume", input=numbered(rows))
+
+    # The log is a file that the config names too, and it grows with every run.
+    inner = "{type: python, path: 'constant:constant'}"
+    (folder / "c.yaml").write_text(f"{{type: log, path: run.jsonl, reward: {inner}}}")
+    assert resume(1, rows=1).returncode == resume(1, rows=2).returncode == 0
+    refused = resume(100, rows=3)
+    assert refused.returncode == 2 and "another version of a file" in refused.stderr
+    assert [row["score"] for row in parsed((folder / "out.jsonl").read_text())] == [1, 1]
+
+
 def test_a_second_run_leaves_the_output_of_a_running_one_alone(folder):
     (folder / "in.jsonl").write_text(numbered(300))
     arguments = ["number.yaml", "in.jsonl", "-o", "out.jsonl"]
