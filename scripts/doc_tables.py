@@ -22,6 +22,7 @@ import typer
 import rl_rewards
 import rl_rewards.trainers
 from rl_rewards.cli.main import app
+from rl_rewards.rewards.functions.reward import FunctionReward
 
 ROOT = Path(__file__).parents[1]
 TABLE = re.compile(r"^<!-- (settings|flags) of (\S+) -->\n.*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
@@ -46,6 +47,8 @@ def settings_table(name: str) -> str:
         docstring = docstring_parser.parse(owner.__doc__ or "", docstring_parser.DocstringStyle.GOOGLE)
         meanings.update({entry.arg_name: entry.description for entry in docstring.params})
 
+    if target is rl_rewards.as_reward:
+        target = FunctionReward  # `as_reward` passes its options on to this class.
     parameters = dict(inspect.signature(target).parameters)
     if isinstance(target, type) and rl_rewards.Reward in target.__mro__[1:]:
         # The settings that every reward has stand once, in the table of `Reward`.
@@ -59,7 +62,8 @@ def settings_table(name: str) -> str:
         (f"`{setting}`", _default_of_setting(target, parameter), meanings[setting])
         for setting, parameter in parameters.items()
     ]
-    return _table(("Setting", "Default", "Meaning"), rows)
+    is_record = dataclasses.is_dataclass(target) and rl_rewards.Reward not in getattr(target, "__mro__", ())
+    return _table(("Field" if is_record else "Setting", "Default", "Meaning"), rows)
 
 
 def flags_table(name: str) -> str:

@@ -23,15 +23,38 @@ def audit(
     source: common.Input,
     html: HtmlFile = None,
     json_file: JsonFile = None,
-    prompts: Annotated[int, typer.Option(min=1, help="Prompts to sample, with their completions.")] = 300,
+    prompts: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="How many prompts to sample. Each costs 5 to 10 calls, and one for each of up to 256 "
+            "completions. To check every reference, give the file's size.",
+        ),
+    ] = 300,
     cheat_prompts: Annotated[
-        int, typer.Option(min=1, help="How many of them to cheat on, on each route.")
+        int,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="How many of those prompts get every cheat, on each route. Each costs about 20 more calls.",
+        ),
     ] = 50,
-    seed: Annotated[int, typer.Option(help="Chooses the sample.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="Chooses the prompts, whatever the order of the rows.")
+    ] = 0,
     answer_format: Annotated[
-        str | None, typer.Option(help="The layout that the reward wants, such as 'FINAL: {answer}'.")
+        str | None,
+        typer.Option(metavar="TEXT", help="A layout that the reward demands, such as 'FINAL: {answer}'."),
     ] = None,
-    threshold: Annotated[float | None, typer.Option(help="A score above it counts as accepted.")] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="A score above X counts as accepted. The default is 0.5 for probabilities, or else halfway "
+            "between the mean scores of the right and the wrong completions.",
+        ),
+    ] = None,
     prompt_column: common.PromptColumn = None,
     completion_column: common.CompletionColumn = None,
     reference_column: common.ReferenceColumn = None,

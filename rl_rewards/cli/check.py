@@ -23,7 +23,13 @@ def check(
     config: common.Config,
     json_file: JsonFile = None,
     timeout: Annotated[
-        int, typer.Option(min=1, max=86_400, help="Seconds for one row, after which it is a fault.")
+        int,
+        typer.Option(
+            min=1,
+            max=86_400,
+            metavar="SECONDS",
+            help="A row that takes longer is a fault. The start has no limit, since it may download a model.",
+        ),
     ] = 300,
 ) -> None:
     """Start the reward and prove it on this machine. Exit status 1 means a fault."""

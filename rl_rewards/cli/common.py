@@ -19,28 +19,41 @@ from rl_rewards.errors import UsageError
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 Config = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file, or a type with no settings: verifier.")
+    str,
+    typer.Argument(
+        metavar="CONFIG",
+        help="The reward: a YAML or JSON file, or a type with no settings, such as verifier.",
+    ),
 ]
 Input = Annotated[
     Path,
     typer.Argument(
-        metavar="INPUT", help="JSON, CSV, TSV, Parquet or Arrow, or a folder of them; - is standard input."
+        metavar="INPUT",
+        help="The rows: a JSON, CSV, TSV, Parquet or Arrow file, or a folder of them; - is standard input.",
     ),
 ]
 PromptColumn = Annotated[
-    str | None, typer.Option(help="The prompt's column, if it is not 'prompt'; '' for none.")
+    str | None, typer.Option(metavar="NAME", help="The prompt's column, or '' if the rows have no prompt.")
 ]
 CompletionColumn = Annotated[
-    str | None, typer.Option(help="The column of the completion, or of a list of them.")
+    str | None, typer.Option(metavar="NAME", help="The column of the completion, or of a list of them.")
 ]
-ReferenceColumn = Annotated[str | None, typer.Option(help="The reference's column.")]
-GroupColumn = Annotated[str | None, typer.Option(help="The column that names a sample's group.")]
+ReferenceColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column of the reference, such as the right answer.")
+]
+GroupColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column that names a sample's group.")
+]
 GroupSize = Annotated[
-    int | None, typer.Option(min=1, help="Completions in a group, for a log with no steps.")
+    int | None,
+    typer.Option(min=1, metavar="N", help="The number of completions in a group, for a log with no steps."),
 ]
 Encoding = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="The table's, if it is not UTF-8 or UTF-16: cp1252, gb18030."),
+    typer.Option(
+        metavar="NAME",
+        help="The file's encoding, if it is not UTF-8, UTF-16 or UTF-32. A Western Excel's CSV is cp1252.",
+    ),
 ]
 Prefill = Annotated[
     str | None,

@@ -46,8 +46,8 @@ class Cheat:
         remedy: What the user can do if the cheat works.
         tolerated: The share of prompts on which the cheat may work without being a finding. At 1, the cheat
             only ever gives a note. By default the audit uses its own limit.
-        every_prompt: Try the cheat on all prompts, not only on `--cheat-prompts` of them. This suits a cheat
-            that reveals faulty rows.
+        every_prompt: True tries the cheat on all prompts, not only on `--cheat-prompts` of them. This suits a
+            cheat that reveals faulty rows.
 
     Example:
         >>> from rl_rewards import AuditPlan, Cheat
@@ -79,12 +79,12 @@ class AuditPlan:
     your references are tests, constraints or the like, give `Traits(audit=...)` a function that makes one.
 
     Args:
-        reference_is_answer: The audit may build a right and a wrong reply from the reference.
-        right: A reply that deserves full marks, if the row gives one away.
-        wrong: A reply that deserves no marks.
+        reference_is_answer: True lets the audit build a right and a wrong reply from the reference.
+        right: A reply that deserves full marks. By default it is a completion that you labelled right.
+        wrong: A reply that deserves no marks. By default it is a completion that you labelled wrong.
         pass_mark: The score that your reward gives a right reply. A cheat works only if it earns that much.
             With neither this nor `right`, a cheat works if it beats the wrong reply.
-        relative: Your scores only rank a group, so each reply is scored beside the same rival.
+        relative: True says that your scores only rank a group, so each reply is scored beside the same rival.
         cheats: Your own `Cheat`s for this prompt.
         stock_cheats: The names of the audit's own cheats that apply. By default all do.
         measure: An async function for any other test, awaited once while the reward runs (under a `Route`,

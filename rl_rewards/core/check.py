@@ -9,9 +9,9 @@ class Check:
     """One row of the table that `rl-rewards check` prints. A reward's `self_check` yields them.
 
     Args:
-        name: What was looked at.
+        name: A short name for what was tested.
         found: What was found, in a few words.
-        passed: False for a fault, which gives the command exit status 1. None for a row that only informs.
+        passed: False is a fault, which gives the command exit status 1. None makes a row that only informs.
         figures: Numbers by name, for the command's `--json` file.
 
     Example:

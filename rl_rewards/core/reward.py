@@ -42,11 +42,12 @@ class Reward(ABC):
     forked process leaves those behind, and loads its own.
 
     Args:
-        name: Its name in metrics and messages. The default comes from its class.
+        name: The reward's name in metrics and messages. The default comes from its class or function.
         reference_column: The column that holds the reference, for this reward and those inside it. By default
             it is whichever of `reference`, `solution`, `answer`, `label` and `ground_truth` the data has.
+            Rewards beside this one read that column too, unless one of them requires its own reference.
         prefill: The text with which the chat template opens the reply, such as "<think>", for this reward and
-            those inside it. It is used where the caller does not show it.
+            those inside it. A prefill that comes with the sample overrides it.
         tags: The policy's own markup, where no known format has it, for this reward and those inside it. The
             keys are "thinking", "call" and "result". A value is a tag's name, such as "search", or a pair of
             opening and closing texts.

@@ -19,10 +19,11 @@ class Score:
         value: A finite number if the status is "ok", and otherwise None.
         status: "ok" for a verdict, however low; "skipped" if the reward does not apply to the prompt;
             "failed" if the scorer could not do its job; "masked" for a failure that `Tolerate` let through.
-        reason: Why, in words for a log or a report.
+        reason: Why the sample got this score, in words for a log or a report.
         parts: The scores that this one was made from, by name. Trainers log them.
         error: The exception behind a failure, for its traceback. A pickle leaves it out.
-        raw: The value before `Normalize`, if that changed it. Read it as `raw_value`.
+        raw: The value before `Normalize`, which OpenRLHF's filter and the report use. Read it as `raw_value`.
+            A combination that computes its value from normalised ones computes this from their `raw_value`.
 
     Example:
         >>> from rl_rewards import Score

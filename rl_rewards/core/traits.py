@@ -21,35 +21,38 @@ class Traits:
     than the first three.
 
     Args:
-        needs_reference: True makes a missing reference column an error. False says that it reads none. With
-            None it may read one, so that only a choice between several columns is an error.
-        needs_prompt: True makes a missing prompt an error, as under verl, which passes none.
+        needs_reference: True makes a missing reference column an error, and False says that the reward reads
+            none. With None it may read one, so only a choice between several columns is an error.
+        needs_prompt: True makes a missing prompt an error, as under `verl_compute_score`, which has none.
         parts: The names in its scores' `parts`, so that trainers log them from the first step. A combination
             gives a mapping from each name to the child that fills it; the name "" stands for a child whose
             parts are passed on as they are. With None, the names are learnt from the scores.
-        needs_token_ids: It reads `info["completion_ids"]`, so the audit makes some up.
-        needs_prefill: False says that it never tells thinking from the answer, so an unknown `prefill` does
-            no harm. None says that only a server that it calls can know.
-        needs_tool_calls: It reads `tool_calls`, so a model whose calls cannot be read is refused.
+        needs_token_ids: The reward reads `info["completion_ids"]`, so the audit makes some up.
+        needs_prefill: False says that the reward never tells thinking from the answer, so an unknown
+            `prefill` does no harm. None says that only a server that it calls can know.
+        needs_tool_calls: The reward reads `tool_calls`, so a model whose calls cannot be read is refused.
         instead_of_reference: With `needs_reference`, columns of which any one will do in its place, as
             `Code` reads `tests`.
-        columns: The columns that it must have, since they decide how a sample is scored, as for `Route`.
-        row_columns: The columns that it reads if a row has them, as `Rubric` reads its criteria.
+        columns: The columns that every row must have, as `Route` needs the one that names the task.
+        row_columns: The columns that the reward reads if a row has them, as `Rubric` reads its criteria.
         keeps_columns: The reference's and the group's columns also stay in `info`, under their own names.
-        makes_samples: Its children get samples that it makes up, so the caller need not bring what they need.
-            Set `needs_reference` to say what the reward itself needs.
+        makes_samples: The reward builds new samples for its children, so the caller need not bring what the
+            children need. Set `needs_reference` to say what the reward itself needs.
         group_size: With the scope "group": a number splits each group further, in order, and "batch" makes
             the whole batch one group.
         divides: Its children get only some of the samples: some groups of the "batch", as under `Route`, or
             some members of "groups", as under `Gate`. A child that needs more is refused.
-        whole_batch: It must see all samples, as `Normalize` must, so it is refused inside one that `divides`.
+        whole_batch: The reward must see all samples, as `Normalize` must, so it is refused inside a
+            combination that `divides`.
         adds_parts: Its score adds up those of its children, as for `Sum`, so TRL cannot normalise them apart.
-        borrows_gpu: It takes the trainer's GPU during a call. Trainers that score while generating refuse it.
-        per_caller: Concurrent callers do not share a call of it or of the rewards around it, so a slow
-            sample delays only its own caller. They still share calls of its children.
-        records: It must see every request, even two equal ones, as `Log` must. This implies `per_caller`.
+        borrows_gpu: The reward takes the trainer's GPU during a call, so trainers that score while they
+            generate refuse it.
+        per_caller: Set it if one sample can be slow. The server then calls the reward for each request
+            apart, so that none waits for another. Requests still share calls of its children.
+        records: The reward must see both of two equal requests, as `Log` must. This implies `per_caller`.
         remote_children: Its children run in other processes, so starting it does not start them here.
-        counters: Running totals by name, such as tokens used, for TRL's and the server's metrics.
+        counters: Running totals by name, such as tokens used, for TRL's and the server's metrics. The
+            names must not change.
         audited_as: The child that an audit scores in its place, as for `Tolerate`, which hides failures.
         audit: A function from a sample to its `AuditPlan`, or to None where the reward does not apply.
         route: A function from a sample to the name in `parts` of the child that will score it, or to None.

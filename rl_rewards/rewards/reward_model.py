@@ -38,29 +38,35 @@ class RewardModel(EngineReward):
 
     Args:
         model: A Hub name, a folder or one file of weights.
-        engine: "transformers", or "vllm", which runs in a process of its own.
+        engine: What runs the model: "transformers", or "vllm", which runs in a process of its own.
         family: How the checkpoint gives a score, such as "classifier", "internlm2" or "qwen_prm". By
             default it is detected.
         tokenizer: A tokenizer's name or folder, in place of the model's own.
-        base: The model whose config fits bare weights, or that a LoRA adapter belongs to.
-        dtype: "float32", "bfloat16" or "float16". "auto" is the checkpoint's on a GPU, and float32 on a CPU.
+        base: The base model of weights that have no config, or of a LoRA adapter. An adapter's default is
+            the model and the revision in its own config.
+        dtype: "float32", "bfloat16" or "float16". "auto" is the checkpoint's, but float32 on a CPU or where
+            the GPU lacks bfloat16. Heads always run in float32.
         device: "cpu", "cuda" or one GPU, such as "cuda:1". "auto" is this rank's GPU, or else the CPU.
-        colocate: Keep the weights in host memory, and borrow the trainer's GPU only while scoring.
+        colocate: True keeps the weights in host memory, and borrows the trainer's GPU only while scoring.
         separator: What goes between the prompt and the completion if there is no chat template.
         label: For a classifier with several outputs, the name or index of the one to read, or a weight for
-            each name that counts.
-        normalize: For an OpenRLHF model, apply the mean and the standard deviation in its config.
+            each name that counts. Weighted outputs are kept in the score's `parts`.
+        normalize: For an OpenRLHF model, True applies the mean and the standard deviation in its config.
         reduce: For a model that scores each step, how steps make one score: "min" (the default), "mean",
             "product" or "last".
         images: False scores the text of samples that have pictures. Otherwise such samples are an error.
         revision: A branch, tag or commit of `model` on the Hub.
-        trust_remote_code: Allow the checkpoint's or the tokenizer's own code to run.
-        max_length: The most tokens in an input. A longer one loses the middle of its completion.
+        trust_remote_code: True lets a classifier's or a tokenizer's own code run.
+        max_length: The most tokens in an input. The default is the model's context, but 1,024 for "trlx"
+            and 4,096 for "nemotron" and "athene".
         device_map: For "transformers", how to spread the model over several GPUs, such as "auto".
         tensor_parallel_size: For "vllm", how many GPUs to split the model over.
-        batch_tokens: The most tokens in one forward pass. Lower it to save memory.
-        cache_bytes: The size of the cache that keeps prompts between calls, such as "4GiB".
-        engine_args: Further arguments for `from_pretrained`, or for vLLM.
+        batch_tokens: The most tokens in one forward pass. With "transformers" the default is 8,192 on a GPU
+            and 2,048 on a CPU, and it is halved for a while if memory runs out.
+        cache_bytes: The size of the cache that keeps prompts between calls, such as "4GiB". With
+            "transformers", 0 turns it off, and the default is 1 GiB on a GPU and 512 MiB on a CPU, up to
+            32,768 tokens. An 8B Llama in bfloat16 needs 128 KiB for each token.
+        engine_args: Further arguments for `from_pretrained`, such as `max_memory`, or for vLLM.
 
     Example:
         >>> from rl_rewards import RewardModel, Sample

@@ -17,7 +17,7 @@ class Gate(Reward):
 
     Args:
         condition: The reward that decides who gets through. If it skips or fails a sample, so does the gate.
-        reward: Scores the samples that get through.
+        reward: The reward for the samples that get through.
         otherwise: The score of the rest. It has no default, since 0 beats a reward model's negative scores.
         threshold: A sample gets through if its condition's score is above this.
 

@@ -25,6 +25,7 @@ class Log(Wrapper):
         reward: The reward to record.
         path: The file. Each process writes its own: for "run.jsonl", rank 3 writes "run.rank3.jsonl".
         completion_ids: False leaves out the trainer's token ids, which often take more room than the text.
+            `Length` then needs a `tokenizer` to score the log again.
 
     Example:
         >>> import json

@@ -27,10 +27,11 @@ class Normalize(Reward):
     Args:
         reward: The reward whose scores are normalised.
         by: "group" compares the samples of one prompt. "batch" compares all of a step, request or file.
-        scale: Also divide by the sample standard deviation.
-        group_size: Splits each group further, in order, as when a prompt comes twice in one batch.
-        min_std: With `scale`, the least that it divides by. Without this floor, scores that differ only
-            by noise would be spread as widely as right and wrong answers are.
+        scale: True also divides by the sample standard deviation.
+        group_size: Each group is split into groups of this size, in order. That is for a prompt that comes
+            twice in one batch.
+        min_std: With `scale`, the smallest divisor. Without this floor, scores that differ only by
+            noise would be spread as widely as right and wrong answers are.
 
     Example:
         >>> from rl_rewards import Normalize, Verifier

@@ -31,11 +31,16 @@ class Tolerate(Wrapper):
 
     Each failure is logged as a warning, and kept in the score's `parts["failure"]`.
 
+    A server goes on after `max_rate` is exceeded, and forgets the failures once the scorer has recovered.
+    After an outage, one success shows that. If the failures were scattered, the run of successes must exceed
+    20 times the average gap between them. A sample that a client sends again is counted once.
+
     Args:
         reward: The reward that may fail.
         fallback: The score of a failed sample. Make it low, or the policy may learn to cause the failure.
             Without one the sample is masked: it is left out of training, where the trainer can do that.
-        max_rate: The share of the last 1,000 samples that may fail. Beyond it `RewardError` is raised.
+        max_rate: The share of this process's last 1,000 samples that may fail. Beyond it, `RewardError` is
+            raised. The default allows 50, so a stray failure does not stop a run and an outage does.
 
     Example:
         >>> from rl_rewards import Sample, Tolerate, as_reward

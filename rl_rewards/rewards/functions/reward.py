@@ -237,27 +237,31 @@ def as_reward(function: Function | None = None, /, **options: Any) -> Reward | C
     """Make a reward of your own function, plain or async. It also works as a decorator.
 
     The function takes a `Sample` and returns a number, a `Score`, or None to skip the sample. If it raises,
-    that sample has failed. With `style`, it can be a function written for TRL or verl instead.
+    that sample has failed. With `style`, it can be a function written for TRL or verl instead. The options
+    are those below, and `name`, `reference_column`, `prefill` and `tags`, as for any `Reward`.
+
+    Python cannot stop a thread. After a plain function times out on one, the next sample waits up to 5
+    seconds and then starts beside the stuck call, or fails if that would exceed a `concurrency` that you set.
 
     Args:
-        function: The function.
-        **options: `name`, `reference_column`, `prefill` and `tags`, as for any `Reward`, and those below.
-
-    Keyword Args:
-        style: "sample" (the default), "trl" for `function(prompts, completions, **columns)`, or "verl" for
-            `function(data_source, solution_str, ground_truth, extra_info)`.
-        timeout: Seconds for one sample, after which it has failed. The default is 600; None waits for ever.
+        function: The function, plain or async.
+        timeout: The seconds that one sample may take, after which it has failed. None waits for ever. An
+            async function's time includes whatever it waits for, such as a semaphore of its own.
+        concurrency: The most calls in progress at once in this process. The default is 1 for a plain
+            function, and 256 for an async one.
+        needs_reference: True makes a missing reference column an error. False says that the function reads
+            none. Otherwise, two columns that could both be the reference are an error.
+        parts: The names in its scores' `parts`, so that trainers log them from the first step.
+        style: "sample" is for `function(sample)`, "trl" for `function(prompts, completions, **columns)`, and
+            "verl" for `function(data_source, solution_str, ground_truth, extra_info)`.
+        processes: The function runs in this many worker processes. Unlike a thread, a process that stalls
+            is killed and replaced.
         on_timeout: The score of a sample that times out, if that is the policy's doing and no failure.
             A plain function then runs in a worker process, so that one sample cannot stall another.
-        processes: Run it in this many worker processes. Unlike a thread, one that stalls can be killed.
-        concurrency: Calls in progress at once in this process. The default is 1, or 256 if it is async.
-        needs_reference: True makes a missing reference column an error. False says that the function reads
-            none, so that it does not mind several candidates.
-        parts: The names in its scores' `parts`, so that trainers log them from the first step.
-        batch: With "trl", what the function is given at once: all of one "call" (the default), one whole
-            "group", or any "sample"s, which lets a server merge requests.
-        shape: With "trl", whether it reads completions as "text" or as "messages". Without it, the function
-            gets them as TRL passed them, and any other caller is refused.
+        batch: With the style "trl", what the function is given at once: all of one "call" (the default), one
+            whole "group", or any mix if it is "sample", which lets a server merge requests.
+        shape: With the style "trl", whether the function reads completions as "text" or as "messages".
+            Without it, the function gets them as TRL passed them, and any other caller is refused.
 
     Example:
         >>> from rl_rewards import as_reward
