@@ -1,7 +1,9 @@
 """`rl-rewards init`: copy a starter out of the package."""
 
 import os
-from contextlib import ExitStack
+import sqlite3
+import tempfile
+from contextlib import ExitStack, closing
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -18,7 +20,8 @@ class Starter(NamedTuple):
     pays_for: str
     needs: str = ""  # This completes the sentence "It needs ...".
     reply_tokens: int = 64  # This just fits an answer to its rows, because each token is slow on a CPU.
-    has_environment: bool = False  # Only TRL runs it, with a script of the starter's own.
+    environment: str = ""  # An agent's environment, as module:class. Only TRL runs one.
+    can_audit: bool = True  # The audit writes replies, and cannot act in an environment.
 
 
 class StarterTrainer(str, Enum):
@@ -26,14 +29,22 @@ class StarterTrainer(str, Enum):
     openrlhf = "openrlhf"
 
 
-# Each starter and each trainer has a folder of the same name in `STARTERS_FOLDER`.
+TRAINER_NEEDS = {
+    StarterTrainer.trl: "the 'trl' extra, rl-rewards[trl]",
+    StarterTrainer.openrlhf: "a GPU and OpenRLHF, openrlhf[vllm]",
+}
+
+# Each starter and each trainer has a folder of the same name in `STARTERS_FOLDER`. Agents share `trl-agent`.
 STARTERS = {
     "math": Starter("The right final answer, however it is written", reply_tokens=16),
     "code": Starter("A program that passes its tests", "Linux, with libseccomp"),
     "instructions": Starter("A reply that meets the prompt's constraints"),
     "tools": Starter("The expected tool calls"),
     "agent": Starter(
-        "The state in which an agent leaves its environment", reply_tokens=96, has_environment=True
+        "The state in which an agent leaves its environment",
+        reply_tokens=96,
+        environment="thermostat:Thermostat",
+        can_audit=False,
     ),
     "rubric": Starter(
         "The row's own criteria, as a model judges them",
@@ -49,14 +60,17 @@ STARTERS = {
 def init(
     name: Annotated[
         str | None,
-        typer.Argument(metavar="NAME", help=f"{', '.join(STARTERS)}. Without it, they are listed."),
+        typer.Argument(
+            metavar="NAME", help=f"One of {', '.join(STARTERS)}. Without a name, the starters are listed."
+        ),
     ] = None,
     output: Annotated[
         Path,
         typer.Option("--output", "-o", metavar="DIR", help="The folder to write in. It is made if need be."),
     ] = Path(),
     trainer: Annotated[
-        StarterTrainer, typer.Option(case_sensitive=False, help="What train.sh trains with.")
+        StarterTrainer,
+        typer.Option(case_sensitive=False, help="The trainer that train.sh starts: trl or openrlhf."),
     ] = StarterTrainer.trl,
 ) -> None:
     """Write a starter: a config, a few rows and a training script. It overwrites nothing."""
@@ -71,39 +85,60 @@ def init(
     if name not in STARTERS:
         raise UsageError(f"there is no starter '{name}'. {suggest(name, STARTERS)}")
     starter = STARTERS[name]
-    if starter.has_environment and trainer is not StarterTrainer.trl:
+    if starter.environment and trainer is not StarterTrainer.trl:
         raise UsageError(
             f"the starter '{name}' has an environment, which only TRL runs. Leave out --trainer."
         )
-    files = {}
-    for folder in [name] if starter.has_environment else [name, trainer.value]:
-        for path in sorted(
-            (STARTERS_FOLDER / folder).glob("[!.]*.*")
-        ):  # This leaves out hidden files and __pycache__.
-            files[path.name] = path.read_bytes().replace(b"@REPLY_TOKENS@", b"%d" % starter.reply_tokens)
+    files = _files_of(name, trainer)
     _write_all_or_none(files, output)
 
     common.say(f"Wrote {', '.join(files)} in {output.resolve()}.")
     if starter.needs:
-        common.say(f"It needs {starter.needs}.")
+        common.say(f"The reward needs {starter.needs}.")
+    common.say(f"train.sh needs {TRAINER_NEEDS[trainer]}.")
     common.say("Next, in that folder:")
     common.say("  rl-rewards check reward.yaml")
-    if starter.has_environment:
-        common.say("  ./train.sh\n  rl-rewards score reward.yaml runs/first/rewards.jsonl")
-    else:
+    if starter.can_audit:
         common.say("  rl-rewards audit reward.yaml problems.jsonl\n  ./train.sh")
+    else:
+        common.say("  ./train.sh\n  rl-rewards score reward.yaml runs/first/rewards.jsonl")
+
+
+def _files_of(name: str, trainer: StarterTrainer) -> dict[str, bytes]:
+    """Return the content of each of a starter's files, by its path in the user's folder."""
+    starter = STARTERS[name]
+    files = {}
+    for folder in (name, "trl-agent" if starter.environment else trainer.value):
+        # The pattern leaves out hidden files and __pycache__.
+        for path in sorted((STARTERS_FOLDER / folder).glob("[!.]*.*")):
+            if path.suffix == ".sql":
+                files[f"databases/{path.stem}/{path.stem}.sqlite"] = _build_database(path.read_text())
+            else:
+                content = path.read_bytes().replace(b"@REPLY_TOKENS@", b"%d" % starter.reply_tokens)
+                files[path.name] = content.replace(b"@ENVIRONMENT@", starter.environment.encode())
+    return files
+
+
+def _build_database(script: str) -> bytes:
+    # `Connection.serialize` would need no file, but Python 3.10 lacks it.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "database.sqlite")
+        with closing(sqlite3.connect(path)) as connection:
+            connection.executescript(script)
+        return path.read_bytes()
 
 
 def _write_all_or_none(files: dict[str, bytes], folder: Path) -> None:
-    if os.path.lexists(folder) and not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder. Choose another with -o.")
+    for parent in sorted({folder / parent for name in files for parent in Path(name).parents}):
+        if os.path.lexists(parent) and not parent.is_dir():
+            raise UsageError(f"{parent} is not a folder. Choose another with -o.")
     existing = ", ".join(str(folder / name) for name in files if os.path.lexists(folder / name))
     if existing:
         raise UsageError(f"nothing was written, to keep {existing}. Choose another folder with -o.")
-    folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
         for name, content in files.items():
             path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o777 if path.suffix == ".sh" else 0o666, exist_ok=False)
             undo.callback(path.unlink)
             path.write_bytes(content)

@@ -160,6 +160,19 @@ def test_the_agent_takes_a_step_and_its_log_is_scored_again(models, monkeypatch)
     assert [row["score"] for row in rows_of("scored.jsonl")] == [log[0]["score"] + 1, log[1]["score"]]
 
 
+@pytest.mark.parametrize(
+    ("name", "trainer", "said"),
+    [
+        ("math", "trl", ["train.sh needs the 'trl' extra"]),
+        ("agent", "trl", ["train.sh needs the 'trl' extra"]),
+        ("rubric", "openrlhf", ["The reward needs the 'models' extra", "train.sh needs a GPU and OpenRLHF"]),
+    ],
+)
+def test_it_says_what_to_install(name, trainer, said):
+    output = command("init", name, "--trainer", trainer).output
+    assert [sentence for sentence in said if sentence not in output] == []
+
+
 def test_only_trl_runs_the_agent():
     with pytest.raises(UsageError, match="only TRL runs"):
         command("init", "agent", "--trainer", "openrlhf")

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from rl_rewards.cli.init import STARTERS
 from tests.support import wheels
 from tests.support.commands import environment, free_port, run
 from tests.support.console import check_transcript
@@ -82,3 +83,15 @@ def test_an_install_works_with_no_torch(repository, tmp_path, source):
     missing = installed("rl-rewards", "score", "model.yaml", input=ROW)
     assert missing.returncode == 2
     assert "rl-rewards[models]" in missing.stderr
+
+    activated = OUTSIDE | {"PATH": f"{tmp_path}/env/bin:{os.defpath}"}
+    for name, starter in STARTERS.items():
+        for trainer, extra in {"trl": "rl-rewards[trl]", "openrlhf": "openrlhf[vllm]"}.items():
+            if starter.environment and trainer != "trl":
+                continue
+            folder = tmp_path / trainer / name
+            written = installed("rl-rewards", "init", name, "--trainer", trainer, "-o", folder, check=True)
+            assert extra in written.stderr
+            stopped = run(folder / "train.sh", env=activated)
+            (line,) = (stopped.stdout + stopped.stderr).splitlines()
+            assert (stopped.returncode, extra in line) == (2, True), line

@@ -10,6 +10,18 @@ class Thermostat:
 
     state_attributes = ("degrees",)  # These reach the log, so that a run can be scored again.
 
+    # A very small model calls a tool only if it is shown how. If shown a result too, it copies that instead.
+    example = (
+        {"role": "user", "content": "Set the thermostat to 12 degrees. It is at 30 degrees now."},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [
+                {"type": "function", "function": {"name": "set_temperature", "arguments": {"degrees": 12}}}
+            ],
+        },
+    )
+
     def reset(self, start: int, **row: Any) -> str:
         self.degrees = start
         return f" It is at {start} degrees now."  # TRL adds this to the prompt.

@@ -36,7 +36,7 @@ fail() {
 }
 
 OPENRLHF_VERSION=$("$PYTHON" -c 'from importlib.metadata import version; print(version("openrlhf"))' 2>/dev/null) ||
-    fail "OpenRLHF is not installed for $PYTHON. Install it, or set PYTHON."
+    fail "OpenRLHF is not installed for $PYTHON. Install it with pip install 'openrlhf[vllm]', or set PYTHON."
 
 openrlhf_is_before() {
     ! printf '%s\n' "$1" "$OPENRLHF_VERSION" | sort --version-sort --check=quiet

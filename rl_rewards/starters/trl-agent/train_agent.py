@@ -1,39 +1,31 @@
-"""Train an agent with TRL's GRPO. Every flag but --model and --dataset is TRL's `GRPOConfig`."""
+"""Train an agent with TRL's GRPO. Every flag that is not in `Job` is TRL's `GRPOConfig`."""
 
-from dataclasses import dataclass
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import load_dataset
-from thermostat import Thermostat
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer, TrlParser
 from trl.chat_template_utils import qwen2_5_chat_template, supports_tool_calling
 
 from rl_rewards import Log, load
 
-# A very small model calls a tool only if it is shown how. If shown a result too, it copies that instead.
-EXAMPLE = [
-    {"role": "user", "content": "Set the thermostat to 12 degrees. It is at 30 degrees now."},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [
-            {"type": "function", "function": {"name": "set_temperature", "arguments": {"degrees": 12}}}
-        ],
-    },
-]
-
 
 @dataclass
 class Job:
     model: str
+    environment: str = field(metadata={"help": "The environment's class, as module:name."})
     dataset: str = "problems.jsonl"
 
 
-def as_chat(row: dict[str, Any]) -> dict[str, Any]:
-    return {"prompt": [*EXAMPLE, {"role": "user", "content": row["prompt"]}]}
+def as_chat(row: dict[str, Any], example: Sequence[Any]) -> dict[str, Any]:
+    prompt = row["prompt"]
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return {"prompt": [*example, *messages]}
 
 
 def main() -> None:
@@ -47,14 +39,20 @@ def main() -> None:
             raise SystemExit(f"The chat template of {job.model} has no tool calls. Choose another model.")
         tokenizer.chat_template = qwen2_5_chat_template  # It has the same markers, and tools too.
 
+    environment = pkgutil.resolve_name(job.environment)
+    example = getattr(environment, "example", ())  # These messages go before each prompt.
+    rows = load_dataset("json", data_files=job.dataset, split="train")
+    # Replies that are kept for the audit would clash with the policy's own.
+    rows = rows.remove_columns([name for name in ("completions", "correct") if name in rows.column_names])
+
     reward = Log(load("reward.yaml"), Path(config.output_dir) / "rewards.jsonl")
     trainer = GRPOTrainer(
         job.model,
         reward_funcs=reward,
         args=config,
-        train_dataset=load_dataset("json", data_files=job.dataset, split="train").map(as_chat),
+        train_dataset=rows.map(as_chat, fn_kwargs={"example": example}),
         processing_class=tokenizer,
-        environment_factory=Thermostat,
+        environment_factory=environment,
     )
     with reward:
         trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
