@@ -36,15 +36,19 @@ def with_prompt(row: dict[str, Any], taken: Collection[str] = ()) -> dict[str, A
     conversations = [name for name in CONVERSATION_COLUMNS if is_conversation(found.get(name))]
     questions = [name for name in QUESTION_COLUMNS if name in found]
     names = conversations or [name for name in questions if found[name] != ""] or questions[:1]
-    if not names:
-        return row
+    if not names:  # Natural Questions' own files have only this column.
+        question = _filled(row, ["question_text"], taken).get("question_text")
+        return row if question is None else {**row, "prompt": question}
     if names == ["input", "instruction"]:  # Alpaca splits the prompt into these two.
         return {**row, "prompt": f"{found['instruction']}\n{found['input']}"}
     if any(found[name] != found[names[0]] for name in names):
         raise UsageError(
             f"several columns could be the prompt: {', '.join(names)}. Choose with --prompt-column."
         )
-    return {**row, "prompt": found[names[0]]}
+    prompt = found[names[0]]
+    if isinstance(prompt, Mapping) and prompt.keys() == {"text", "tokens"}:  # Natural Questions on the Hub
+        prompt = prompt["text"]
+    return {**row, "prompt": prompt}
 
 
 def with_reply(row: dict[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:

@@ -34,6 +34,7 @@ _ANSWER_LABEL = re.compile(r"(?i)(?:the )?(?:final )?answer(?: is:?|:)")
 _ANY_MARKER = re.compile("(?i)answer|boxed|####")
 _MENTIONS_MARKER = re.compile(r"\b(?:in|within|inside|use)\W*$")  # "I will put it in \boxed{}"
 _SENTENCE_ENDS_AND_MORE_FOLLOWS = re.compile(r"[^\n]{0,80}?(?:[.!] +[^\W\d]|[。\n]\s*\S)")
+MAY_HOLD_ANSWER = re.compile(r"box|\bis\b|:")  # Such words in a tag are searched for the answer in turn.
 _WORD_CHARACTER = re.compile(r"\w")
 
 # Words that may announce a correction
@@ -311,7 +312,7 @@ def _values_of(reply: Reply, candidate: Span, search_inside: bool) -> list[str]:
         answer = re.sub(r"\\(?:text|math)[a-z]*\{|\}|\\ ", " ", answer).strip()
         may_hold_more = True
     elif candidate.kind == "tag":
-        may_hold_more = wanted != "text" or bool(re.search(r"box|\bis\b|:", answer))
+        may_hold_more = wanted != "text" or bool(MAY_HOLD_ANSWER.search(answer))
     else:
         may_hold_more = False
     if not may_hold_more or not search_inside:
