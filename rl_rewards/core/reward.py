@@ -54,7 +54,8 @@ class Reward(ABC):
 
     Attributes:
         scope: What `evaluate` is given. "sample": any samples, so that callers can share a batch. "call", the
-            default: what one caller sent. "group": one whole group at a time, gathered from all ranks.
+            default: what one caller sent. "group": one whole group at a time, gathered from all ranks. A
+            column that cannot be pickled does not travel between ranks.
         traits: A `Traits` that tells trainers and the commands what it needs. It is optional.
 
     Example:

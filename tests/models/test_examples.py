@@ -1,4 +1,4 @@
-"""The example in docs/reference/models.md, the configs and the benchmark run, with tiny models swapped in."""
+"""The manual's examples of reward models, the configs and the benchmark run, with tiny models swapped in."""
 
 import argparse
 import dataclasses
@@ -20,6 +20,14 @@ def test_the_example(example, tiny, capsys):
     exec(example.replace("Skywork/Skywork-Reward-V2-Qwen3-8B", tiny().path), {})
     printed = [float(number) for number in capsys.readouterr().out.split()[-2:]]
     assert printed == pytest.approx([tiny().expected("What is 1+1?", text) for text in "23"], abs=1e-4)
+
+
+@runs_example("guides/use-a-reward-model.md")
+def test_the_guides_example(example, tiny):
+    names = {}
+    exec(example.replace("Skywork/Skywork-Reward-V2-Qwen3-0.6B", tiny().path), names)
+    raw = names["right"].parts["style"].raw_value
+    assert raw == pytest.approx(tiny().expected("What is 1+1?", "It is 2."), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "encoder"])

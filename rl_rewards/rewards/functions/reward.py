@@ -243,6 +243,10 @@ def as_reward(function: Function | None = None, /, **options: Any) -> Reward | C
     Python cannot stop a thread. After a plain function times out on one, the next sample waits up to 5
     seconds and then starts beside the stuck call, or fails if that would exceed a `concurrency` that you set.
 
+    Under TRL, a plain function in TRL's style, or one that is given an environment, runs on the trainer's own
+    thread. It can therefore use what belongs to that thread, such as a sqlite connection, and a timeout
+    interrupts it. Setting `processes`, or a `concurrency` above 1, turns that off.
+
     Args:
         function: The function, plain or async.
         timeout: The seconds that one sample may take, after which it has failed. None waits for ever. An
