@@ -96,7 +96,8 @@ class Checkpoint:
     @cached_property
     def adapter_config(self) -> dict[str, Any] | None:
         """The PEFT config, or None if the checkpoint is not an adapter."""
-        if self._is_single_file:
+        # The small file comes first, because looking for the weights fetches them.
+        if self._is_single_file or not self.file("adapter_config.json"):
             return None
         if self.file("config.json") and self._first_existing(_MODEL_FILES):
             return None
