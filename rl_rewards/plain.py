@@ -11,6 +11,8 @@ MAX_DEPTH = 100
 MAX_BRIEF_LENGTH = 256  # `brief` summarises bytes, encoded files and objects' texts that are longer.
 MAX_BRIEF_CELLS = 4096  # A larger array with several dimensions is a picture or a model's input.
 
+_NARROW_FLOATS = ("float32", "float16", "torch.float32", "torch.float16")
+_MAX_WIDENED_DEPTH = 4  # This reaches a box in a list in an object, and ends a circular reference.
 _TEXT_KEYS = ("prompt", "completion", "reference", "content", "text")  # Rewards read these, so none is cut.
 # This matches the start of a data URL, or of a PNG or JPEG file in base64.
 _ENCODED_FILE = re.compile(r"data:[^,\s]{0,100};base64,|iVBORw0KGgo|/9j/")
@@ -84,7 +86,7 @@ def _convert_object(value: Any, brief: bool) -> Any:
         if brief and len(shape) > 1 and math.prod(shape) > MAX_BRIEF_CELLS:
             cells = value.tobytes() if hasattr(value, "tobytes") else str(value.tolist())
             return _summary(f"array {'x'.join(map(str, shape))}", cells)
-        return value.tolist()
+        return from_array(widen_floats(value))
     if not brief:
         return str(value)
     if isinstance(value, bytes | bytearray) and len(value) > MAX_BRIEF_LENGTH:
@@ -104,3 +106,31 @@ def _summary(description: str, content: str | bytes | bytearray) -> str:
 def from_array(value: Any) -> Any:
     """Turn a NumPy or torch array into a list, and such a scalar into a number. Leave other values alone."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def widen_floats(value: Any, depth: int = _MAX_WIDENED_DEPTH) -> Any:
+    """Read NumPy's and torch's narrow floats as their shortest decimals, also inside lists and dicts.
+
+    Converted directly, the float32 0.1 would become 0.10000000149011612. An array of such floats becomes
+    a list. A value that holds none is returned as it is.
+    """
+    if hasattr(value, "dtype"):
+        if str(value.dtype) in _NARROW_FLOATS:
+            import numpy  # The base install does not need it.
+
+            array = numpy.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+            return array.astype(str).astype(float).tolist()
+        if str(value.dtype) != "object":
+            return value
+    elif not isinstance(value, list | tuple | dict):
+        return value
+    if depth == 0:
+        return value
+
+    items = list(value.values()) if isinstance(value, dict) else from_array(value)
+    if not isinstance(items, list | tuple):  # An array with no dimensions holds one object.
+        return widen_floats(items, depth - 1)
+    widened = [item if type(item) in (str, int) else widen_floats(item, depth - 1) for item in items]
+    if all(new is old for new, old in zip(widened, items, strict=True)):
+        return value
+    return dict(zip(value, widened, strict=True)) if isinstance(value, dict) else widened

@@ -13,6 +13,7 @@ from rl_rewards.chat.tags import NO_TAGS, Tags, TagsSetting, read_tags
 from rl_rewards.core.environment import InTransit
 from rl_rewards.core.groups import digest
 from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.plain import widen_floats
 
 POLICY_TOKENS = "policy_tokens"  # In `info`, this counts the `completion_ids` that the policy wrote.
 EVALUATION = "is_evaluation"  # In `info`, this is True for a sample that the trainer does not learn from.
@@ -74,6 +75,8 @@ class Sample(_Readable):
         if not isinstance(self.completion, str):
             completion = read_text(self.completion, "completion")
             object.__setattr__(self, "completion", without_deep_calls(completion))  # type: ignore[arg-type]
+        if self.reference is not None and not isinstance(self.reference, str):
+            object.__setattr__(self, "reference", widen_floats(self.reference))
         if self.truncated is not None and type(self.truncated) is not bool:
             if self.truncated not in (0, 1):
                 raise UsageError(f"truncated must be True, False or None, not {excerpt(self.truncated, 80)}")

@@ -12,7 +12,7 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError
-from rl_rewards.plain import from_array
+from rl_rewards.plain import from_array, widen_floats
 from rl_rewards.runtime.loop import run_async, run_sync
 from rl_rewards.trainers.limits import refuse_colocation, refuse_groups, tree_for_adapter
 from rl_rewards.trainers.scorer import SharedScorer
@@ -43,9 +43,10 @@ def verl_compute_score(
     Args:
         reward: The reward. verl does not show the chat template, so the reward needs a `prefill`: the text
             with which the template opens the reply, such as "<think>", or "" if it opens nothing.
+            A function in verl's or TRL's own style needs none.
         skipped: The value of a skipped sample. verl cannot skip, so without it such a sample is an error.
         asynchronous: Return an async function. verl runs a plain one on at most 32 threads, which caps a
-            batch, but its `remote` reward manager takes only a plain one.
+            batch and can starve a group that waits at a server. Its `remote` manager takes only a plain one.
 
     Returns:
         A function that gives a dict of the "score" and each of its parts.
@@ -102,8 +103,8 @@ class _Adapter:
     def _sample(
         self, data_source: Any, text: str, ground_truth: Any, extra_info: Mapping[str, Any] | None
     ) -> Sample:
-        reference = from_array(ground_truth)
-        info = {name: from_array(value) for name, value in (extra_info or {}).items()}
+        reference = from_array(widen_floats(ground_truth))
+        info = {name: from_array(widen_floats(value)) for name, value in (extra_info or {}).items()}
         # A dotted name may refer to the data set's row, which verl has taken apart.
         row = {"extra_info": dict(info), "reward_model": {"ground_truth": reference}}
         for name in self._dotted_columns:

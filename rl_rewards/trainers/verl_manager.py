@@ -14,7 +14,7 @@ from rl_rewards.core.sample import EVALUATION, Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, check_prefill_is_understood
 from rl_rewards.errors import UsageError
-from rl_rewards.plain import from_array
+from rl_rewards.plain import from_array, widen_floats
 from rl_rewards.rewards.combine.tolerate import Tolerate
 from rl_rewards.runtime.loop import run_async
 from rl_rewards.trainers.limits import refuse_colocation, refuse_group_size, tree_for_adapter
@@ -37,8 +37,9 @@ def verl_reward_manager(reward: Reward, skipped: float | None = None) -> type:
     A masked or skipped sample is left out of training. A failure stops the run.
 
     Args:
-        reward: The reward.
-        skipped: The value of a skipped sample, if it is not to be left out.
+        reward: The reward, such as `load("reward.yaml")`.
+        skipped: The value of a skipped sample. Without it, such a sample is left out, or is an error
+            with `trainer.use_v1=False`.
 
     Example:
         >>> from rl_rewards import Verifier
@@ -135,7 +136,7 @@ class _Worker:
 
     def _read(self, data: Any, group: str) -> tuple[Sample, Missing]:
         """Return the sample for a rollout. Of several sequences, verl scores the last."""
-        fields = {name: from_array(values[-1]) for name, values in data.non_tensor_batch.items()}
+        fields = {name: _as_column(name, values[-1]) for name, values in data.non_tensor_batch.items()}
         prompt = fields["raw_prompt"]
         prompt_ids = data.batch["prompts"][-1][: fields["prompt_len"]].tolist()
         ids = data.batch["responses"][-1][: fields["response_len"]].tolist()
@@ -153,7 +154,9 @@ class _Worker:
         sample, missing = self._reader.sample(prompt, completion, row, source, **facts)
         # verl's own managers offer these entries as columns. They come last, since none is the reference.
         entries = {**(row.get("extra_info") or {}), **(fields.get("tool_extra_fields") or {})}
-        entries = {name: from_array(value) for name, value in entries.items() if name not in _NOT_COLUMNS}
+        entries = {
+            name: _as_column(name, value) for name, value in entries.items() if name not in _NOT_COLUMNS
+        }
         info = {**entries, **sample.info, "completion_ids": ids, "step": fields.get("global_steps")}
         return replace(sample, group=group, info=info), missing
 
@@ -174,6 +177,11 @@ class _Worker:
             )
         if root.widest_scope == "group":
             _check_groups_can_form(root, config)
+
+
+def _as_column(name: str, value: Any) -> Any:
+    """Return a field as Python's own values. A picture's tensors are no column, and too large to widen."""
+    return from_array(value if name in _NOT_COLUMNS else widen_floats(value))
 
 
 def _masks(node: Node) -> bool:
