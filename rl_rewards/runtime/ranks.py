@@ -153,6 +153,12 @@ def process_rank() -> int:
     return int(rank) if rank.isdecimal() else 0
 
 
+def process_count() -> int:
+    """Return the number of ranks in this process's job, or 1."""
+    distributed = _distributed()
+    return int(distributed.get_world_size()) if distributed else 1
+
+
 def _distributed() -> Any:
     # A trainer has imported torch already, and the base install has none.
     distributed = sys.modules.get("torch.distributed")

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Sample
+from rl_rewards.core.tree import current_tree
 from rl_rewards.data.log import read_facts
 from rl_rewards.errors import UsageError, excerpt, suggest
 from rl_rewards.server.limits import HttpError, parsed_size_exceeds
 from rl_rewards.server.options import Options
+from rl_rewards.trainers.limits import refuse_split_groups
 from rl_rewards.trainers.reader import NO_LABEL, RolloutReader
 
 _SAMPLE_FIELDS = (
@@ -55,10 +57,16 @@ def read_openrlhf(body: bytearray, reader: RolloutReader, options: Options) -> R
 
 
 def read_native(body: bytearray, reader: RolloutReader, options: Options) -> Request:
+    """Beside `samples`, a `RemoteReward` sends `missing`, and in `split_by` what has split its groups."""
     data = parse_object("samples", body, options)
     items = data["samples"]
     if not isinstance(items, list):
         raise _wrong("samples", "a list of objects", items)
+    split_by = data.get("split_by") or ""
+    if not isinstance(split_by, str):
+        raise _wrong("split_by", "a string", split_by)
+    if split_by and not options.group_size:
+        refuse_split_groups(current_tree(reader.reward), split_by[:_MAX_MISSING_CHARS])
     samples = []
     for position, item in enumerate(items):
         try:

@@ -64,6 +64,20 @@ def refuse_broken_groups(root: Node, samples: Sequence[Sample]) -> None:
             )
 
 
+def refuse_split_groups(root: Node, split_by: str) -> None:
+    """Refuse to compare the samples of a request whose client holds only a share of their groups."""
+    if root.widest_scope != "group":
+        return
+    kind = root.group_reward_kind
+    fix = f"Move {kind} to the trainer's side"
+    if all(node.traits.group_size != "batch" for node in root.walk()):
+        fix += ", or serve it with --group-size, the samples a prompt"
+    raise UsageError(
+        f"{kind} compares samples, but a request may hold only some of them, because they are split by "
+        f"{split_by}. {fix}."
+    )
+
+
 def refuse_group_size(root: Node, size: int, setting: str = "--group-size") -> None:
     """Refuse a reward that cannot work on `size` samples of one prompt at a time."""
     for node in root.walk():

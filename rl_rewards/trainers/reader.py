@@ -31,6 +31,7 @@ class RolloutReader:
         reference_column: str | None = None,
         encoding: str | None = None,
     ) -> None:
+        self.reward = root.reward
         tokenizer = load_tokenizer(tokenizer)
         if getattr(tokenizer, "chat_template", None):
             check_template(root, Policy(tokenizer, {}).render)

@@ -12,10 +12,22 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rl_rewards import Normalize, Reward, RewardError, Score, Sum, Tolerate, Traits, as_reward
+from rl_rewards import (
+    Normalize,
+    RemoteReward,
+    Reward,
+    RewardError,
+    Sample,
+    Score,
+    Sum,
+    Tolerate,
+    Traits,
+    as_reward,
+)
 from tests.support.commands import environment, free_port
 from tests.support.policy import Trainer
 from tests.support.rewards import Best, Rank, Resource, Slow, number, samples, values
+from tests.support.server import serve_command
 
 pytestmark = pytest.mark.slow
 
@@ -221,6 +233,49 @@ def one_absent(rank):
         yield "absent", str(raised.value)
     while rank == 1 and not Path("0.json").exists():
         time.sleep(0.1)
+
+
+def test_a_served_group_reward_gets_whole_groups_or_is_refused(tmp_path):
+    (tmp_path / "reward.yaml").write_text("{type: normalize, reward: verifier, scale: false}")
+    with (
+        serve_command(tmp_path, "reward.yaml") as plain,
+        serve_command(tmp_path, "reward.yaml", "--group-size=4") as gathering,
+    ):
+        ranks = launch(tmp_path, "served", PLAIN=plain.url, GATHERING=gathering.url)
+    for rank in ranks:
+        assert "trainer's 2 ranks" in rank["trainer"] and "--group-size" in rank["trainer"]
+        assert "trainer's 2 ranks" in rank["plain call"]
+    for scenario in ("gathered by the server", "gathered here"):
+        assert [rank[scenario] for rank in ranks] == [[0.75, -0.25], [-0.25, -0.25]]
+    assert [rank["alone"] for rank in ranks] == [[0.5, -0.5], [0, 0]]
+
+
+class WholeGroups(Reward):
+    scope = "group"
+
+    def __init__(self, reward):
+        self.reward = reward
+
+    async def evaluate(self, batch):
+        return await self.reward.ascore(batch)
+
+
+def served(rank):
+    replies = [["4", "5"], ["6", "7"]][rank]
+    in_fours = Trainer(None, num_generations=4).log_metric
+
+    def call(reward, **columns):
+        try:
+            return reward(prompts=["2 + 2?"] * 2, completions=replies, answer=["4"] * 2, **columns)
+        except RewardError as error:
+            return str(error)
+
+    plain, gathering = (RemoteReward(os.environ[name], "native") for name in ("PLAIN", "GATHERING"))
+    yield "trainer", call(Tolerate(plain, fallback=0), log_metric=in_fours)
+    yield "plain call", call(plain)
+    yield "gathered by the server", call(gathering, log_metric=in_fours)
+    yield "gathered here", call(WholeGroups(plain), log_metric=in_fours)
+    yield "alone", values(plain, [Sample("2 + 2?", reply, "4") for reply in replies])
 
 
 def test_destroying_the_process_group_ends_the_threads_of_ours(tmp_path):

@@ -13,6 +13,7 @@ from rl_rewards.chat.quoting import escape_control_tokens, replace_surrogates
 from rl_rewards.chat.thinking import prefill_ending
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.chat.transcripts import Transcripts
+from rl_rewards.core.call import current_call
 from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Message, Sample, Text, read
 from rl_rewards.core.score import Score
@@ -25,6 +26,7 @@ from rl_rewards.plain import json_line, plain
 from rl_rewards.runtime.http.client import Client, Request
 from rl_rewards.runtime.http.faults import Fault, Rejected
 from rl_rewards.runtime.http.urls import with_route, without_route
+from rl_rewards.runtime.ranks import process_count
 
 NATIVE_ROUTE = "/v1/rewards"
 BYTES_A_SCORE = 1 << 16  # Some servers echo much in `extra_logs`.
@@ -94,9 +96,10 @@ class NativeProtocol(Protocol):
         def read(reply: Any) -> list[Score]:
             return [_native_score(data) for data in check_count(reply["scores"], len(items))]
 
-        return Request(
-            NATIVE_ROUTE, {"samples": items, "missing": missing._asdict()}, read, BYTES_A_SCORE * len(items)
-        )
+        body: dict[str, Any] = {"samples": items, "missing": missing._asdict()}
+        if self.whole_batch:  # Only the server knows whether a share of a group will do for its reward.
+            body["split_by"] = _what_splits_groups()
+        return Request(NATIVE_ROUTE, body, read, BYTES_A_SCORE * len(items))
 
     async def prepare(self, client: Client, began: float) -> None:
         if self.whole_batch is None:
@@ -110,6 +113,15 @@ class NativeProtocol(Protocol):
     def _learn(self, reply: Any) -> None:
         self.holds_requests = bool(reply.get("group_size"))
         self.whole_batch = bool(reply.get("whole_batch"))
+
+
+def _what_splits_groups() -> str:
+    """Name what may have kept some of a group's samples out of this call, or return "" if nothing has."""
+    call = current_call.get()
+    ranks = process_count() if call.is_trl_call else 1
+    if call.ranks:  # Inside a reward that has gathered a group, the size is 1.
+        ranks = call.ranks.size
+    return f"the trainer's {ranks} ranks" if ranks > 1 else ""
 
 
 def _native_score(data: Any) -> Score:

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from rl_rewards import RemoteReward, Sample, Score, as_reward
+from rl_rewards import Normalize, RemoteReward, Sample, Score, as_reward
 from tests.support.rewards import samples
-from tests.support.server import serving
+from tests.support.server import Echo, asynchronous, serving
 from tests.support.stalls import deep_call
 
 
@@ -24,3 +24,17 @@ def test_endless_nesting_harms_no_other_sample(depth):
     assert [score.value for score in scores] == [1, 0, 0]
     assert [score.reason for score in scores] == [sample.text for sample in batch[:3]]
     assert bad_column.status == "failed" and "nested more than 100" in bad_column.reason
+
+
+@asynchronous
+async def test_only_a_reward_that_compares_samples_refuses_one_ranks_share():
+    body = {"samples": [{"prompt": "p", "completion": text} for text in "13"], "split_by": "2 ranks"}
+    per_call = Echo()
+    per_call.scope = "call"
+    async with serving(per_call) as server:
+        assert (await server.post(body, "/v1/rewards"))[0] == 200
+        status, reply = await server.post({**body, "split_by": 2}, "/v1/rewards")
+        assert status == 400 and "split_by must be" in reply["error"]
+    async with serving(Normalize(Echo(), by="batch")) as server:
+        status, reply = await server.post(body, "/v1/rewards")
+        assert status == 400 and "trainer's side" in reply["error"] and "--group-size" not in reply["error"]
