@@ -5,6 +5,7 @@
 #   several:   NODES=4 NODE_RANK=0 MASTER_ADDR=node0 recipes/accelerate_grpo.sh ...   (on each, with its rank)
 #
 # ZERO is the stage, 2 or 3. GPUS limits the GPUs used on each node. The arguments go to trl_grpo.py.
+# MASTER_ADDR and MASTER_PORT say where the ranks meet.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 nodes=${NODES:-1}

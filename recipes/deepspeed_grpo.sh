@@ -5,6 +5,7 @@
 #   several:   HOSTFILE=hosts recipes/deepspeed_grpo.sh --model MODEL --dataset DATASET   (once, on the first)
 #
 # ZERO is the stage, 2 or 3. GPUS limits the GPUs used on each node. The arguments go to trl_grpo.py.
+# MASTER_ADDR and MASTER_PORT say where the ranks meet.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 

@@ -2,6 +2,7 @@
 # GRPO with OpenRLHF on a reward model that has no GPU of its own. OpenRLHF scores while it generates, so
 # the model cannot sleep: it keeps the 15% of the first GPU that its config asks for, and the policy's
 # vLLM is held to 50%. The arguments go to OpenRLHF; docs/trainers/openrlhf.md lists the variables.
+# The shares are estimates for 80 GB. The model's share must hold its weights and one input of max_length.
 #   REWARD_MODEL=Skywork/Skywork-Reward-V2-Qwen3-4B DATA=prompts.jsonl recipes/openrlhf_resident_model.sh
 : "${DATA:?Set DATA to a data set of prompts}" "${LABEL_KEY=}"
 : "${REWARD:=$(dirname "$0")/../configs/resident-model.yaml}"

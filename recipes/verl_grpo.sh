@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # GRPO with verl on the reward in verl_reward.py. The arguments are further overrides for verl.
 #   TRAIN=train.parquet TEST=test.parquet recipes/verl_grpo.sh trainer.total_epochs=3
+# verl cuts a prompt over data.max_prompt_length from the left, so longer rows are left out here.
 set -euo pipefail
 : "${TRAIN:?Set TRAIN to a Parquet file for verl}" "${TEST:?Set TEST to a Parquet file for verl}"
 

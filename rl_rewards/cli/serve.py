@@ -15,40 +15,54 @@ from rl_rewards.server.options import TOKEN_VARIABLE, Options
 
 def serve(
     config: Config,
-    host: Annotated[str, Option(help="Any address but loopback needs --token or --no-auth.")] = Options.host,
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free port.")] = Options.port,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but loopback needs --token or --no-auth.")
+    ] = Options.host,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port to listen on. 0 takes a free one and prints it.")
+    ] = Options.port,
     references: Annotated[
-        Path | None, Option(metavar="FILE", help="Finds the reference and other columns by the question.")
+        Path | None,
+        Option(metavar="FILE", help="A data file in which each question's reference and columns are found."),
     ] = None,
     reference_column: ReferenceColumn = None,
     encoding: Encoding = None,
     prefill: Prefill = None,
     tokenizer: Annotated[
-        str | None, Option(metavar="NAME", help="The policy's, if its chat template is not a built-in one.")
+        str | None,
+        Option(metavar="NAME", help="The policy's tokenizer, if its chat template is not a built-in one."),
     ] = None,
     skipped: Annotated[
-        float | None, Option(metavar="VALUE", help="What /get_reward gives a skipped sample.")
+        float | None,
+        Option(metavar="VALUE", help="The reward that /get_reward and /verify give a skipped sample."),
     ] = None,
     scores_from: Annotated[
-        str | None, Option(metavar="PART", help="The part that OpenRLHF's dynamic filtering sees.")
+        str | None,
+        Option(metavar="PART", help="The part, such as 'correct', that OpenRLHF's dynamic filtering sees."),
     ] = None,
     group_size: Annotated[
-        int | None, Option(min=2, metavar="N", help="Holds requests until N samples of one prompt have come.")
+        int | None,
+        Option(min=2, metavar="N", help="Hold requests until N samples of one prompt have come."),
     ] = None,
     group_timeout: Annotated[
-        float, Option(metavar="SECONDS", help="A group that is not whole by then fails.")
+        float,
+        Option(metavar="SECONDS", help="A group fails if it is not whole this long after its first sample."),
     ] = Options.group_timeout,
     token: Annotated[
-        str | None, Option(envvar=TOKEN_VARIABLE, help="Clients send it as ?token=... or as a bearer token.")
+        str | None,
+        Option(envvar=TOKEN_VARIABLE, help=f"The secret that clients must send. Prefer ${TOKEN_VARIABLE}."),
     ] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="Serve any address with no token.")] = False,
     max_batch: Annotated[
-        int, Option(min=1, help="Requests are merged up to this many samples.")
+        int, Option(min=1, help="Requests are merged up to this many samples. 1 never merges them.")
     ] = Options.max_batch,
     max_queue: Annotated[
-        int, Option(min=1, help="Samples waiting or being scored; more get 429.")
+        int, Option(min=1, help="The most samples waiting or being scored. Further requests get 429.")
     ] = Options.max_queue,
-    max_body_mb: Annotated[int, Option(min=1, help="A larger request gets 413.")] = Options.max_body_mb,
+    max_body_mb: Annotated[
+        int,
+        Option(min=1, help="The largest request, in MB. All open requests together may hold 8 times this."),
+    ] = Options.max_body_mb,
 ) -> None:
     """Serve a reward: POST /get_reward (OpenRLHF), POST /v1/rewards, GET /health, GET /metrics."""
     from rl_rewards.server.run import run_server  # The other commands need no web server.

@@ -1,4 +1,8 @@
-"""Giving a retry the work that was already done for it. A retry is a request with the same body."""
+"""Giving a retry the work that was already done for it. A retry is a request with the same body.
+
+OpenRLHF gives up after five tries of up to 180 s each. So work goes on when its client hangs up, and after
+a failure the retry scores only the samples that failed, unless their scores depend on each other.
+"""
 
 import asyncio
 import pickle

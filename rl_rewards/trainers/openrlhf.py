@@ -33,12 +33,13 @@ def openrlhf_reward_func(
     instead. A failed or masked sample raises `RewardError`. Rewards that need whole groups are refused.
 
     Args:
-        reward: The reward.
+        reward: The reward, such as `load("reward.yaml")`.
         references: Where to find the reference and other columns by the question, if OpenRLHF's labels are
             not enough: a file, a mapping from question to reference, or a data set's rows.
         tokenizer: The policy's tokenizer or its name, if its chat template is not one of the common ones.
         skipped: The value of a skipped sample. OpenRLHF cannot skip, so without it such a sample is an error.
         scores_from: The part, such as "correct", that OpenRLHF's dynamic filtering reads as `scores`.
+            The filter keeps a group whose mean is strictly between 0 and 1.
 
     Returns:
         A function of `queries`, `prompts` and `labels`, where a query is a prompt and its completion as one

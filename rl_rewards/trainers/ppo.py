@@ -31,7 +31,7 @@ def ppo_reward_model(
     A failed or masked sample raises `RewardError`. Rewards that need whole groups are refused.
 
     Args:
-        reward: The reward.
+        reward: The reward, such as `load("reward.yaml")`.
         tokenizer: The policy's tokenizer, or its name.
         references: Where to find the reference and other columns by the question, since PPO passes only token
             ids: a file, a mapping from question to reference, or a data set's rows.

@@ -27,7 +27,7 @@ def slime_reward(reward: Reward, skipped: float | None = None) -> Callable[..., 
     `--group-rm`: a masked sample then gets its group's mean and is left out of the loss.
 
     Args:
-        reward: The reward.
+        reward: The reward, such as `load("reward.yaml")`.
         skipped: The value of a skipped sample. Without it, such a sample is treated like a masked one.
 
     Example:

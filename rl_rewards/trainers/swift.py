@@ -20,7 +20,7 @@ def swift_reward(reward: Reward, *, skipped: float | None = None) -> type:
     group's other scores, with which it neither wins nor loses.
 
     Args:
-        reward: The reward.
+        reward: The reward, such as `load("reward.yaml")`.
         skipped: The value of a skipped sample. Without it such a sample is an error.
 
     Example:

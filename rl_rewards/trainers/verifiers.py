@@ -28,7 +28,7 @@ def verifiers_reward(reward: Reward) -> Callable[..., Awaitable[float]]:
     Rewards that need whole groups are refused.
 
     Args:
-        reward: The reward.
+        reward: The reward, such as `load("reward.yaml")`.
 
     Example:
         >>> from rl_rewards import Verifier

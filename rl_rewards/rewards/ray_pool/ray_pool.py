@@ -33,9 +33,10 @@ class RayPool(Wrapper):
         reward: The reward to copy.
         replicas: The number of copies.
         gpus: The GPUs reserved for each copy: a whole number, or a fraction of one.
-        address: The Ray cluster; "auto" is the one running on this host. By default it is the one that this
-            process is connected to, then `RAY_ADDRESS`, then a local one, which is started if need be.
-        cpus: The cores reserved for each copy.
+        address: The Ray cluster, unless this process is already connected to one. "auto" is the one on this
+            host. By default it is `RAY_ADDRESS`, or else a local one, which is started if need be with
+            Ray's default network settings.
+        cpus: The cores reserved for each copy. A copy gets as many OpenMP threads, and at least one.
         timeout: Seconds to wait for the copies to start, and then for each reply.
 
     Example:

@@ -59,25 +59,35 @@ class RemoteReward(HttpSettings):
     """Gets its scores from a server, or from several replicas of one, and waits out a restart.
 
     Args:
-        url: The server, or a list of replicas. The route may be left off.
-        protocol: What the server speaks. "openrlhf": any `/get_reward`. "native": `rl-rewards serve`, with
-            reasons and parts. "vllm" or "sglang": a reward model served by that engine.
-        retry_seconds: How long to keep trying before the samples fail. None tries for ever.
+        url: The server, or its replicas as a list or joined by commas. The route may be left off.
+        protocol: What the server speaks: "native" for `rl-rewards serve`, "openrlhf" for any `/get_reward`,
+            and "vllm" or "sglang" for a reward model on that engine.
+        retry_seconds: How long a call keeps trying before its samples fail. None tries for ever.
         batch_size: The most samples in a request. None sends each call as one request, for a server that
-            normalises the scores within it.
+            compares the samples in it. "native" does that by itself when the server needs it.
         images: False scores the text of samples that have pictures. Otherwise such samples are an error,
             except with "native", where the server's reward decides.
-        timeout: Seconds for one try of one request.
-        max_in_flight: The most requests at once from this process.
-        requests_per_second: The most requests a second from this process.
-        api_key_env: The environment variable that holds the bearer token, if it is not RL_REWARDS_TOKEN.
+        timeout: Seconds for one try of one request, from when it is sent.
+        max_in_flight: The most requests at once from this process, over all replicas.
+        requests_per_second: The most requests a second from this process, retries included.
+        api_key_env: The environment variable that holds the bearer token. By default it is
+            `RL_REWARDS_TOKEN`, and "" sends no token.
         model: For "vllm" and "sglang", the served model, by whose rules samples are tokenised here. By
-            default the server is asked.
-        tokenizer: Another tokenizer's name or folder. With "openrlhf", set it if the server runs a reward
-            model, so that samples are written in that model's chat template.
-
-    With "vllm" and "sglang" it also takes `family`, `base`, `revision`, `trust_remote_code`, `max_length`,
-    `separator`, `label`, `normalize` and `reduce`, as `RewardModel` does.
+            default the server is asked. The settings after this one are for those two protocols as well.
+        family: How the model gives a score, as for `RewardModel`. By default it is detected.
+        tokenizer: Another tokenizer's name or folder. "openrlhf" takes it too, and writes samples in that
+            tokenizer's chat template.
+        base: The model whose config fits bare weights, or that a LoRA adapter belongs to.
+        revision: A branch, tag or commit of `model` on the Hub.
+        trust_remote_code: Allow the checkpoint's or the tokenizer's own code to run.
+        max_length: The most tokens in an input. A longer one loses the middle of its completion. If the
+            server's context is shorter than the model's, set this just below it.
+        separator: What goes between the prompt and the completion if there is no chat template.
+        label: For a classifier with several outputs, the name or index of the one to read, or a weight for
+            each name that counts.
+        normalize: For an OpenRLHF model, apply the mean and the standard deviation in its config.
+        reduce: For a model that scores each step, how steps make one score: "min" (the default), "mean",
+            "product" or "last".
 
     Example:
         >>> from rl_rewards import RemoteReward, Sample
