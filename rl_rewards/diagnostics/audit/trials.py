@@ -30,6 +30,7 @@ from rl_rewards.diagnostics.audit.replies import (
 from rl_rewards.diagnostics.examples import FailureCause, FailureCounter, failure_reason
 from rl_rewards.diagnostics.stats import MAX_SCORE
 from rl_rewards.errors import UsageError
+from rl_rewards.rewards.row_error import RowError
 from rl_rewards.runtime.loop import run_sync
 
 BATCH_SIZE = 256
@@ -239,7 +240,10 @@ class AuditRun:
                     end += 1
 
             started = time.perf_counter()
-            batch_scores = self._score_batch(samples[start:end], rivals[start:end])
+            try:
+                batch_scores = self._score_batch(samples[start:end], rivals[start:end])
+            except RowError as error:
+                raise self._with_place(error) from None
             self.seconds += time.perf_counter() - started
             self.calls += len(batch_scores)
             on_progress(self.calls)
@@ -250,6 +254,14 @@ class AuditRun:
 
         scores += [NOT_SCORED] * (len(samples) - len(scores))
         return [Scored(sample, score) for sample, score in zip(samples, scores, strict=True)]
+
+    def _with_place(self, error: RowError) -> UsageError:
+        """Add the broken row's place to the error, unless several rows have its prompt."""
+        problems = (trial.problem for trial in self.trials)
+        places = [
+            problem.place for problem in problems if digest([problem.sample.prompt]) == error.prompt_digest
+        ]
+        return UsageError(f"{places[0]}: {error}") if len(places) == 1 else error
 
     def _score_batch(self, samples: Sequence[Sample], rivals: Sequence[Sample | None]) -> list[Score]:
         """Return the samples' scores. A sample that has a rival is scored in a group of two with it."""
