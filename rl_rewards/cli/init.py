@@ -21,6 +21,7 @@ class Starter(NamedTuple):
     needs: str = ""  # This completes the sentence "It needs ...".
     reply_tokens: int = 64  # This just fits an answer to its rows, because each token is slow on a CPU.
     environment: str = ""  # An agent's environment, as module:class. Only TRL runs one.
+    reads_columns: bool = False  # Its reward needs more of a row than the reference.
     can_audit: bool = True  # The audit writes replies, and cannot act in an environment.
 
 
@@ -40,11 +41,17 @@ STARTERS = {
     "code": Starter("A program that passes its tests", "Linux, with libseccomp"),
     "instructions": Starter("A reply that meets the prompt's constraints"),
     "tools": Starter("The expected tool calls"),
+    "sql": Starter("A query that returns the right rows", reply_tokens=48, reads_columns=True),
     "agent": Starter(
         "The state in which an agent leaves its environment",
         reply_tokens=96,
         environment="thermostat:Thermostat",
         can_audit=False,
+    ),
+    "search": Starter(
+        "The short answer that an agent finds with a search tool",
+        reply_tokens=96,
+        environment="library:Library",
     ),
     "rubric": Starter(
         "The row's own criteria, as a model judges them",
@@ -107,15 +114,22 @@ def init(
 def _files_of(name: str, trainer: StarterTrainer) -> dict[str, bytes]:
     """Return the content of each of a starter's files, by its path in the user's folder."""
     starter = STARTERS[name]
+    placeholders = {
+        b"@REPLY_TOKENS@": str(starter.reply_tokens),
+        b"@ENVIRONMENT@": starter.environment,
+        b"@SERVE_FLAGS@": "--references $DATA" if starter.reads_columns else "",
+    }
     files = {}
     for folder in (name, "trl-agent" if starter.environment else trainer.value):
         # The pattern leaves out hidden files and __pycache__.
         for path in sorted((STARTERS_FOLDER / folder).glob("[!.]*.*")):
             if path.suffix == ".sql":
                 files[f"databases/{path.stem}/{path.stem}.sqlite"] = _build_database(path.read_text())
-            else:
-                content = path.read_bytes().replace(b"@REPLY_TOKENS@", b"%d" % starter.reply_tokens)
-                files[path.name] = content.replace(b"@ENVIRONMENT@", starter.environment.encode())
+                continue
+            content = path.read_bytes()
+            for placeholder, value in placeholders.items():
+                content = content.replace(placeholder, value.encode())
+            files[path.name] = content
     return files
 
 

@@ -6,4 +6,6 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 export REWARD=${REWARD:-reward.yaml} DATA=${DATA:-problems.jsonl} LABEL_KEY=${LABEL_KEY-reference} GPUS=${GPUS:-1}
+# OpenRLHF sends no column but the label. If the reward reads others, the server needs --references FILE.
+export SERVE_FLAGS=${SERVE_FLAGS-@SERVE_FLAGS@}
 exec ./openrlhf_grpo.sh --rollout.batch_size 4 --train.batch_size 32 "$@"
