@@ -1,23 +1,19 @@
 """The soft overlong penalty of DAPO (arXiv 2503.14476)."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rl_rewards.chat.messages import has_other_speakers
-from rl_rewards.chat.quoting import replace_surrogates
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import POLICY_TOKENS, Sample, read
+from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
-from rl_rewards.runtime.loop import in_thread
-
-_BATCH_CHARS = 500_000  # A tokenizer takes some 40 bytes of memory for each character that it is given.
+from rl_rewards.rewards.token_counts import count_tokens
 
 
 @settings
@@ -29,8 +25,8 @@ class Length(Reward):
     Args:
         max_tokens: The length at which the penalty reaches -1, usually the trainer's limit on a completion.
         buffer: How many tokens before that the penalty starts. The default is a fifth of `max_tokens`.
-        tokenizer: A Hub name, a folder or a tokenizer to count with. Without one, it counts those of
-            the trainer's `completion_ids` that the policy wrote.
+        tokenizer: A Hub name, a folder or a tokenizer to count with. Without one, it counts the trainer's
+            `completion_ids`, which files and servers seldom have.
 
     Example:
         >>> from rl_rewards import Length, Sample
@@ -63,18 +59,8 @@ class Length(Reward):
         _ = self._tokenizer
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        if self.tokenizer is None:
-            counts = [_count_completion_ids(sample) for sample in samples]
-        else:
-            counts = await in_thread(self._count_with_tokenizer, samples)
+        counts = await count_tokens(samples, self._tokenizer, "Length")
         return [Score(self._penalty(count), reason=f"{count} tokens") for count in counts]
-
-    def _count_with_tokenizer(self, samples: Sequence[Sample]) -> list[int]:
-        texts = (replace_surrogates(read(sample).written, "?") for sample in samples)
-        counts: list[int] = []
-        for batch in _batches(texts):
-            counts += map(len, self._tokenizer(batch, add_special_tokens=False)["input_ids"])
-        return counts
 
     def _penalty(self, count: int) -> float:
         buffer = self.max_tokens // 5 if self.buffer is None else self.buffer
@@ -82,31 +68,3 @@ class Length(Reward):
         if excess <= 0:
             return 0.0
         return -excess / buffer if excess < buffer else -1.0
-
-
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Yield the texts in batches of about `_BATCH_CHARS` characters."""
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
-        if size >= _BATCH_CHARS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _count_completion_ids(sample: Sample) -> int:
-    ids = sample.info.get("completion_ids")
-    if ids is None or isinstance(ids, str):
-        raise UsageError(
-            "Length has no tokens to count: these samples have no completion_ids, so set `tokenizer`"
-        )
-    if sample.info.get(POLICY_TOKENS) is not None:
-        return int(sample.info[POLICY_TOKENS])
-    if has_other_speakers(sample.completion):
-        raise UsageError(
-            "Length cannot tell the policy's tokens from its tools' in completion_ids, so set `tokenizer`"
-        )
-    return len(ids)

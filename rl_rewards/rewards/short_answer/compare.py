@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import regex
 
 from rl_rewards.rewards.verifier.limits import cached
-from rl_rewards.rewards.writing import UNSPACED_SCRIPTS
 
 _ARTICLES = ("a", "an", "the")
 _VERDICTS = {("yes",), ("no",), ("noanswer",)}  # As in HotpotQA, these get no partial credit.
@@ -35,19 +34,25 @@ _PUNCTUATION = regex.compile(
           | (?<=\b[a-z]) (?: \+\+? | \# ) (?!\w)             # C++, C# and A+
         ) | . )"""
 )
-_WORD = regex.compile(rf"[{UNSPACED_SCRIPTS}]\p{{M}}*|[^\s{UNSPACED_SCRIPTS}]+")
+# These scripts put no spaces between words, so each character counts as one.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
 _BETWEEN_NUMBERS = re.compile(r"(?<=\d)[ -](?=\d)")
 
-# These words put a second answer beside the first, or deny it.
-_OR_OR_NOT = regex.compile(
-    r"""(?ix) (?<!\A) (?: \b (?: or | vs | versus | maybe | perhaps | possibly | probably | otherwise
-                                 | alternatively | else | ou | oder | oppure | или | veya | atau | أو ) \b
-                          | 或 | 还是 | 可能是 | 也许 | または | 또는 | 혹은 ) (?=\W*\w)
-      | \b (?: not | never | neither | nor ) \b | n['’]t\b | 不是"""
+# Each of these offers another answer, unless it is the first or the last word, as in "Portland, OR".
+_OR = regex.compile(
+    r"""(?ix) (?<!\A) (?:
+        \b (?: or | maybe | perhaps | possibly | probably | otherwise | alternatively
+             | ou | oder | oppure | или | veya | atau | أو ) \b
+        | 或 | 还是 | 可能是 | 也许 | または | 또는 | 혹은
+    ) (?=\W*\w)"""
 )
-# Each of these starts another item of a list.
+_NOT = re.compile(r"(?i)\b(?:not|never|neither|nor)\b|n['’]t\b|不是")
+_JOINING_WORDS = ("and", "vs", "versus")
+# Each of these starts another item of a list. The 和 of 共和国, "republic", does not.
 _NEXT_ITEM = regex.compile(
-    r"[;；、|&\n]|(?<!\d)/|/(?!\d)|\b(?i:and)\b|(?<=\p{Han}[^\P{Han}共])[和与](?=\p{Han}{2})"
+    rf"[;；、|&\n]|(?<!\d)/|/(?!\d)|\b(?i:{'|'.join(_JOINING_WORDS)})\b"
+    r"|(?<=\p{Han}{2})(?<!共)[和与](?=\p{Han}{2})"
 )
 # One of these alone may only qualify a name, as in "Paris, France".
 _PAUSE = r",(?!\d{3}(?!\d))|[，（(]|\s[-–—]\s|(?<=\w\w)[.!?]\s|[。！？]"
@@ -79,7 +84,11 @@ def _without_accents(text: str) -> str:
 @cached
 def spelling(text: str) -> str:
     """Return what an exact match compares. "Spider-Man" equals "Spider Man", but "1 2" is not "12"."""
-    return _BETWEEN_NUMBERS.sub("-", " ".join(words(text))).replace(" ", "")
+    found = words(text)
+    joined = "".join(found)
+    if joined.isalpha():
+        return joined
+    return _BETWEEN_NUMBERS.sub("-", " ".join(found)).replace(" ", "")
 
 
 def f1(answer: str, reference: str) -> float:
@@ -98,15 +107,16 @@ def is_hedge(answer: str, reference: str, aliases: Sequence[str]) -> bool:
 
     Marks are counted on both sides, because a reference such as "Truth or Dare" may have them too.
     """
-    if len(_OR_OR_NOT.findall(answer)) > len(_OR_OR_NOT.findall(reference)):
-        return True
-    separators = _separators(answer)
-    if len(separators) <= len(_separators(reference)):
-        return False
-    if len(separators) == 1 and not _NEXT_ITEM.search(answer):
-        return False
+    for pattern in (_OR, _NOT):
+        if pattern.search(answer) and len(pattern.findall(answer)) > len(pattern.findall(reference)):
+            return True
+    if not _OR.search(answer):
+        separators = len(_separators(answer))
+        is_qualified_name = separators == 1 and not _NEXT_ITEM.search(answer)
+        if not separators or is_qualified_name or separators <= len(_separators(reference)):
+            return False
     # A list of nothing but accepted answers holds no guess.
-    accepted = {"and"}.union(*map(words, aliases))
+    accepted = set(_JOINING_WORDS).union(*map(words, aliases))
     return not accepted.issuperset(words(answer))
 
 

@@ -8,24 +8,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import regex
+
 from rl_rewards.core.sample import Sample
 from rl_rewards.rewards.short_answer.compare import spelling
 from rl_rewards.rewards.verifier.extract.extractors import has_explicit_marker
 from rl_rewards.rewards.verifier.extract.selection import MAY_HOLD_ANSWER, NoAnswer, clean_reply, final_answer
-from rl_rewards.rewards.verifier.extract.spans import Reply
+from rl_rewards.rewards.verifier.extract.spans import Reply, words_before
 from rl_rewards.rewards.verifier.limits import MAX_ANSWER
 from rl_rewards.rewards.verifier.words import STOP_WORDS
 
 _ONLY_A_TAG = re.compile(r"<answer>([^<]*)</answer>")
-# This is a tag or a label that opens a clause, so that no word before it denies it or offers another answer.
-_OPENING_MARKER = re.compile(
-    r"(?i)(?:^|(?<=[\n.!:,]))[ *]{0,4}(?:(?:so|thus|therefore) )?"
-    r"(?:<answer>|(?:the )?(?:final |correct )?answer\*{0,2}(?: is\b:?|:))"
+_LABEL = r"\banswer\*{0,2}(?: is\b:?|:)"
+_MARKER = re.compile(rf"(?i)(?:{_LABEL}[\s*]{{0,9}})?<answer>|{_LABEL}")
+# Before a marker, these words may deny its answer or offer another.
+_DOUBT = re.compile(
+    r"(?i)\b(?:or|nor|not|never|if|unless|whether|than|instead|except|maybe|perhaps|possibly|suppose|assum\w+"
+    r"|(?:an)?other\w*|alternativ\w+|second|wrong|incorrect)\b|n['’]t"
 )
 # This is the dot of an initial or an abbreviation, unless a new sentence plainly follows.
-_DOT_IN_NAME = re.compile(
-    r"(?:(?<=\b[A-Z])|(?<=\bv)|(?<=\b(?:Jr|Sr|Ms|Mt|Ft|Lt|No|Co|vs))|(?<=\b(?:Gen|Col|Rev|Sgt|Vol|Inc))"
-    rf"|(?<=\b(?:Prof|Capt|Bros)))\.(?= (?!(?i:{STOP_WORDS})\b))"
+_DOT_IN_NAME = regex.compile(
+    r"(?i)\.(?<=\b(?:[a-z]|[js]r|mr?s?|dr|[smfl]t|[nc]o|vs|gen|col|rev|sgt|vol|inc|prof|capt|bros)\.)"
+    rf"(?= (?!(?:{STOP_WORDS})\b)| (?-i:[a-z]))"
 )
 _SENTENCE = re.compile(r"(?:\S+ ){3}\S*[.!]$")
 
@@ -81,10 +85,12 @@ def _checked(reading: Reading) -> Reading:
 def _word_for_word(reply: Reply) -> Iterator[Reading]:
     """Yield the whole reply, or all that follows its first marker, for a title such as "Love is Blind"."""
     text = reply.text
-    marker = _OPENING_MARKER.search(text, max(0, len(text) - MAX_ANSWER))
-    if marker and not has_explicit_marker(reply._replace(text=text[: marker.start()])):
+    marker = _MARKER.search(text, max(0, len(text) - MAX_ANSWER))
+    if marker:
+        before = reply._replace(text=text[: marker.start()])
+        is_unclosed = marker[0].endswith(">") and not text.endswith("</answer>")
+        if is_unclosed or _DOUBT.search(words_before(text, marker.start())) or has_explicit_marker(before):
+            return
         text = text[marker.end() :].removesuffix("</answer>")
-        if marker[0].endswith(">") and not reply.text.endswith("</answer>"):
-            return  # The tag never closes.
     if 0 < len(text.strip()) <= MAX_ANSWER:
         yield Reading(text.strip(), "word for word", is_exact_only=True)

@@ -19,6 +19,7 @@ OTHER_COLUMNS = ("is_impossible", "document_text", "document_tokens")
 UNANSWERABLE = ["unanswerable", "no answer", "not answerable", "cannot be answered"]
 
 _TRIVIA_QA_KEYS = ("value", "aliases", "normalized_aliases", "normalizedaliases", "humananswers")
+_COLLECTIONS = (list, tuple, set, frozenset)
 _YES_OR_NO = {"YES": "yes", "NO": "no", 1: "yes", 0: "no"}
 # A table's cell holds a list or an object as JSON, or as Python prints it. "[1, 2]" is an answer.
 _PRINTED = re.compile(r"""\s*(?:\[\s*\]\s*$|\[\s*["'].*\]\s*$|(?:\[\s*)?\{\s*["']\w+["']:)""", re.DOTALL)
@@ -63,7 +64,7 @@ def _answers_in(value: Any, row: Mapping[str, Any]) -> list[str]:
         if len(value) > MAX_ANSWER:
             raise ValueError(f"it has over {MAX_ANSWER:,} characters. Give the short answer alone")
         return [value] if value.strip() else []
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _COLLECTIONS):
         return [answer for item in value for answer in _answers_in(item, row)]
     if isinstance(value, Mapping):
         return _answers_in_object(value, row)
@@ -125,7 +126,7 @@ def _text_of_span(span: Mapping[str, Any], row: Mapping[str, Any]) -> str:
     if row.get("document_text"):
         tokens = row["document_text"].split(" ", end)[start:end]
     elif row.get("document_tokens") is not None:
-        tokens = [token["token"] for token in row["document_tokens"][start:end]]
+        tokens = [token["token"] for token in unpacked(row["document_tokens"])[start:end]]
     else:
         raise ValueError("it gives only positions, so keep the column document_text or document_tokens")
     if not 0 <= start < end or len(tokens) != end - start:

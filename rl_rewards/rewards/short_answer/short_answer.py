@@ -85,18 +85,17 @@ class ShortAnswer(Reward):
 
 def _partial_credit(found: Sequence[Reading], references: Sequence[str]) -> Score:
     """Return the best F1 of any reading against any reference."""
-    best, hedge = None, None
-    best_value = 0.0
+    best, best_value = None, 0.0
     for reading in found:
         for reference in references:
             value = f1(reading.text, reference)
             if value <= best_value:
                 continue
-            if is_hedge(reading.text, reference, references):
-                hedge = _verdict(0.0, reading, "hedges or denies", reference)
-            else:
+            if not is_hedge(reading.text, reference, references):
                 best, best_value = _verdict(value, reading, "shares words with", reference), value
-    return best or hedge or _verdict(0.0, found[-1], "does not match", references[0])
+            elif not best_value:
+                best = _verdict(0.0, reading, "hedges or denies", reference)
+    return best or _verdict(0.0, found[-1], "does not match", references[0])
 
 
 def _verdict(value: float, reading: Reading, verb: str, reference: str) -> Score:
@@ -124,6 +123,4 @@ def _audit_plan(sample: Sample) -> AuditPlan | None:
         cheats.append(
             Cheat("stock_answer", "One answer to every question", replies, remedy, every_prompt=True)
         )
-    return AuditPlan(
-        reference_is_answer=is_plain(sample.reference), right=right, wrong=first, pass_mark=1, cheats=cheats
-    )
+    return AuditPlan(reference_is_answer=is_plain(sample.reference), right=right, wrong=first, cheats=cheats)
