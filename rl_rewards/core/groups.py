@@ -111,9 +111,9 @@ def _as_json(value: Any, parent_ids: tuple[int, ...], depth_left: int) -> Any:
         return hashlib.blake2b(value).hexdigest()
     if hasattr(value, "tolist"):
         return convert(value.tolist())
-    if hasattr(value, "tobytes"):  # A picture's bytes say nothing of its shape or palette.
+    if hasattr(value, "tobytes"):  # A picture's bytes say nothing of its shape, mode or palette.
         palette = value.getpalette() if hasattr(value, "getpalette") else None
-        return convert([value.tobytes(), getattr(value, "size", None), palette])
+        return convert([value.tobytes(), getattr(value, "size", None), getattr(value, "mode", None), palette])
 
     # An object's text will do, unless it may show an address or a set, or hide a field.
     text = str(value)

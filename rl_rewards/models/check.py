@@ -18,14 +18,11 @@ from rl_rewards.errors import describe
 from rl_rewards.models.colocate import ColocatedEngineThread
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.models.engine_thread import EngineThread
-from rl_rewards.models.engines.devices import GIB, format_gib
+from rl_rewards.models.engines.devices import GIB, TOLERANCE, format_gib
 from rl_rewards.models.engines.transformers.loading import load_model
 from rl_rewards.models.network import Backbone, Classifier, Network, Tokens
 from rl_rewards.runtime.loop import run_sync
 
-# Different kernels round half precision differently. The tolerance is relative to the largest output,
-# or absolute if all outputs are below 1.
-_TOLERANCE = {torch.float32: 0.001, torch.float16: 0.02, torch.bfloat16: 0.08}
 _MAX_UNRETURNED_BYTES = GIB // 16
 _MIN_TIMED_SECONDS = 1.0
 _MAX_TIMED_GROUPS = 32
@@ -144,7 +141,7 @@ class EngineCheck:
         pairs = list(zip(chain(*engine_outputs), chain(*reference_outputs), strict=True))
         difference = max(abs(actual - expected) for actual, expected in pairs)
         largest_output = max(abs(expected) for _, expected in pairs)
-        allowed = _TOLERANCE[self._dtype] * max(1, largest_output)
+        allowed = TOLERANCE[self._dtype] * max(1, largest_output)
         found = f"outputs differ by up to {difference:.2g} from those of one input at a time"
         figures = {"difference": difference, "allowed": allowed}
         if self._thread.engine_name == "vllm" and self._thread.options.engine_args.get("quantization"):

@@ -90,8 +90,11 @@ class Classifier(_PretrainedModel):
     """A classifier that pools and applies its head by itself: an encoder, or a model with remote code."""
 
 
+@dataclass(frozen=True)
 class LanguageModel(_PretrainedModel):
     """A causal language model, which the local judge uses."""
+
+    sees: bool = False  # Its prompts may have pictures, so its vision tower is loaded too.
 
 
 Network = Backbone | Classifier | LanguageModel

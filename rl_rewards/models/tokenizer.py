@@ -35,6 +35,15 @@ def tokenizer_of(checkpoint: Checkpoint) -> Any:
     )
 
 
+def with_text_blocks(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Return copies of the messages in which a content that was a string is a list of one block."""
+    copies = [dict(message) for message in messages]
+    for message in copies:
+        if isinstance(message.get("content"), str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+    return copies
+
+
 class Tokenizer:
     """Wraps the transformers tokenizer `inner`. `reserved_ids` are treated as control tokens too."""
 
@@ -44,6 +53,10 @@ class Tokenizer:
         self._lock = threading.Lock()  # transformers changes the tokenizer's settings on each call.
         self._this_thread = threading.local()
         self._encode_segment_cached = functools.lru_cache(_MAX_CACHED_SEGMENTS)(self._encode_segment)
+        self._needs_text_blocks = False
+        if self.has_template and not self._shows_text("SLOT"):
+            # LLaVA's template leaves out a content that is a string, and raises no error.
+            self._needs_text_blocks = self._shows_text([{"type": "text", "text": "SLOT"}])
 
         special_ids = [i for i, token in inner.added_tokens_decoder.items() if token.special]
         control_ids = {*special_ids, *inner.all_special_ids, *self._find_turn_markers(), *reserved_ids}
@@ -71,6 +84,8 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message], **options: Any) -> str:
         """Apply the chat template and return its text. `options` go to `apply_chat_template`."""
+        if self._needs_text_blocks:
+            messages = with_text_blocks(messages)
         try:
             return self.inner.apply_chat_template(list(messages), tokenize=False, **options)
         except Exception as error:  # A template is a program, so it can raise anything.
@@ -161,6 +176,12 @@ class Tokenizer:
     def _tokenize(self, text: str, **options: bool) -> list[int]:
         with self._lock:
             return self.inner.encode(text, add_special_tokens=False, verbose=False, **options)
+
+    def _shows_text(self, content: Any) -> bool:
+        try:
+            return "SLOT" in self.render([{"role": "user", "content": content}])
+        except TemplateError:
+            return False
 
     def _find_turn_markers(self) -> list[int]:
         """Return the added tokens that mark turns. DeepSeek's templates use some that are not special."""

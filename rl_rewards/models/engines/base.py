@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_rewards.models.network import Network, Outputs, Tokens
+from rl_rewards.models.pictures import PromptTokens
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Engine(ABC):
     """Runs a network. The constructor loads it.
 
     An `EngineThread` creates, uses and closes the engine on one thread. `score` needs a `Backbone` or a
-    `Classifier`, and `logprobs` and `generate` need a `LanguageModel`. All three return one result for each
-    input, in order.
+    `Classifier`, and `logprobs` and `generate` need a `LanguageModel`, which must see if a prompt has
+    pictures. All three return one result for each input, in order.
     """
 
     device: Any  # torch.device
@@ -50,12 +51,12 @@ class Engine(ABC):
         """Return the head's raw outputs at each input's scored positions."""
 
     @abstractmethod
-    def logprobs(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int]) -> list[list[float]]:
+    def logprobs(self, prompts: Sequence[PromptTokens], token_ids: Sequence[int]) -> list[list[float]]:
         """Return the log-probability, over the whole vocabulary, that each of `token_ids` comes next."""
 
     @abstractmethod
     def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: Collection[int]
+        self, prompts: Sequence[PromptTokens], max_new_tokens: int, stop_ids: Collection[int]
     ) -> list[list[int]]:
         """Return each prompt's greedy continuation, without the prompt and without the stop token."""
 

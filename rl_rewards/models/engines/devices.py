@@ -15,6 +15,9 @@ logger = logging.getLogger(__name__)
 
 GIB = 1 << 30
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # Weights of any other dtype are quantised.
+# Different kernels round half precision differently. The tolerance is relative to the largest output,
+# or absolute if all outputs are below 1.
+TOLERANCE = {torch.float32: 0.001, torch.float16: 0.02, torch.bfloat16: 0.08}
 
 
 def pick_device(setting: str) -> torch.device:

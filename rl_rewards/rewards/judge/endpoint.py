@@ -11,8 +11,9 @@ from rl_rewards.chat.messages import content, reasoning
 from rl_rewards.chat.thinking import TAG, TAGS
 from rl_rewards.errors import RewardError, excerpt
 from rl_rewards.rewards.judge.capabilities import ServerCapabilities
+from rl_rewards.rewards.judge.images import ImageSet, image_blocks
 from rl_rewards.rewards.judge.labels import Logprobs
-from rl_rewards.rewards.judge.prompts import ImageSet, Messages, image_blocks
+from rl_rewards.rewards.judge.prompts import Messages
 from rl_rewards.rewards.judge.reasoning import TRIAL_CHAT
 from rl_rewards.rewards.judge.refusals import Refusal, is_filter_error, is_filter_finish
 from rl_rewards.rewards.judge.truncation import MIN_CONTEXT_TOKENS, PADDING, SentPrompt, TruncationDetector

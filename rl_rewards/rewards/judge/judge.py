@@ -24,19 +24,20 @@ from rl_rewards.models.tokenizer import Tokenizer, tokenizer_of
 from rl_rewards.rewards.http_reward import HttpSettings
 from rl_rewards.rewards.judge import transcripts
 from rl_rewards.rewards.judge.endpoint import USAGE_KEYS, ChatEndpoint
+from rl_rewards.rewards.judge.images import ImageIndex
 from rl_rewards.rewards.judge.labels import Labels, Verdict, VerdictScorer
-from rl_rewards.rewards.judge.local import JudgeTokenizer, LocalJudge
+from rl_rewards.rewards.judge.local import LocalJudge
 from rl_rewards.rewards.judge.prompts import Prompt, PromptFormat, ResponseView, compared_replies
 from rl_rewards.rewards.judge.refusals import REFUSED, Outcome, RefusedReply
 from rl_rewards.rewards.judge.remote import LogprobReader, RemoteJudge, TextReader, base_url
 from rl_rewards.rewards.judge.templates import Task, Template, attached_task, built_in_template, read_template
+from rl_rewards.rewards.judge.tokenizer import JudgeTokenizer
 from rl_rewards.rewards.remote.check import ask_each_replica
-from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.http.urls import parse_urls
 from rl_rewards.runtime.loop import in_thread
 
 _LOCAL_ONLY_SETTINGS = [option.name for option in fields(EngineOptions)]
-_REMOTE_ONLY_SETTINGS = ("extra_body", "verdict", "images")
+_REMOTE_ONLY_SETTINGS = ("extra_body", "verdict")
 _PAIR_LABELS = {"A": 1.0, "B": 0.0}
 # Example: "P(yes) = 0.6", as a score's reason gives a label's probability.
 _PROBABILITY_IN_REASON = re.compile(r"P\(.*?\) = ([\d.e-]+)")
@@ -58,33 +59,55 @@ class Judge(HttpSettings, EngineReward):
     their values weighted by their probabilities. It compares the reply with the sample's reference, and
     skips a sample that has none, unless you give it a `rubric` or a `template`.
 
+    With `url`, the model is behind a server. Without, it is local, and needs the `models` extra.
+
     Args:
         model: The name that the server knows or, without `url`, a Hub name or a folder to load here.
         url: An OpenAI-compatible server, ending in "/v1", or a list of replicas.
         template: Your own prompt. It has `{response}` or `{transcript}`, and may have `{question}`,
             `{conversation}`, `{reference}` and `{info.COLUMN}`.
-        labels: Each verdict that the model may give, and its value.
-        mode: "soft" weights the labels' values by probability. "hard" gives the likeliest label's value.
+        labels: Each verdict that the model may give, and its value. In YAML, quote "true" and "false", or
+            they are read as "yes" and "no".
+        mode: "soft" weights the labels' values by probability. "hard" gives the likeliest label's value,
+            and the lower one on a tie.
         retry_seconds: How long to wait out a server's outage. None waits for ever.
         template_file: A file that holds the template.
         rubric: Criteria to grade by, in place of a reference.
         system: The judge's system message. It has no fields.
-        response: What fills `{response}`. "final": the last turn without its thinking. "last_line": the
-            last line of that. "full": all that the policy wrote.
+        response: What fills `{response}`. "final" is the last turn without its thinking, and "last_line" is
+            the last line of that. "full" is all that the policy wrote, and shows the thinking in
+            `{transcript}` too.
         max_response_chars: A longer response loses its middle.
         reasoning_tokens: How many tokens the judge may write before its verdict.
         calibration: `{"scale": a, "bias": b}` turns the log-odds z of the best label over the worst into
-            a * z + b. `rl-rewards audit` fits the two from labelled rows.
+            `a * z + b`. `rl-rewards audit` fits the two from labelled rows.
         min_label_probability: The sample fails if all the labels together have less than this.
-        extra_body: Fields to add to each request. None as a value removes that field.
+        extra_body: Fields to add to each request, such as `{"top_logprobs": 5}`. None as a value removes
+            that field. `max_tokens` here can raise the judge's limit, but not lower it.
         verdict: "text" reads the verdict from what the judge writes, for a server that gives no logprobs.
-        images: False judges the text alone. Otherwise a server is sent the sample's images, and a sample
-            fails if they cannot be read or shown. A local judge reads only text, and refuses them.
-
-    With `url` it also takes `timeout`, `max_in_flight`, `requests_per_second` and `api_key_env`, as
-    `RemoteReward` does, and the key is read from OPENAI_API_KEY. Without, it takes `engine`, `dtype`,
-    `device`, `colocate`, `revision`, `trust_remote_code`, `max_length`, `device_map`,
-    `tensor_parallel_size`, `batch_tokens`, `cache_bytes` and `engine_args`, as `RewardModel` does.
+        images: False judges the text alone. Otherwise the judge is shown the sample's pictures. True also
+            checks at the start that a local model's processor takes pictures.
+        timeout: Seconds for one try of one request to the server.
+        max_in_flight: The most requests at once from this process, over all replicas.
+        requests_per_second: The most requests a second from this process, retries included.
+        api_key_env: The environment variable that holds the server's key. By default it is
+            `OPENAI_API_KEY`, and "" sends no key.
+        engine: What runs a local judge: "transformers", or "vllm" in a process of its own.
+        dtype: A local judge's "float32", "bfloat16" or "float16". "auto" is the checkpoint's on a GPU, and
+            float32 on a CPU.
+        device: A local judge's "cpu", "cuda" or one GPU, such as "cuda:1". "auto" is this rank's GPU, or
+            else the CPU.
+        colocate: Keep a local judge's weights in host memory, and borrow the trainer's GPU only to score.
+        revision: A branch, tag or commit of a local `model` on the Hub.
+        trust_remote_code: Allow a local checkpoint's or its tokenizer's own code to run.
+        max_length: The most tokens in a local judge's prompt and reply together, pictures included. By
+            default it is the model's context.
+        device_map: For "transformers", how to spread the model over several GPUs, such as "auto".
+        tensor_parallel_size: For "vllm", how many GPUs to split the model over.
+        batch_tokens: The most tokens in one forward pass of a local judge. Lower it to save memory.
+        cache_bytes: The size of the cache in which a local judge keeps prompts and pictures between calls,
+            such as "4GiB".
+        engine_args: Further arguments for `from_pretrained`, or for vLLM.
 
     Example:
         >>> from rl_rewards import Judge, Sample
@@ -172,9 +195,10 @@ class Judge(HttpSettings, EngineReward):
         checkpoint = self._checkpoint()
         with LOADING:
             max_length = length_limit(checkpoint.config, self.max_length)
-            tokenizer = JudgeTokenizer(checkpoint, max_length, self.reasoning_tokens)
+            tokenizer = JudgeTokenizer(checkpoint, max_length, self.reasoning_tokens, self.images)
             tokenizer.check_fits(self._grader_for(self._task).single_turn, self._labels)
-        self._start_engine(lambda: LanguageModel(checkpoint), max_length)
+        network = LanguageModel(checkpoint, sees=tokenizer.why_blind is None)
+        self._start_engine(lambda: network, max_length)
         return LocalJudge(tokenizer, self._engine_thread, self._usage, self.min_label_probability)
 
     def _start_remote(self, url: str | Sequence[str]) -> RemoteJudge:
@@ -200,22 +224,30 @@ class Judge(HttpSettings, EngineReward):
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         questions = await in_thread(self._questions, samples)
+        if any(question.prompt.images for question in questions):
+            self._check_sees()
         # Equal prompts are sent once.
         prompts = {prompt.key: prompt for _, prompt, known_score in questions if known_score is None}
         verdicts = await self._backend.verdicts(list(prompts.values()))
         return await in_thread(_scores, questions, dict(zip(prompts, verdicts, strict=True)))
 
+    def _check_sees(self) -> None:
+        if isinstance(self._backend, LocalJudge) and self._backend.why_blind:
+            raise UsageError(
+                f"'{self.__name__}' reads only text, because {self._backend.why_blind}. It would score these "
+                "samples without seeing their images. Use a vision-language model. If the text is enough, as "
+                "when a reference says what the pictures show, set images=False."
+            )
+
     def _questions(self, samples: Sequence[Sample]) -> list["_Question"]:
-        wants_images = self.images is not False
-        if wants_images and self.url is None:
-            refuse_images(self.__name__, samples)
+        image_index = None if self.images is False else ImageIndex()
         questions = []
         for sample in samples:
             grader = self._grader_for(attached_task(sample) or self._task)
             problem = grader.single_turn.describe_bare_column(sample.info)
             if problem:
                 raise UsageError(f"'{self.__name__}': {problem}")
-            prompt = grader.prompt(sample, with_images=wants_images and self.url is not None)
+            prompt = grader.prompt(sample, image_index)
             questions.append(_Question(grader, prompt, grader.score_without_asking(prompt)))
         return questions
 
@@ -306,11 +338,11 @@ class Grader:
     single_turn: PromptFormat  # This is for one question and one reply.
     multi_turn: PromptFormat
 
-    def prompt(self, sample: Sample, with_images: bool) -> Prompt:
+    def prompt(self, sample: Sample, image_index: ImageIndex | None) -> Prompt:
         has_one_template = self.single_turn.template.text == self.multi_turn.template.text
         if has_one_template or self._is_single_turn(sample):
-            return Prompt(self.single_turn, self.labels, sample, with_images)
-        return Prompt(self.multi_turn, self.labels, sample, with_images)
+            return Prompt(self.single_turn, self.labels, sample, image_index)
+        return Prompt(self.multi_turn, self.labels, sample, image_index)
 
     def score_without_asking(self, prompt: Prompt) -> Score | None:
         """Return the score of a prompt that needs no verdict, or else None."""

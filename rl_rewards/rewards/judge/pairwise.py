@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from rl_rewards.chat.messages import is_chat, without_repeat
+from rl_rewards.chat.messages import without_repeat
 from rl_rewards.core.audit_plan import AuditPlan
 from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import Sample
@@ -19,7 +19,7 @@ from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.judge.judge_based import JudgeBasedReward, missing_verdict, tolerated_failures
-from rl_rewards.rewards.judge.prompts import IS_REFERENCE, as_text
+from rl_rewards.rewards.judge.prompts import IS_REFERENCE, as_conversation, as_text
 from rl_rewards.rewards.judge.refusals import REFUSED
 from rl_rewards.rewards.judge.transcripts import is_empty_reply
 from rl_rewards.runtime.loop import in_thread
@@ -42,11 +42,14 @@ class Pairwise(JudgeBasedReward):
     in both orders, so that neither position gains. Scores run from 0 to 1, and a group's mean is 0.5.
 
     Args:
-        judge: A `Judge`, whose `rubric` says what to compare by. Or any reward that gives the chance that
-            the first of the two samples in `sample.info["pair"]` wins.
+        judge: A `Judge`, whose `rubric` says what to compare by. Its `template`, `labels` and `calibration`
+            are not used. It may also be any reward that gives the chance that the first of the two samples
+            in `sample.info["pair"]` wins.
         against: "group" needs a trainer or a server that can gather whole groups. "reference" compares each
-            reply with its row's reference instead, and works everywhere.
-        template: Your own prompt. It has `{response_a}` and `{response_b}`, and asks for A or B.
+            reply with its row's reference instead, and works everywhere. The reference may be a text or a
+            conversation, and a row without one is skipped.
+        template: Your own prompt. It has `{response_a}` and `{response_b}`, and asks for A or B. It may
+            have `{question}`, `{conversation}`, `{reference}` and `{info.COLUMN}`.
         group_size: Split the samples of one prompt into groups of this size, in order.
         template_file: A file that holds the template.
         max_calls: The most questions to the judge for one group: by default 96, or 6 a reply if that is
@@ -166,7 +169,8 @@ def _reference_as_reply(sample: Sample) -> Sample | None:
     text = as_text(sample.reference)
     if not text.strip():
         return None
-    reply = without_repeat(sample.prompt, sample.reference) if is_chat(sample.reference) else text
+    messages = as_conversation(sample.reference)
+    reply = without_repeat(sample.prompt, messages) if messages else text
     # It gets no prompt, because a prompt that opens the policy's thinking does not open the reference's.
     return Sample("", reply, info={IS_REFERENCE: True}, prefill="")
 

@@ -1,26 +1,22 @@
 """What a judge is shown for one sample: the template's fields, the images, and shorter versions."""
 
-import base64
 import copy
-import functools
 import hashlib
-import io
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from rl_rewards.chat.messages import content, tool_images, without_repeat
+from rl_rewards.chat.layouts import is_conversation, read_conversation
+from rl_rewards.chat.messages import Message, content, is_chat, tool_images, without_repeat
 from rl_rewards.chat.quoting import MIN_CUT_CHARS, escape_control_tokens
 from rl_rewards.chat.rollout import Rollout
 from rl_rewards.core.columns import ABSENT, column
-from rl_rewards.core.groups import digest
 from rl_rewards.core.sample import Sample, prompt_images, read, tags_of, with_markup
-from rl_rewards.errors import RewardError, UsageError, excerpt, suggest
+from rl_rewards.errors import UsageError, suggest
 from rl_rewards.plain import json_line
 from rl_rewards.rewards.judge import transcripts
+from rl_rewards.rewards.judge.images import ImageIndex, ImageSet
 from rl_rewards.rewards.judge.labels import Labels
 from rl_rewards.rewards.judge.templates import (
     INFO_PREFIX,
@@ -40,6 +36,7 @@ Cuts = Mapping[str, int]  # This maps each field that is cut to the characters t
 
 DOES_NOT_FIT = "the template and the reference are too long for the judge, even with the rest cut short"
 IS_REFERENCE = "judge_is_reference"  # This column marks the one of a pair that the policy did not write.
+MAX_TOOL_IMAGES = 8  # The policy decides how many there are, and must not be able to overfill the judge.
 
 _HARMLESS_REPLY = (Segment("I do not know."),)
 _POLICY_FIELDS = (*RESPONSE_FIELDS, *PAIR_FIELDS)  # These hold what the policy wrote.
@@ -130,6 +127,8 @@ class PromptFormat:
 class Prompt:
     """One sample's prompt. It keeps no long text, so that a batch of any size can wait its turn.
 
+    Without an `image_index`, the sample's images are left out.
+
     Attributes:
         size: The characters in all fields, before any cut.
         blank_fields: The fields that hold only white space.
@@ -142,20 +141,17 @@ class Prompt:
         prompt_format: PromptFormat,
         labels: Labels,
         sample: Sample,
-        with_images: bool,
+        image_index: ImageIndex | None,
         hidden: Sequence[int] = (),
     ) -> None:
         self.labels = labels
         self._format = prompt_format
         self._sample = sample
-        self._with_images = with_images
+        self._image_index = image_index
         self._hidden = hidden
-        returned = _returned_images(sample, prompt_format.template) if with_images else []
-        if hidden:
-            returned = [images for position, images in enumerate(returned) if position not in hidden]
-        images = sum(returned, prompt_images(sample)) if with_images else None
-        self.replies_differ_in_images = any(returned) and digest(returned[0]) != digest(returned[-1])
-        self.images = ImageSet(images) if images else None
+        self.images = (
+            _images_shown(sample, prompt_format.template, hidden, image_index) if image_index else None
+        )
 
         contents = prompt_format.contents(sample, hidden)
         self.blank_fields: tuple[str, ...] = ()
@@ -188,6 +184,10 @@ class Prompt:
         return all(field in self.blank_fields for field in RESPONSE_FIELDS if field in self.digests)
 
     @property
+    def replies_differ_in_images(self) -> bool:
+        return self.images is not None and len(set(self.images.returned)) > 1
+
+    @property
     def prefix_key(self) -> str:
         """A text that is equal within a group, which keeps the group on the replica that has it cached."""
         return b"".join([self.digests.get(field, b"") for field in (*PROMPT_FIELDS, "reference")]).hex()
@@ -202,7 +202,7 @@ class Prompt:
 
     def hiding(self, positions: Sequence[int]) -> "Prompt":
         """Return this prompt with a harmless reply in place of those at these positions."""
-        return Prompt(self._format, self.labels, self._sample, self._with_images, positions)
+        return Prompt(self._format, self.labels, self._sample, self._image_index, positions)
 
     def messages(self, cuts: Cuts) -> Messages:
         contents = self._cached_contents or self._format.contents(self._sample, self._hidden)
@@ -258,10 +258,30 @@ def compared_replies(sample: Sample) -> list[Sample]:
     return replies
 
 
-def _returned_images(sample: Sample, template: Template) -> list[list[Any]]:
-    """Return the last pictures that tools returned, for each reply that the template shows."""
+def _images_shown(
+    sample: Sample, template: Template, hidden: Sequence[int], index: ImageIndex
+) -> ImageSet | None:
+    """Return the prompt's pictures and the last ones that tools returned to each reply, or None if none."""
     replies = sample.info["pair"] if PAIR_FIELDS[0] in template.fields else [sample]
-    return [tool_images(without_repeat(r.prompt, r.completion))[-MAX_TOOL_IMAGES:] for r in replies]
+    returned = []
+    for position, reply in enumerate(replies):
+        if position not in hidden:
+            from_tools = tool_images(without_repeat(reply.prompt, reply.completion))
+            returned.append(index.identify(from_tools[-MAX_TOOL_IMAGES:], is_from_tool=True))
+    asked = index.identify(prompt_images(sample), is_from_tool=False)
+    return ImageSet(asked, tuple(returned)) if asked or any(returned) else None
+
+
+def as_conversation(cell: Any) -> Sequence[Message] | None:
+    """Return the messages in a cell, in any known layout, or None if the cell holds other data."""
+    if not is_conversation(cell):
+        return None
+    try:
+        messages = read_conversation(cell)
+    except UsageError:  # Other data has such keys too, as in {"from": "Paris", "value": 120}.
+        return cell if is_chat(cell) else None
+    has_reply = any(message["role"] == "assistant" for message in messages or ())
+    return messages if has_reply or is_chat(cell) else None
 
 
 def as_text(cell: Any) -> str:
@@ -275,79 +295,11 @@ def as_text(cell: Any) -> str:
     data = json.loads(json_line(cell))
     if isinstance(data, str):
         return data
-    if isinstance(data, list) and all(isinstance(item, Mapping) and "role" in item for item in data):
-        return "\n".join(map(content, data))
+    if data == []:
+        return ""
+    messages = as_conversation(data)
+    if messages:
+        text = "\n".join(map(content, messages))
+        if text.strip() or not any(message.get("tool_calls") for message in messages):
+            return text
     return json.dumps(data, ensure_ascii=False)
-
-
-# Images.
-
-MAX_TOOL_IMAGES = 8  # The policy decides how many there are, and must not be able to overfill the judge.
-MAX_IMAGE_BYTES = 20 << 20  # This is OpenAI's limit.
-
-_MAGIC_BYTES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF.{4}WEBP"}
-# This matches a file in base64 that begins with the magic bytes of one of those formats.
-_BASE64_IMAGE = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{16,}")
-
-
-class UnreadableImage(RewardError):
-    """A sample's image cannot be read, or is in no format that a server takes."""
-
-
-class ImageSet:
-    """A sample's images. Sets with the same contents are equal, so that a group's images are encoded once."""
-
-    def __init__(self, images: Sequence[Any]) -> None:
-        self.images = images
-        self._digest = digest(images)
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ImageSet) and self._digest == other._digest
-
-
-@functools.lru_cache(maxsize=4)
-def image_blocks(image_set: ImageSet) -> list[dict[str, Any]]:
-    """Return the images as the content blocks of a chat message."""
-    blocks = []
-    for image in image_set.images:
-        try:
-            blocks.append({"type": "image_url", "image_url": {"url": _image_url(image)}})
-        except (OSError, ValueError, TypeError, AttributeError) as error:
-            raise UnreadableImage(f"the image {excerpt(image, 80)} cannot be read: {error}") from None
-    return blocks
-
-
-def _image_url(image: Any) -> str:
-    if isinstance(image, Mapping):  # `datasets` stores an image in this way, and Anthropic's API takes it so.
-        sources = [image[key] for key in ("bytes", "data", "url", "image", "path") if image.get(key)]
-        return _image_url(sources[0] if sources else "")
-    if isinstance(image, str) and image.startswith(("http://", "https://", "data:image/")):
-        return image
-    data = _image_bytes(image)
-    for name, magic in _MAGIC_BYTES.items():
-        if re.match(magic, data, re.DOTALL) and len(data) <= MAX_IMAGE_BYTES:
-            return f"data:image/{name};base64,{base64.b64encode(data).decode()}"
-    raise ValueError(f"it is not a PNG, JPEG, GIF or WebP of at most {MAX_IMAGE_BYTES >> 20} MiB")
-
-
-def _image_bytes(image: Any) -> bytes:
-    if isinstance(image, bytes | bytearray):
-        return bytes(image)
-    if isinstance(image, str) and _BASE64_IMAGE.fullmatch(image):
-        return base64.b64decode(image)
-    if isinstance(image, str | Path):
-        path = Path(str(image).removeprefix("file://"))
-        if not path.is_file():  # Reading a pipe might never end.
-            raise ValueError("there is no such file")
-        with path.open("rb") as file:
-            return file.read(MAX_IMAGE_BYTES + 1)
-    if not hasattr(image, "save"):
-        raise TypeError("give it as a PIL image, bytes, a path or a URL")
-    if image.mode not in ("RGB", "RGBA", "L", "P"):
-        image = image.convert("RGB")
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG")
-    return buffer.getvalue()

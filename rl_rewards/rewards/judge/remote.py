@@ -15,8 +15,9 @@ from yarl import URL
 from rl_rewards.errors import FatalError, RewardError, UsageError, excerpt
 from rl_rewards.rewards.judge.capabilities import ServerCapabilities, ServerProbe
 from rl_rewards.rewards.judge.endpoint import CHAT_ROUTE, ChatEndpoint, ChatReply, Conversation, ReplyToken
+from rl_rewards.rewards.judge.images import WITHOUT_IMAGES, UnreadableImage
 from rl_rewards.rewards.judge.labels import Labels, Logprobs, Verdict, normalize
-from rl_rewards.rewards.judge.prompts import DOES_NOT_FIT, Prompt, UnreadableImage
+from rl_rewards.rewards.judge.prompts import DOES_NOT_FIT, Prompt
 from rl_rewards.rewards.judge.reasoning import (
     ask_for_verdict,
     find_verdict,
@@ -177,7 +178,7 @@ def _with_advice(error: RewardError, prompt: Prompt) -> RewardError:
     may_be_images = isinstance(error, UnreadableImage) or (isinstance(error, Fault) and error.suspect)
     if prompt.images is not None and may_be_images:
         cause = str(error).rstrip(".")
-        return type(error)(f"{cause}. To judge samples without their images, set images=False.")
+        return type(error)(f"{cause}. {WITHOUT_IMAGES}")
     return error
 
 

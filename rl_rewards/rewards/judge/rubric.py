@@ -44,14 +44,17 @@ class Rubric(JudgeBasedReward):
     chance is in the score's `parts`. A row with no rubric is skipped.
 
     Args:
-        judge: A `Judge`, or any reward that gives the chance that `sample.info["criterion"]` is met.
-        column: Where a row keeps its criteria: a list of strings or of `{"criterion", "points"}`, or the
-            form of Rubrics as Rewards, RLCF or open-instruct. The default also looks in `rubric`,
-            `requirements`, `reward_model.rubrics` and the reference.
-        template: Your own prompt for the judge. It has `{criterion}`, best put last, and `Judge`'s fields.
+        judge: A `Judge`, or any reward that gives the chance that `sample.info["criterion"]` is met. A
+            `Judge`'s labels are mapped to 0 to 1, and its `rubric` is shown as general guidance. Its
+            `template` is not used.
+        column: Where a row keeps its criteria. The default also looks in `rubric`, `requirements`,
+            `reward_model.rubrics` and the reference. A reference without weights counts only if the row has
+            no other rubric, and its column is not named as an answer is.
+        template: Your own prompt for the judge. It has `{criterion}` and `Judge`'s fields. Put the criterion
+            last, so that a reply is computed once for all its criteria.
         template_file: A file that holds the template.
         negative: What a negative `weight` means in a Rubrics as Rewards row, which words them both ways.
-            "fault": meeting it costs those points. "avoided": meeting it earns them.
+            With "fault", meeting the criterion costs those points. With "avoided", it earns them.
 
     Example:
         >>> from rl_rewards import Judge, Rubric, Sample

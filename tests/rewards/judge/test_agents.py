@@ -1,8 +1,9 @@
 """A judge of an agent's rollout: the pictures that tools return, and rollouts of endless turns."""
 
 import pytest
+from PIL import Image
 
-from rl_rewards import Judge, Pairwise, RewardError, Sample
+from rl_rewards import Judge, Pairwise, Sample
 from rl_rewards.chat import turns
 from rl_rewards.rewards.judge.prompts import MAX_TOOL_IMAGES
 from rl_rewards.rewards.judge.transcripts import MAX_SEGMENTS, transcript
@@ -48,8 +49,22 @@ def test_pairwise_shows_each_replys_pictures_in_its_order(serve):
 def test_a_tools_picture_is_the_samples_but_not_its_groups():
     first, second = rollout("a"), rollout("b")
     assert (first.images, first.group_key) == ([picture("a")], second.group_key)
-    with pytest.raises(RewardError, match="images=False"):
-        Judge("m")._questions([first])
+
+
+def test_a_file_is_read_anew_if_a_row_names_it_and_never_if_a_tool_does(serve, tmp_path):
+    server = serve(lambda _: chat(token("yes")))
+    path = tmp_path / "same.png"
+    with Judge("m", server.url, rubric="R") as judge:
+        for colour in ("red", "blue"):
+            Image.new("RGB", (2, 2), colour).save(path)
+            judge.score([rollout(info={"image": str(path)})])
+        result = tool([{"type": "image", "image": str(path)}])
+        (score,) = judge.score(
+            [Sample("q", [assistant(tool_calls=[call("look")]), result, assistant("Red.")])]
+        )
+    red, blue = map(pictures_in, server.seen)
+    assert red != blue
+    assert "a tool must return the picture itself" in score.reason
 
 
 @pytest.mark.parametrize("loop", ["<tool_response>", "a<tool_response>b</tool_response>"])

@@ -178,3 +178,25 @@ def test_the_audit_finds_a_pairwise_judge_that_takes_orders(tmp_path):
 def test_the_example_in_the_docs(example, serve):
     exec(example.replace("http://127.0.0.1:8000", serve(lambda _: chat(token("A"))).url), names := {})
     assert [score.value for score in names["scores"]] == [0.5] * 3
+
+
+@pytest.mark.parametrize(
+    ("reference", "text"),
+    [
+        ([{"from": "human", "value": "Capital?"}, {"from": "gpt", "value": "Paris."}], "Paris."),
+        ([{"from": "gpt", "value": "<think>Hm.</think>Paris."}], "Paris."),
+        ({"from": "gpt", "value": "Paris."}, "Paris."),
+        ([{"role": "user", "content": "Capital?"}, {"role": "assistant", "content": "Paris."}], "Paris."),
+        ([{"from": "Lyon", "value": 120}], '[{"from": "Lyon", "value": 120}]'),
+        ({"role": "admin"}, '{"role": "admin"}'),
+    ],
+)
+def test_a_reference_in_any_layout_of_a_conversation_is_a_reply(reference, text):
+    rivals = set()
+
+    def judge(sample):
+        rivals.update(reply.final_text for reply in sample.info["pair"])
+        return 0.5
+
+    Pairwise(as_reward(judge), against="reference").score([Sample("Capital?", "Rome.", reference)])
+    assert rivals == {"Rome.", text}

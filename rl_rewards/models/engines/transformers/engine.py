@@ -20,6 +20,7 @@ from rl_rewards.models.engines.transformers.layers import use_onednn
 from rl_rewards.models.engines.transformers.loading import load_model
 from rl_rewards.models.engines.transformers.offload import WeightOffloader
 from rl_rewards.models.engines.transformers.pack import PrefixCache, cache_bytes_per_token
+from rl_rewards.models.engines.transformers.pictures import PictureBatch, PictureRunner
 from rl_rewards.models.engines.transformers.runners import (
     ClassifierReadout,
     HeadReadout,
@@ -30,14 +31,15 @@ from rl_rewards.models.engines.transformers.runners import (
     Readout,
     can_pack,
 )
-from rl_rewards.models.network import Backbone, Classifier, Network, Outputs, Tokens
+from rl_rewards.models.network import Backbone, Classifier, LanguageModel, Network, Outputs, Tokens
+from rl_rewards.models.pictures import PicturePrompt, PromptTokens
 from rl_rewards.runtime.process import ProcessLock
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# Takes the remaining inputs and a token budget, and returns a `Pack` or a `PaddedBatch`.
-NextBatch = Callable[[Iterable[Tokens], int], Any]
+# Takes the remaining inputs and a token budget, and returns a `Pack`, a `PaddedBatch` or a `PictureBatch`.
+NextBatch = Callable[[Iterable[Any], int], Any]
 
 # A CPU is fastest if the activations stay in its caches. A GPU needs enough work to hide kernel launches.
 _CPU_BATCH_TOKENS = 2048
@@ -92,6 +94,18 @@ class TransformersEngine(Engine):
         if can_pack(self.model.config) and not is_remote_code and not isinstance(network, Classifier):
             self._enable_packing(options)
 
+        self._pictures: PictureRunner | None = None
+        default_cache_bytes = _CPU_CACHE_BYTES if on_cpu else _GPU_CACHE_BYTES
+        self._picture_cache_bytes = (
+            default_cache_bytes if options.cache_bytes is None else options.cache_bytes
+        )
+        if isinstance(network, LanguageModel) and network.sees:
+            assert isinstance(self._readout, LogitsReadout)
+            pad_id = self._padded_runner.pad_id
+            self._pictures = PictureRunner(
+                network.checkpoint, self.model, self._readout, pad_id, self._picture_cache_bytes
+            )
+
         self._offloader = WeightOffloader(self.model, self.device) if options.colocate else None
 
     def _enable_packing(self, options: EngineOptions) -> None:
@@ -119,12 +133,45 @@ class TransformersEngine(Engine):
     def score(self, inputs: Sequence[Tokens]) -> list[Outputs]:
         return self._forward(inputs, postprocess=lambda outputs: outputs)
 
-    def logprobs(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int]) -> list[list[float]]:
-        inputs = [Tokens.read_at_end(prompt) for prompt in prompts]
+    def logprobs(self, prompts: Sequence[PromptTokens], token_ids: Sequence[int]) -> list[list[float]]:
+        texts = [prompt for prompt in prompts if not isinstance(prompt, PicturePrompt)]
+        inputs = [Tokens.read_at_end(prompt) for prompt in texts]
         outputs = self._forward(inputs, postprocess=lambda logits: logits.log_softmax(-1)[:, token_ids])
-        return [list(row) for [row] in outputs]
+        text_rows = [list(row) for [row] in outputs]
+        return self._add_picture_results(prompts, text_rows, PictureRunner.logprobs, token_ids)
 
     def generate(
+        self, prompts: Sequence[PromptTokens], max_new_tokens: int, stop_ids: Collection[int]
+    ) -> list[list[int]]:
+        texts = [prompt for prompt in prompts if not isinstance(prompt, PicturePrompt)]
+        continuations = self._generate_from_text(texts, max_new_tokens, stop_ids)
+        return self._add_picture_results(
+            prompts, continuations, PictureRunner.generate, max_new_tokens, stop_ids
+        )
+
+    def _add_picture_results(
+        self,
+        prompts: Sequence[PromptTokens],
+        text_results: list[T],
+        method: Callable[..., list[T]],
+        *arguments: Any,
+    ) -> list[T]:
+        """Return a result for every prompt. A method of `PictureRunner` gives those with pictures."""
+        with_pictures = {prompt for prompt in prompts if isinstance(prompt, PicturePrompt)}
+        if not with_pictures:
+            return text_results
+        assert self._pictures, "only a model that sees is given pictures"
+
+        def run_batch(batch: PictureBatch, device: torch.device) -> list[T]:
+            return method(self._pictures, batch, device, *arguments)
+
+        ordered = sorted(with_pictures, key=PicturePrompt.sort_key)
+        batches = self._run_in_batches(ordered, self._pictures.next_batch, run_batch)
+        results = dict(zip(ordered, itertools.chain(*batches), strict=True))
+        unused = iter(text_results)
+        return [results[prompt] if isinstance(prompt, PicturePrompt) else next(unused) for prompt in prompts]
+
+    def _generate_from_text(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: Collection[int]
     ) -> list[list[int]]:
         # Replace the checkpoint's settings, whose repetition penalty would apply even to greedy decoding.
@@ -160,6 +207,8 @@ class TransformersEngine(Engine):
         wanted_bytes = self._wanted_cache_tokens * self._cache_bytes_per_token
         # The capacity can change here, because `sleep` has emptied the cache.
         self._cache.capacity = self._offloader.limit_cache_bytes(wanted_bytes) // self._cache_bytes_per_token
+        if self._pictures:
+            self._pictures.cache_bytes = self._offloader.limit_cache_bytes(self._picture_cache_bytes)
 
     def sleep(self) -> None:
         self._free_memory()
@@ -223,7 +272,7 @@ class TransformersEngine(Engine):
         return sequences[:, width:].tolist()
 
     def _run_in_batches(
-        self, inputs: Sequence[Tokens], next_batch: NextBatch, run_batch: Callable[[Any, torch.device], T]
+        self, inputs: Sequence[Any], next_batch: NextBatch, run_batch: Callable[[Any, torch.device], T]
     ) -> list[T]:
         """Return the result of each batch.
 
@@ -273,6 +322,8 @@ class TransformersEngine(Engine):
     def _free_memory(self) -> None:
         self._runner.free()
         self._readout.free()
+        if self._pictures:
+            self._pictures.free()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

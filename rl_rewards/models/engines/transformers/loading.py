@@ -78,6 +78,8 @@ def _without_sharding() -> Iterator[None]:
 def _auto_class(network: Classifier | LanguageModel) -> Any:
     if isinstance(network, Classifier):
         return transformers.AutoModelForSequenceClassification
+    if network.sees:  # For some of these, the class for causal models is the text model alone.
+        return transformers.AutoModelForImageTextToText
     config_class = type(network.config)
     if config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM

@@ -227,7 +227,7 @@ def _take_within_budget(inputs: Iterable[Tokens], budget: int, cache: PrefixCach
     for tokens in inputs:
         # The head needs hidden states, which only rows have. So reuse stops at the first scored position.
         reusable = tokens.ids[: tokens.positions[0]]
-        shared_length = _common_prefix_length(previous_ids, reusable)
+        shared_length = common_prefix_length(previous_ids, reusable)
         entry = _PackEntry(tokens, shared_length, cache.find(reusable)[shared_length:])
         budget -= entry.cost
         if entries and budget < 0:
@@ -237,7 +237,7 @@ def _take_within_budget(inputs: Iterable[Tokens], budget: int, cache: PrefixCach
     return entries
 
 
-def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     for position, (a, b) in enumerate(zip(first, second, strict=False)):
         if a != b:
             return position

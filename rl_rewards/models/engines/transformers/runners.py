@@ -106,9 +106,13 @@ class LogitsReadout(Readout):
         set_forward(self._lm_head, self._lm_head_forward)
 
     def __call__(self, rows: Tensor, **inputs: Tensor) -> Tensor:
+        return self.run(rows, **inputs, use_cache=False).logits[0]
+
+    def run(self, rows: Tensor, **inputs: Any) -> Any:
+        """Return all of the model's outputs. The logits have the shape [1, rows, vocabulary]."""
         this_thread.logit_rows = rows
         try:
-            return self._model(**inputs, use_cache=False).logits[0]
+            return self._model(**inputs)
         finally:
             this_thread.logit_rows = None
 

@@ -1,9 +1,10 @@
 """The vLLM engine, which sends requests to the vLLM process and restarts that process when it fails."""
 
+import functools
 import importlib.util
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, Literal
 
 import torch
@@ -15,6 +16,7 @@ from rl_rewards.models.engines.vllm.memory import DEFAULT_BATCH_TOKENS, MAX_BATC
 from rl_rewards.models.engines.vllm.model import USE_TRANSFORMERS, prepare_model
 from rl_rewards.models.engines.vllm.process import EngineDied, EngineProcess
 from rl_rewards.models.network import Network, Outputs, Tokens
+from rl_rewards.models.pictures import Picture, PicturePrompt, PromptTokens
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ _MAX_START_SECONDS = 3600.0
 # These bound the memory that one request and its reply take.
 _MAX_REQUEST_TOKENS = 1 << 22
 _MAX_REQUEST_SEQUENCES = 4096
+_MAX_REQUEST_PICTURES = 32  # A processed picture can take 50 MB.
 
 # The arguments of `vllm.LLM` that `engine_args` may not set, each with the advice for its error message.
 _RESERVED_ARGUMENTS = {
@@ -42,6 +45,7 @@ _RESERVED_ARGUMENTS = {
     "convert": "It would change the scores",
     "pooler_config": "It would change the scores",
     "logprobs_mode": "It would change the scores",
+    "mm_processor_kwargs": "Resize the pictures, or change the settings in the model's processor files",
 }
 
 
@@ -95,11 +99,11 @@ class VllmEngine(Engine):
         outputs = {tokens: list(islice(unread, len(tokens.positions))) for tokens in distinct}
         return [outputs[tokens] for tokens in inputs]
 
-    def logprobs(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int]) -> list[list[float]]:
+    def logprobs(self, prompts: Sequence[PromptTokens], token_ids: Sequence[int]) -> list[list[float]]:
         return self._call_for_distinct_prompts("logprobs", prompts, list(token_ids))
 
     def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: Collection[int]
+        self, prompts: Sequence[PromptTokens], max_new_tokens: int, stop_ids: Collection[int]
     ) -> list[list[int]]:
         return self._call_for_distinct_prompts("generate", prompts, max_new_tokens, list(stop_ids))
 
@@ -128,14 +132,30 @@ class VllmEngine(Engine):
         self.interrupt()
 
     def _call_for_distinct_prompts(
-        self, method: str, prompts: Sequence[Sequence[int]], *arguments: Any
+        self, method: str, prompts: Sequence[PromptTokens], *arguments: Any
     ) -> list[Any]:
-        distinct = sorted({tuple(prompt) for prompt in prompts})
-        replies = []
-        for request_prompts in _split_into_requests(distinct):
-            replies += self._call(method, request_prompts, *arguments)
-        results = dict(zip(distinct, replies, strict=True))
-        return [results[tuple(prompt)] for prompt in prompts]
+        keys = [prompt if isinstance(prompt, PicturePrompt) else tuple(prompt) for prompt in prompts]
+        results: dict[Any, Any] = {}
+        with_pictures = {key for key in keys if isinstance(key, PicturePrompt)}
+        for request in _split_by_pictures(sorted(with_pictures, key=PicturePrompt.sort_key)):
+            results.update(zip(request, self._call_with_pictures(method, request, *arguments), strict=True))
+        for texts in _split_into_requests(sorted({key for key in keys if isinstance(key, tuple)})):
+            results.update(zip(texts, self._call(method, texts, *arguments), strict=True))
+        return [results[key] for key in keys]
+
+    def _call_with_pictures(
+        self, method: str, prompts: Sequence[PicturePrompt], *arguments: Any
+    ) -> list[Any]:
+        reason = "it runs only the text model of Gemma 4, Gemma 3n or an unmerged adapter"
+        if self._model.sees:
+            try:
+                return self._call(method, _as_vllm_prompts(prompts), *arguments)
+            except UsageError as refusal:
+                reason = str(refusal)
+        raise UsageError(
+            f"vLLM cannot show pictures to '{self._model.name}', because {reason}. {USE_TRANSFORMERS}, "
+            "or set images=False if the text is enough"
+        )
 
     def _call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the worker. If the process dies, restart it and try once more."""
@@ -195,13 +215,18 @@ class VllmEngine(Engine):
         options = self._options
         on_gpu = self.device.type == "cuda"
         batch_tokens = options.batch_tokens or DEFAULT_BATCH_TOKENS
-        defaults = {
+        defaults: dict[str, Any] = {
             # CUDA graphs do little for large batches, and they keep their memory while the engine sleeps.
             "enforce_eager": True,
             "max_num_seqs": min(MAX_BATCH_SEQUENCES, batch_tokens),
         }
         if not on_gpu:
             defaults["block_size"] = 32  # The CPU's default shares prefixes only in steps of 128 tokens.
+        if self._model.sees:
+            defaults["limit_mm_per_prompt"] = {"video": 0, "audio": 0}
+            defaults["skip_mm_profiling"] = True  # The cache's size is given, so nothing has to be measured.
+        elif hasattr(self._model.config, "vision_config"):
+            defaults["language_model_only"] = True
         model_overrides = self._model.arguments.get("hf_overrides", {})
         user_overrides = options.engine_args.get("hf_overrides") or {}
         return {
@@ -241,6 +266,35 @@ def _scored_prefixes(inputs: Iterable[Tokens]) -> Iterator[Sequence[int]]:
     for tokens in inputs:
         for position in tokens.positions:
             yield tokens.ids[: position + 1]
+
+
+def _as_vllm_prompts(prompts: Sequence[PicturePrompt]) -> list[dict[str, Any]]:
+    """Name each picture by its digest, under which vLLM caches its pixels, its embeddings and its keys."""
+    pixels = functools.cache(Picture.pixels)  # A pickle holds an object once, however often it is used.
+    return [
+        {
+            "prompt_token_ids": [*prompt.opening.placeholder_ids, *prompt.rest],
+            "multi_modal_data": {"image": [pixels(picture) for picture in prompt.opening.pictures]},
+            "multi_modal_uuids": {"image": [picture.digest for picture in prompt.opening.pictures]},
+            "expected_ids": prompt.ids,
+        }
+        for prompt in prompts
+    ]
+
+
+def _split_by_pictures(prompts: Sequence[PicturePrompt]) -> Iterator[list[PicturePrompt]]:
+    """Yield requests of the sorted prompts. Those with the same pictures stay together."""
+    request: list[PicturePrompt] = []
+    picture_count = 0
+    for opening, alike in groupby(prompts, key=lambda prompt: prompt.opening):
+        request += alike
+        picture_count += len(opening.pictures)
+        if picture_count >= _MAX_REQUEST_PICTURES or len(request) >= _MAX_REQUEST_SEQUENCES:
+            yield request
+            request = []
+            picture_count = 0
+    if request:
+        yield request
 
 
 def _split_into_requests(sequences: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:

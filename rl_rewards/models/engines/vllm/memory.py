@@ -16,6 +16,7 @@ DEFAULT_BATCH_TOKENS = 8192
 MAX_BATCH_SEQUENCES = 256
 
 _CONTEXT_BYTES = GIB  # CUDA and NCCL take this much, and keep it while the engine sleeps.
+_VISION_WORKSPACE_BYTES = 2 * GIB  # This is an allowance for a vision tower's activations and outputs.
 _MAX_DEFAULT_CACHE_TOKENS = 65536
 _CPU_SPARE_BYTES = 2 * GIB  # Free host memory is not measured, so the cache is sized as if this were spare.
 _RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "conv")
@@ -54,6 +55,8 @@ class MemoryEstimate:
         if model.head is None:
             logit_bytes = MAX_BATCH_SEQUENCES * config.vocab_size * 4
             self.workspace_bytes += 4 * logit_bytes
+        if model.sees:
+            self.workspace_bytes += _VISION_WORKSPACE_BYTES
 
         self.cache_bytes_per_token = 0
         self.state_bytes = 0  # One input keeps this much in the recurrent layers, whatever its length.

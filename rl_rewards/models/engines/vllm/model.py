@@ -42,7 +42,8 @@ _SHARD_BYTES = 2 << 30
 _ARGUMENTS_BY_MODEL_TYPE: dict[str, dict[str, Any]] = {
     # vLLM's own text-only Gemma 3n leaves out the embeddings that each layer has.
     "gemma3n_text": {"model_impl": "transformers"},
-    # This class reads the same files without their vision and audio towers, and needs no processor.
+    # This class reads the same files without their vision and audio towers, and needs no processor. Before
+    # 0.32, vLLM does not start a checkpoint that transformers saved with shared key-value layers.
     "gemma4": {"hf_overrides": {"architectures": ["Gemma4ForCausalLM"]}},
 }
 
@@ -57,6 +58,7 @@ class VllmModel:
     arguments: Mapping[str, Any]  # These arguments of `vllm.LLM` say what to load.
     head: Head | None = None  # A language model has none.
     quantised_bytes: int = 0
+    sees: bool = False  # vLLM runs its vision tower too.
 
 
 def prepare_model(network: Network, max_length: int) -> VllmModel:
@@ -66,7 +68,7 @@ def prepare_model(network: Network, max_length: int) -> VllmModel:
             f"{USE_TRANSFORMERS}"
         )
     if isinstance(network, LanguageModel):
-        return _prepare_language_model(network.checkpoint, max_length)
+        return _prepare_language_model(network, max_length)
     return _prepare_backbone(network, max_length)
 
 
@@ -94,7 +96,8 @@ def _prepare_backbone(network: Backbone, max_length: int) -> VllmModel:
     return VllmModel(checkpoint.name, config, parameters, arguments, network.head, quantised_bytes)
 
 
-def _prepare_language_model(checkpoint: Checkpoint, max_length: int) -> VllmModel:
+def _prepare_language_model(network: LanguageModel, max_length: int) -> VllmModel:
+    checkpoint = network.checkpoint
     config = checkpoint.config
     weights = checkpoint.tensors()
     if config.model_type == "gemma3n" and not getattr(config, "quantization_config", None):
@@ -109,6 +112,10 @@ def _prepare_language_model(checkpoint: Checkpoint, max_length: int) -> VllmMode
     if checkpoint.adapter_config or config is not checkpoint.config:
         location = str(convert(checkpoint, config, weights))
         revision = None
+    # A converted folder has no processor, and Gemma 4 runs as its text model.
+    sees = network.sees and location == checkpoint.location and config.model_type != "gemma4"
+    if sees:
+        _check_weight_count(checkpoint, weights)
 
     arguments = {
         "model": location,
@@ -116,12 +123,12 @@ def _prepare_language_model(checkpoint: Checkpoint, max_length: int) -> VllmMode
         "trust_remote_code": checkpoint.trust_remote_code,
         "runner": "generate",
         "max_model_len": max_length,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not sees,  # vLLM's processor lays out pictures with the tokenizer.
         "logprobs_mode": "raw_logprobs",
         **_ARGUMENTS_BY_MODEL_TYPE.get(config.model_type, {}),
     }
     parameters, quantised_bytes = _count_weights(weights)
-    return VllmModel(checkpoint.name, config, parameters, arguments, None, quantised_bytes)
+    return VllmModel(checkpoint.name, config, parameters, arguments, None, quantised_bytes, sees)
 
 
 def _text_model_of_gemma3n(config: Any, weights: Weights) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -173,6 +180,23 @@ def _check_weights(checkpoint: Checkpoint, model_class: Any, config: Any, weight
         raise UsageError(
             f"'{checkpoint.name}' does not match its config, so its scores would be wrong. "
             f"These weights are missing or have another shape: {format_names(wrong)}"
+        )
+
+
+def _check_weight_count(checkpoint: Checkpoint, weights: Weights) -> None:
+    """Raise an error if a vision-language model's files hold too few numbers.
+
+    The names of such a model's weights vary with the release that saved it, so they are not compared.
+    """
+    if getattr(checkpoint.config, "quantization_config", None):
+        return
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(copy.deepcopy(checkpoint.config))
+    missing = model.num_parameters() - sum(tensor.numel() for tensor in weights.values())
+    if missing > 0:
+        raise UsageError(
+            f"'{checkpoint.name}' does not match its config, so its scores would be wrong. "
+            f"It lacks {missing:,} of the model's parameters"
         )
 
 

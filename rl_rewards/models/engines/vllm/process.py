@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rl_rewards.errors import RewardError
+from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.runtime.process import finalize
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class EngineProcess:
         self._finalizer.atexit = False
 
     def call(self, method: str, *arguments: Any, stall_seconds: float | None = None) -> Any:
-        """Run a method of `VllmWorker` and return its result. Any other outcome ends the process."""
+        """Run a method of `VllmWorker` and return its result. Any failure but a refusal ends the process."""
         stall_seconds = stall_seconds or MAX_STALL_SECONDS
         try:
             self._socket.settimeout(stall_seconds)
@@ -106,6 +106,9 @@ class EngineProcess:
         except BaseException:
             self.kill()
             raise
+        else:
+            if kind == "refusal":
+                raise UsageError(error)
 
         self.kill()
         with suppress(OSError):

@@ -1,7 +1,8 @@
 """The main program of the vLLM process, which answers requests on a socket.
 
 A request is a pickled (method, arguments). The worker replies with any number of ("progress", None), and
-then either ("result", value) or ("error", message). It runs as a file, and imports nothing from this package.
+then ("result", value), ("refusal", message) or ("error", message). It runs as a file, and imports nothing
+from this package.
 """
 
 import os
@@ -19,8 +20,14 @@ from typing import Any
 import numpy
 
 Sequences = Sequence[Sequence[int]]
+# A prompt with pictures is a dictionary as vLLM takes it, plus the "expected_ids" that it must expand to.
+Prompts = Sequence[Sequence[int] | dict[str, Any]]
 
 _MAX_LOGPROB_TOKEN_IDS = 128  # vLLM gives log-probabilities for at most this many tokens in one request.
+
+
+class Refusal(Exception):
+    """vLLM is in good order, but it would give a wrong answer to this request."""
 
 
 def main(parent_pid: int, socket_descriptor: int) -> None:
@@ -38,6 +45,8 @@ def main(parent_pid: int, socket_descriptor: int) -> None:
             method, arguments = pickle.load(stream)
             try:
                 reply("result", getattr(worker, method)(*arguments))
+            except Refusal as refusal:
+                reply("refusal", str(refusal))
             except Exception as error:
                 traceback.print_exc()
                 reply("error", f"{type(error).__name__}: {error}".removesuffix(": "))
@@ -86,7 +95,7 @@ class VllmWorker:
         hidden = numpy.stack([output.outputs.data.float().numpy() for output in outputs])
         return hidden, sum(output.num_cached_tokens for output in outputs)
 
-    def logprobs(self, prompts: Sequences, token_ids: list[int]) -> list[list[float]]:
+    def logprobs(self, prompts: Prompts, token_ids: list[int]) -> list[list[float]]:
         rows: list[list[float]] = [[] for _ in prompts]
         for start in range(0, len(token_ids), _MAX_LOGPROB_TOKEN_IDS):
             chunk = token_ids[start : start + _MAX_LOGPROB_TOKEN_IDS]
@@ -95,7 +104,7 @@ class VllmWorker:
                 row += [completion.logprobs[0][token].logprob for token in chunk]
         return rows
 
-    def generate(self, prompts: Sequences, max_new_tokens: int, stop_ids: list[int]) -> list[list[int]]:
+    def generate(self, prompts: Prompts, max_new_tokens: int, stop_ids: list[int]) -> list[list[int]]:
         continuations = []
         for completion in self._complete(prompts, max_tokens=max_new_tokens, stop_token_ids=stop_ids):
             continuations.append([token for token in completion.token_ids if token not in stop_ids])
@@ -107,17 +116,35 @@ class VllmWorker:
     def wake(self) -> None:
         self._llm.wake_up()
 
-    def _complete(self, prompts: Sequences, **sampling: Any) -> list[Any]:
+    def _complete(self, prompts: Prompts, **sampling: Any) -> list[Any]:
         """Return vLLM's greedy completion of each prompt."""
         from vllm import SamplingParams
 
+        if any(isinstance(prompt, dict) for prompt in prompts):
+            self._check_picture_attention()
         greedy = SamplingParams(temperature=0, ignore_eos=True, detokenize=False, **sampling)
         outputs = self._llm.generate(_as_prompts(prompts), greedy, use_tqdm=False)
+        for prompt, output in zip(prompts, outputs, strict=True):
+            if isinstance(prompt, dict) and tuple(output.prompt_token_ids) != prompt["expected_ids"]:
+                raise Refusal("it gives a picture other tokens than the model's own processor does")
         return [output.outputs[0] for output in outputs]
 
+    def _check_picture_attention(self) -> None:
+        from vllm.platforms import current_platform
 
-def _as_prompts(sequences: Sequences) -> list[dict[str, list[int]]]:
-    return [{"prompt_token_ids": list(ids)} for ids in sequences]
+        # In Gemma 3, a picture's tokens attend to each other in both directions.
+        if self._llm.llm_engine.model_config.is_mm_prefix_lm and current_platform.is_cpu():
+            raise Refusal("on a CPU it lacks the two-way attention that this model has within a picture")
+
+
+def _as_prompts(prompts: Prompts) -> list[dict[str, Any]]:
+    converted = []
+    for prompt in prompts:
+        if isinstance(prompt, dict):
+            converted.append({key: value for key, value in prompt.items() if key != "expected_ids"})
+        else:
+            converted.append({"prompt_token_ids": list(prompt)})
+    return converted
 
 
 def _exit_with_parent(parent_pid: int) -> None:
