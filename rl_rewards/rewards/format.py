@@ -33,9 +33,12 @@ class Format(Reward):
     cut off gets 0.0.
 
     Args:
-        pattern: A regular expression that must match somewhere in the policy's last turn.
-        think: Demand thinking before the answer. It is true unless there is a `pattern`.
-        answer: Demand that the reply ends with one pair of `<answer>` tags.
+        pattern: A regular expression that must match somewhere in the policy's last turn, with or without
+            its prefill. In it, `.` also matches a line break.
+        think: Demand thinking before the answer. It is true unless there is a `pattern`. Of several turns,
+            only the first must think.
+        answer: Demand that the reply ends with one pair of `<answer>` tags. With `think` alone the tags
+            are optional, but must be well formed.
 
     Example:
         >>> from rl_rewards import Format, Sample

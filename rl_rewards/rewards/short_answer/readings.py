@@ -41,7 +41,10 @@ class Reading(NamedTuple):
 
 
 def readings(sample: Sample, references: Sequence[str]) -> Iterator[Reading]:
-    """Yield the readings of a reply's answer, the cheapest first. Raise `NoAnswer` if it has none."""
+    """Yield the readings of a reply's answer, the cheapest first. Raise `NoAnswer` if it has none.
+
+    Exactly one of them may earn partial credit.
+    """
     question, is_cut_off = sample.question.strip(), bool(sample.truncated)
     text = clean_reply(sample.final_text, question)
     is_yes_or_no = spelling(references[0]) in ("yes", "no")
@@ -55,11 +58,12 @@ def readings(sample: Sample, references: Sequence[str]) -> Iterator[Reading]:
         if not is_cut_off or text.endswith("</answer>"):
             yield from _word_for_word(reply)
         found = _search(reply, is_cut_off)
-    yield _checked(found)
 
-    if found.source != "answer tag" and _DOT_IN_NAME.search(text):  # "It was John F. Kennedy."
-        with suppress(NoAnswer):
-            yield _checked(_search(reply._replace(text=_DOT_IN_NAME.sub("", text)), is_cut_off))
+    if found.source != "answer tag" and _DOT_IN_NAME.search(text):
+        # The dot of "Vitamin C. Oranges have it" ends the answer, but that of "John F. Kennedy" does not.
+        yield _checked(found)._replace(is_exact_only=True)
+        found = _search(reply._replace(text=_DOT_IN_NAME.sub("", text)), is_cut_off)
+    yield _checked(found)
 
     # The answer of "He was born in 1879." is the year, but that of "March 1879" is both words.
     is_sentence = found.source == "closing statement" and _SENTENCE.search(text[-200:])

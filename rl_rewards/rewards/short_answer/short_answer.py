@@ -66,7 +66,6 @@ class ShortAnswer(Reward):
         if not references:
             return Score(None, "skipped", "no reference")
 
-        found = []
         try:
             for reading in readings(sample, references):
                 given = spelling(reading.text)
@@ -74,28 +73,26 @@ class ShortAnswer(Reward):
                     if given == spelling(reference):
                         return _verdict(1.0, reading, "matches", reference)
                 if not reading.is_exact_only:
-                    found.append(reading)
+                    answer = reading
         except NoAnswer as reason:
             return Score(0.0, reason=str(reason))
 
         if self.partial and references is not UNANSWERABLE:
-            return _partial_credit(found, references)
-        return _verdict(0.0, found[-1], "does not match", references[0])
+            return _partial_credit(answer, references)
+        return _verdict(0.0, answer, "does not match", references[0])
 
 
-def _partial_credit(found: Sequence[Reading], references: Sequence[str]) -> Score:
-    """Return the best F1 of any reading against any reference."""
-    best, best_value = None, 0.0
-    for reading in found:
-        for reference in references:
-            value = f1(reading.text, reference)
-            if value <= best_value:
-                continue
-            if not is_hedge(reading.text, reference, references):
-                best, best_value = _verdict(value, reading, "shares words with", reference), value
-            elif not best_value:
-                best = _verdict(0.0, reading, "hedges or denies", reference)
-    return best or _verdict(0.0, found[-1], "does not match", references[0])
+def _partial_credit(answer: Reading, references: Sequence[str]) -> Score:
+    """Return the best F1 against any reference that the answer does not hedge."""
+    overlaps = {reference: f1(answer.text, reference) for reference in references}
+    overlaps = {reference: overlap for reference, overlap in overlaps.items() if overlap}
+    closest_first = sorted(overlaps, key=lambda reference: -overlaps[reference])
+    for reference in closest_first:
+        if not is_hedge(answer.text, reference, references):
+            return _verdict(overlaps[reference], answer, "shares words with", reference)
+    if closest_first:
+        return _verdict(0.0, answer, "hedges or denies", closest_first[0])
+    return _verdict(0.0, answer, "does not match", references[0])
 
 
 def _verdict(value: float, reading: Reading, verb: str, reference: str) -> Score:

@@ -69,10 +69,15 @@ class Verifier(Reward):
     A sample with no reference is skipped.
 
     Args:
-        strict: Pay only for an answer that is marked, as with `\\boxed{}`, `<answer>` or "Answer:".
-        tolerance: The relative error allowed where either side has a decimal point. At 0.001, 3.14 is pi.
-        rounded_references: Accept an answer that rounds to a decimal reference, such as 5/12 for 0.42.
-        extract: Your own way to find the answer: a function from a `Sample` to its text, or to None.
+        strict: Pay only for an answer that is marked, as with `\\boxed{}`, `<answer>` or "Answer:". A bare
+            "It is 7." then scores 0.
+        tolerance: The relative error allowed where either side has a decimal point. At 0.001, 3.14
+            matches pi, but 10001 still does not match 10000.
+        rounded_references: Accept an answer that rounds to a decimal reference, such as 5/12 for 0.42. The
+            reference must have at least two significant digits.
+        extract: Your own way to find the answer, in place of the search and of `strict`. It is a function
+            from a `Sample` to the answer's text, or to None, which scores 0. In a config, write
+            `my_file.py:my_function`.
 
     Example:
         >>> from rl_rewards import Sample, Verifier
