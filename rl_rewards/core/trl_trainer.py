@@ -11,6 +11,7 @@ from typing import Any
 
 from rl_rewards.chat.tags import Tags
 from rl_rewards.chat.tokenizers import Policy
+from rl_rewards.plain import widen_floats
 from rl_rewards.runtime.ranks import process_rank
 
 # One of these methods of the trainer is running while it calls a reward function.
@@ -138,6 +139,17 @@ class TrlTrainer:
                 return int(sum(mask))
         return None
 
+    def with_exact_floats(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """Undo the rounding error with which a data set hands out a float32 column: 0.1 as 0.10000000149."""
+        dataset = getattr(self._trainer, "eval_dataset" if self.is_evaluating else "train_dataset", None)
+        features = getattr(dataset, "features", None)
+        exact = dict(columns)
+        for field in features.arrow_schema if features else ():
+            # In Arrow's names, "float" has 32 bits.
+            if field.name in columns and str(field.type) in ("float", "list<item: float>"):
+                exact[field.name] = list(map(_shortest_decimals, columns[field.name]))
+        return exact
+
     def _end_ids(self) -> set[int]:
         ids = [*getattr(self._trainer, "eos_token_ids", ())]
         ids += [getattr(self._tokenizer, name, None) for name in ("eos_token_id", "pad_token_id")]
@@ -145,6 +157,16 @@ class TrlTrainer:
 
     def _setting(self, name: str) -> Any:
         return getattr(self._trainer, name, None) or getattr(self._config, name, None)
+
+
+def _shortest_decimals(cell: Any) -> Any:
+    """Read a float32 that has become a Python float. A transform may have put anything else there."""
+    import numpy  # The trainer has imported it already.
+
+    if isinstance(cell, list):
+        return list(map(_shortest_decimals, cell))
+    is_float32 = isinstance(cell, float) and float(numpy.float32(cell)) == cell
+    return widen_floats(numpy.float32(cell)) if is_float32 else cell
 
 
 def find_trainer(columns: Mapping[str, Any]) -> TrlTrainer | None:

@@ -44,7 +44,7 @@ class Service:
     def __init__(self, reward: Reward, options: Options) -> None:
         self.reward, self._options = reward, options
         self.ready = asyncio.Event()
-        self.metrics = Metrics(self._queue_depth, lambda: self._root.counters())
+        self.metrics = Metrics(self._queue_depth, lambda: self._root)
         self._use_tree(tree_for_adapter(reward))
         self._converter = ScoreConverter(self._root, options.skipped, options.scores_from)
         self._reader = RolloutReader(
@@ -75,7 +75,10 @@ class Service:
         for score in scores:
             if isinstance(score.error, IncompleteGroup):
                 raise score.error
-        return self._converter.for_openrlhf(request.samples, scores)
+        reply = self._converter.for_openrlhf(request.samples, scores)
+        if scores and self._root.widest_scope == "group":
+            reply["compares_samples"] = True  # A `RemoteReward` must not split its batch.
+        return reply
 
     async def rewards(self, body: bytearray) -> dict[str, Any]:
         scores = await self._accept(_NATIVE, await self._read(read_native, body))

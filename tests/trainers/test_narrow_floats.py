@@ -9,6 +9,7 @@ import torch
 from rl_rewards import Sample, Verifier
 from rl_rewards.plain import json_line
 from rl_rewards.trainers import verl_compute_score
+from tests.support.policy import Trainer
 
 
 @pytest.mark.parametrize(
@@ -51,3 +52,15 @@ def test_the_right_answer_is_paid_under_trl_and_verl(make, column):
     compute_score = verl_compute_score(reward)
     truth, extra_info = (None, {column: make(0.1)}) if column else (make(0.1), None)
     assert [compute_score("d", reply, truth, extra_info)["score"] for reply in replies] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("is_list", [False, True])
+def test_a_float32_column_of_the_trainers_data_set_is_paid(is_list):
+    from datasets import Dataset, Features, Sequence, Value
+
+    features = Features({"answer": Sequence(Value("float32")) if is_list else Value("float32")})
+    rows = Dataset.from_dict({"answer": [[0.1] if is_list else 0.1, None]}, features)
+    log_metric = Trainer(None, train_dataset=rows).log_metric
+    answers = [row["answer"] for row in rows]
+    scores = Verifier()(prompts=["p", "q"], completions=["0.1"] * 2, answer=answers, log_metric=log_metric)
+    assert scores == [1, None]

@@ -38,6 +38,7 @@ class Protocol(ABC):
     model_settings: ClassVar[Sequence[str]] = ()  # The protocol takes these settings of `RewardModel`.
     whole_batch: bool | None = False  # True if a sample's score depends on its batch mates.
     holds_requests = False  # True if the server answers a request only once others have come.
+    needs_native = False  # True once our own server has said that its reward compares samples.
 
     def __init__(self, options: FamilyOptions) -> None:
         self.options = options  # `options.model` is empty if no model was named.
@@ -121,7 +122,7 @@ def _what_splits_groups() -> str:
     ranks = process_count() if call.is_trl_call else 1
     if call.ranks:  # Inside a reward that has gathered a group, the size is 1.
         ranks = call.ranks.size
-    return f"the trainer's {ranks} ranks" if ranks > 1 else ""
+    return f"the trainer's {ranks} ranks" if ranks > 1 else call.split_by
 
 
 def _native_score(data: Any) -> Score:
@@ -157,6 +158,7 @@ class OpenRLHFProtocol(Protocol):
     def request(self, items: Sequence[Any], missing: Missing) -> Request[list[Score]]:
         def scores(reply: Any) -> list[Score]:
             rewards = reply["rewards"]
+            self.needs_native = reply.get("compares_samples") is True
             listed = [rewards] if type(rewards) in (int, float) else rewards
             return [number_score(_unwrapped(value)) for value in check_count(listed, len(items))]
 

@@ -189,6 +189,11 @@ class RemoteReward(HttpSettings):
         else:
             work = partial(self._score_in_batches, self.batch_size, missing)
             scores = await merge_with_other_callers(work, items)
+        if self._protocol.needs_native and self.batch_size:
+            raise UsageError(
+                "the served reward compares a group's samples, but the protocol 'openrlhf' splits groups "
+                "and sends equal samples once. Set protocol='native'."
+            )
         remaining = iter(scores)
         return [next(remaining) if isinstance(item, _EncodedSample) else item for item in encoded]
 

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from rl_rewards import Normalize, RemoteReward, Sample, Score, as_reward
+from rl_rewards import Gate, Normalize, RemoteReward, Sample, Score, as_reward
+from rl_rewards.errors import UsageError
 from tests.support.rewards import samples
 from tests.support.server import Echo, asynchronous, serving
 from tests.support.stalls import deep_call
@@ -38,3 +39,17 @@ async def test_only_a_reward_that_compares_samples_refuses_one_ranks_share():
     async with serving(Normalize(Echo(), by="batch")) as server:
         status, reply = await server.post(body, "/v1/rewards")
         assert status == 400 and "trainer's side" in reply["error"] and "--group-size" not in reply["error"]
+
+
+@asynchronous
+async def test_a_served_normalize_is_refused_behind_a_gate_or_a_protocol_that_splits_groups():
+    batch = samples("0", "1", "1", "3")
+    async with serving(Normalize(Echo())) as server:
+        is_positive = as_reward(lambda sample: sample.completion != "0")
+        with (
+            Gate(is_positive, RemoteReward(server.url, "native"), otherwise=0) as gated,
+            pytest.raises(UsageError, match="split by Gate"),
+        ):
+            await gated.ascore(batch)
+        with RemoteReward(server.url) as batched, pytest.raises(UsageError, match="protocol='native'"):
+            await batched.ascore(batch)
