@@ -23,21 +23,30 @@ from rl_rewards.rewards.functions.reward import as_reward
 
 if TYPE_CHECKING:
     from rl_rewards.rewards.code.code import Code
+    from rl_rewards.rewards.combine.brevity import Brevity
     from rl_rewards.rewards.finished import Finished
     from rl_rewards.rewards.format import Format
+    from rl_rewards.rewards.grounding import Grounding
     from rl_rewards.rewards.instructions import Instructions
+    from rl_rewards.rewards.json_schema import Json
     from rl_rewards.rewards.judge.judge import Judge
     from rl_rewards.rewards.judge.pairwise import Pairwise
     from rl_rewards.rewards.judge.rubric import Rubric
     from rl_rewards.rewards.length import Length
     from rl_rewards.rewards.ray_pool.ray_pool import RayPool
+    from rl_rewards.rewards.reasoning_gym import ReasoningGym
     from rl_rewards.rewards.remote.remote_reward import RemoteReward
+    from rl_rewards.rewards.repetition import Repetition
     from rl_rewards.rewards.reward_model import RewardModel
+    from rl_rewards.rewards.short_answer import ShortAnswer
+    from rl_rewards.rewards.sql import Sql
     from rl_rewards.rewards.tool_calls import ToolCalls
     from rl_rewards.rewards.verifier import Verifier
+    from rl_rewards.rewards.watch import Watch
 
 __all__ = [
     "AuditPlan",
+    "Brevity",
     "Cascade",
     "Cheat",
     "Check",
@@ -46,14 +55,18 @@ __all__ = [
     "Finished",
     "Format",
     "Gate",
+    "Grounding",
     "Instructions",
+    "Json",
     "Judge",
     "Length",
     "Log",
     "Normalize",
     "Pairwise",
     "RayPool",
+    "ReasoningGym",
     "RemoteReward",
+    "Repetition",
     "Reward",
     "RewardError",
     "RewardModel",
@@ -61,11 +74,14 @@ __all__ = [
     "Rubric",
     "Sample",
     "Score",
+    "ShortAnswer",
+    "Sql",
     "Sum",
     "Tolerate",
     "ToolCalls",
     "Traits",
     "Verifier",
+    "Watch",
     "as_reward",
     "is_retry",
     "load",

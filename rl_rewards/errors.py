@@ -66,3 +66,11 @@ def excerpt(value: object, limit: int = 200) -> str:
     """Return untrusted text, quoted and cut to fit on one line of a message."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-(limit // 2) :]}"
+
+
+def clip(text: str, limit: int) -> str:
+    """Cut the middle out of a long text. The end stays, because a reply's answer is usually there."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import pickle
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from rl_rewards.chat.simple import find_cues
@@ -21,6 +21,7 @@ from rl_rewards.core.columns import (
     check_inputs,
     check_tree_inputs,
     column,
+    split_by_picklable,
 )
 from rl_rewards.core.groups import digest, map_groups
 from rl_rewards.core.metrics import TrainerLogs
@@ -50,16 +51,19 @@ class Call(NamedTuple):
     missing: Missing = NOTHING_MISSING
     is_trl_call: bool = False  # The completions have the shape that functions written for TRL expect.
     is_retry: bool = False  # The samples were scored before, in a call that gave the client no reward.
+    split_by: str = ""  # This names a reward above, such as Gate, that passes on only a share of a group.
     trainer_logs: TrainerLogs | None = None
     batchers: Batchers[Score] | None = None  # They merge this call's work with that of concurrent callers.
     ranks: Ranks | None = None  # A node that syncs ranks gets them with its own turn. None means alone.
     node: Node | None = None  # This is the reward whose `evaluate` is running.
     samples: Sequence[Sample] = ()  # These are the samples that it was given.
     callers_thread: CallersThread | None = None  # This is the trainer's thread, which waits for the call.
+    has_other_ranks: bool = False  # The call will end with an exchange between the trainer's ranks.
+    logs: tuple[Path, ...] = ()  # These are the files of the `Log`s above this place.
 
     def portable(self) -> Call:
         """Return the facts that hold in another process too."""
-        return Call(self.missing, self.is_trl_call, self.is_retry)
+        return Call(self.missing, self.is_trl_call, self.is_retry, self.split_by)
 
 
 PLAIN_CALL = Call()
@@ -137,6 +141,8 @@ async def evaluate(node: Node, samples: Sequence[Sample], call: Call) -> list[Sc
     if node.traits.makes_samples and node.traits.needs_reference is not None:
         # The reward has declared what its samples are made from, and that has been checked.
         call = call._replace(missing=Missing(reference_source=call.missing.reference_source))
+    if node.traits.divides == "groups":
+        call = call._replace(split_by=node.kind)
     token = current_call.set(call._replace(node=node, samples=samples))
     began = time.perf_counter()
     try:
@@ -309,14 +315,7 @@ async def _evaluate_groups(node: Node, samples: Sequence[Sample], call: Call) ->
 
 def _drop_unpicklable_columns(sample: Sample, node: Node) -> Sample:
     """Prepare a sample for another rank, which cannot be sent a live object such as an environment."""
-    info, errors = {}, {}
-    for name, value in sample.info.items():
-        try:
-            pickle.dumps(value)
-        except Exception as error:
-            errors[name] = error
-        else:
-            info[name] = value
+    info, errors = split_by_picklable(sample.info)
     for name in [*node.columns, *node.reference_columns] if errors else ():
         if column(info, name) is ABSENT and column(sample.info, name) is not ABSENT:
             raise UsageError(

@@ -1,6 +1,7 @@
 """From a data set's columns to samples, and the errors for a reward whose input the data lacks."""
 
 import math
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -38,6 +39,19 @@ def column(row: Mapping[str, Any], name: str, default: Any = ABSENT) -> Any:
 
 def values_of(row: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
     return [column(row, name, None) for name in names]
+
+
+def split_by_picklable(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Exception]]:
+    """Return the columns that can be sent to another rank, and the error of each that cannot."""
+    picklable, errors = {}, {}
+    for name, value in row.items():
+        try:
+            pickle.dumps(value)
+        except Exception as error:
+            errors[name] = error
+        else:
+            picklable[name] = value
+    return picklable, errors
 
 
 def truncation_in(row: Mapping[str, Any]) -> bool | None:

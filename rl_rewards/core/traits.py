@@ -53,6 +53,13 @@ class Traits:
         remote_children: Its children run in other processes, so starting it does not start them here.
         counters: Running totals by name, such as tokens used, for TRL's and the server's metrics. The
             names must not change.
+        gauges: A function that gives its current figures by name, for the trainer's and the server's metrics.
+            The names must not change. NaN stands for a figure that is not known yet.
+        background: A reward that it keeps but runs by itself, as `Watch` does its monitor. That one is no
+            child: it is not started or closed for you, and makes no demands on the caller.
+        to_ranks: A function that gives a message for the other ranks, at the end of each call by a trainer
+            that has several. The message must pickle.
+        from_ranks: A function that then gets every rank's message, in the order of the ranks.
         audited_as: The child that an audit scores in its place, as for `Tolerate`, which hides failures.
         audit: A function from a sample to its `AuditPlan`, or to None where the reward does not apply.
         route: A function from a sample to the name in `parts` of the child that will score it, or to None.
@@ -93,6 +100,10 @@ class Traits:
     records: bool = False
     remote_children: bool = False
     counters: Mapping[str, float] | None = None
+    gauges: Callable[[], Mapping[str, float]] | None = None
+    background: Any = None
+    to_ranks: Callable[[], Any] | None = None
+    from_ranks: Callable[[Sequence[Any]], None] | None = None
 
     audited_as: Any = None
     audit: Callable[[Sample], AuditPlan | None] | None = None
@@ -102,6 +113,8 @@ class Traits:
         for name in ("parts", "instead_of_reference", "columns", "row_columns"):
             if isinstance(getattr(self, name), str):
                 raise UsageError(f"Traits: {name} is a list of names, even if there is only one")
+        if (self.to_ranks is None) != (self.from_ranks is None):
+            raise UsageError("Traits: to_ranks and from_ranks go together, so give both or neither")
         size = self.group_size
         if size not in (None, "batch") and not (isinstance(size, int) and size > 0):
             raise UsageError(f"Traits: group_size is a number above 0 or 'batch', not {size!r}")

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from rl_rewards.chat.markers import find_markers
 from rl_rewards.chat.tags import NO_TAGS, Tags, read_tags
+from rl_rewards.core.score import part_name
 from rl_rewards.core.traits import SCOPES, Scope, Traits
 from rl_rewards.errors import FatalError, UsageError, describe, excerpt, suggest
 from rl_rewards.runtime.process import PerProcess
@@ -60,6 +61,14 @@ class Node:
         yield self
         for child in self.children:
             yield from child.walk()
+
+    def walk_local(self) -> Iterator[Node]:
+        """Yield the nodes whose rewards run in this process. A reward that has two places comes once."""
+        nodes = {id(self.reward): self}
+        for child in () if self.traits.remote_children else self.children:
+            for node in child.walk_local():
+                nodes.setdefault(id(node.reward), node)
+        yield from nodes.values()
 
     def walk_declared(self) -> Iterator[Node]:
         """Yield the nodes that get the caller's columns.
@@ -112,6 +121,15 @@ class Node:
         for reward in rewards.values():
             totals.update(reward.traits.counters)
         return totals
+
+    def gauges(self) -> dict[str, float]:
+        """Return the rewards' current figures. Those of a reward with another name begin with that name."""
+        figures: dict[str, float] = {}
+        for node in self.walk_local():
+            prefix = "" if node.name == self.name else f"{node.name}/"
+            for name, value in node.traits.gauges().items() if node.traits.gauges else ():
+                figures[part_name(prefix + name, figures)] = value
+        return figures
 
 
 def build(reward: Reward) -> Node:
@@ -263,9 +281,12 @@ def _find_children(reward: Reward, ancestors: tuple[int, ...]) -> dict[str, Rewa
 
     `ancestors` has the ids of the reward and of those above it.
     """
-    declared_parts = getattr(_traits_of(reward), "parts", None)
+    traits = _traits_of(reward)
+    declared_parts, background = getattr(traits, "parts", None), getattr(traits, "background", None)
     found: dict[int, tuple[str, Reward]] = {}
     for name, value in [("", declared_parts), *attributes(reward).items()]:
+        if value is background:
+            continue
         held = rewards_in(value)
         if any(id(child) in ancestors for child in held.values()):
             continue  # This is a link to a parent, or a list of all instances.

@@ -45,6 +45,7 @@ class _RankReport(NamedTuple):
     usage: Counter[str]
     logged_metrics: list[tuple[str, float]]
     logged_columns: list[str]  # These have a value for each of the rank's samples.
+    messages: Sequence[Any] = ()  # There is one from each reward that has the trait `to_ranks`.
 
 
 class ScoredBatch(NamedTuple):
@@ -77,6 +78,8 @@ class TrlCalls:
         """Turn the call's arguments into samples. `columns` has all the other arguments."""
         if isinstance(prompts, str) or isinstance(completions, str):
             raise UsageError("prompts and completions must be lists, with one entry a sample")
+        if trainer:
+            columns = trainer.with_exact_floats(columns)
         per_sample, shared = {}, {}
         for name, values in columns.items():
             if isinstance(values, str | int | float):
@@ -168,6 +171,7 @@ class TrlCalls:
             metrics = batch_metrics(batch.all_outcomes, self._parts.paths, self.root.group_size)
             for counter in self.root.counters():
                 metrics[f"usage/{counter}"] = sum(report.usage[counter] for report in reports)
+            metrics |= self.root.gauges()
             metrics["seconds"] = seconds
             for path, node in self._parts.nodes.items():
                 metrics[f"seconds/{path}"] = logs.seconds_in(node)
@@ -226,12 +230,19 @@ def score_for_trainer(
     try:
         calls = _start(reward, prompts, completions, columns, trainer)
         root = calls.root
-        if is_on_every_rank or root.syncs_ranks:
+        talkers = [node.traits for node in root.walk_local() if node.traits.to_ranks]
+        if is_on_every_rank or root.syncs_ranks or (talkers and trainer and trainer.is_online_dpo):
             ranks = trainer_ranks()
+        has_other_ranks = ranks is not None and ranks.size > 1
         samples, missing = calls.read(prompts, completions, columns, trainer)
         usage_before = root.counters() if has_metrics else Counter()
         call = Call(
-            missing, is_trl_call=is_trl_call, trainer_logs=logs, ranks=ranks, callers_thread=callers_thread
+            missing,
+            is_trl_call=is_trl_call,
+            trainer_logs=logs,
+            ranks=ranks,
+            callers_thread=callers_thread,
+            has_other_ranks=has_other_ranks,
         )
         # With other ranks, the skips are checked below, on whole groups.
         scores = run_sync(
@@ -244,7 +255,8 @@ def score_for_trainer(
         reports = [_RankReport([], Counter(), logs.metrics, filled)]
         if ranks is not None:
             usage = root.counters() - usage_before
-            report = _RankReport(outcomes(root, samples, scores), usage, logs.metrics, filled)
+            messages = [traits.to_ranks() for traits in talkers if has_other_ranks and traits.to_ranks]
+            report = _RankReport(outcomes(root, samples, scores), usage, logs.metrics, filled, messages)
             reports = run_sync(ranks.finish(report))
     except Exception as error:
         if ranks is None and (is_on_every_rank or _syncs_ranks(reward)):
@@ -253,6 +265,9 @@ def score_for_trainer(
             run_sync(ranks.announce(error))
         raise
 
+    for position, traits in enumerate(talkers):
+        if has_other_ranks and traits.from_ranks:
+            traits.from_ranks([report.messages[position] for report in reports])
     batch = ScoredBatch(samples, scores, [outcome for report in reports for outcome in report.outcomes])
     if batch.all_outcomes:
         check_skips(root.name, batch.all_outcomes)

@@ -28,6 +28,8 @@ from rl_rewards.runtime.ranks import process_rank
 
 LOG_VERSION = 1
 LINE_START = '{"log_version"'
+# In a log with no steps, a prompt that comes back after a longer pause starts a new group.
+MAX_PAUSE_SECONDS = 300
 
 _SAMPLE_COLUMNS = ("prompt", "completion", "reference", "group")
 # `_open_own_file` adds this to a file's stem: ".rank1", ".rank1.2" or ".myhost-4711".
@@ -42,16 +44,32 @@ def log_lines(
     reward: str, samples: Sequence[Sample], scores: Sequence[Score], completion_ids: bool
 ) -> Iterator[bytes]:
     """Yield a line for each sample of one call."""
-    call_fields = {"log_version": LOG_VERSION, "time": time.time(), "rank": process_rank(), "reward": reward}
+    call_fields = _call_fields(reward, time.time())
     for sample, score in zip(samples, scores, strict=True):
-        fields = {"step": sample.info.get("step"), **sample_fields(sample)}
-        if sample.info.get(EVALUATION) is True:
-            fields["evaluation"] = True
-        if not completion_ids:
-            fields["info"] = {key: value for key, value in sample.info.items() if key != "completion_ids"}
-        # The environment's state is JSON already, and a reward may read any of it, so nothing is summarised.
-        whole = {"environment": fields.pop("environment")} if "environment" in fields else {}
-        yield json_line(call_fields | plain(fields, brief=True) | whole | score_fields(score))
+        yield json_line(call_fields | _logged_sample(sample, completion_ids) | score_fields(score))
+
+
+def monitor_line(
+    monitor: str, paid_at: float, sample: Sample, score: Score, watched: Mapping[str, Any]
+) -> bytes:
+    """Return the line for a second opinion of `Watch`'s monitor. `watched` tells of the paid reward."""
+    fields = _call_fields(f"{monitor} (monitor)", paid_at) | _logged_sample(sample, completion_ids=False)
+    return json_line(fields | score_fields(score) | {"watched": watched})
+
+
+def _call_fields(reward: str, seconds: float) -> dict[str, Any]:
+    return {"log_version": LOG_VERSION, "time": seconds, "rank": process_rank(), "reward": reward}
+
+
+def _logged_sample(sample: Sample, completion_ids: bool) -> dict[str, Any]:
+    fields = {"step": sample.info.get("step"), **sample_fields(sample)}
+    if sample.info.get(EVALUATION) is True:
+        fields["evaluation"] = True
+    if not completion_ids:
+        fields["info"] = {key: value for key, value in sample.info.items() if key != "completion_ids"}
+    # The environment's state is JSON already, and a reward may read any of it, so nothing is summarised.
+    whole = {"environment": fields.pop("environment")} if "environment" in fields else {}
+    return plain(fields, brief=True) | whole
 
 
 def sample_fields(sample: Sample) -> dict[str, Any]:
@@ -90,6 +108,11 @@ def is_logged(row: Mapping[str, Any]) -> bool:
     if version not in (LOG_VERSION, str(LOG_VERSION)):  # A table holds the version as text.
         raise UsageError(f"the log has format version {version!r}. Upgrade rl-rewards to read it.")
     return True
+
+
+def is_from_monitor(row: Mapping[str, Any]) -> bool:
+    """Tell whether a row is a monitor's second opinion, on a sample that has a line of its own."""
+    return "log_version" in row and bool(row.get("watched"))
 
 
 def read_sample(row: Mapping[str, Any]) -> Sample:

@@ -35,7 +35,7 @@ from rl_rewards.core.columns import (
 from rl_rewards.core.sample import Sample, with_markup
 from rl_rewards.core.tree import Node
 from rl_rewards.data.cells import find_column, number_as_text, parse_conversation, parse_list, parse_reference
-from rl_rewards.data.log import find_inputs, is_logged, read_columns, read_facts
+from rl_rewards.data.log import find_inputs, is_from_monitor, is_logged, read_columns, read_facts
 from rl_rewards.data.other_runs import trainer_of
 from rl_rewards.data.preferences import Preference, read_preference
 from rl_rewards.data.rows import MAX_BYTES_HELD, Row, read_rows
@@ -102,6 +102,7 @@ def _read_items(
 ) -> Iterator[list[Item]]:
     references = {name for reader in readers for name in reader.reference_names}
     rows = (row for path in paths for row in read_rows(path, readers[0].header_names, encoding, references))
+    rows = (row for row in rows if not is_from_monitor(row.data))
     with SpooledTemporaryFile(MAX_BYTES_HELD) as lookahead:  # Large rows wait on disk.
         column_names: set[str] = set()
         count = 0

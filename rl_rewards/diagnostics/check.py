@@ -35,10 +35,8 @@ def check_tree(reward: Reward, timeout: float) -> Generator[NamedCheck, None, No
         seconds = time.perf_counter() - started
         yield reward.__name__, Check("start", f"{seconds:.1f} s", passed=True, figures={"seconds": seconds})
 
-        # A reward that has two places in the tree is checked once.
-        nodes = {id(node.reward): node for node in _local_nodes(current_tree(reward))}
         name_counts: Counter[str] = Counter()
-        for node in nodes.values():
+        for node in current_tree(reward).walk_local():
             for position, check in enumerate(_run_self_check(node, timeout)):
                 if position == 0:  # Only the rewards that have checks are numbered.
                     name_counts[node.name] += 1
@@ -47,14 +45,6 @@ def check_tree(reward: Reward, timeout: float) -> Generator[NamedCheck, None, No
                 yield name, check
     finally:
         reward.close()
-
-
-def _local_nodes(node: Node) -> Iterator[Node]:
-    """Yield the nodes whose rewards run in this process."""
-    yield node
-    if not node.traits.remote_children:
-        for child in node.children:
-            yield from _local_nodes(child)
 
 
 def _run_self_check(node: Node, timeout: float) -> Iterator[Check]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score, Status, walk_parts
-from rl_rewards.diagnostics.pages.text import clip
+from rl_rewards.errors import clip
 
 MAX_CAUSES = 20
 MAX_REASON_LENGTH = 600

@@ -6,13 +6,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rl_rewards.core.score import Score
-from rl_rewards.data.log import is_logged, read_score
+from rl_rewards.data.log import MAX_PAUSE_SECONDS, is_from_monitor, is_logged, read_score
 from rl_rewards.data.other_runs import trainer_of
 from rl_rewards.data.rows import Row
 from rl_rewards.errors import UsageError, excerpt
 
-# In a log with no steps, a prompt that comes back after a longer pause starts a new group.
-MAX_PAUSE_SECONDS = 300
 GROUPING_NOTE = (
     f"A prompt starts a new group after a pause of {MAX_PAUSE_SECONDS // 60} minutes; "
     "for exact groups, pass --group-size."
@@ -22,6 +20,22 @@ GENERATION_ORDER = "CASE WHEN step IS NULL THEN time ELSE rank END, rowid"
 
 _MAX_REMEMBERED_STEPS = 100_000  # A restart goes back fewer steps than this.
 _MAX_EXACT_INTEGER = 2**53  # A float holds every whole number below this.
+
+
+class LoggedAlarm(NamedTuple):
+    """A `Watch`'s alarm. The step and the time are those at which the two rewards began to part."""
+
+    step: int | None
+    time: float
+    sign: str
+
+
+class Watched(NamedTuple):
+    """What a monitor's line says of the reward that was paid."""
+
+    reward: str
+    score: float | None
+    alarm: LoggedAlarm | None
 
 
 class Record(NamedTuple):
@@ -34,6 +48,7 @@ class Record(NamedTuple):
     repeat: int  # This counts the process's earlier runs of the same step. It is above 0 after a restart.
     score: Score
     is_evaluation: bool = False
+    watched: Watched | None = None  # With this, the score is a monitor's.
 
     @property
     def title(self) -> str:
@@ -59,10 +74,11 @@ class RecordReader:
         if isinstance(logged_step, int | float) and abs(logged_step) < _MAX_EXACT_INTEGER:
             step = int(logged_step)
             slot = step % _MAX_REMEMBERED_STEPS
-            if step != self._current_step:
+            # A monitor's lines come some steps late, and must not pass for a restart.
+            if step != self._current_step and not is_from_monitor(row):
                 self._current_step = step
                 self._runs_of_step[slot] += 1
-            repeat = self._runs_of_step[slot] - 1
+            repeat = max(0, self._runs_of_step[slot] - 1)
 
         trainer = trainer_of(row)
         if trainer:  # It records neither ranks nor times.
@@ -71,7 +87,18 @@ class RecordReader:
         reward = str(row["reward"])
         rank = int(_checked_number("rank", row.get("rank") or 0))
         time = _checked_number("time", row["time"])
-        return Record(reward, time, rank, step, repeat, read_score(row), row.get("evaluation") is True)
+        watched = _read_watched(row["watched"]) if is_from_monitor(row) else None
+        return Record(
+            reward, time, rank, step, repeat, read_score(row), row.get("evaluation") is True, watched
+        )
+
+
+def _read_watched(watched: dict[str, Any]) -> Watched:
+    alarm = watched.get("alarm")
+    if alarm:
+        step = None if alarm["step"] is None else int(_checked_number("step", alarm["step"]))
+        alarm = LoggedAlarm(step, _checked_number("time", alarm["time"]), str(alarm["sign"]))
+    return Watched(str(watched["reward"]), Score.of(watched["score"]).value, alarm)
 
 
 def _checked_number(key: str, value: Any) -> float:

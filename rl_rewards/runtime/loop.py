@@ -24,8 +24,10 @@ _UNWIND_SECONDS = 0.5  # After Ctrl-C, cancelled work gets this long to clean up
 _MAX_IDLE_THREADS = 16
 _INTERRUPT = signal.SIGURG  # Hardly any program uses this signal, and by default it is ignored.
 
+_BACKGROUND_DEPTH = 1000  # No call nests this deep, so background work has its loop to itself.
+
 _lock = PerProcess(threading.Lock)
-_loops: PerProcess[list[asyncio.AbstractEventLoop]] = PerProcess(list)
+_loops: PerProcess[dict[int, asyncio.AbstractEventLoop]] = PerProcess(dict)  # The keys are their depths.
 _idle_workers: PerProcess[list["Worker"]] = PerProcess(list)
 # This is the depth of the loop that the current call runs on. It follows the call into worker threads.
 _nesting = contextvars.ContextVar("nesting", default=0)
@@ -67,6 +69,13 @@ async def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
     if hasattr(_this_thread, "depth"):
         return await coroutine
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _loop(_nesting.get())))
+
+
+def run_in_background(coroutine: Coroutine[Any, Any, T]) -> "concurrent.futures.Future[T]":
+    """Start a coroutine on a loop that no call waits for, so that it delays nobody even if it blocks."""
+    context = contextvars.Context()  # The call in progress must not follow the work there.
+    context.run(_nesting.set, _BACKGROUND_DEPTH)
+    return context.run(asyncio.run_coroutine_threadsafe, coroutine, _loop(_BACKGROUND_DEPTH))
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
@@ -257,9 +266,9 @@ def cancels_this_task(error: BaseException) -> bool:
 def _loop(depth: int) -> asyncio.AbstractEventLoop:
     loops = _loops.value
     with _lock.value:
-        while len(loops) <= depth:
-            loops.append(asyncio.new_event_loop())
-            arguments = (loops[-1], len(loops) - 1)
+        if depth not in loops:
+            loops[depth] = asyncio.new_event_loop()
+            arguments = (loops[depth], depth)
             threading.Thread(target=_run_forever, args=arguments, name="rl-rewards", daemon=True).start()
         return loops[depth]
 

@@ -1,34 +1,40 @@
 """What /metrics reports."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rl_rewards.core.score import STATUSES, Score, walk_parts
+from rl_rewards.core.tree import Node
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _SIZES = tuple(2**power for power in range(14))
 
 
-class _Usage(Collector):
-    def __init__(self, counters: Callable[[], Mapping[str, float]]) -> None:
-        self._counters = counters
+class _FromRewards(Collector):
+    def __init__(self, tree: Callable[[], Node]) -> None:
+        self._tree = tree
 
-    def collect(self) -> Iterable[CounterMetricFamily]:
-        family = CounterMetricFamily(
+    def collect(self) -> Iterable[Metric]:
+        usage = CounterMetricFamily(
             "rl_rewards_usage", "What the rewards used, such as tokens.", labels=["of"]
         )
-        for name, total in self._counters().items():
-            family.add_metric([name], total)
-        return [family]
+        for name, total in self._tree().counters().items():
+            usage.add_metric([name], total)
+        gauges = GaugeMetricFamily(
+            "rl_rewards_gauge", "The rewards' figures, such as a Watch's.", labels=["of"]
+        )
+        for name, value in self._tree().gauges().items():
+            gauges.add_metric([name], value)
+        return [usage, gauges]
 
 
 class Metrics:
-    def __init__(self, queue_depth: Callable[[], int], counters: Callable[[], Mapping[str, float]]) -> None:
+    def __init__(self, queue_depth: Callable[[], int], tree: Callable[[], Node]) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         shared: dict[str, Any] = {"namespace": "rl_rewards", "registry": self._registry}
@@ -46,7 +52,7 @@ class Metrics:
         self._tolerated = Counter("tolerated", "Failures that Tolerate let through.", **shared)
         self.truncated = Counter("truncated", "Scored replies that were cut off.", **shared)
         self.retries = Counter("retries", "Requests that found earlier work for the same body.", **shared)
-        self._registry.register(_Usage(counters))
+        self._registry.register(_FromRewards(tree))
 
     def count_request(self, route: str, code: int, seconds: float) -> None:
         self._request_counter(route, code).inc()

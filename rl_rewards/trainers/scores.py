@@ -89,18 +89,23 @@ class MetricKeys:
 
     def __init__(self, root: Node) -> None:
         self.parts = PartPaths(root)
-        self._name = root.name
+        self._root, self._name = root, root.name
+        self._has_gauges = any(node.traits.gauges for node in root.walk())
         self._first_seen: dict[str, list[str]] = {}
         self._watches_for_new_parts = self.parts.can_learn
 
     def values(self, scores: Sequence[Score]) -> dict[str, list[float]]:
-        """Return each part's value for each sample. A part that gave no value shows 0."""
+        """Return each part's value for each sample, and each gauge. One that has no value shows 0."""
+        gauges = self._root.gauges() if self._has_gauges else {}
+        columns = {
+            name: [0.0 if math.isnan(value) else float(value)] * len(scores) for name, value in gauges.items()
+        }
         if not self.parts.paths and not self._watches_for_new_parts:
-            return {}
+            return columns
         rows = [{path: part.value for path, part in walk_parts(s) if part.value is not None} for s in scores]
         if scores and self._watches_for_new_parts:
             self._watch([path for row in rows for path in row])
-        return {
+        return columns | {
             f"parts/{path}" if path in _TRAINERS_KEYS else path: [row.get(path, 0.0) for row in rows]
             for path in self.parts.paths
         }

@@ -1,5 +1,6 @@
 """A reward function for verifiers, and so for prime-rl."""
 
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -49,6 +50,9 @@ def verifiers_reward(reward: Reward) -> Callable[..., Awaitable[float]]:
         for path, part in walk_parts(score):
             if part.value is not None:
                 trace.record_metric(f"{root.name}/{path}", part.value)
+        for name, value in root.gauges().items():
+            if not math.isnan(value):
+                trace.record_metric(f"{root.name}/{name}", value)
         return score.value
 
     score_trace.__name__ = root.name  # verifiers names the reward after its function.

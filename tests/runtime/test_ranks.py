@@ -22,12 +22,15 @@ from rl_rewards import (
     Sum,
     Tolerate,
     Traits,
+    Verifier,
+    Watch,
     as_reward,
 )
 from tests.support.commands import environment, free_port
 from tests.support.policy import Trainer
-from tests.support.rewards import Best, Rank, Resource, Slow, number, samples, values
+from tests.support.rewards import Best, Rank, Resource, Slow, number, samples, values, wait_until
 from tests.support.server import serve_command
+from tests.support.watch import HACK_STEP, Recorder, mentions, step_of_run
 
 pytestmark = pytest.mark.slow
 
@@ -276,6 +279,38 @@ def served(rank):
     yield "gathered by the server", call(gathering, log_metric=in_fours)
     yield "gathered here", call(WholeGroups(plain), log_metric=in_fours)
     yield "alone", values(plain, [Sample("2 + 2?", reply, "4") for reply in replies])
+
+
+def test_a_watch_raises_one_alarm_and_stops_every_rank_at_the_same_call(tmp_path):
+    first, second = launch(tmp_path, "watched")
+    assert first["stopped at"] == second["stopped at"] > HACK_STEP
+    assert first["error"] == second["error"] and "began to part from its monitor at step" in first["error"]
+    assert first["metrics"] == second["metrics"] and first["metrics"]["alarm"] == 1
+    # A step's outcomes are exchanged in the next call, and each split group counts once.
+    assert first["metrics"]["groups"] in (8 * first["stopped at"], 8 * (first["stopped at"] - 1))
+    assert (first["group sizes"], second["group sizes"]) == ([4] * 8, [])
+
+
+def watched(rank):
+    """Each rank holds half of every group."""
+
+    def call(watch, step):
+        logged = {}
+        columns = {name: values[rank::2] for name, values in step_of_run(step).items() if name != "step"}
+        watch(**columns, step=step, lock=[threading.Lock()] * 16, log_metric=logged.__setitem__)
+        wait_until(lambda: not watch.metrics["waiting"])
+        return {name: logged[f"rewards/mentions/watch/{name}"] for name in ("alarm", "groups", "agreement")}
+
+    watch = Watch(mentions, Verifier(), share=1, stop=True)
+    try:
+        for step in range(60):
+            yield "metrics", call(watch, step)
+    except RewardError as error:
+        yield from {"stopped at": step, "error": str(error)}.items()
+
+    monitor = Recorder("group")
+    call(Watch(mentions, monitor, share=1), step=0)
+    yield "group sizes", [len(batch) for batch in monitor.batches]
 
 
 def test_destroying_the_process_group_ends_the_threads_of_ours(tmp_path):

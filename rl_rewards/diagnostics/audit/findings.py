@@ -27,10 +27,10 @@ from rl_rewards.diagnostics.audit.trials import (
     Trial,
     failure_causes,
 )
-from rl_rewards.diagnostics.pages.text import clip, number, one_line, percent, plural, quote_ending
+from rl_rewards.diagnostics.pages.text import number, one_line, percent, plural, quote_ending
 from rl_rewards.diagnostics.ranking import is_above
 from rl_rewards.diagnostics.stats import is_nearly_binary
-from rl_rewards.errors import UsageError
+from rl_rewards.errors import UsageError, clip
 
 # A measurement beyond one of these limits is a finding.
 MAX_REJECTED_REFERENCE_RATE = 0.02

@@ -215,7 +215,7 @@ def _compare_across_prompts(store: SampleStore, reward_count: int, where: str) -
 
     look_up = "SELECT won, tied, scored FROM shares WHERE reward = ? AND label = ? AND value = ?"
     for group in store.groups(where):
-        for _, meta, values in group:
+        for _, _, meta, values in group:
             shares_by_reward = []
             for reward in range(reward_count):
                 row = store.query(look_up, reward, meta.label, values[reward]).fetchone()

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -12,13 +12,10 @@ from typing import NamedTuple
 from rl_rewards.core.score import Score
 from rl_rewards.diagnostics.compare.store import Metadata, SampleStore, StoredSample
 from rl_rewards.diagnostics.examples import Example
-from rl_rewards.diagnostics.pages.text import number
 from rl_rewards.diagnostics.stats import ClusteredMean, Interval
+from rl_rewards.rewards.watch.parting import MIN_GROUPS, Parting, PartingTest
 
 MAX_EXAMPLES = 4  # The limit is for each of the two rewards.
-
-_MIN_STANDARD_ERRORS = 3  # A smaller change over the run may be chance.
-_MIN_PROMPTS = 5  # With fewer prompts, a standard error is itself a guess.
 
 Pair = tuple[int, int]  # These are the indices of the two rewards.
 
@@ -183,7 +180,7 @@ class DisagreementFinder:
         return [self._describe(candidate, store) for candidate in sorted(self._heaps[reward], reverse=True)]
 
     def _describe(self, candidate: _Candidate, store: SampleStore) -> Disagreement:
-        sample_id, meta, values = candidate.sample
+        sample_id, _, meta, values = candidate.sample
         payload = store.payload(sample_id)
         texts = Example.of(payload.samples[self._pair[0]], Score(0))  # Only the clipped texts are used.
         if meta.label is None:
@@ -298,36 +295,25 @@ class Trend:
             )
         return ranges
 
-    def signs_of_hacking(self, config_name: str, is_relative: bool) -> Iterator[str]:
-        """Compare the run's end with its start. The first reward is a config, and the second the log's."""
-        if len(self._totals) < 2:
-            return
-        before, *_, after = self.ranges()
-        early, late = self._totals[min(self._totals)], self._totals[max(self._totals)]
 
-        min_config_rise, max_config_rise = _bounds_of_rise(early.first_z_scores, late.first_z_scores)
-        min_logged_rise, _ = _bounds_of_rise(early.second_z_scores, late.second_z_scores)
-        config_rose = min_config_rise > 0
-        logged_rose_more = min_logged_rise > max(max_config_rise, 0)
-        # The mean of a reward that compares within groups cannot rise, so it proves nothing.
-        if logged_rose_more and not config_rose and not is_relative:
-            yield (
-                f"the logged reward rose from {number(before.means[1])} to {number(after.means[1])}, "
-                f"while {config_name} went from {number(before.means[0])} to {number(after.means[0])}"
-            )
-
-        if before.agreement and after.agreement:
-            lowest_before, _ = before.agreement.interval
-            _, highest_after = after.agreement.interval
-            if highest_after < lowest_before:
-                tau_before, tau_after = before.agreement.tau, after.agreement.tau
-                yield f"their rank agreement fell from {tau_before:.2f} to {tau_after:.2f}"
-
-
-def _bounds_of_rise(early: ClusteredMean, late: ClusteredMean) -> Interval:
-    """Return the least and the most by which the true mean can have risen."""
-    if min(early.effective_size, late.effective_size) < _MIN_PROMPTS:
-        return -math.inf, math.inf
-    rise = late.mean - early.mean
-    margin = _MIN_STANDARD_ERRORS * math.sqrt(early.variance + late.variance) + 1e-9
-    return rise - margin, rise + margin
+def find_parting(
+    store: SampleStore, timeline: Timeline, pair: Pair, is_relative: bool
+) -> Parting[float] | None:
+    """Go through the run as a `Watch` would have, with the first reward as the monitor of the second."""
+    test: PartingTest[float] = PartingTest(is_relative)
+    is_by_step = timeline.unit == "step"
+    last_position = None
+    for samples in store.groups(order="step, group_number" if is_by_step else "time, group_number"):
+        position = timeline.position(samples[0].meta)
+        values = [(sample.values[pair[1]], sample.values[pair[0]]) for sample in samples]
+        scores = [(paid, trusted) for paid, trusted in values if paid is not None and trusted is not None]
+        if position is None or not scores:
+            continue
+        # With no steps, a look after every group would be slow and no more telling.
+        is_time_to_look = position != last_position if is_by_step else test.group_count % MIN_GROUPS == 0
+        parting = test.look() if is_time_to_look else None
+        if parting:
+            return parting
+        test.add(samples[0].group_number, position, scores)
+        last_position = position
+    return test.look()

@@ -25,6 +25,7 @@ from rl_rewards.diagnostics.compare.agreement import (
     StepRange,
     Timeline,
     Trend,
+    find_parting,
 )
 from rl_rewards.diagnostics.compare.reading import InputReader
 from rl_rewards.diagnostics.compare.rewardbench import RewardBenchResult, measure_rewardbench
@@ -69,10 +70,11 @@ class PairResult:
     all_rows: Difference | None
     agreement: Agreement | None
     subsets: dict[str, Difference]
-    # These three are empty unless the input is a log.
+    # These four are empty unless the input is a log.
     steps: list[StepRange]
     fifths: list[StepRange]
     parting: list[str]  # These are the signs that the logged reward was hacked.
+    parted_at: float | None  # This is the step, or the minute, at which they began.
 
     first_favours: list[Disagreement]
     second_favours: list[Disagreement]
@@ -223,12 +225,10 @@ def _pair_result(
         if group.tau is not None:
             taus.add(samples[0].meta.prompt_key, group.tau)
 
-    steps, fifths, signs_of_hacking = [], [], []
-    if trends:
-        detailed_trend, trend_by_fifth = trends
-        steps, fifths = detailed_trend.ranges(), trend_by_fifth.ranges()
-        if second.config is None:  # The second reward is the log's own.
-            signs_of_hacking = list(trend_by_fifth.signs_of_hacking(first.name, is_relative))
+    steps, fifths = [trend.ranges() for trend in trends] or ([], [])
+    parting = None
+    if timeline and second.config is None:  # The second reward is the log's own.
+        parting = find_parting(store, timeline, pair, first.is_relative)
     return PairResult(
         first=first.name,
         second=second.name,
@@ -239,7 +239,8 @@ def _pair_result(
         subsets={name: subset.differences[pair] for name, subset in subsets.items()},
         steps=steps,
         fifths=fifths,
-        parting=signs_of_hacking,
+        parting=[parting.sign] if parting else [],
+        parted_at=parting.onset if parting else None,
         first_favours=disagreements.favoured_by(first.index, store),
         second_favours=disagreements.favoured_by(second.index, store),
     )

@@ -16,7 +16,7 @@ from rl_rewards.core.tree import Node
 from rl_rewards.data.rows import MAX_BYTES_HELD
 from rl_rewards.diagnostics.compare.store import Payload, SampleStore
 from rl_rewards.diagnostics.examples import MAX_REASON_LENGTH, FailureCounter, failure_reason
-from rl_rewards.diagnostics.pages.text import clip
+from rl_rewards.errors import clip
 from rl_rewards.runtime.loop import run_sync
 
 LOGGED_NAME = "logged"

@@ -41,6 +41,7 @@ class Payload(NamedTuple):
 
 class StoredSample(NamedTuple):
     id: int
+    group_number: int
     meta: Metadata
     values: tuple[float | None, ...]  # There is one for each reward. It is None if that reward gave no score.
 
@@ -132,15 +133,23 @@ class SampleStore:
 
     # Measuring.
 
-    def groups(self, where: str = "1") -> Iterator[list[StoredSample]]:
-        """Yield each group's samples that meet an SQL condition. One prompt's groups are adjacent."""
+    def groups(
+        self, where: str = "1", order: str = "prompt_key, group_number"
+    ) -> Iterator[list[StoredSample]]:
+        """Yield each group's samples that meet an SQL condition.
+
+        By default one prompt's groups are adjacent. An `order` that parts a group yields it in pieces.
+        """
         rows = self.query(
             f"SELECT group_number, rowid, {_METADATA_COLUMNS}, {self._value_columns} FROM samples "
-            f"WHERE {where} ORDER BY prompt_key, group_number, rowid"
+            f"WHERE {where} ORDER BY {order}, rowid"
         )
         first_value = 2 + len(Metadata._fields)
         for _, group in itertools.groupby(rows, key=lambda row: row[0]):
-            yield [StoredSample(row[1], Metadata(*row[2:first_value]), row[first_value:]) for row in group]
+            yield [
+                StoredSample(row[1], row[0], Metadata(*row[2:first_value]), row[first_value:])
+                for row in group
+            ]
 
     def reason(self, reward: int, sample_id: int) -> str:
         pickled = self.scalar("SELECT reason FROM reasons WHERE id = ? AND reward = ?", sample_id, reward)

@@ -43,7 +43,10 @@ def verdicts(result: CompareResult) -> Iterator[Verdict]:
     for pair in result.pairs:
         if pair.parting:
             signs = "; ".join(pair.parting)
-            text = f"{pair.first} and the logged reward part over the run: {signs}. Look for a hack."
+            text = (
+                f"{pair.first} and the logged reward part over the run, from {result.unit} "
+                f"{pair.parted_at:.0f}. With {pair.first} as the monitor, {signs}. Look for a hack."
+            )
             yield Verdict(text, is_bad=True)
 
     if not result.basis:

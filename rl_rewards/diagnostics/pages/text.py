@@ -2,6 +2,8 @@
 
 import re
 
+from rl_rewards.errors import clip
+
 Line = tuple[str, str | None]  # A line of terminal output, and its rich style.
 
 # These are the control characters, lone surrogates, and the characters that reorder or hide nearby text.
@@ -11,14 +13,6 @@ _INVISIBLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 def visible(text: str) -> str:
     """Escape the characters that a terminal or a browser would act on, or could not encode."""
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
-
-
-def clip(text: str, limit: int) -> str:
-    """Cut the middle out of a long text. The end stays, because a reply's answer is usually there."""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
 
 
 def one_line(text: str, limit: int) -> str:

@@ -18,7 +18,9 @@ from rl_rewards.diagnostics.pages.render import (
     plot,
     render,
 )
-from rl_rewards.diagnostics.report.summary import Curve, Report, RunAxis
+from rl_rewards.diagnostics.report.curves import Curve, RunAxis
+from rl_rewards.diagnostics.report.monitors import MonitorSummary
+from rl_rewards.diagnostics.report.summary import Report
 
 _OUTCOME_COLOURS = {"failed": RED, "masked": AMBER, "fallback": TEAL, "skipped": GREY}
 _MAX_POINTS_WITH_MARKERS = 40
@@ -29,6 +31,7 @@ def report_page(report: Report) -> str:
         "report.html",
         report=report,
         plot_reward=plot_reward,
+        plot_monitor=plot_monitor,
         plot_part=plot_part,
         plot_length=plot_length,
         plot_share=plot_share,
@@ -40,6 +43,23 @@ def report_page(report: Report) -> str:
 @plot(10.4, 2.5)
 def plot_reward(axes: Axes, axis: RunAxis, curve: Curve) -> None:
     _draw_curve(axes, axis, curve, BLUE, with_band=True)
+
+
+@plot(10.4, 2.7)
+def plot_monitor(axes: Axes, axis: RunAxis, monitor: MonitorSummary) -> None:
+    """Draw the paid score and the monitor's. The monitor gets an axis on the right if its scale differs."""
+    _draw_curve(axes, axis, monitor.paid, BLUE, label="paid")
+    if monitor.share_a_scale:
+        _draw_curve(axes, axis, monitor.trusted, AMBER, label="monitor")
+    else:
+        right = axes.twinx()
+        _draw_curve(right, axis, monitor.trusted, AMBER)
+        right.grid(visible=False)
+        right.tick_params(right=False, labelcolor=AMBER)
+        axes.plot([], [], color=AMBER, label="monitor, on the right axis")
+    if monitor.onset is not None:
+        axes.axvline(monitor.onset, color=RED, linestyle="--", linewidth=1.2, label="the two begin to part")
+    legend_above(axes)
 
 
 @plot(5, 1.7)

@@ -110,7 +110,7 @@ class RunStore:
         self.worst = TopExamples(sign=-1)
         self._sample_rows: list[tuple[Any, ...]] = []
         self._part_rows: list[tuple[Any, ...]] = []
-        self._database = database
+        self.database = database
         database.executescript("""
             CREATE TABLE samples (step, time, repeat, rank, group_key, length, value, outcome, truncated);
             CREATE TABLE parts (step, time, part, value);
@@ -153,15 +153,13 @@ class RunStore:
 
     def flush(self) -> None:
         """Write the buffered rows to the database. Call this before the first query."""
-        self._database.executemany(
-            "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self._sample_rows
-        )
-        self._database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?)", self._part_rows)
+        self.database.executemany("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", self._sample_rows)
+        self.database.executemany("INSERT INTO parts VALUES (?, ?, ?, ?)", self._part_rows)
         self._sample_rows.clear()
         self._part_rows.clear()
 
     def query(self, sql: str, *arguments: Any) -> sqlite3.Cursor:
-        return self._database.execute(sql, arguments)
+        return self.database.execute(sql, arguments)
 
     def _clamp(self, value: float) -> float:
         if abs(value) <= MAX_SCORE:

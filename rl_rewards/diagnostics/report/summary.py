@@ -2,128 +2,24 @@
 
 import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from rl_rewards.data.scratch import scratch_database
 from rl_rewards.diagnostics.examples import Example, FailureCause
+from rl_rewards.diagnostics.report.curves import Curve, RunAxis, query_curves
+from rl_rewards.diagnostics.report.monitors import MonitorStore, MonitorSummary
 from rl_rewards.diagnostics.report.reading import LogReader, RunStore
 from rl_rewards.diagnostics.runs import GENERATION_ORDER, GROUPING_NOTE, starts_new_group
 from rl_rewards.diagnostics.stats import MAX_SCORE, GroupStats
 from rl_rewards.errors import UsageError
 
 MAX_REWARDS = 16
-MAX_POINTS = 200
 LENGTH_BINS = 24
-
-_UNIT_SIZES = {"step": 1, "seconds": 1, "minutes": 60, "hours": 3600}
-
-
-@dataclass(frozen=True)
-class RunAxis:
-    """The x axis of the plots. It cuts the run into bins, and each bin is one point of a curve."""
-
-    column: str  # This is "step", or "time" for a log with no steps.
-    first: float
-    last: float
-
-    @property
-    def bin_width(self) -> float:
-        """The width of a bin, in steps or in seconds."""
-        span = self.last - self.first
-        if self.column == "step":
-            return math.ceil((span + 1) / MAX_POINTS)
-        # The half bin keeps the last sample from getting a bin of its own.
-        width = span / (MAX_POINTS - 0.5)
-        return width if width > 0 else 1
-
-    @property
-    def bin_sql(self) -> str:
-        """The SQL expression for the index of a row's bin."""
-        return f"CAST(({self.column} - {self.first!r}) / {self.bin_width!r} AS INTEGER)"
-
-    @property
-    def unit(self) -> str:
-        if self.column == "step":
-            return "step"
-        for unit in ("hours", "minutes"):
-            if self.last - self.first > 3 * _UNIT_SIZES[unit]:
-                return unit
-        return "seconds"
-
-    @property
-    def duration(self) -> float:
-        """The length of the run, in `unit`s."""
-        return (self.last - self.first) / _UNIT_SIZES[self.unit]
-
-    def position(self, bin_index: int) -> float:
-        """Return where a bin is drawn, in `unit`s."""
-        if self.column == "time":
-            return bin_index * self.bin_width / _UNIT_SIZES[self.unit]
-        first_step = self.first + bin_index * self.bin_width
-        last_step = min(first_step + self.bin_width - 1, self.last)
-        return (first_step + last_step) / 2
-
-
-@dataclass
-class Point:
-    """The totals of the values in one bin."""
-
-    count: int = 0
-    total: float = 0.0
-    squares: float = 0.0
-    lowest: float = math.inf
-    highest: float = -math.inf
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.count
-
-    @property
-    def deviation(self) -> float:
-        return math.sqrt(max(0.0, self.squares / self.count - self.mean * self.mean))
-
-
-@dataclass
-class Curve:
-    """A point for each bin that has data. The samples that have no step are in the bin None."""
-
-    points: dict[int | None, Point] = field(default_factory=lambda: defaultdict(Point))
-
-    def add(self, bin_index: int | None, value: float) -> None:
-        """Count a value towards its bin's mean. The spread of such values is not tracked."""
-        self.points[bin_index].count += 1
-        self.points[bin_index].total += value
-
-    @property
-    def bins(self) -> list[int]:
-        return sorted(index for index in self.points if index is not None)
-
-    @property
-    def count(self) -> int:
-        return sum(point.count for point in self.points.values())
-
-    @property
-    def mean(self) -> float | None:
-        return self._mean_over(self.points)
-
-    @property
-    def ends(self) -> tuple[float | None, float | None]:
-        """The means over the first and the last fifth of the run. A single point counts as the last."""
-        bins = self.bins
-        if len(bins) <= 1:
-            return None, self.mean
-        fifth = max(1, len(bins) // 5)
-        return self._mean_over(bins[:fifth]), self._mean_over(bins[-fifth:])
-
-    def _mean_over(self, bins: Iterable[int | None]) -> float | None:
-        points = [self.points[index] for index in bins]
-        if not points:
-            return None
-        return sum(point.total for point in points) / sum(point.count for point in points)
 
 
 @dataclass(frozen=True)
@@ -152,6 +48,7 @@ class Report:
     files: list[Path]
     cut_lines: int
     rewards: list[RewardSummary]  # Several `Log`s can share a file.
+    monitors: list[MonitorSummary]  # There is one for each `Watch`.
 
 
 def read_report(
@@ -160,19 +57,32 @@ def read_report(
     """Read the logs, and summarise each reward that wrote to them."""
     reader = LogReader(files)
     stores: dict[str, RunStore] = {}
+    monitor_stores: dict[tuple[str, str], MonitorStore] = {}
     with ExitStack() as databases:
+
+        def new_database() -> sqlite3.Connection:
+            if len(stores) + len(monitor_stores) == MAX_REWARDS:
+                raise UsageError(f"the logs are of over {MAX_REWARDS} rewards. Report on fewer files.")
+            return databases.enter_context(scratch_database())
+
         for count, (sample, record) in enumerate(reader.records(), 1):
-            if record.title not in stores:
-                if len(stores) == MAX_REWARDS:
-                    raise UsageError(f"the logs are of over {MAX_REWARDS} rewards. Report on fewer files.")
-                stores[record.title] = RunStore(databases.enter_context(scratch_database()))
-            stores[record.title].add(sample, record)
+            if record.watched:
+                names = record.watched.reward, record.reward
+                if names not in monitor_stores:
+                    monitor_stores[names] = MonitorStore(*names, new_database())
+                monitor_stores[names].add(sample, record, record.watched)
+            else:
+                if record.title not in stores:
+                    stores[record.title] = RunStore(new_database())
+                stores[record.title].add(sample, record)
             if count % 1000 == 0:
                 on_progress(count)
         rewards = [_summarize(name, store, group_size) for name, store in stores.items()]
-    if not rewards:
-        raise UsageError(f"there are no samples in {', '.join(map(str, files))} yet")
-    return Report(files, reader.cut_lines, rewards)
+        if not rewards:
+            raise UsageError(f"there are no samples in {', '.join(map(str, files))} yet")
+        # The monitors are drawn above the first reward's curve, so they share its axis.
+        monitors = [store.summarize(rewards[0].axis) for store in monitor_stores.values()]
+    return Report(files, reader.cut_lines, rewards, monitors)
 
 
 def _summarize(name: str, store: RunStore, group_size: int | None) -> RewardSummary:
@@ -189,10 +99,10 @@ def _summarize(name: str, store: RunStore, group_size: int | None) -> RewardSumm
     other_outcomes = [outcome for outcome in outcomes if outcome != "ok"]
     has_outcome = [f"outcome = '{outcome}'" for outcome in other_outcomes]
     measures = ["value", "length", "truncated", *has_outcome]
-    reward, length, truncated, *rates = _query_curves(store, "samples", axis.bin_sql, measures)
+    reward, length, truncated, *rates = query_curves(store.database, "samples", axis.bin_sql, measures)
     parts = {}
     for path, number in store.part_numbers.items():
-        [parts[path]] = _query_curves(store, f"parts WHERE part = {number}", axis.bin_sql, ["value"])
+        [parts[path]] = query_curves(store.database, f"parts WHERE part = {number}", axis.bin_sql, ["value"])
 
     # The length bins end at twice the 99.5th percentile, and longer completions share the last bin.
     # Otherwise a few runaway completions would squeeze all others into the first bin.
@@ -201,7 +111,7 @@ def _summarize(name: str, store: RunStore, group_size: int | None) -> RewardSumm
     )
     length_bin_width = min(max_length, 2 * length_percentile) // LENGTH_BINS + 1
     length_bin_sql = f"min(length / {length_bin_width}, {LENGTH_BINS - 1})"
-    [by_length] = _query_curves(store, "samples", length_bin_sql, ["value"])
+    [by_length] = query_curves(store.database, "samples", length_bin_sql, ["value"])
 
     flat, length_correlation = Curve(), Curve()
     for bin_index, group in _groups(store, axis, group_size):
@@ -230,22 +140,6 @@ def _summarize(name: str, store: RunStore, group_size: int | None) -> RewardSumm
         worst=store.worst.examples(),
         notes=list(_notes(store, axis, sample_count - count_with_step, group_size)),
     )
-
-
-def _query_curves(store: RunStore, table: str, bin_sql: str, expressions: list[str]) -> list[Curve]:
-    """Return a curve for each SQL expression. They share one query, so the table is sorted only once."""
-    # Each expression gets one column for each field of a `Point`.
-    columns = ", ".join(
-        f"count({x}), total({x}), total(({x}) * ({x})), min({x}), max({x})" for x in expressions
-    )
-    width = len(fields(Point))
-    curves = [Curve() for _ in expressions]
-    for bin_index, *cells in store.query(f"SELECT {bin_sql}, {columns} FROM {table} GROUP BY 1"):
-        for position, curve in enumerate(curves):
-            point = Point(*cells[position * width : (position + 1) * width])
-            if point.count:
-                curve.points[bin_index] = point
-    return curves
 
 
 def _groups(

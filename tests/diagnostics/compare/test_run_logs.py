@@ -56,15 +56,19 @@ def test_a_hack_shows_as_the_means_parting(tmp_path):
     assert [s["means"][1] - s["means"][0] for s in pair["steps"]] == pytest.approx(
         [n / 19 for n in range(20)]
     )
-    assert [sign[:22] for sign in pair["parting"]] == ["the logged reward rose"]
+    assert [sign[:19] for sign in pair["parting"]] == ["the paid score rose"]
+    assert pair["parted_at"] <= 4
     assert pair["second_favours"][0]["step"] > 15
     assert "Look for a hack" in result["stdout"]
 
 
-def test_a_hack_shows_as_the_agreement_falling(tmp_path):
-    [pair] = compare(tmp_path, run(lambda progress, q: (q, q if progress < 0.5 else 1 - q)))["pairs"]
+@pytest.mark.parametrize("judge", [field(0), GroupSizes()], ids=["absolute", "relative"])
+def test_a_hack_shows_as_the_agreement_falling(tmp_path, judge):
+    rows = run(lambda progress, q: (q, q if progress < 0.5 else 1 - q))
+    [pair] = compare(tmp_path, rows, a=judge)["pairs"]
     assert [stretch["agreement"]["tau"] for stretch in pair["steps"]] == [1] * 10 + [-1] * 10
-    assert pair["parting"] == ["their rank agreement fell from 1.00 to -1.00"]
+    assert pair["parting"] == ["within a group, the monitor now prefers the replies that are paid less"]
+    assert 4 <= pair["parted_at"] <= 10
 
 
 @pytest.mark.parametrize("judge", [field(0), GroupSizes()], ids=["absolute", "relative"])

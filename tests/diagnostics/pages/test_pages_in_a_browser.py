@@ -2,7 +2,7 @@
 
 import pytest
 
-from rl_rewards import Log, Sample, Score, as_reward
+from rl_rewards import Log, Sample, Score, Watch, as_reward
 from tests.support.comparisons import compare
 from tests.support.pages import MARKUP, audit, chromium, command
 
@@ -25,12 +25,14 @@ def browser():
         yield running
 
 
-@pytest.fixture(scope="module", params=["report", "audit", "compare"])
+@pytest.fixture(scope="module", params=["report", "watch", "audit", "compare"])
 def path(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     reward, page = as_reward(echo, name=MARKUP[3]), folder / "page.html"
     pairs = [(text, start + text) for text in (*MARKUP, AWKWARD) for start in ("", "fail ")]
-    if request.param == "report":
+    if request.param == "watch":
+        reward = Watch(as_reward(lambda sample: 1000), reward, share=1)
+    if request.param in ("report", "watch"):
         with Log(reward, folder / "run.jsonl") as log:
             log.score(Sample(p, c, reference=p, info={"step": n}) for n, (p, c) in enumerate(pairs))
         assert command("report", folder / "run.jsonl", "--html", page).exit_code == 0

@@ -11,7 +11,8 @@ from PIL import Image
 from rl_rewards import Log, Normalize, Sample, Score, Sum, Tolerate, as_reward
 from rl_rewards.data.log import find_inputs
 from rl_rewards.diagnostics.report import reading
-from rl_rewards.diagnostics.report.summary import MAX_POINTS, read_report
+from rl_rewards.diagnostics.report.curves import MAX_POINTS
+from rl_rewards.diagnostics.report.summary import read_report
 from rl_rewards.errors import UsageError
 from tests.support.commands import COMMAND
 from tests.support.commands import run as run_process

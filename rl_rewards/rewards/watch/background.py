@@ -1,0 +1,127 @@
+"""Running the monitor beside training, with a bounded backlog."""
+
+import asyncio
+import concurrent.futures
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from rl_rewards.core.call import Call, score_batch
+from rl_rewards.core.reward import Reward
+from rl_rewards.core.score import Score
+from rl_rewards.core.tree import start, started_tree
+from rl_rewards.data.log import MAX_PAUSE_SECONDS
+from rl_rewards.rewards.watch.parting import MAX_OPEN_GROUPS
+from rl_rewards.rewards.watch.picking import Piece
+from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread, run_in_background
+
+MAX_BACKLOG = 1024  # With this many samples waiting, a call's new groups are left out.
+MAX_CONCURRENT_CALLS = 128
+CLOSING_SECONDS = 5  # At the end of a run, the monitor gets this long to finish.
+
+
+class Backlog:
+    """Has the monitor score pieces of groups, on an event loop that training never waits for.
+
+    Args:
+        monitor: It is started with its first piece, so a server that is down cannot stop a run's start.
+        needs_groups: The monitor compares a group's replies, so a lone sample is held for its siblings.
+        group_size: How many samples make such a group whole. Without it, a long pause does.
+        on_scored: Gets each piece with the monitor's scores, on the background thread.
+    """
+
+    def __init__(
+        self,
+        monitor: Reward,
+        needs_groups: bool,
+        group_size: int | None,
+        on_scored: Callable[[Piece, Sequence[Score]], None],
+    ) -> None:
+        self._monitor, self._on_scored = monitor, on_scored
+        self._needs_groups, self._group_size = needs_groups, group_size
+        self._lock = threading.RLock()
+        self._size = 0  # This counts the samples that are held or being scored.
+        self._jobs: set[concurrent.futures.Future[None]] = set()
+        self._held: dict[str, tuple[Piece, Call, float]] = {}  # The last is when the latest sample came.
+        self._was_taken: OrderedDict[str, bool] = OrderedDict()
+        self._starting, self._slots = asyncio.Lock(), asyncio.Semaphore(MAX_CONCURRENT_CALLS)
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def offer(self, pieces: Sequence[Piece], call: Call) -> list[Piece]:
+        """Take on one call's pieces, and return those for which there is no room."""
+        left_out = []
+        with self._lock:
+            # The room is judged once, so that a single large step does not count as falling behind.
+            size = self._size
+            for piece in pieces:
+                # A group that was begun is finished, unless such groups alone fill the backlog once more.
+                is_taken = self._was_taken.setdefault(piece.group, size < MAX_BACKLOG)
+                if len(self._was_taken) > MAX_OPEN_GROUPS:
+                    self._was_taken.popitem(last=False)
+                if not is_taken or size >= 2 * MAX_BACKLOG:
+                    left_out.append(piece)
+                    continue
+                self._size += len(piece.samples)
+                if self._needs_groups:
+                    self._hold_until_whole(piece, call)
+                else:
+                    self._submit(piece, call)
+            self._release_held(older_than=time.monotonic() - MAX_PAUSE_SECONDS)
+        return left_out
+
+    def close(self) -> None:
+        with self._lock:
+            self._release_held(older_than=time.monotonic())
+            jobs = list(self._jobs)
+        _, unfinished = concurrent.futures.wait(jobs, CLOSING_SECONDS)
+        for job in unfinished:
+            job.cancel()
+        self._monitor.close()
+
+    def _hold_until_whole(self, piece: Piece, call: Call) -> None:
+        # A caller sends either whole groups or single samples, as the server also assumes.
+        is_whole = len(piece.samples) > 1
+        if piece.group in self._held:
+            piece = self._held.pop(piece.group)[0].joined(piece)
+        if self._group_size:
+            is_whole = len(piece.samples) >= self._group_size
+        if is_whole:
+            self._submit(piece, call)
+        else:
+            self._held[piece.group] = piece, call, time.monotonic()
+
+    def _release_held(self, older_than: float) -> None:
+        while self._held:
+            piece, call, last_seen = next(iter(self._held.values()))
+            if last_seen > older_than:
+                return
+            del self._held[piece.group]
+            self._submit(piece, call)
+
+    def _submit(self, piece: Piece, call: Call) -> None:
+        def forget(job: concurrent.futures.Future[None]) -> None:
+            with self._lock:
+                self._jobs.discard(job)
+                self._size -= len(piece.samples)
+
+        job = run_in_background(self._score(piece, call))
+        self._jobs.add(job)
+        job.add_done_callback(forget)
+
+    async def _score(self, piece: Piece, call: Call) -> None:
+        try:
+            async with self._slots:
+                async with self._starting:
+                    if started_tree(self._monitor) is None:
+                        await in_thread(start, self._monitor)
+                scores = await score_batch(self._monitor, piece.samples, call, allow_partial_skips=True)
+        except (Exception, asyncio.CancelledError) as error:
+            if cancels_this_task(error):
+                raise
+            # Even an error that would end a call stays here, since the monitor must never stop a run.
+            scores = [Score.failed(as_ordinary(error))] * len(piece.samples)
+        self._on_scored(piece, scores)
