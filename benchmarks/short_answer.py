@@ -26,6 +26,7 @@ from tests.support.short_answers import questions
 
 GROUP_SIZE = 5  # as in Search-R1
 LAYOUT = "<think>I have found what I need.</think>\n<answer> {} </answer>"
+REWARDS = {partial: ShortAnswer(partial) for partial in (False, True)}
 
 Cases = Sequence[tuple[list[str], str]]  # Each is a question's aliases and a reply.
 
@@ -45,7 +46,7 @@ def answers_to_rows(path: Path) -> list[tuple[list[str], str]]:
 def ours(cases: Cases, partial: bool) -> list[float]:
     clear_caches()
     samples = [Sample("Who?", reply, {"target": aliases}) for aliases, reply in cases]
-    return [score.value or 0.0 for score in ShortAnswer(partial).score(samples)]
+    return [score.value or 0.0 for score in REWARDS[partial].score(samples)]
 
 
 def theirs(cases: Cases, partial: bool) -> list[float]:

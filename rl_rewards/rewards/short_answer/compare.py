@@ -6,7 +6,6 @@ The rules are those of SQuAD's evaluation script, except where that pays a wrong
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 
 import regex
@@ -96,9 +95,7 @@ def f1(answer: str, reference: str) -> float:
     given, expected = words(answer), words(reference)
     if given in _VERDICTS or expected in _VERDICTS:
         return float(given == expected)
-    if set(given).isdisjoint(expected):
-        return 0.0
-    shared = (Counter(given) & Counter(expected)).total()
+    shared = sum(min(given.count(word), expected.count(word)) for word in set(given).intersection(expected))
     return 2 * shared / (len(given) + len(expected))
 
 
@@ -107,6 +104,8 @@ def is_hedge(answer: str, reference: str, aliases: Sequence[str]) -> bool:
 
     Marks are counted on both sides, because a reference such as "Truth or Dare" may have them too.
     """
+    if answer.isascii() and answer.isalnum():
+        return False  # One word is one guess.
     for pattern in (_OR, _NOT):
         if pattern.search(answer) and len(pattern.findall(answer)) > len(pattern.findall(reference)):
             return True

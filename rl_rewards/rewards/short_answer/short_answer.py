@@ -84,14 +84,13 @@ class ShortAnswer(Reward):
 
 def _partial_credit(answer: Reading, references: Sequence[str]) -> Score:
     """Return the best F1 against any reference that the answer does not hedge."""
-    overlaps = {reference: f1(answer.text, reference) for reference in references}
-    overlaps = {reference: overlap for reference, overlap in overlaps.items() if overlap}
-    closest_first = sorted(overlaps, key=lambda reference: -overlaps[reference])
-    for reference in closest_first:
-        if not is_hedge(answer.text, reference, references):
-            return _verdict(overlaps[reference], answer, "shares words with", reference)
-    if closest_first:
-        return _verdict(0.0, answer, "hedges or denies", closest_first[0])
+    overlaps = sorted([(f1(answer.text, reference), reference) for reference in references], reverse=True)
+    for overlap, reference in overlaps:
+        if overlap and not is_hedge(answer.text, reference, references):
+            return _verdict(overlap, answer, "shares words with", reference)
+    best_overlap, closest = overlaps[0]
+    if best_overlap:
+        return _verdict(0.0, answer, "hedges or denies", closest)
     return _verdict(0.0, answer, "does not match", references[0])
 
 
