@@ -39,21 +39,21 @@ _TOKEN = regex.compile(
 
 
 class Pattern:
-    """A pattern in the syntax of `regex`, in which `.` also matches a line break.
+    """A pattern in the syntax of `regex`, in which `.` also matches a line break, unless `dotall` is off.
 
     If RE2 can express the pattern, `is_linear` is true and RE2 decides alone. Otherwise RE2 rules out the
     texts that it can, and `regex` searches the rest under a time limit.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, dotall: bool = True) -> None:
         import re2  # This native library is imported late, because few runs need it.
 
-        self._backtracking = regex.compile(source, regex.DOTALL)
+        self._backtracking = regex.compile(source, regex.DOTALL if dotall else 0)
         options = re2.Options()
         options.log_errors = False
         options.max_mem = _MAX_RE2_BYTES
         try:
-            translation, self.is_linear = _to_re2(source)
+            translation, self.is_linear = _to_re2(source, dotall)
             self._linear = re2.compile(translation.encode(), options)
         except (_Untranslatable, re2.error):
             self._linear = None
@@ -95,12 +95,12 @@ class _Group:
     parts: list[str] = field(default_factory=list)
 
 
-def _to_re2(source: str) -> tuple[str, bool]:
+def _to_re2(source: str, dotall: bool) -> tuple[str, bool]:
     """Translate a valid pattern for RE2, and return whether the translation is exact.
 
     An inexact translation leaves out what RE2 lacks, so it matches every text that the source does and more.
     """
-    open_groups = [_Group({"s"})]
+    open_groups = [_Group({"s"} if dotall else set())]
     is_exact = True
     position = 0
     while position < len(source):
