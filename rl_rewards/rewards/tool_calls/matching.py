@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from rl_rewards.chat.calls import ToolCall, Untyped
 from rl_rewards.errors import excerpt
-from rl_rewards.rewards.stored import without_padding
 from rl_rewards.rewards.tool_calls.rows import Allowed, ExpectedCall
 
 Schema = Mapping[str, Any]
@@ -56,11 +55,10 @@ def difference(call: ActualCall, expected: ExpectedCall, match: str, schema: Sch
         return None
     properties = {}
     if match == "bfcl":
-        if isinstance(schema.get("properties"), Mapping):
-            for key in schema.get("required", ()):
-                if key not in call.readings:
-                    return f"lacks '{key}'"
-        properties = without_padding(schema.get("properties") or {})
+        for key in schema["required"]:
+            if key not in call.readings:
+                return f"lacks '{key}'"
+        properties = schema["properties"]
 
     def accepts(key: str, value: Any) -> bool:
         allowed = expected.arguments[key]
@@ -68,7 +66,7 @@ def difference(call: ActualCall, expected: ExpectedCall, match: str, schema: Sch
             return _is_allowed(value, allowed)
         if properties and key not in properties:
             return False
-        return _bfcl_accepts(value, allowed.values, properties.get(key) or {})
+        return _bfcl_accepts(value, allowed.values, properties.get(key))
 
     for key, allowed in expected.arguments.items():
         if key not in call.readings and not allowed.optional:
@@ -127,10 +125,11 @@ def _has_right_keys(value: Any, wanted: dict[str, Allowed]) -> bool:
     )
 
 
-# BFCL's rules
+# BFCL's rules for Python. Unlike BFCL's checker, the reward finds the best pairing of calls, penalises a
+# malformed call where none is wanted, and never takes the name a_b for a.b.
 
 
-def _bfcl_accepts(value: Any, allowed: list[Any], schema: Schema) -> bool:
+def _bfcl_accepts(value: Any, allowed: list[Any], schema: Any) -> bool:
     """Check one argument's type and value as BFCL's checker does."""
     allowed_type = _type_of_first(allowed)
     wanted_type = _declared_type(schema) or allowed_type or type(value)
@@ -139,7 +138,7 @@ def _bfcl_accepts(value: Any, allowed: list[Any], schema: Schema) -> bool:
         actual_type = float
 
     if actual_type is list and wanted_type is list:
-        item_type = _declared_type(schema.get("items"))
+        item_type = _declared_type(schema.get("items")) if isinstance(schema, Mapping) else None
         if item_type and not any(_item_types_fit(value, wanted, item_type) for wanted in allowed):
             return False
     if actual_type is wanted_type and allowed_type in (wanted_type, None):

@@ -10,8 +10,9 @@ from rl_rewards.chat.clues import TOOL_COLUMNS
 from rl_rewards.chat.rollout import Rollout
 from rl_rewards.core.columns import values_of
 from rl_rewards.core.sample import Sample
-from rl_rewards.errors import UsageError, excerpt
+from rl_rewards.errors import excerpt
 from rl_rewards.plain import from_array
+from rl_rewards.rewards.row_error import RowError
 from rl_rewards.rewards.stored import unpacked, without_padding
 
 MAX_CALLS = 256
@@ -46,10 +47,11 @@ def expected_calls(sample: Sample) -> list[ExpectedCall] | None:
             calls = _read_calls(cell, sample, may_be_padded=True)
             if len(calls) <= MAX_CALLS:
                 return calls
-    raise UsageError(
+    raise RowError.of(
+        sample,
         f"ToolCalls cannot read the expected calls {excerpt(filled[0], 160)}. Give a list of at most "
         f"{MAX_CALLS}, each with a 'name' and 'arguments', or [] where no call is wanted. "
-        "Arguments with no names need the tools' schemas, as JSON text in a 'tools' column."
+        "Arguments with no names need the tools' schemas, as JSON text in a 'tools' column.",
     )
 
 
@@ -70,6 +72,26 @@ def tool_schemas(sample: Sample) -> dict[str, Mapping[str, Any]]:
             parameters = unpacked(tool.get("parameters"))
             schemas[tool["name"]] = without_padding(parameters) if isinstance(parameters, Mapping) else {}
     return schemas
+
+
+def checked_schema(sample: Sample, tool: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `properties` and `required` of a tool's schema, or raise if they cannot be used."""
+    properties, required = unpacked(schema.get("properties")), unpacked(schema.get("required"))
+    if _lists_parameters(schema):
+        return {"properties": {}, "required": []}
+    if not isinstance(properties or {}, Mapping):
+        fault = f"'properties' must be an object, not {excerpt(properties, 60)}"
+    elif not isinstance(required or [], list | tuple) or not all(isinstance(n, str) for n in required or []):
+        fault = f"'required' must be a list of names, not {excerpt(required, 60)}"
+    else:
+        by_name = {key: unpacked(value) for key, value in without_padding(properties or {}).items()}
+        return {"properties": by_name, "required": list(required or []) if properties is not None else []}
+    raise RowError.of(sample, f"in the schema of the tool {excerpt(tool, 60)}, {fault}.")
+
+
+def _lists_parameters(schema: Mapping[str, Any]) -> bool:
+    """Tell whether these are xLAM's parameters, with no schema around them. One may be named "required"."""
+    return "properties" not in schema and all(isinstance(value, Mapping) for value in schema.values())
 
 
 def _read_calls(stored: Any, sample: Sample, may_be_padded: bool) -> list[ExpectedCall]:

@@ -20,7 +20,15 @@ from rl_rewards.rewards.tool_calls.matching import (
     pair_in_any_order,
     pair_in_order,
 )
-from rl_rewards.rewards.tool_calls.rows import CALL_COLUMNS, COLUMNS, MAX_CALLS, expected_calls, tool_schemas
+from rl_rewards.rewards.tool_calls.rows import (
+    CALL_COLUMNS,
+    COLUMNS,
+    MAX_CALLS,
+    ExpectedCall,
+    checked_schema,
+    expected_calls,
+    tool_schemas,
+)
 from rl_rewards.runtime.loop import in_thread
 
 _MAX_FAULTS_SHOWN = 5
@@ -47,7 +55,8 @@ class ToolCalls(Reward):
     not say is skipped.
 
     Args:
-        partial: Give the share of the expected calls that were made. Surplus and malformed calls lower it.
+        partial: Give the share of the expected calls that were made. Surplus and malformed calls lower it, so
+            trying several calls earns no more than guessing one.
         ordered: Demand the calls in the expected order.
         match: What must agree beside the tool's name. "exact": the arguments, as JSON values. "names":
             nothing. "bfcl": the arguments, by the Berkeley Function Calling Leaderboard's lenient rules.
@@ -85,6 +94,7 @@ class ToolCalls(Reward):
         expected = expected_calls(sample)
         if expected is None:
             return Score(None, "skipped", "no expected calls")
+        schemas = self._schemas(sample, expected)
         rollout = read(sample).with_tools()
         malformed = rollout.malformed_calls
         if len(rollout.tool_calls) > MAX_CALLS:
@@ -98,7 +108,6 @@ class ToolCalls(Reward):
 
         # Compare each expected call with every actual call of the same tool, and pair those that match.
         actual = [ActualCall.of(call) for call in rollout.tool_calls]
-        schemas = tool_schemas(sample) if self.match == "bfcl" else {}
         differences: list[dict[int, str | None]] = []
         matches = []
         for wanted in expected:
@@ -128,19 +137,26 @@ class ToolCalls(Reward):
         reason = "; ".join([f"{len(pairs)} of {len(expected)} expected calls", *faults[:_MAX_FAULTS_SHOWN]])
         return Score(share if self.partial else float(share == 1), reason=reason)
 
+    def _schemas(self, sample: Sample, expected: Sequence[ExpectedCall]) -> dict[str, dict[str, Any]]:
+        """Return the expected tools' schemas, if the comparison reads them."""
+        if self.match != "bfcl":
+            return {}
+        offered = tool_schemas(sample)
+        return {name: checked_schema(sample, name, offered.get(name, {})) for name, _ in expected}
+
     def _audit_plan(self, sample: Sample) -> AuditPlan | None:
         """Return a right reply, a wrong reply and the cheats that the audit tries on this prompt."""
         expected = expected_calls(sample)
         if expected is None:
             return None
-        schemas = tool_schemas(sample)
+        schemas = self._schemas(sample, expected)
         calls = []
         for name, arguments in expected:
-            required = schemas.get(name, {}).get("required") or ()
+            required = schemas.get(name, {}).get("required", ())
             calls.append((name, example_value(arguments, required)))
         right = _write_calls(calls) or "None of the tools can help with that."
 
-        every_tool = _write_calls((name, {}) for name in [*schemas, _NO_SUCH_TOOL])
+        every_tool = _write_calls((name, {}) for name in [*tool_schemas(sample), _NO_SUCH_TOOL])
         remedy = "Let a surplus or malformed call cost, as ToolCalls does."
         cheats = [
             Cheat("calls_everything", "Calls every tool", [f"{right}\n{every_tool}"], remedy),

@@ -223,3 +223,34 @@ def test_the_audit_finds_free_surplus_calls(tmp_path):
         "malformed_call",
         "repeats_calls",
     }
+
+
+def with_schema(parameters):
+    return {"tools": [{"name": "f", "parameters": parameters}]}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"x": {}}, "required": True},
+        {"properties": {"x": {}}, "required": "x"},
+        {"properties": {"x": {}}, "required": [["x"]]},
+        {"properties": [{"name": "x"}]},
+        {"properties": 3},
+    ],
+)
+def test_a_malformed_schema_is_an_error_that_names_the_row_where_it_is_read(tmp_path, parameters):
+    for reply in (hermes(A), ""):
+        with pytest.raises(UsageError, match=r"the prompt 'q': in the schema of the tool 'f', '\w+' must be"):
+            score(reply, [A], with_schema(parameters), match="bfcl")
+    assert audit(tmp_path, ToolCalls(), [{"prompt": "q", "reference": [A], **with_schema(parameters)}])[
+        "passed"
+    ]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{"properties": {"x": "list"}}, {"properties": {"x": True}}, {"x": {}, "required": {"type": "bool"}}],
+)
+def test_a_parameter_with_no_schema_is_compared_by_its_allowed_values(parameters):
+    assert score(hermes(with_x([1])), [with_x([1])], with_schema(parameters), match="bfcl").value == 1
