@@ -47,9 +47,10 @@ class Instructions(Reward):
     none is skipped, and an unknown one is an error. A reply that was cut off meets none.
 
     Args:
-        partial: Give the share of the constraints that are met.
+        partial: Give the share of the constraints that are met, as open-instruct does. Nemotron's column
+            `grading_mode` is not read.
         loose: As in IFEval's loose accuracy, also try the reply without its first line, its last line or
-            its asterisks.
+            its asterisks. This is for evaluation, because a policy can hide anything in those lines.
         constraints: Your own, by name. Each is a function of the reply's text and the row's arguments, and
             returns True or None if it is met, and else False or a sentence on what was missed.
 
