@@ -209,7 +209,7 @@ def _serve(channel: int) -> None:
             resource.setrlimit(resource.RLIMIT_AS, (memory, hard_limit))
             signal.setitimer(signal.ITIMER_PROF, request["max_cpu_seconds"])
             try:
-                answer: object = _run(request, channel)
+                answer: Any = _run(request, channel)
             except QueryError as error:
                 answer = str(error)
             signal.setitimer(signal.ITIMER_PROF, 0)
