@@ -267,7 +267,8 @@ class Code(Reward):
 
     @cached_property
     def _isolation(self) -> Isolation:
-        return choose_isolation(self.sandbox, self._memory_bytes)
+        alternative = "To run them elsewhere, set url to a SandboxFusion server."
+        return choose_isolation(self.sandbox, self._memory_bytes, "Code", alternative)
 
     @cached_property
     def _pool(self) -> WorkerPool[Worker]:

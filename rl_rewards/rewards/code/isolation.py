@@ -7,6 +7,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -26,17 +27,18 @@ _SYSTEM_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib",
 _SYSTEM_FILES = ("/etc/ld.so.cache", "/dev/null", "/dev/zero", "/dev/urandom")
 
 
-def bubblewrap_command(scratch: str) -> list[str]:
+def bubblewrap_command(scratch: str, also_readable: Collection[str] = ()) -> list[str]:
     """Return the start of a command line that runs the rest of the line under bubblewrap."""
     bwrap = shutil.which("bwrap")
     if not bwrap:
         raise RewardError("bwrap is not on the PATH")
     command = [bwrap, "--unshare-all", "--as-pid-1", "--cap-drop", "ALL"]
-    for path in readable_paths():
+    paths = readable_paths(also_readable)
+    for path in paths:
         command += ["--dev-bind" if path.startswith("/dev/") else "--ro-bind", path, path]
     # The tmpfs is larger than the limit, so that an overflow is detected in the same way as under Landlock.
     command += ["--size", str(2 * limits.MAX_SCRATCH_BYTES), "--tmpfs", scratch]
-    if not any(path.startswith("/tmp/") for path in readable_paths()):
+    if not any(path.startswith("/tmp/") for path in paths):
         command += ["--symlink", scratch, "/tmp"]
     return [*command, "--remount-ro", "/", "--"]
 
@@ -46,10 +48,10 @@ def interpreter() -> str:
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 
-def readable_paths() -> list[str]:
+def readable_paths(also_readable: Collection[str] = ()) -> list[str]:
     python = (os.path.join(sys.base_prefix, "lib"), sysconfig.get_path("stdlib"), interpreter())
     paths = [*_SYSTEM_FOLDERS, *_SYSTEM_FILES, *python, *map(os.path.realpath, python)]
-    paths += [*package_folders(), INSIDE_FOLDER]
+    paths += [*package_folders(), INSIDE_FOLDER, *also_readable]
     return [path for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 

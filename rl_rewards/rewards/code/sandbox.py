@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -45,13 +45,14 @@ ENVIRONMENT = {
     "LD_LIBRARY_PATH": os.path.join(sys.base_prefix, "lib"),
 }
 _MAX_START_SECONDS = 120
-# This script starts the fork server. It registers empty packages, so the rest of rl_rewards is not imported.
-_BOOTSTRAP = f"""import sys, types
-for name in ("rl_rewards", "{inside.__name__}"):
+# This script starts the sandbox's first process. It registers empty packages, so that importing one module
+# does not import the rest of its package.
+_BOOTSTRAP = """import sys, types
+for name, path in {packages!r}.items():
     sys.modules[name] = types.ModuleType(name)
-sys.modules[name].__path__ = [sys.argv[1]]
-from {inside.__name__}.fork_server import main
-main(int(sys.argv[2]))"""
+    sys.modules[name].__path__ = path
+from {module} import main
+main(int(sys.argv[1]))"""
 
 _HOW_TO_ENABLE = {
     "bubblewrap": "install it (apt install bubblewrap), where user namespaces are allowed",
@@ -92,37 +93,68 @@ class Worker:
             sandbox.close()
 
 
-class Sandbox(WorkerProcess):
-    """A fork server, which runs one submission at a time."""
+class SandboxProcess(WorkerProcess):
+    """A sandbox whose first process calls `main` in `module`, with the descriptor of its socket.
 
-    def __init__(self, isolation: Isolation, max_memory: int, with_pytest: bool = False) -> None:
+    That process is sent `options`, and answers with one message once it is ready. It must confine its
+    children, with `inside.confine`. `packages` gives the folder of each further package that it may import.
+    """
+
+    def __init__(
+        self, isolation: Isolation, module: str, packages: Mapping[str, str], options: Mapping[str, Any]
+    ) -> None:
         seccomp = b"" if isolation == "none" else seccomp_filter(isolation)
-        command = [interpreter(), "-S", "-s", "-B", "-c", _BOOTSTRAP, INSIDE_FOLDER]
+        paths = {"rl_rewards": [], inside.__name__: [INSIDE_FOLDER]}
+        paths |= {name: [folder] for name, folder in packages.items()}
+        command = [interpreter(), "-S", "-s", "-B", "-c", _BOOTSTRAP.format(packages=paths, module=module)]
         self._scratch_on_disk = None
-        self._runner_socket: socket.socket | None = None
         if isolation == "bubblewrap":
             scratch = "/scratch"
-            command = [*bubblewrap_command(scratch), *command]
+            command = [*bubblewrap_command(scratch, packages.values()), *command]
         else:
             scratch = os.path.realpath(tempfile.mkdtemp(prefix="rl-rewards-code-"))
             self._scratch_on_disk = scratch
         super().__init__(command, ENVIRONMENT)
-        self._fork_server = _open_channel(self.channel, _MAX_START_SECONDS)
+        self._fork_server = open_channel(self.channel, _MAX_START_SECONDS)
         options = {
-            "memory": max_memory,
+            **options,
             "scratch": scratch,
             "seccomp": seccomp,
-            "landlock": readable_paths() if isolation == "landlock" else None,
+            "landlock": readable_paths(packages.values()) if isolation == "landlock" else None,
             "packages": package_folders(),
-            "pytest": with_pytest,
         }
         try:
             with self._detect_death():
                 self._fork_server.send_bytes(marshal.dumps(options))
-                self._fork_server.receive()  # The fork server sends one message once it is ready.
+                self._fork_server.receive()
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        super().close()
+        if self._scratch_on_disk:
+            remove_scratch(self._scratch_on_disk)
+
+    @contextmanager
+    def _detect_death(self) -> Iterator[None]:
+        """Turn a broken or silent connection into `WorkerDied`, so that the pool replaces this sandbox."""
+        try:
+            yield
+        except TimeoutError:
+            raise WorkerDied("the sandbox stopped answering") from None
+        except (EOFError, OSError, MessageTooLarge):
+            self.wait_for_exit()
+            raise WorkerDied(f"the sandbox died: {self.last_words() or 'it was killed'}") from None
+
+
+class Sandbox(SandboxProcess):
+    """A fork server, which runs one submission at a time."""
+
+    def __init__(self, isolation: Isolation, max_memory: int, with_pytest: bool = False) -> None:
+        self._runner_socket: socket.socket | None = None
+        options = {"memory": max_memory, "pytest": with_pytest}
+        super().__init__(isolation, f"{inside.__name__}.fork_server", {}, options)
 
     def run_tests(self, submission: Submission) -> Results:
         job = submission.problem.job.copy()
@@ -181,8 +213,6 @@ class Sandbox(WorkerProcess):
         super().close()
         if self._runner_socket:
             self._runner_socket.close()
-        if self._scratch_on_disk:
-            remove_scratch(self._scratch_on_disk)
 
     def _connect_to_runner(self, job: Job) -> Channel:
         """Return a channel to a test runner. Tests that could change their runner get a new one."""
@@ -199,7 +229,7 @@ class Sandbox(WorkerProcess):
         silence = limits.max_total_wall_seconds(job["total_timeout"]) + 3 * limits.max_wall_seconds(
             job["timeout"]
         )
-        return _open_channel(self._runner_socket, silence, self._limit_threads)
+        return open_channel(self._runner_socket, silence, self._limit_threads)
 
     def _limit_threads(self) -> None:
         """Kill a process with too many threads. The kernel's own limit does not bind root."""
@@ -220,17 +250,6 @@ class Sandbox(WorkerProcess):
         self._runner_socket = None
         return self._fork_server.receive()
 
-    @contextmanager
-    def _detect_death(self) -> Iterator[None]:
-        """Turn a broken or silent connection into `WorkerDied`, so that the pool replaces this sandbox."""
-        try:
-            yield
-        except TimeoutError:
-            raise WorkerDied("the sandbox stopped answering") from None
-        except (EOFError, OSError, MessageTooLarge):
-            self.wait_for_exit()
-            raise WorkerDied(f"the sandbox died: {self.last_words() or 'it was killed'}") from None
-
 
 def _reports_from(runner: Channel) -> Iterator[Any]:
     while True:
@@ -244,7 +263,7 @@ def _descendants(pid: int) -> Iterator[int]:
             yield from _descendants(child)
 
 
-def _open_channel(
+def open_channel(
     connection: socket.socket, timeout: float, meanwhile: Callable[[], None] = lambda: None
 ) -> Channel:
     connection.setblocking(False)
@@ -265,10 +284,13 @@ def _wait_until_ready(
     raise TimeoutError
 
 
-def choose_isolation(setting: str, max_memory: int) -> Isolation:
-    """Return the first kind of isolation that `setting` allows and under which a program really runs."""
+def choose_isolation(setting: str, max_memory: int, reward: str, alternative: str = "") -> Isolation:
+    """Return the first kind of isolation that `setting` allows and under which a program really runs.
+
+    If there is none, the error names the `reward`, and ends with its own `alternative` to the sandbox.
+    """
     if sys.platform != "linux":
-        raise UsageError("Code runs programs only on Linux. Elsewhere, set url to a SandboxFusion server.")
+        raise UsageError(f"{reward} runs programs only on Linux. {alternative}".strip())
     kinds: Any = ["bubblewrap", "landlock"] if setting == "auto" else [setting]
     failures = []
     for kind in kinds:
@@ -283,8 +305,8 @@ def choose_isolation(setting: str, max_memory: int) -> Isolation:
         else:
             return kind
     raise UsageError(
-        f"Code cannot run programs in isolation on this machine.\n{''.join(failures)}"
-        'Or set url to a SandboxFusion server. sandbox="none" runs them with your own rights, unisolated.'
+        f"{reward} cannot run programs in isolation on this machine.\n{''.join(failures)}"
+        f'sandbox="none" runs them with your own rights, unisolated. {alternative}'.strip()
     )
 
 

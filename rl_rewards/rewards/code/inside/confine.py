@@ -71,6 +71,17 @@ class Confinement:
             _call_libc("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, self._sock_fprog, 0, 0)
 
 
+def reset_signals() -> None:
+    """Set how the sandbox's first process, and so each of its children, takes signals."""
+    # Signals that the trainer blocks or ignores are inherited, and the sandbox depends on these.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    # A scheduler sends these to every process of a job. The sandbox ends with the trainer, and cleans up.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+
+
 def drop_privileges() -> None:
     """Drop all capabilities for good, here and in every child. Root could otherwise lift its own limits."""
     _call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)

@@ -41,10 +41,6 @@ def main(descriptor: int) -> None:
     options = marshal.loads(Channel(descriptor).receive_bytes(math.inf))
     sys.path[:] = [*filter(None, sys.path), *options["packages"]]
     os.environ.update(HOME=options["scratch"], TMPDIR=options["scratch"])
-    # Signals that the trainer blocks or ignores are inherited, and the sandbox depends on these.
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_DFL)
     warnings.simplefilter("ignore")
     if hasattr(sys, "set_int_max_str_digits"):  # Python has this limit from 3.10.7.
         sys.set_int_max_str_digits(0)
@@ -53,9 +49,7 @@ def main(descriptor: int) -> None:
         importlib.import_module("rl_rewards.rewards.code.inside.pytest_plugin")
     preload_names()
     random.seed(0)
-    # A scheduler sends these to every process of a job. The sandbox ends with the trainer, and cleans up.
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+    confine.reset_signals()
     try:
         server = ForkServer(socket.socket(fileno=descriptor), options)
         Channel(descriptor).send("ready")
