@@ -1,0 +1,9 @@
+import pytest
+
+from rl_rewards import ReasoningGym
+
+
+@pytest.fixture(scope="package")
+def reward():
+    with ReasoningGym(workers=1) as reward:
+        yield reward
