@@ -3,7 +3,7 @@ import pytest
 from rl_rewards import ReasoningGym
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def reward():
     with ReasoningGym(workers=1) as reward:
         yield reward

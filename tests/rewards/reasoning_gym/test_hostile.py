@@ -85,6 +85,7 @@ def test_a_scorer_that_does_evaluate_is_confined(isolation, tmp_path):
     library, secret = tmp_path / "reasoning_gym", tmp_path / "secret"
     (library / "games").mkdir(parents=True)
     (library / "games" / "gap.py").touch()
+    (library / "coaching.py").touch()
     (library / "factory.py").write_text(
         "class Gap:\n"
         "    def score_answer(self, answer, entry): return bool(eval(answer))\n"

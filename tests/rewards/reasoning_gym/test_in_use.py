@@ -75,6 +75,12 @@ def test_a_task_that_is_new_or_has_changed_is_refused(tmp_path, monkeypatch):
             values(reward, changed("gcd", source_dataset="chess"), "1")
 
 
+def test_a_task_that_imports_the_factory_first_loads_in_a_new_worker():
+    row = {"question": "?", "answer": "1 2", "metadata": {"source_dataset": "arc_agi", "output": [[1, 2]]}}
+    with ReasoningGym(workers=1) as reward:
+        assert values(reward, row, "1  2") == [1]
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
     with pytest.raises(RewardError, match=r"rl-rewards\[reasoning-gym\]"):

@@ -29,6 +29,8 @@ def load_scorer(task: str, module: str) -> Scorer:
     package = ModuleType(f"reasoning_gym.{category}")
     package.__path__ = [os.path.join(sys.modules["reasoning_gym"].__path__[0], category)]
     sys.modules.setdefault(package.__name__, package)
+    # `coaching` and `factory` import each other, which works only if `coaching` is imported first.
+    importlib.import_module("reasoning_gym.coaching")
     importlib.import_module(f"reasoning_gym.{module}")
     factory = importlib.import_module("reasoning_gym.factory")
     dataset = factory.create_dataset(task, seed=0, **_WIDEST_SETTINGS.get(task, {}))
