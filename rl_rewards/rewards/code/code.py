@@ -53,20 +53,28 @@ class Code(Reward):
     HumanEval's `check` or a pytest file. The program never sees the expected values. A row with no tests is
     skipped, and tests that cannot be read or run are an error. It needs Linux, unless `url` is set.
 
+    A wrong answer, an exception and an exceeded limit are the program's fault, and score low. If the sandbox
+    itself dies, the sample runs again in a new one, and fails the second time.
+
     Args:
-        partial: Give the share of the tests that passed.
-        timeout: CPU seconds for one test.
-        memory: The most memory for a program, in bytes or as in "512MB".
+        partial: Give the share of the tests that passed. After three timeouts in a row, the remaining tests
+            count as not passed.
+        timeout: CPU seconds for one test. A row's own limits on time and memory are not used.
+        memory: The program's address space, the interpreter included, in bytes or as in "512MB".
         sandbox: How programs are isolated. "auto" tries "bubblewrap" and then "landlock". With "none" they
             run with your own rights.
-        url: One or several SandboxFusion servers, which then run tests that have inputs and outputs.
+        url: One or several SandboxFusion servers, which then run the programs instead. Their `timeout` is
+            time on the clock, and `memory` applies only to Python.
         total_timeout: Seconds for all of a sample's tests together, sleep included. The default is 30 times
             `timeout`, and at least 60.
         tolerance: The error allowed in a float, absolute or relative: 1e-6, or 1e-5 on CodeContests rows.
+            Unless you set it lower, a float stored to five decimals also matches any that rounds to it.
         checker: For problems with several right answers, a function of a test's input, the expected answer
-            and the program's, which returns whether it is right. Or a file that defines it as `check`.
+            and the program's, which returns whether it is right. In a config, give a file that defines it as
+            `check`. It must pickle, and runs outside the sandbox. If it raises or stalls, the answer is
+            wrong.
         workers: How many programs run at once. The default is this rank's share of the cores, or 64 with
-            `url`.
+            `url`. Ranks are counted under torchrun, MPI and Slurm, so set it yourself under Ray, as in verl.
         retry_seconds: With `url`, how long to wait out an outage. None waits for ever.
 
     Example:

@@ -1,5 +1,9 @@
 """Finding the program in a reply.
 
+The program is the last fenced block that defines what the tests call or, for a script, that reads input and
+prints. A block that only quotes an earlier one, or has only signatures, does not count. A reply with no fence
+is taken whole. A reply may also be a body that continues the prompt's function, as in HumanEval.
+
 A reply is searched only with regular expressions. It is never parsed as Python outside the sandbox.
 """
 

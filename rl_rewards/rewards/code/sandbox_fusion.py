@@ -1,4 +1,8 @@
-"""Running a submission on a SandboxFusion server, with one request for each test."""
+"""Running a submission on a SandboxFusion server, with one request for each test.
+
+Expected values are never sent. Asserts and pytest files are refused, because they would run in the program's
+own process, where it can forge the verdict. A `SandboxError` is retried, and then fails the sample.
+"""
 
 import base64
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""Decoding a row's tests from JSON, compressed pickles and Python source."""
+"""Decoding a row's tests from JSON, compressed pickles and Python source.
+
+Only plain data is loaded from a pickle, since a row must not run code in the trainer.
+"""
 
 import ast
 import base64

@@ -1,4 +1,8 @@
-"""Comparing a program's output or returned value with the expected one."""
+"""Comparing a program's output or returned value with the expected one.
+
+Output is compared word by word. "yes" and "no" match in any letter case, as does everything on CodeContests
+rows. Floats match within a tolerance, but integers must be spelt alike.
+"""
 
 import math
 import re

@@ -11,5 +11,9 @@ An object crosses in one of three ways, which `translator` chooses:
 What a test sets up, such as a seed or a patch, goes ahead of the call (`surroundings`).
 
 The program is not trusted. `operators` keeps it from seeing an expected value or deciding a comparison, and
-`access` from reaching through what a test passed to it.
+`access` from reaching through what a test passed to it. Nor can its context manager suppress an error in a
+block that asserts something.
+
+Two things do not cross. A slice of an array does not stay a view of it across a call, and an asyncio object
+works only in the process that made it.
 """
