@@ -41,7 +41,7 @@ STARTERS = {
     "code": Starter("A program that passes its tests", "Linux, with libseccomp"),
     "instructions": Starter("A reply that meets the prompt's constraints"),
     "tools": Starter("The expected tool calls"),
-    "sql": Starter("A query that returns the right rows", reply_tokens=48, reads_columns=True),
+    "sql": Starter("A query that returns the right rows", reply_tokens=24, reads_columns=True),
     "agent": Starter(
         "The state in which an agent leaves its environment",
         reply_tokens=96,
