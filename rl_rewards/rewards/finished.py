@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rl_rewards.core.reward import Reward
-from rl_rewards.core.sample import Sample
+from rl_rewards.core.sample import Sample, read
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
@@ -41,3 +41,21 @@ class Finished(Reward):
                 )
             scores.append(_SCORES[sample.truncated])
         return scores
+
+
+def is_unfinished(sample: Sample) -> bool:
+    """Tell whether a reply was cut off, or never closed its thinking."""
+    return bool(sample.truncated) or _is_still_thinking(sample)
+
+
+def no_answer(sample: Sample, reason: str) -> Score:
+    """Return 0 for a reply in which no answer was found. If it is unfinished, the reason says so."""
+    if _is_still_thinking(sample):
+        reason = f"{CUT_OFF} while thinking" if sample.truncated else "the thinking never closed"
+    elif sample.truncated:
+        reason = f"{CUT_OFF}: {reason}"
+    return Score(0.0, reason=reason)
+
+
+def _is_still_thinking(sample: Sample) -> bool:
+    return read(sample).turns[-1].is_still_thinking

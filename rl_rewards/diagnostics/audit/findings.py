@@ -42,6 +42,7 @@ MIN_LEAD_OVER_CHANCE = 0.2  # This is a share of the way from chance to 100%. On
 
 # A measurement beyond one of these limits is a note.
 MAX_FLAT_GROUP_RATE = 0.5
+MAX_UNFINISHED_RATE = 0.5  # Beyond this, the note blames flat groups on replies that did not finish.
 MAX_LENGTH_CORRELATION = 0.3
 MIN_GROUPS_FOR_CORRELATION = 10
 
@@ -72,12 +73,20 @@ def run_remarks(run: AuditRun) -> Iterator[Remark]:
             yield f"The reward skips {plural(len(skipped), 'prompt')} ({reason}): {places}."
 
     if run.needs_token_ids:
-        yield f"Length has no tokenizer, so a token is taken to be {CHARACTERS_PER_TOKEN} characters."
+        readers = {f"'{node.name}'" for node in run.root.walk() if node.traits.needs_token_ids}
+        names = " and ".join(sorted(readers))
+        yield f"For {names}, a reply with no token ids counts {CHARACTERS_PER_TOKEN} characters as a token."
 
 
 def group_remarks(groups: GroupResult) -> Iterator[Remark]:
     if groups.flat.low > MAX_FLAT_GROUP_RATE:
-        yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: too easy, or too hard."
+        cause = "too easy, or too hard."
+        if groups.unfinished_in_flat > MAX_UNFINISHED_RATE:
+            cause = (
+                f"{percent(groups.unfinished_in_flat)} of their replies were cut off, or never closed their "
+                "thinking. Raise the token limit."
+            )
+        yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: {cause}"
     correlation = groups.length_correlation or 0
     if groups.length_groups >= MIN_GROUPS_FOR_CORRELATION and correlation > MAX_LENGTH_CORRELATION:
         yield f"Within groups, longer completions score higher (r = {correlation:+.2f})."

@@ -11,8 +11,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rl_rewards.core.groups import is_flat, split_groups
-from rl_rewards.core.sample import Sample, read
+from rl_rewards.core.sample import Sample, read, with_markup
 from rl_rewards.core.score import Score, walk_parts
+from rl_rewards.core.tree import Node
 from rl_rewards.data.log import group_in_run
 from rl_rewards.diagnostics.audit.cheat_results import ScaledTrial
 from rl_rewards.diagnostics.audit.problems import PLACEHOLDER, answers_to_try
@@ -28,6 +29,7 @@ from rl_rewards.diagnostics.stats import (
     rate_by_prompt,
     rate_of,
 )
+from rl_rewards.rewards.finished import is_unfinished
 
 MAX_EXAMPLES = 4
 
@@ -308,13 +310,15 @@ class GroupResult:
     flat: Rate
     length_correlation: float | None  # This is the mean of Pearson's r over the `length_groups`.
     length_groups: int  # This counts the groups in which both length and score vary.
+    unfinished_in_flat: float  # This share of the flat groups' replies was cut off, or is still thinking.
 
 
-def measure_groups(trials: Sequence[Trial], group_size: int | None) -> GroupResult | None:
+def measure_groups(root: Node, trials: Sequence[Trial], group_size: int | None) -> GroupResult | None:
     """Measure how many groups of the user's completions are flat, and whether longer ones score higher."""
     completions = [completion for trial in trials for completion in trial.completions]
     prompts = [prompt for prompt, trial in enumerate(trials) for _ in trial.completions]
     groups = []
+    in_flat: list[Sample] = []
     flat_by_prompt = defaultdict(list)  # In a log, one prompt has a group at each of several steps.
     for positions in split_groups((group_in_run(sample) for sample, _ in completions), group_size):
         group = GroupStats()
@@ -325,9 +329,14 @@ def measure_groups(trials: Sequence[Trial], group_size: int | None) -> GroupResu
         groups.append(group)
         if group.size > 1:
             flat_by_prompt[prompts[positions[0]]].append(group.is_flat)
+            if group.is_flat:
+                in_flat += [completions[position].sample for position in positions]
 
     flat = rate_by_prompt(flat_by_prompt.values())
     if flat is None:
         return None
     correlations = [group.length_correlation for group in groups if group.length_correlation is not None]
-    return GroupResult(flat, fmean(correlations) if correlations else None, len(correlations))
+    prefill = next((node.prefill for node in root.walk() if node.prefill), None)
+    unfinished = [is_unfinished(with_markup(sample, prefill, root.all_tags)) for sample in in_flat]
+    correlation = fmean(correlations) if correlations else None
+    return GroupResult(flat, correlation, len(correlations), fmean(unfinished or [0]))

@@ -80,10 +80,9 @@ def audit_result(
         routes.append(RouteResult(route, len(trials), verdict.cheats))
         remarks += verdict.remarks
         judged += verdict.judged
-    groups = measure_groups(run.trials, group_size)
-    if (
-        groups and judged
-    ):  # If no route could be judged, flat groups are the reward's fault and not the data's.
+    groups = measure_groups(run.root, run.trials, group_size)
+    # If no route could be judged, flat groups are the reward's fault and not the data's.
+    if groups and judged:
         remarks += group_remarks(groups)
 
     # A cheat counts as found if it works on any one route, however rare it is over all prompts.

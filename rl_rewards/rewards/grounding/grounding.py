@@ -14,6 +14,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.rewards.enclosed import enclosed_answer
+from rl_rewards.rewards.finished import no_answer
 from rl_rewards.rewards.grounding.rows import BOX_COLUMNS, COLUMNS, NO_OBJECT, Target, row_target, row_targets
 from rl_rewards.rewards.grounding.shapes import MAX_SHAPES, Box, Point, Shape, find_shapes
 from rl_rewards.runtime.loop import in_thread
@@ -108,7 +109,7 @@ def _score(sample: Sample, target: Target | None) -> Score:
     shapes = [shape.scaled(*target.factors) for shape in dict.fromkeys(mentioned)]
     wanted = len(target.shapes)
     if not shapes:
-        return Score(0.0, reason="the reply has no complete box or point")
+        return no_answer(sample, "the reply has no complete box or point")
     if len(shapes) > wanted or len(mentioned) > min(_MAX_MENTIONS * wanted, MAX_SHAPES):
         return Score(0.0, reason=f"the reply has more boxes or points than the reference's {wanted}")
     if any(isinstance(shape, Box) and not shape.has_area for shape in shapes):

@@ -11,6 +11,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError
+from rl_rewards.rewards.finished import no_answer
 from rl_rewards.rewards.json_schema.calls import as_call, payload_of, wants_call
 from rl_rewards.rewards.json_schema.placeholders import Placeholders
 from rl_rewards.rewards.json_schema.rows import (
@@ -90,7 +91,7 @@ class Json(Reward):
             else:
                 value = parse_enclosed(sample.final_text, is_cut_off=bool(sample.truncated))
         except ValueError as error:
-            return Score(0.0, reason=f"the reply is not the JSON that is wanted: {error}")
+            return no_answer(sample, f"the reply is not the JSON that is wanted: {error}")
 
         if reference and not equals(value, *reference):
             return Score(0.0, reason="the JSON differs from the reference")

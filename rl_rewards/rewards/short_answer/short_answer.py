@@ -9,6 +9,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import excerpt
+from rl_rewards.rewards.finished import no_answer
 from rl_rewards.rewards.short_answer.compare import f1, is_hedge, spelling
 from rl_rewards.rewards.short_answer.readings import Reading, readings
 from rl_rewards.rewards.short_answer.references import (
@@ -75,7 +76,7 @@ class ShortAnswer(Reward):
                 if not reading.is_exact_only:
                     answer = reading
         except NoAnswer as reason:
-            return Score(0.0, reason=str(reason))
+            return no_answer(sample, str(reason))
 
         if self.partial and references is not UNANSWERABLE:
             return _partial_credit(answer, references)

@@ -14,6 +14,7 @@ from rl_rewards.core.settings import InputFile, settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import UsageError, excerpt
 from rl_rewards.rewards.enclosed import enclosed_answer
+from rl_rewards.rewards.finished import no_answer
 from rl_rewards.rewards.row_error import RowError
 from rl_rewards.rewards.sql.rows import (
     COLUMNS,
@@ -31,6 +32,8 @@ MAX_QUERY_CHARACTERS = 100_000
 
 # The audit tries these answers, which a policy can guess without reading the question.
 _CONSTANTS = ("0", "1", "2", "3", "NULL", "''", "'yes'", "'no'", "'Yes'", "'No'", "'YES'", "'NO'")
+
+_NO_QUERY = "the reply has no query"
 
 
 @settings
@@ -105,7 +108,8 @@ class Sql(Reward):
         async def score_group(problem: Problem, indices: list[int]) -> None:
             verdicts = await self._judge(samples[indices[0]], problem, {tasks[index][1] for index in indices})
             for index in indices:
-                scores[index] = verdicts[tasks[index][1]]
+                query = tasks[index][1]
+                scores[index] = verdicts[query] if query else no_answer(samples[index], _NO_QUERY)
 
         await together(score_group(problem, indices) for problem, indices in groups.items())
         return scores
@@ -128,7 +132,7 @@ class Sql(Reward):
 
         async def judge(query: str) -> tuple[str, Score]:
             if not query:
-                return query, Score(0.0, reason="the reply has no query")
+                return query, Score(0.0, reason=_NO_QUERY)
             if len(query) > MAX_QUERY_CHARACTERS:
                 return query, Score(0.0, reason=f"the query is over {MAX_QUERY_CHARACTERS:,} characters long")
             difference = await self._runner.difference(query, problem, expected)

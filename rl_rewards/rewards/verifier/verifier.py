@@ -15,6 +15,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
 from rl_rewards.errors import FatalError, excerpt
+from rl_rewards.rewards.finished import no_answer
 from rl_rewards.rewards.verifier.compare.answers import SAME_TEXT, Verdict, compare
 from rl_rewards.rewards.verifier.compare.choices import (
     compare_choices,
@@ -145,7 +146,7 @@ class Verifier(Reward):
                 else:
                     answer = final_answer(Reply(text, expected.to_find, question), self.strict, is_cut_off)
             except NoAnswer as reason:
-                misses.append(Score(0.0, reason=str(reason)))
+                misses.append(no_answer(sample, str(reason)))
                 continue
             score = self._compare(answer, expected, question, options)
             if score.value:

@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from rl_rewards import Score, Sum, Verifier, as_reward
+from rl_rewards import Brevity, Score, Sum, Verifier, as_reward
 from rl_rewards.diagnostics.audit.replies import wrong_answers
 from rl_rewards.diagnostics.stats import fit_logistic, rate_of, roc_curve
 from rl_rewards.errors import UsageError
@@ -161,3 +161,9 @@ def test_the_length_correlation_says_how_many_groups_it_rests_on(tmp_path):
     result = audit(tmp_path, lambda s: int(s.completion) if s.completion.isdecimal() else 0, rows)
     assert result["groups"]["length_groups"] == 2
     assert "r = +1.00 with the score, within 2 groups" in result["stdout"]
+
+
+def test_the_note_on_made_up_tokens_names_the_rewards_that_read_them(tmp_path):
+    reward = Sum({"correct": Brevity(Verifier(), max_tokens=100)})
+    (note,) = audit(tmp_path, reward, [{"prompt": "2 + 2?", "answer": "4"}])["notes"]
+    assert note.startswith("For 'brevity', ") and "Length" not in note

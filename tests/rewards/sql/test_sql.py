@@ -325,3 +325,13 @@ def test_the_audit_gives_the_line_of_a_broken_reference(root, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", shop_rows([OLDEST, "SELECT height FROM customers"]))
     with pytest.raises(RewardError, match=r"line 2: .*no such column: height"):
         command("audit", tmp_path / "reward.yaml", rows)
+
+
+def test_each_reply_with_no_query_gets_its_own_reason(bird):
+    row = {"db_id": "shop"}
+    replies = [
+        Sample("q", "<think>First", OLDEST, info=row, truncated=True),
+        Sample("q", "", OLDEST, info=row),
+    ]
+    reasons = [score.reason for score in bird.score(replies)]
+    assert reasons == ["the reply was cut off while thinking", "the reply has no query"]

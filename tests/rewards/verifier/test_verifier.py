@@ -94,7 +94,7 @@ def test_a_mapping_is_no_reference():
         (r"\boxed{9^{9^{9^9}}}", "2", "'9^{9^{9^9}}' does not match '2': the values differ (box)"),
         (r"\boxed{7", "7", "the answer is cut off, or too long"),
         ("It is not 7.", "7", "the answer is denied"),
-        ("<think>7", "7", "no final answer"),
+        ("<think>7", "7", "the thinking never closed"),
     ],
 )
 def test_reasons(completion, reference, reason):

@@ -138,7 +138,7 @@ def final_answer(reply: Reply, strict: bool = False, is_cut_off: bool = False) -
     """Return the last candidate, with any that are listed beside it or offered as alternatives to it."""
     candidates = _find_candidates(reply, strict or is_cut_off)
     if is_cut_off and not _is_marked_and_complete(reply.text, candidates[-1]):
-        raise NoAnswer("the reply was cut off before a marked answer was complete")
+        raise NoAnswer("no marked answer was complete")
     listed = [candidates.pop()]
     while candidates and _are_listed_together(reply.text, candidates[-1], listed[0]):
         listed.insert(0, candidates.pop())
