@@ -24,6 +24,7 @@ class Tokens:
     positions: tuple[int, ...]  # The head is applied at these positions. They are in ascending order.
     truncated: bool = False
     type_ids: tuple[int, ...] | None = None  # An encoder's token types, which tell a pair's texts apart.
+    loses_reply: bool = False  # For a model that scores steps, truncation took some of the reply.
 
     @classmethod
     def read_at_end(cls, ids: Sequence[int], truncated: bool = False) -> "Tokens":

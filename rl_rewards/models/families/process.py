@@ -21,6 +21,7 @@ from rl_rewards.models.families.base import (
     to_messages,
 )
 from rl_rewards.models.families.outcome import QwenRM, load_value_head_network
+from rl_rewards.models.families.truncation import kept_positions
 from rl_rewards.models.families.weights import logit_head, make_backbone
 from rl_rewards.models.network import Network, Outputs, Tokens
 
@@ -34,6 +35,9 @@ _BLANK_LINE = re.compile(r"\r?\n[ \t]*\r?\n")
 _QWEN_STEP_TAG = "<extra_0>"
 _SHEPHERD_STEP_TAG = " ки"
 
+# A wrong step could hide in what the model does not read, so such a reply gets the lowest probability.
+UNREAD_STEPS = Score(0.0, reason="the reply is too long for the model to read every step")
+
 
 class ProcessFamily(Family):
     """Gives each step its probability of being right, and reduces the probabilities to one score."""
@@ -42,6 +46,8 @@ class ProcessFamily(Family):
     supported_options = ("reduce",)
 
     def score(self, tokens: Tokens, outputs: Outputs) -> Score:
+        if tokens.loses_reply:
+            return UNREAD_STEPS
         if not all(math.isfinite(logit) for row in outputs for logit in row):
             return Score.failed("the model gave a step a score that is not a finite number")
         # This is the sigmoid, in a form that cannot overflow.
@@ -67,17 +73,23 @@ class ProcessFamily(Family):
         return ids
 
     def _encode(self, sample: Sample) -> Tokens:
-        """Return an input that is scored at each step end that survives truncation."""
+        """Return an input that is scored at the end of each step."""
         ids, step_ends = self._steps(sample)
-        if not step_ends:
-            return self._truncate(sample, ids)
+        step_ends = step_ends or [len(ids) - 1]
         ids = ids[: step_ends[-1] + 1]  # Tokens after the last step cannot change any score.
         if len(ids) <= self.max_length:
             return Tokens(tuple(ids), tuple(step_ends))
-        kept = self._kept_positions(sample, ids)
+
+        prompt_length = min(self._prompt_length(sample), len(ids) - 1)
+        reply_length = len(ids) - prompt_length
+        kept = kept_positions(prompt_length, reply_length, self.max_length)
         ends = set(step_ends)
-        positions = tuple(new for new, old in enumerate(kept) if old in ends)
-        return Tokens(tuple(ids[position] for position in kept), positions, truncated=True)
+        return Tokens(
+            tuple(ids[position] for position in kept),
+            tuple(new for new, old in enumerate(kept) if old in ends),
+            truncated=True,
+            loses_reply=sum(position >= prompt_length for position in kept) < reply_length,
+        )
 
 
 class QwenPRM(ProcessFamily, QwenRM):

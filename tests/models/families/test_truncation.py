@@ -66,14 +66,28 @@ def test_a_pair_is_cut_in_the_same_way(tiny):
     assert score.value == pytest.approx(tiny("encoder").expected(QUESTION, "First add check the"), abs=1e-4)
 
 
-def test_a_step_model_scores_the_steps_at_both_ends(tiny):
+@pytest.mark.parametrize("name", ["qwen_prm", "skywork_prm", "math_shepherd"])
+@pytest.mark.parametrize("reduce", ["min", "mean", "product", "last"])
+def test_a_step_model_pays_a_reply_only_if_it_reads_all_of_it(tiny, name, reduce):
+    samples = [
+        Sample(QUESTION, "\n\n".join(["Yes", *["the sky"] * 20, "No", "Yes"])),
+        Sample(QUESTION, REPLY),
+    ]
+    for sample in samples:
+        length = len(family_of(tiny(name), None).encode(sample).ids)
+        (whole,), (cut,) = (
+            RewardModel(**tiny(name).settings, reduce=reduce, max_length=limit).score([sample])
+            for limit in (length, length - 1)
+        )
+        assert whole.value > 0
+        assert (cut.value, cut.status, dict(cut.parts)) == (0, "ok", {})
+        assert "too long" in cut.reason
+
+
+def test_a_step_model_still_scores_a_reply_whose_prompt_is_cut(tiny):
     checkpoint = tiny("skywork_prm")
-    tokens = transformers.AutoTokenizer.from_pretrained(checkpoint.path)
-    lines = ["Yes", "No", *["yes"] * 50, "no", "Yes"]  # Each is one token, and a newline follows it.
-    limit = len(tokens.encode(f"<s>{QUESTION}\n")) + 8
-    [score] = RewardModel(checkpoint.path, max_length=limit).score([Sample(QUESTION, "\n".join(lines))])
-    expected = checkpoint.expected(QUESTION, "Yes\nNo\nno\nYes", list)
-    assert [part.value for part in score.parts.values()] == pytest.approx(expected, abs=1e-4)
+    [score] = RewardModel(checkpoint.path, max_length=64).score([Sample("the sea " * 100, "Yes\nNo")])
+    assert score.value > 0 and list(score.parts) == ["step_1", "step_2"] and "truncated" in score.reason
 
 
 @pytest.mark.parametrize("prefill", ["", "the sea " * 100])
