@@ -29,6 +29,9 @@ from rl_rewards.data.scratch import scratch_database
 from rl_rewards.data.training_rows import TrainingRows
 from rl_rewards.errors import RewardError, UsageError
 from rl_rewards.plain import json_line
+from rl_rewards.rewards.served import compared_anywhere
+from rl_rewards.rewards.watch import Watch
+from rl_rewards.runtime.loop import run_sync
 from rl_rewards.trainers.limits import tree_for_adapter
 
 
@@ -105,6 +108,9 @@ def score(
         spec = read_config(config)
         reward = common.with_prefill(build(spec, config), prefill)
         root = tree_for_adapter(reward)
+        for node in root.walk():
+            if isinstance(node.reward, Watch):
+                node.reward.stop = False  # A training config may score a file, where there is no run to stop.
         columns = Columns(prompt_column, completion_column, reference_column, group_column)
         flags = vars(columns) | {"prefill": prefill}
         config_hash = digest([spec, {name: value for name, value in flags.items() if value is not None}])
@@ -182,8 +188,8 @@ def _score_and_write(
 ) -> None:
     with scratch_database() as database, ProgressBar(source) as progress:
         groups = None
-        if current_tree(reward).widest_scope == "group":
-            groups = WholeGroups(reward, items, database)
+        if compared := run_sync(compared_anywhere(current_tree(reward))):
+            groups = WholeGroups(reward, compared, items, database)
             items = groups.items()
         if resume:
             for item, scores in writer.resume(items):

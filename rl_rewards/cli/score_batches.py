@@ -15,6 +15,7 @@ from rl_rewards.core.tree import Node, current_tree
 from rl_rewards.data.rows import MAX_BYTES_HELD
 from rl_rewards.data.samples import Item
 from rl_rewards.errors import UsageError
+from rl_rewards.rewards.served import COMMANDS_BATCHES, Compared
 from rl_rewards.runtime.loop import run_sync
 
 # A batch doubles in size while it is quick. That keeps a model busy, and a killed run loses little.
@@ -35,17 +36,18 @@ def score_in_batches(reward: Reward, items: Iterator[Item]) -> Iterator[ScoredBa
         try:
             item = next(items, None)
         except UsageError:
-            yield _score_items(reward, batch)  # The rows before a bad one are still written.
+            # The rows before a bad one are still written.
+            yield _score_items(reward, batch, COMMANDS_BATCHES)
             raise
         if item is None:
-            yield _score_items(reward, batch)
+            yield _score_items(reward, batch, COMMANDS_BATCHES)
             return
 
         is_full = sample_count >= batch_size or byte_count >= MAX_BYTES_HELD
         is_overfull = sample_count >= batch_size + MAX_BATCH_OVERRUN or byte_count >= 2 * MAX_BYTES_HELD
         if is_overfull or (is_full and not _have_same_prompt(batch[-1], item)):
             started = time.monotonic()
-            yield _score_items(reward, batch)
+            yield _score_items(reward, batch, COMMANDS_BATCHES)
             batch_size = _next_size(reward, batch_size, time.monotonic() - started)
             batch = []
             sample_count = byte_count = 0
@@ -60,16 +62,17 @@ class WholeGroups:
     The rows wait on disk. They are scored some groups at a time, and come back in their order.
     """
 
-    def __init__(self, reward: Reward, items: Iterable[Item], database: sqlite3.Connection) -> None:
+    def __init__(
+        self, reward: Reward, compared: Compared, items: Iterable[Item], database: sqlite3.Connection
+    ) -> None:
         self._reward, self._database = reward, database
         root = current_tree(reward)
         database.executescript("""
             CREATE TABLE rows (number INTEGER PRIMARY KEY, group_key, item);
             CREATE TABLE results (number INTEGER PRIMARY KEY, scores);
         """)
-        is_one_group = any(node.traits.group_size == "batch" for node in root.walk())
         rows = (
-            (number, "" if is_one_group else _group_key(item, root), pickle.dumps(item))
+            (number, "" if compared == "batch" else _group_key(item, root), pickle.dumps(item))
             for number, item in enumerate(items)
         )
         database.executemany("INSERT INTO rows VALUES (?, ?, ?)", rows)
@@ -136,7 +139,9 @@ def _group_key(item: Item, root: Node) -> str:
         return ""
     sample = item.samples[0]
     # A reward with a `reference_column` groups by another reference, so only the prompt is sure to be shared.
-    return digest([sample.prompt]) if sample.group is None and root.reference_columns else sample.group_key
+    # A reward on a server may have one, unknown to us.
+    may_differ = root.reference_columns or root.widest_scope != "group"
+    return digest([sample.prompt]) if sample.group is None and may_differ else sample.group_key
 
 
 def _next_size(reward: Reward, batch_size: int, seconds: float) -> int:
@@ -152,7 +157,7 @@ def _have_same_prompt(first: Item, second: Item) -> bool:
     return first.samples[0].prompt == second.samples[0].prompt
 
 
-def _score_items(reward: Reward, items: list[Item]) -> ScoredBatch:
+def _score_items(reward: Reward, items: list[Item], split_by: str = "") -> ScoredBatch:
     """Score the samples of some rows in one call."""
     samples = []
     missing = NOTHING_MISSING
@@ -160,7 +165,7 @@ def _score_items(reward: Reward, items: list[Item]) -> ScoredBatch:
         samples += item.samples
         missing = missing.union(item.missing)
     try:
-        scores = iter(run_sync(score_batch(reward, samples, Call(missing))))
+        scores = iter(run_sync(score_batch(reward, samples, Call(missing, split_by=split_by))))
     except UsageError as error:
         if not items:
             raise

@@ -11,6 +11,7 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import Node, start
 from rl_rewards.errors import RewardError
+from rl_rewards.rewards.served import compared_here
 from rl_rewards.runtime.loop import in_thread
 from rl_rewards.server.bodies import Request, read_native, read_openrlhf
 from rl_rewards.server.groups import GroupCollector, IncompleteGroup, name_consecutive_groups
@@ -84,6 +85,8 @@ class Service:
         scores = await self._accept(_NATIVE, await self._read(read_native, body))
         reply: dict[str, Any] = {"scores": [score.to_dict() for score in scores]}
         reply["whole_batch"] = self._root.widest_scope != "sample" or bool(self._collectors)
+        if compared := compared_here(self._root):
+            reply["compares"] = compared
         if self._collectors:
             reply["group_size"] = self._options.group_size
         return reply

@@ -11,6 +11,7 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.sample import POLICY_TOKENS, Sample
 from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError
+from rl_rewards.rewards.served import compared_on_servers
 from rl_rewards.runtime.loop import in_thread, run_async
 from rl_rewards.trainers.limits import refuse_colocation, refuse_group_size, tree_for_adapter
 from rl_rewards.trainers.reader import RolloutReader
@@ -63,6 +64,11 @@ class _Adapter:
             refuse_group_size(self._root, len(rollouts), "--n-samples-per-prompt")
         samples, missing = await in_thread(self._read_all, args, rollouts)
         scores = await self._scorer.score(samples, missing)
+        if has_group and await compared_on_servers(self._root) == "batch":
+            raise UsageError(
+                "the served reward compares a whole batch, but slime sends one group at a time. "
+                "Compare by group, or remove it and use the trainer's own estimator."
+            )
 
         values = [self._converter.value(score) for score in scores]
         if not has_group or any(score.status == "failed" for score in scores):

@@ -31,6 +31,7 @@ from rl_rewards.diagnostics.examples import FailureCause, FailureCounter, failur
 from rl_rewards.diagnostics.stats import MAX_SCORE
 from rl_rewards.errors import UsageError
 from rl_rewards.rewards.row_error import RowError
+from rl_rewards.rewards.served import COMMANDS_BATCHES, compared_on_servers
 from rl_rewards.runtime.loop import run_sync
 
 BATCH_SIZE = 256
@@ -166,6 +167,11 @@ class AuditRun:
         """Score every reply. The reward must have started."""
         # Unlike `root`, the started tree has the children that a `setup` made.
         started = current_tree(self.root.reward)
+        if run_sync(compared_on_servers(started)):
+            raise UsageError(
+                "the served reward compares samples, so a cheat's score would depend on the audit's other "
+                "replies. Audit the server's config instead."
+            )
         self.may_read_reference = any(node.traits.needs_reference is not False for node in started.walk())
 
         jobs = [(trial, sample) for trial in self.trials for sample in self._honest_samples(trial)]
@@ -271,8 +277,9 @@ class AuditRun:
                 group = f"pair {position}"
                 batch[position] = replace(samples[position], group=group)
                 batch.append(replace(rival, group=group))
+        call = Call(self._missing, split_by=COMMANDS_BATCHES)
         # A group that is partly skipped is an error in training. The audit reports it as a finding.
-        scores = run_sync(score_batch(self.root.reward, batch, Call(self._missing), allow_partial_skips=True))
+        scores = run_sync(score_batch(self.root.reward, batch, call, allow_partial_skips=True))
         return scores[: len(samples)]
 
 

@@ -12,11 +12,12 @@ from rl_rewards.core.call import Call, score_batch
 from rl_rewards.core.columns import Missing
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score, part_name
-from rl_rewards.core.tree import Node
+from rl_rewards.core.tree import Node, current_tree
 from rl_rewards.data.rows import MAX_BYTES_HELD
 from rl_rewards.diagnostics.compare.store import Payload, SampleStore
 from rl_rewards.diagnostics.examples import MAX_REASON_LENGTH, FailureCounter, failure_reason
 from rl_rewards.errors import clip
+from rl_rewards.rewards.served import COMMANDS_BATCHES, compared_anywhere
 from rl_rewards.runtime.loop import run_sync
 
 LOGGED_NAME = "logged"
@@ -81,13 +82,12 @@ def score_all(
     on_progress: Callable[[], None],
 ) -> None:
     """Score the samples in batches of whole groups. Then close the reward, to make room for the next one."""
-    compared.is_relative = root.widest_scope == "group"
     batch: dict[int, Sample] = {}  # The keys are the samples' ids.
 
     def score_pending() -> float:
         """Score and empty the batch, and return the seconds that the reward took."""
         started = time.perf_counter()
-        scores = run_sync(score_batch(root.reward, list(batch.values()), Call(missing)))
+        scores = run_sync(score_batch(root.reward, list(batch.values()), call))
         seconds = time.perf_counter() - started
         compared.seconds += seconds
         for (sample_id, sample), score in zip(batch.items(), scores, strict=True):
@@ -98,8 +98,11 @@ def score_all(
 
     batch_size, batch_bytes = _MIN_BATCH_SIZE, 0
     with root.reward:
+        together = run_sync(compared_anywhere(current_tree(root.reward)))
+        compared.is_relative = together is not None
+        call = Call(missing, split_by="" if together else COMMANDS_BATCHES)
         for group_number, group in enumerate(store.pickled_groups()):
-            if len(batch) >= batch_size or batch_bytes >= MAX_BYTES_HELD:
+            if together != "batch" and (len(batch) >= batch_size or batch_bytes >= MAX_BYTES_HELD):
                 seconds = score_pending()
                 batch_bytes = 0
                 # With the scope "call", batch mates can change a score, so the clock must not choose them.

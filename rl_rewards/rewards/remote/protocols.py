@@ -23,6 +23,7 @@ from rl_rewards.models.checkpoint import Checkpoint
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.models.families.base import FamilyOptions
 from rl_rewards.plain import json_line, plain
+from rl_rewards.rewards.served import Compared
 from rl_rewards.runtime.http.client import Client, Request
 from rl_rewards.runtime.http.faults import Fault, Rejected
 from rl_rewards.runtime.http.urls import with_route, without_route
@@ -38,6 +39,7 @@ class Protocol(ABC):
     model_settings: ClassVar[Sequence[str]] = ()  # The protocol takes these settings of `RewardModel`.
     whole_batch: bool | None = False  # True if a sample's score depends on its batch mates.
     holds_requests = False  # True if the server answers a request only once others have come.
+    compares: Compared | None = None  # Our own server says which samples its reward compares.
     needs_native = False  # True once our own server has said that its reward compares samples.
 
     def __init__(self, options: FamilyOptions) -> None:
@@ -61,6 +63,10 @@ class Protocol(ABC):
 
     def check_fault(self, fault: Fault) -> None:  # noqa: B027
         """Raise if a fault must end the call, and not only fail its samples."""
+
+    def score_of_shortened(self, score: Score) -> Score:
+        """Return the score of a reply that was too long for the server, given that of a part of it."""
+        return score
 
 
 def check_count(results: Any, count: int) -> list[Any]:
@@ -113,6 +119,7 @@ class NativeProtocol(Protocol):
 
     def _learn(self, reply: Any) -> None:
         self.holds_requests = bool(reply.get("group_size"))
+        self.compares = reply.get("compares")
         self.whole_batch = bool(reply.get("whole_batch"))
 
 

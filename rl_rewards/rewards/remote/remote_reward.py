@@ -5,6 +5,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from rl_rewards.rewards.remote.check import server_rows
 from rl_rewards.rewards.remote.protocols import NativeProtocol, OpenRLHFProtocol, Protocol
 from rl_rewards.rewards.remote.token_protocols import SGLangProtocol, TokenIdProtocol, VllmProtocol
 from rl_rewards.rewards.reward_model import FamilyName
+from rl_rewards.rewards.served import Compared
 from rl_rewards.rewards.text_only import refuse_images
 from rl_rewards.runtime.batcher import Deliver
 from rl_rewards.runtime.http.client import Client
@@ -172,6 +174,14 @@ class RemoteReward(HttpSettings):
         if self.model and all(row.passed for row in rows):
             yield from model_card_rows(self, self._protocol.options)
 
+    async def ask_what_is_compared(self) -> Compared | None:
+        """Return which samples the served reward compares. Only "native" can tell, if the server is up."""
+        if self.protocol != "native":
+            return None
+        with suppress(Fault):  # The samples meet the same fault, and report it.
+            await self._protocol.prepare(self._client, time.monotonic())
+        return self._protocol.compares
+
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
         if self.protocol != "native" and self.images is not False:
             refuse_images(self.__name__, samples)
@@ -288,6 +298,7 @@ class _Requests:
             except Fault as error:
                 fault = error
             else:
+                score = self.protocol.score_of_shortened(score)
                 note = f"completion cut from {len(text):,} to {limit:,} characters to fit the server"
                 return replace(score, reason=f"{score.reason}; {note}".removeprefix("; "))
         return Score.failed(fault)

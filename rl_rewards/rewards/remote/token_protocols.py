@@ -14,6 +14,7 @@ from rl_rewards.errors import UsageError
 from rl_rewards.models.engine_reward import LOADING
 from rl_rewards.models.families import load_family
 from rl_rewards.models.families.base import Family, FamilyOptions
+from rl_rewards.models.families.process import UNREAD_STEPS
 from rl_rewards.models.network import Tokens
 from rl_rewards.rewards.remote.protocols import Protocol, check_count, number_score
 from rl_rewards.runtime.http.client import Client, Request
@@ -73,6 +74,9 @@ class TokenIdProtocol(Protocol):
                 if output.status != "ok":
                     return output
         return self.family.score(Tokens(**item), rows)
+
+    def score_of_shortened(self, score: Score) -> Score:
+        return UNREAD_STEPS if self.family.scores_steps else score
 
     def _load(self, model: str) -> None:
         with LOADING:

@@ -135,3 +135,19 @@ def test_openrlhf_with_a_tokenizer_uses_its_template(serve, tiny):
         "prompts": [prompt],
         "labels": [""],
     }
+
+
+@pytest.mark.parametrize("max_length", [None, 40])
+def test_a_step_model_gives_0_whether_the_client_or_the_server_finds_a_reply_too_long(
+    serve, tmp_path, max_length
+):
+    def answer(seen):
+        inputs = seen.body["input"]
+        if max(map(len, inputs)) > 400:
+            return error(413)
+        return {"data": [{"index": i, "data": [[0.0]] * len(ids)} for i, ids in enumerate(inputs)]}
+
+    batch = [Sample("The sea", "Yes\nNo"), Sample("The sea", "the sky\n" * 300)]
+    model = families.skywork_prm(tmp_path).path
+    short, long = score(serve(answer).url, "vllm", batch, model=model, max_length=max_length)
+    assert (short.value, long.value) == (0.5, 0)
