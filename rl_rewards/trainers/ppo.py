@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rl_rewards.chat.tokenizers import load_tokenizer
 from rl_rewards.core.call import Call, score_batch, start_for
@@ -16,6 +16,9 @@ from rl_rewards.trainers.limits import refuse_groups, tree_for_adapter
 from rl_rewards.trainers.reader import RolloutReader
 from rl_rewards.trainers.references import Source
 from rl_rewards.trainers.scores import ScoreConverter
+
+if TYPE_CHECKING:
+    from rl_rewards.trainers.ppo_module import Decoded
 
 _ONLY_TOKEN_IDS = (
     "PPO passes only token ids. Pass references=: a file, a mapping from question to reference, "
@@ -69,10 +72,11 @@ class _TextScorer:
     reader: RolloutReader
     converter: ScoreConverter
 
-    def __call__(self, queries: Sequence[str], fills_row: Sequence[bool]) -> list[float]:
+    def __call__(self, rollouts: Sequence["Decoded"]) -> list[float]:
         samples = []
-        for query, is_full in zip(queries, fills_row, strict=True):
-            sample = self.reader.read(query)
+        for query, prompt, is_full in rollouts:
+            # A plain prompt may go on after its question, by which the references know it.
+            sample = self.reader.read(query, None if self.reader.splits_at_question(query) else prompt)
             samples.append(replace(sample, truncated=is_full and sample.truncated is not False))
         missing = self.reader.with_references(Missing(_ONLY_TOKEN_IDS))
         # The tree is checked again, because a `setup` may have added to it.

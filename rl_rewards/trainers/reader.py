@@ -93,8 +93,12 @@ class RolloutReader:
             )
         return sample
 
+    def splits_at_question(self, query: str) -> bool:
+        """Tell whether a query with no known prompt is split after the question that the references have."""
+        return self._references is not None and not self._transcripts.is_templated(query)
+
     def _split(self, query: str) -> Split:
-        if self._references is not None and not self._transcripts.is_templated(query):
+        if self._references is not None and self.splits_at_question(query):
             # In plain text only the question shows where the completion starts. Any header is the policy's.
             text = self._transcripts.plain.without_opening(query).lstrip()
             question = self._references.question_opening(text)

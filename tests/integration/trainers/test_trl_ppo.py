@@ -15,7 +15,7 @@ from rl_rewards import Finished
 from rl_rewards.trainers import ppo_reward_model
 from tests.support.docs import ROOT, runs_example
 from tests.support.policy import byte_tokenizer, tiny_policy
-from tests.support.server import chatml
+from tests.support.server import Echo, chatml
 
 ROWS = [{"prompt": f"Write {'many ' * n}letters.", "answer": str(n)} for n in range(16)]
 LETTERS = """
@@ -80,3 +80,17 @@ def test_a_reply_that_fills_its_row_with_no_end_token_was_cut_off(prompt, pad):
         ppo_reward_model(Finished(), tokenizer), ids, tokenizer.pad_token_id, ids.shape[1] - 5
     )
     assert scores.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("pad", ["<|endoftext|>", "<|im_end|>"])
+def test_the_completion_is_what_follows_the_whole_prompt_up_to_its_end_token(pad):
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = pad
+    asked = [chatml("2+2?", "4") + "\n" + chatml("3+4?"), chatml("3+4?"), "3+4?"]
+    prompts = tokenizer(asked, padding=True, padding_side="left", return_tensors="pt")["input_ids"]
+    replies = tokenizer(["7<|im_end|>", "7<|im_end|>or 8", "7<|im_end|>"], padding=True, return_tensors="pt")
+    echo = Echo()
+    ids = torch.cat([prompts, replies["input_ids"]], dim=1)
+    get_reward(ppo_reward_model(echo, tokenizer), ids, tokenizer.pad_token_id, prompts.shape[1])
+    seen = [(sample.question, sample.completion, sample.truncated) for sample in echo.seen]
+    assert seen == [("3+4?", "7", False)] * 3
