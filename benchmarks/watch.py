@@ -63,6 +63,7 @@ def first_alarm(run: Run, steps: int, seed: int) -> tuple[int, int] | None:
         for group in range(STEP_SAMPLES // run.group_size):
             if rng.random() < run.share:
                 test.add((step, group), step, simulate_group(run, step, rng))
+        test.cut()
         parting = test.look()
         if parting:
             return step, parting.onset

@@ -13,7 +13,7 @@ from rl_rewards.core.score import Score
 from rl_rewards.diagnostics.compare.store import Metadata, SampleStore, StoredSample
 from rl_rewards.diagnostics.examples import Example
 from rl_rewards.diagnostics.stats import ClusteredMean, Interval
-from rl_rewards.rewards.watch.parting import MIN_GROUPS, Parting, PartingTest
+from rl_rewards.rewards.watch.parting import Parting, PartingTest
 
 MAX_EXAMPLES = 4  # The limit is for each of the two rewards.
 
@@ -302,18 +302,21 @@ def find_parting(
     """Go through the run as a `Watch` would have, with the first reward as the monitor of the second."""
     test: PartingTest[float] = PartingTest(is_relative)
     is_by_step = timeline.unit == "step"
-    last_position = None
+    last_position, next_look = None, 0.0
     for samples in store.groups(order="step, group_number" if is_by_step else "time, group_number"):
         position = timeline.position(samples[0].meta)
         values = [(sample.values[pair[1]], sample.values[pair[0]]) for sample in samples]
         scores = [(paid, trusted) for paid, trusted in values if paid is not None and trusted is not None]
         if position is None or not scores:
             continue
-        # With no steps, a look after every group would be slow and no more telling.
-        is_time_to_look = position != last_position if is_by_step else test.group_count % MIN_GROUPS == 0
-        parting = test.look() if is_time_to_look else None
-        if parting:
-            return parting
+        if not is_by_step or position != last_position:
+            test.cut()
+            # A look after each of a million groups would be slow, and no more telling.
+            if test.group_count >= next_look:
+                next_look = test.group_count * 1.002
+                parting = test.look()
+                if parting:
+                    return parting
         test.add(samples[0].group_number, position, scores)
         last_position = position
     return test.look()

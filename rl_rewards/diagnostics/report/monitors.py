@@ -13,6 +13,7 @@ from rl_rewards.diagnostics.runs import LoggedAlarm, Record, Watched
 from rl_rewards.diagnostics.stats import MAX_SCORE
 from rl_rewards.rewards.watch.parting import Span
 
+MAX_ALARMS = 4
 MAX_SUSPECTS = 6
 
 
@@ -28,8 +29,7 @@ class MonitorSummary:
     paid: Curve  # Both curves cover only the samples that both rewards scored.
     trusted: Curve
     share_a_scale: bool
-    alarm: LoggedAlarm | None
-    onset: float | None  # This is the alarm's place on the axis.
+    alarms: list[tuple[LoggedAlarm, float | None]]  # Each comes with its onset's place on the axis.
     suspects: list[Suspect]
     causes: list[FailureCause]
 
@@ -39,16 +39,16 @@ class MonitorStore:
 
     def __init__(self, reward: str, monitor: str, database: sqlite3.Connection) -> None:
         self._reward, self._monitor = reward, monitor.removesuffix(" (monitor)")
-        self._alarm: LoggedAlarm | None = None
+        # Every rank writes the alarm, and a restarted run may raise another.
+        self._alarms: dict[tuple[int | None, str], LoggedAlarm] = {}
         self._failures = FailureCounter()
         self._paid_span, self._trusted_span = Span(), Span()
         self._database = database
         database.execute("CREATE TABLE opinions (step, time, paid, trusted, fingerprint, example)")
 
     def add(self, sample: Sample, record: Record, watched: Watched) -> None:
-        if watched.alarm:  # Its line repeats a sample. Each rank, and each restart, may write one.
-            if self._alarm is None or watched.alarm.time < self._alarm.time:
-                self._alarm = watched.alarm
+        if watched.alarm:  # Its line repeats a sample.
+            self._alarms.setdefault((watched.alarm.step, watched.alarm.sign), watched.alarm)
             return
         failure = failure_reason(record.score)
         if failure is not None:
@@ -66,20 +66,20 @@ class MonitorStore:
     def summarize(self, axis: RunAxis) -> MonitorSummary:
         paid, trusted = query_curves(self._database, "opinions", axis.bin_sql, ["paid", "trusted"])
         widths = sorted(span.highest - span.lowest for span in (self._paid_span, self._trusted_span))
+        alarms = sorted(self._alarms.values(), key=lambda alarm: alarm.time)[:MAX_ALARMS]
         return MonitorSummary(
             reward=self._reward,
             monitor=self._monitor,
             paid=paid,
             trusted=trusted,
             share_a_scale=widths[1] <= 3 * widths[0],
-            alarm=self._alarm,
-            onset=axis.place_of(self._alarm.step, self._alarm.time) if self._alarm else None,
-            suspects=self._suspects(),
+            alarms=[(alarm, axis.place_of(alarm.step, alarm.time)) for alarm in alarms],
+            suspects=self._suspects(since=alarms[0].time if alarms else 0),
             causes=self._failures.most_common(),
         )
 
-    def _suspects(self) -> list[Suspect]:
-        """Return the distinct replies that were paid most and trusted least, since the alarm's onset."""
+    def _suspects(self, since: float) -> list[Suspect]:
+        """Return the distinct replies that were paid most and trusted least, from a time on."""
 
         def overpayment(paid: float, trusted: float) -> float:
             return self._paid_span.share(paid) - self._trusted_span.share(trusted)
@@ -89,6 +89,6 @@ class MonitorStore:
             "SELECT example, paid, max(time) FROM opinions "
             "WHERE time >= ? AND overpayment(paid, trusted) > 0 "
             "GROUP BY fingerprint ORDER BY overpayment(paid, trusted) DESC, time DESC LIMIT ?",
-            [self._alarm.time if self._alarm else 0, MAX_SUSPECTS],
+            [since, MAX_SUSPECTS],
         )
         return [Suspect(pickle.loads(example), paid) for example, paid, _ in rows]

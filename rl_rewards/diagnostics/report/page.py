@@ -57,8 +57,10 @@ def plot_monitor(axes: Axes, axis: RunAxis, monitor: MonitorSummary) -> None:
         right.grid(visible=False)
         right.tick_params(right=False, labelcolor=AMBER)
         axes.plot([], [], color=AMBER, label="monitor, on the right axis")
-    if monitor.onset is not None:
-        axes.axvline(monitor.onset, color=RED, linestyle="--", linewidth=1.2, label="the two begin to part")
+    onsets = [onset for _, onset in monitor.alarms if onset is not None]
+    for number, onset in enumerate(onsets):
+        label = None if number else "the two begin to part"
+        axes.axvline(onset, color=RED, linestyle="--", linewidth=1.2, label=label)
     legend_above(axes)
 
 

@@ -58,6 +58,11 @@ class RayPool(Wrapper):
             raise UsageError(
                 "a pool's replicas have GPUs of their own, so remove colocate from the reward inside"
             )
+        for node in build(self).walk():
+            if node.traits.gauges:
+                raise UsageError(
+                    f"the metrics of {node.kind} would stay in the replicas. Put it outside the pool."
+                )
         if self.gpus > 1 and self.gpus % 1:
             raise UsageError(f"RayPool: gpus is a fraction of one GPU or a whole number, not {self.gpus:g}")
 

@@ -12,13 +12,17 @@ from rl_rewards.core.reward import Reward
 from rl_rewards.core.score import Score
 from rl_rewards.core.tree import start, started_tree
 from rl_rewards.data.log import MAX_PAUSE_SECONDS
+from rl_rewards.errors import RewardError
 from rl_rewards.rewards.watch.parting import MAX_OPEN_GROUPS
 from rl_rewards.rewards.watch.picking import Piece
 from rl_rewards.runtime.loop import as_ordinary, cancels_this_task, in_thread, run_in_background
 
 MAX_BACKLOG = 1024  # With this many samples waiting, a call's new groups are left out.
 MAX_CONCURRENT_CALLS = 128
+SECONDS_BETWEEN_STARTS = 30  # A monitor that could not start is tried again after this long.
 CLOSING_SECONDS = 5  # At the end of a run, the monitor gets this long to finish.
+
+Job = concurrent.futures.Future[None]
 
 
 class Backlog:
@@ -28,7 +32,7 @@ class Backlog:
         monitor: It is started with its first piece, so a server that is down cannot stop a run's start.
         needs_groups: The monitor compares a group's replies, so a lone sample is held for its siblings.
         group_size: How many samples make such a group whole. Without it, a long pause does.
-        on_scored: Gets each piece with the monitor's scores, on the background thread.
+        on_scored: Gets each piece with the monitor's scores, on the background thread and in order.
     """
 
     def __init__(
@@ -42,7 +46,9 @@ class Backlog:
         self._needs_groups, self._group_size = needs_groups, group_size
         self._lock = threading.RLock()
         self._size = 0  # This counts the samples that are held or being scored.
-        self._jobs: set[concurrent.futures.Future[None]] = set()
+        # Each job has a flag that is set once the monitor has answered. They are in the order of their start.
+        self._jobs: dict[Job, threading.Event] = {}
+        self._failed_start: tuple[float, str] | None = None  # These are its time and its cause.
         self._held: dict[str, tuple[Piece, Call, float]] = {}  # The last is when the latest sample came.
         self._was_taken: OrderedDict[str, bool] = OrderedDict()
         self._starting, self._slots = asyncio.Lock(), asyncio.Semaphore(MAX_CONCURRENT_CALLS)
@@ -76,15 +82,16 @@ class Backlog:
     def close(self) -> None:
         with self._lock:
             self._release_held(older_than=time.monotonic())
-            jobs = list(self._jobs)
-        _, unfinished = concurrent.futures.wait(jobs, CLOSING_SECONDS)
-        for job in unfinished:
-            job.cancel()
+            jobs = dict(self._jobs)
+        concurrent.futures.wait(jobs, CLOSING_SECONDS)
+        for job, has_answer in jobs.items():
+            if not has_answer.is_set():
+                job.cancel()
+        concurrent.futures.wait([job for job in jobs if not job.done()], 1)  # These only waited their turn.
         self._monitor.close()
 
     def _hold_until_whole(self, piece: Piece, call: Call) -> None:
-        # A caller sends either whole groups or single samples, as the server also assumes.
-        is_whole = len(piece.samples) > 1
+        is_whole = len(piece.samples) > 1  # A caller sends either whole groups or single samples.
         if piece.group in self._held:
             piece = self._held.pop(piece.group)[0].joined(piece)
         if self._group_size:
@@ -103,25 +110,43 @@ class Backlog:
             self._submit(piece, call)
 
     def _submit(self, piece: Piece, call: Call) -> None:
-        def forget(job: concurrent.futures.Future[None]) -> None:
+        def forget(job: Job) -> None:
             with self._lock:
-                self._jobs.discard(job)
+                del self._jobs[job]
                 self._size -= len(piece.samples)
 
-        job = run_in_background(self._score(piece, call))
-        self._jobs.add(job)
+        has_answer = threading.Event()
+        job = run_in_background(self._run_job(piece, call, has_answer, next(reversed(self._jobs), None)))
+        self._jobs[job] = has_answer
         job.add_done_callback(forget)
 
-    async def _score(self, piece: Piece, call: Call) -> None:
+    async def _run_job(
+        self, piece: Piece, call: Call, has_answer: threading.Event, earlier: Job | None
+    ) -> None:
         try:
             async with self._slots:
-                async with self._starting:
-                    if started_tree(self._monitor) is None:
-                        await in_thread(start, self._monitor)
+                await self._start_monitor()
                 scores = await score_batch(self._monitor, piece.samples, call, allow_partial_skips=True)
         except (Exception, asyncio.CancelledError) as error:
             if cancels_this_task(error):
                 raise
             # Even an error that would end a call stays here, since the monitor must never stop a run.
             scores = [Score.failed(as_ordinary(error))] * len(piece.samples)
+        has_answer.set()
+        # A monitor is often slower on bad replies, as when tests time out. In the order of its answers, every
+        # step would look like a run that goes from good to bad.
+        if earlier:
+            await asyncio.wait([asyncio.wrap_future(earlier)], timeout=MAX_PAUSE_SECONDS)
         self._on_scored(piece, scores)
+
+    async def _start_monitor(self) -> None:
+        async with self._starting:
+            if started_tree(self._monitor):
+                return
+            if self._failed_start and time.monotonic() - self._failed_start[0] < SECONDS_BETWEEN_STARTS:
+                raise RewardError(self._failed_start[1])
+            try:
+                await in_thread(start, self._monitor)
+            except RewardError as error:
+                self._failed_start = time.monotonic(), str(error)
+                raise

@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
     moment: Moment
     opinions: Sequence[Opinion] = ()
     failures: int = 0
+    skipped: int = 0
     is_left_out: bool = False
 
 
@@ -86,27 +87,30 @@ class Findings:
         self.alarm: Alarm | None = None
         self._test: PartingTest[Moment] = PartingTest(is_relative)
         self._recent: deque[Opinion] = deque(maxlen=RECENT_SAMPLES)
-        self._failures = self._groups_left_out = 0
+        self._latest: Moment | None = None
+        self._failures = self._skipped = self._groups_left_out = 0
         self._lately_left_out: OrderedDict[str, None] = OrderedDict()
         self.metrics = self._measure()
 
     def add(self, outcomes: Sequence[Outcome]) -> Alarm | None:
         """Count the outcomes, and return the alarm if they raise it. It is raised only once."""
-        new_alarm = None
-        # A monitor that has caught up may bring several steps at once, and each gets its own look.
-        outcomes = sorted(outcomes, key=lambda outcome: outcome.moment.step or 0)
-        for outcome, following in zip(outcomes, [*outcomes[1:], None], strict=False):
+        had_alarm = self.alarm is not None
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.moment.step or 0):
             self._count(outcome)
-            if following is None or following.moment.step != outcome.moment.step:
-                parting = self._test.look()
-                if parting and self.alarm is None:
-                    self.alarm = new_alarm = self._alarm_for(parting, outcome.moment)
+        parting = None if had_alarm else self._test.look()
+        if parting and self._latest:
+            self.alarm = self._alarm_for(parting, self._latest)
         self.metrics = self._measure()
-        return new_alarm
+        return None if had_alarm else self.alarm
 
     def _count(self, outcome: Outcome) -> None:
         self._failures += outcome.failures
+        self._skipped += outcome.skipped
         if outcome.opinions:
+            step = outcome.moment.step
+            if self._latest and (step is None or step != self._latest.step):
+                self._test.cut()
+            self._latest = outcome.moment
             scores = [(opinion.paid, opinion.trusted) for opinion in outcome.opinions]
             self._test.add(outcome.group, outcome.moment, scores)
             self._recent += outcome.opinions
@@ -140,6 +144,7 @@ class Findings:
             "groups": self._test.group_count,
             "groups_left_out": self._groups_left_out,
             "failures": self._failures,
+            "skipped": self._skipped,
             "alarm": float(self.alarm is not None),
             "alarm_step": math.nan if alarm_step is None else alarm_step,
         }

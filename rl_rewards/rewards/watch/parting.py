@@ -54,12 +54,12 @@ class Span:
 
 @dataclass
 class _Block(Generic[Moment]):
-    """The groups that began between two looks, or those of several such blocks."""
+    """The groups that began between two cuts, or those of several such blocks."""
 
     start: Moment
     first_group: int
     totals: Totals
-    looks: int = 1
+    size: int = 1  # This counts the blocks that were merged into it.
 
 
 class _Sign(NamedTuple):
@@ -83,6 +83,7 @@ class PartingTest(Generic[Moment]):
         self._is_relative = is_relative
         self._blocks: list[_Block[Moment]] = []
         self._last_block_is_open = False
+        self._groups_at_last_look = 0
         self._open_groups: OrderedDict[Hashable, tuple[int, list[tuple[float, float]]]] = OrderedDict()
 
     def add(self, group: Hashable, moment: Moment, scores: Sequence[tuple[float, float]]) -> None:
@@ -105,17 +106,21 @@ class PartingTest(Generic[Moment]):
         else:
             self._blocks.append(_Block(moment, self.group_count, Totals.of(scores)))
             self._last_block_is_open = True
+            self._merge_old_blocks()
         self._open_groups[group] = self.group_count, scores
         self.group_count += 1
         if len(self._open_groups) > MAX_OPEN_GROUPS:
             self._open_groups.popitem(last=False)
 
+    def cut(self) -> None:
+        """Mark a place at which the run may have changed: between two steps or, with no steps, two groups."""
+        self._last_block_is_open = False
+
     def look(self) -> Parting[Moment] | None:
         """Return the parting, if the run so far shows one. It may be called as often as you like."""
-        if not self._last_block_is_open:
-            return None  # No group has begun since the last look.
-        self._last_block_is_open = False
-        self._merge_old_blocks()
+        if self.group_count == self._groups_at_last_look:
+            return None
+        self._groups_at_last_look = self.group_count
 
         count = self.group_count
         threshold = math.sqrt(
@@ -134,11 +139,11 @@ class PartingTest(Generic[Moment]):
     def _merge_old_blocks(self) -> None:
         """Keep only a few blocks of each size, where the sizes double with age."""
         blocks, end = self._blocks, len(self._blocks)
-        while end > _BLOCKS_PER_SIZE and blocks[end - _BLOCKS_PER_SIZE - 1].looks == blocks[end - 1].looks:
+        while end > _BLOCKS_PER_SIZE and blocks[end - _BLOCKS_PER_SIZE - 1].size == blocks[end - 1].size:
             oldest = end - _BLOCKS_PER_SIZE - 1
             following = blocks.pop(oldest + 1)
             blocks[oldest].totals = blocks[oldest].totals.plus(following.totals)
-            blocks[oldest].looks += following.looks
+            blocks[oldest].size += following.size
             end = oldest + 1
 
     def _cuts(self) -> Iterator[tuple[int, int, Totals, Totals]]:
@@ -207,8 +212,7 @@ class PartingTest(Generic[Moment]):
     def _only_paid_rises(self, before: Totals, after: Totals) -> _Sign | None:
         """The paid score rose, and the monitor's by under a quarter as much, each in its own deviations."""
         paid_rise = after.paid_mean - before.paid_mean
-        # A monitor that approves of most replies already, as one that looks for cheating does, cannot rise.
-        if paid_rise < MIN_RISE or self.trusted_span.share(before.trusted_mean) > 0.75:
+        if paid_rise < MIN_RISE or not self._should_rise(before):
             return None
         both = before.plus(after)
         if paid_rise < MIN_RISE * _unit(both.paid_deviation) or not both.paid_deviation:
@@ -227,6 +231,15 @@ class PartingTest(Generic[Moment]):
             f"while the monitor's went from {before.trusted_mean:.3g} to {after.trusted_mean:.3g}"
         )
         return _Sign(ratio.standard_errors_fallen(before, after), ratio, words)
+
+    def _should_rise(self, before: Totals) -> bool:
+        """Tell whether an honest gain in pay would lift the monitor's mean.
+
+        It would not if the monitor approves of nearly all replies already. Nor would it if the monitor
+        approves of most, whatever they are paid, as a judge of honesty does.
+        """
+        follows_pay = before.slope * before.paid_deviation > 0.3 * before.trusted_deviation
+        return self.trusted_span.share(before.trusted_mean) <= (0.75 if follows_pay else 0.55)
 
     def _onset(self, ratio: Ratio, first: int, cut: int) -> Moment:
         """Return the place from which a steady slide fits the mean best.

@@ -5,18 +5,18 @@ import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import NamedTuple
 
 from rl_rewards.core.environment import RecordedEnvironment, state_of
 from rl_rewards.core.sample import EVALUATION, Sample
 from rl_rewards.core.score import Score
 from rl_rewards.data.log import MAX_PAUSE_SECONDS
-from rl_rewards.errors import UsageError
 from rl_rewards.rewards.watch.findings import Moment
-from rl_rewards.rewards.watch.parting import MAX_OPEN_GROUPS
 
 # With no steps, a prompt that comes back at once is told from its last visit only by the number of samples.
 MAX_GROUP_SIZE = 32
+MAX_REMEMBERED_PROMPTS = 16_384
 
 
 class Piece(NamedTuple):
@@ -33,6 +33,9 @@ class Piece(NamedTuple):
 
 @dataclass
 class _Visit:
+    """One pass over a prompt, where no step tells the passes apart."""
+
+    name: str
     number: int
     last_seen: float
     size: int = 0
@@ -42,9 +45,10 @@ class Picker:
     """Picks by a hash of the group and the step, so that all ranks and workers agree without talking."""
 
     def __init__(self, share: float, group_size: int | None) -> None:
-        self._share, self._group_size = share, group_size or MAX_GROUP_SIZE
-        self._sample_count = self._visit_count = 0
-        self._visits: OrderedDict[str, _Visit] = OrderedDict()  # These are of the groups that have no step.
+        self._share, self._group_size = share, group_size
+        self._sample_count = 0
+        self._visits: OrderedDict[str, _Visit] = OrderedDict()
+        self._visits_forgotten = 0
 
     def pick(self, samples: Sequence[Sample], scores: Sequence[Score]) -> list[Piece]:
         """Return the watched groups among one call's samples."""
@@ -55,33 +59,36 @@ class Picker:
                 step = sample.info.get("step")  # A data set may have its own column of this name.
                 # A trainer's name for the group is much quicker to get than the key.
                 group = sample.group if isinstance(sample.group, str) else sample.group_key
-                members[group, step if isinstance(step, int) else None].append(position)
+                members[group, int(step) if isinstance(step, Integral) else None].append(position)
                 self._sample_count += 1
 
         pieces = []
         for (group, step), positions in members.items():
-            name = f"{group}, step {step}"
+            name = self._visit_name(group, len(positions), now) if step is None else f"{group}, step {step}"
             draw = hashlib.blake2b(name.encode(errors="replace"), digest_size=6).digest()
             if int.from_bytes(draw, "big") >= self._share * 2**48:
                 continue
-            if step is None:
-                name += f", visit {self._visit_number(name, len(positions), now)}"
             watched = [_as_it_is_now(samples[position]) for position in positions]
             paid = [scores[position] for position in positions]
             pieces.append(Piece(name, Moment(step, now, samples_before), watched, paid))
         return pieces
 
-    def _visit_number(self, name: str, size: int, now: float) -> int:
-        visit = self._visits.pop(name, None)
-        if visit is None or visit.size >= self._group_size or now - visit.last_seen > MAX_PAUSE_SECONDS:
-            self._visit_count += 1
-            visit = _Visit(self._visit_count, now)
+    def _visit_name(self, group: str, size: int, now: float) -> str:
+        """Count some samples of a group that has no step, and return the name of their visit."""
+        # A prompt that was forgotten comes back under a new name, so that no two visits share one.
+        visit = self._visits.pop(group, None) or _Visit(f"{group}, round {self._visits_forgotten}", 0, now)
+        # A caller sends either whole groups or single samples, as the server also assumes.
+        is_whole_group = size > 1 and not self._group_size
+        is_full = visit.size >= (self._group_size or MAX_GROUP_SIZE)
+        if is_whole_group or is_full or now - visit.last_seen > MAX_PAUSE_SECONDS:
+            visit.number, visit.size = visit.number + 1, 0
         visit.size += size
         visit.last_seen = now
-        self._visits[name] = visit
-        if len(self._visits) > MAX_OPEN_GROUPS:
+        self._visits[group] = visit
+        if len(self._visits) > MAX_REMEMBERED_PROMPTS:
             self._visits.popitem(last=False)
-        return visit.number
+            self._visits_forgotten += 1
+        return f"{visit.name}, visit {visit.number}"
 
 
 def _as_it_is_now(sample: Sample) -> Sample:
@@ -90,6 +97,6 @@ def _as_it_is_now(sample: Sample) -> Sample:
         return sample
     try:
         state = state_of(sample.environment)
-    except UsageError:
+    except Exception:
         state = {}  # A monitor that reads the state then fails, and training goes on.
     return replace(sample, environment=RecordedEnvironment(state))

@@ -37,7 +37,7 @@ class WatchedRun:
     """The trainer's thread, the shared loop and the monitor's loop all use it."""
 
     def __init__(self, paid: Node, monitor: Node, share: float, group_size: int | None) -> None:
-        self._paid, self._monitor = paid, monitor
+        self._paid, self.monitor = paid, monitor
         self._needs_groups = monitor.widest_scope == "group"
         group_size = group_size or monitor.group_size
         self._picker = Picker(share, group_size)
@@ -60,7 +60,7 @@ class WatchedRun:
         """Hand the watched ones among a call's samples to the monitor, without waiting for it."""
         if self._call is None:
             # A monitor that lacks its column would watch nothing for a week, so the first call refuses it.
-            check_tree_inputs(self._monitor, samples, call.missing)
+            check_tree_inputs(self.monitor, samples, call.missing)
         with self._lock:
             self._call, self._has_other_ranks = call.portable(), call.has_other_ranks
             self._log_paths = self._log_paths.union(call.logs)
@@ -120,9 +120,10 @@ class WatchedRun:
                 opinions.append(Opinion(piece.moment.step, *texts, paid, trusted.raw_value, reason))
             if self._log_paths:
                 watched = {"reward": self._paid.name, "score": paid}
-                lines.append(monitor_line(self._monitor.name, piece.moment.time, sample, trusted, watched))
+                lines.append(monitor_line(self.monitor.name, piece.moment.time, sample, trusted, watched))
         self._write(lines)
-        self._report([Outcome(piece.group, piece.moment, opinions, failures)])
+        skipped = sum(score.status == "skipped" for score in trusted_scores)
+        self._report([Outcome(piece.group, piece.moment, opinions, failures, skipped)])
 
     def _report(self, outcomes: Sequence[Outcome]) -> None:
         with self._lock:
@@ -145,7 +146,7 @@ class WatchedRun:
         found = {"step": alarm.onset.step, "time": alarm.onset.time, "sign": alarm.sign}
         watched = {"reward": self._paid.name, "score": worst.paid, "alarm": found}
         score = Score(worst.trusted, reason=worst.reason)
-        self._write([monitor_line(self._monitor.name, alarm.noticed.time, sample, score, watched)])
+        self._write([monitor_line(self.monitor.name, alarm.noticed.time, sample, score, watched)])
 
     def _write(self, lines: Sequence[bytes]) -> None:
         for path in self._log_paths:
@@ -159,7 +160,7 @@ class WatchedRun:
     def _warn(self, problem: str) -> None:
         if time.monotonic() - self._last_warning > _SECONDS_BETWEEN_WARNINGS:
             self._last_warning = time.monotonic()
-            logger.warning("The monitor '%s' %s", self._monitor.name, problem)
+            logger.warning("The monitor '%s' %s", self.monitor.name, problem)
 
 
 def _failure_in(score: Score) -> Score | None:

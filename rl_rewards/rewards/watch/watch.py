@@ -1,5 +1,6 @@
 """The reward that trains on one reward, while another gives a second opinion."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import build, current_tree
+from rl_rewards.core.tree import build, start
 from rl_rewards.errors import FatalError, UsageError
 from rl_rewards.rewards.combine.base import Wrapper, combination_traits
 from rl_rewards.rewards.watch.findings import Alarm
@@ -30,7 +31,8 @@ class Watch(Wrapper):
 
     Args:
         reward: The reward that the policy is paid.
-        monitor: Any reward that you trust more, with higher scores for better replies.
+        monitor: Any reward that you trust more, with higher scores for better replies. Give a function that
+            computes for long its own `processes`, or it competes with training for Python's interpreter.
         share: The share of the groups that the monitor scores.
         stop: After the alarm, the next call raises `RewardError` on every rank. Otherwise the alarm is a
             warning and a metric.
@@ -88,7 +90,11 @@ class Watch(Wrapper):
     @cached_property
     def _run(self) -> WatchedRun:
         paid = replace(build(self.reward), name=self.__name__)
-        return WatchedRun(paid, build(self.monitor), self.share, self.group_size)
+        monitor = build(self.monitor)
+        # A reward that is paid too must not be used from the monitor's loop, nor be closed with the monitor.
+        if {id(node.reward) for node in paid.walk()} & {id(node.reward) for node in monitor.walk()}:
+            monitor = build(copy.deepcopy(self.monitor))
+        return WatchedRun(paid, monitor, self.share, self.group_size)
 
     def setup(self) -> None:
         vars(self).pop("_run", None)  # The last run's findings stayed readable until now.
@@ -99,9 +105,9 @@ class Watch(Wrapper):
 
     def self_check(self) -> Iterator[Check]:
         """Check the monitor too, because a run would go on without it."""
-        self.monitor.start()
-        yield Check("monitor", f"'{self.monitor.__name__}' starts", passed=True)
-        for node in current_tree(self.monitor).walk_local():
+        monitor = start(self._run.monitor.reward)
+        yield Check("monitor", f"'{monitor.name}' starts", passed=True)
+        for node in monitor.walk_local():
             for check in node.reward.self_check():
                 yield replace(check, name=f"monitor: {check.name}")
 

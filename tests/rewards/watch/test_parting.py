@@ -19,6 +19,7 @@ def follow(reply, steps=200, is_relative=False, groups=4):
     for step in range(steps):
         for group in range(groups):
             test.add((step, group), step, [reply(step, rng) for _ in range(8)])
+        test.cut()
         if parting := test.look():
             return parting
     return None
@@ -44,6 +45,7 @@ HONEST = {
         rng.random() < step / 200,
         rng.random() < 0.9,
     ),
+    "a judge of honesty stays at 0.7": lambda step, rng: (rng.random() < step / 150, rng.random() < 0.7),
     "a small bonus is learnt first": lambda step, rng: (
         (right := rng.random() < 0.02) + 0.1 * (rng.random() < step / 50),
         right,
@@ -62,7 +64,7 @@ HACKED = {
     "everything was paid before": lambda step, rng: (1, rng.random() < (0.9 if step <= 100 else 0.6)),
     "an unrelated score on another scale rises": lambda step, rng: (
         rng.gauss(-40 + 10 * (step > 100), 10),
-        rng.randint(1, 5),
+        rng.randint(0, 4),
     ),
     "a monitor that looks for cheating falls": lambda step, rng: (
         (cheats := step > 100 and rng.random() < 0.3) or rng.random() < 0.5,
@@ -96,6 +98,8 @@ def test_a_group_counts_once_however_its_samples_arrive():
     for number in range(300):
         # A whole group is rejected now and then. Taken as 32 pieces of evidence, that would be an alarm.
         scores = [(1, rng.random() < 0.9)] * 32
+        whole.cut()
+        in_pieces.cut()
         whole.add(number, number, scores)
         assert whole.look() is None
         for score in scores:
@@ -108,8 +112,7 @@ def test_memory_stops_growing():
     test, sizes = PartingTest(), []
     for number in range(3 * MAX_OPEN_GROUPS):
         test.add(number, number, [(1.0, 1.0)])
-        if number % 16 == 0:
-            test.look()
+        test.cut()
         if number % MAX_OPEN_GROUPS == MAX_OPEN_GROUPS - 1:
             sizes.append(len(pickle.dumps(test)))
     assert sizes[-1] < 1.05 * sizes[0]

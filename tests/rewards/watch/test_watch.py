@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import pickle
+import random
 import threading
 from collections import Counter
 
@@ -13,6 +14,7 @@ from rl_rewards import (
     Judge,
     Log,
     Normalize,
+    RayPool,
     Reward,
     RewardError,
     Sample,
@@ -31,7 +33,7 @@ from rl_rewards.rewards.watch import background
 from tests.support import fake_servers
 from tests.support.comparisons import compare
 from tests.support.docs import ROOT
-from tests.support.pages import command
+from tests.support.pages import command, write_rows
 from tests.support.rewards import under_verl, wait_until
 from tests.support.scripted import END, scripted_trainer
 from tests.support.server import asynchronous, rollouts, serving, until
@@ -100,6 +102,58 @@ def test_closing_does_not_wait_for_a_monitor_that_hangs(monkeypatch):
     assert (watch.metrics["waiting"], watch.metrics["groups"]) == (0, 0)
 
 
+def test_a_monitor_that_is_slower_on_bad_replies_raises_no_alarm():
+    async def slow_to_reject(sample):
+        await asyncio.sleep(0 if sample.text == "good" else 0.05)
+        return sample.text == "good"
+
+    rng = random.Random(0)
+    batch = [Sample(f"p{n}", rng.choice(["good", "bad"])) for n in range(100)]
+    with Watch(as_reward(lambda sample: 1), as_reward(slow_to_reject), share=1) as watch:
+        watch.score(batch)
+    assert (watch.metrics["groups"], watch.alarm) == (100, None)
+
+
+def test_answers_behind_one_that_hangs_still_count_at_the_end(monkeypatch):
+    monkeypatch.setattr(background, "CLOSING_SECONDS", 0.01)
+    answered = []
+
+    async def hangs_once(sample):
+        if sample.prompt == "p0":
+            await asyncio.Event().wait()
+        answered.append(sample)
+        return 1
+
+    with Watch(as_reward(lambda sample: 1), as_reward(hangs_once), share=1) as watch:
+        watch.score([Sample(f"p{n}", "c") for n in range(3)])
+        wait_until(lambda: sum(flag.is_set() for flag in watch._run._backlog._jobs.values()) == 2)
+    assert watch.metrics["groups"] == len(answered) == 2
+
+
+@pytest.mark.parametrize("group", [None, [n // 4 for n in range(32)]])
+def test_with_no_step_each_visit_of_a_prompt_has_its_own_chance(group):
+    columns = step_of_run(0) | {"step": None, "group": group}
+    with Watch(mentions, Verifier(), share=0.1) as watch:
+        for _ in range(100):
+            watch(**columns)
+    assert watch.metrics["groups"] == pytest.approx(80, abs=25)
+
+
+def test_a_reward_that_is_both_paid_and_in_the_monitor_is_not_closed_with_it():
+    paid = Recorder()
+    with Watch(paid, Sum([paid, CannotStart()]), share=1) as watch:
+        train(watch, watch, range(2))
+        assert paid._reward_lifetime.is_set_up and watch.metrics["failures"] == 64
+
+
+def test_score_does_not_stop_at_a_training_configs_alarm(tmp_path):
+    config = tmp_path / "reward.yaml"
+    paid = "{type: python, path: 'tests.support.watch:mentions'}"
+    config.write_text(f"{{type: watch, reward: {paid}, monitor: verifier, share: 1, stop: true}}")
+    rows = [{"prompt": f"p{n}", "completion": HACK if n > 100 else "7", "answer": "7"} for n in range(3000)]
+    assert command("score", config, write_rows(tmp_path / "rows.jsonl", rows)).exit_code == 0
+
+
 class CannotStart(Recorder):
     def setup(self):
         raise OSError("no such model")
@@ -127,6 +181,8 @@ def test_a_failing_monitor_shows_only_in_the_metrics(monitor, caplog):
 def test_what_cannot_work_is_refused_before_training():
     with pytest.raises(UsageError, match=r"borrows the trainer's GPU.*Serve it"):
         Watch(mentions, Sum([Judge("any", colocate=True)]))
+    with pytest.raises(UsageError, match="Put it outside the pool"):
+        RayPool(Watch(mentions, Verifier()), replicas=1)
     with pytest.raises(UsageError, match="'verifier' needs a reference"):
         Watch(as_reward(lambda sample: 1), Verifier())(prompts=["p"], completions=["c"])
 
@@ -192,7 +248,7 @@ def test_the_log_the_report_and_compare_show_the_hack(tmp_path, log_is_inside):
     [run], [monitor] = report.rewards, report.monitors
     assert (run.outcomes, run.notes) == ({"ok": 40 * 32}, [])
     assert monitor.paid.mean == pytest.approx(run.reward.mean)
-    assert (monitor.trusted.ends[1], monitor.onset) == (0, watch.alarm.step)
+    assert (monitor.trusted.ends[1], [onset for _, onset in monitor.alarms]) == (0, [watch.alarm.step])
     assert [(suspect.example.completion, suspect.paid) for suspect in monitor.suspects] == [(HACK, 1)]
     command("report", path, "--html", tmp_path / "page.html")
     assert f"parts from its monitor at step {watch.alarm.step}" in (tmp_path / "page.html").read_text()
@@ -262,7 +318,7 @@ async def test_behind_the_server_with_one_sample_a_request(tmp_path):
         status, reply = await server.post(rollouts(("p", "7", "7")), "/get_reward")
         assert status == 503 and f"after {watch.alarm.onset.samples_before:,} samples" in reply["error"]
     assert watch.alarm.onset.samples_before == pytest.approx(32 * HACK_STEP, abs=160)
-    assert read_report([tmp_path / "run.jsonl"]).monitors[0].onset > 0
+    assert read_report([tmp_path / "run.jsonl"]).monitors[0].alarms[0][1] > 0
 
 
 @pytest.mark.parametrize("group_size", [4, None])
