@@ -13,6 +13,7 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError
 from rl_rewards.plain import from_array, widen_floats
+from rl_rewards.rewards.functions.reward import check_keywords_are_unread
 from rl_rewards.runtime.loop import run_async, run_sync
 from rl_rewards.trainers.limits import refuse_colocation, refuse_groups, tree_for_adapter
 from rl_rewards.trainers.scorer import SharedScorer
@@ -20,6 +21,8 @@ from rl_rewards.trainers.scores import ScoreConverter
 from rl_rewards.trainers.verl_run import stopping_the_run_on_error
 
 _BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+# verl adds these by itself when it serves a reward model.
+_ROUTER_ARGUMENTS = ("reward_router_address", "reward_model_tokenizer")
 _NO_PROMPT = (
     'verl does not pass it. Copy each row\'s prompt into extra_info["prompt"] in the data set, '
     "as a string or as messages."
@@ -68,6 +71,7 @@ class _Adapter:
         self._reward, self._skipped, self._result_type = reward, skipped, result_type
         root = tree_for_adapter(reward)
         _check_tree(root)
+        self._root = root
         self._converter = ScoreConverter(root, skipped)
         self._scorer = SharedScorer(reward, _check_tree)
         self._dotted_columns = [name for name in (*root.columns, *root.reference_columns) if "." in name]
@@ -90,6 +94,11 @@ class _Adapter:
         extra_info: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> Any:
+        reward_kwargs = {
+            name: others[name] for name in others if name not in _BATCH_ARGUMENTS + _ROUTER_ARGUMENTS
+        }
+        if reward_kwargs:
+            check_keywords_are_unread(self._root, reward_kwargs)
         if "solution_strs" not in others:
             (result,) = await self._score([self._sample(data_source, solution_str, ground_truth, extra_info)])
             return result

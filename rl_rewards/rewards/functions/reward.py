@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property, partial
 from typing import Any, overload
@@ -223,6 +223,22 @@ def check_shapes_are_set(root: Node) -> None:
         reward = node.reward
         if isinstance(reward, FunctionReward) and reward.style == "trl" and reward.shape is None:
             raise _unknown_shape(node.name)
+
+
+def check_keywords_are_unread(root: Node, keywords: Mapping[str, Any]) -> None:
+    """Refuse verl's `reward_kwargs` if a function written for verl would have read them.
+
+    They do not reach it, so it would score with its defaults instead.
+    """
+    for node in root.walk():
+        reward = node.reward
+        if isinstance(reward, FunctionReward) and reward.style == "verl":
+            lost = reward._parameters.accepted(keywords)
+            if lost:
+                raise UsageError(
+                    f"verl's reward_kwargs do not reach '{node.name}', which takes {', '.join(lost)}. "
+                    "Remove them from verl's config, and bind them to the function with functools.partial."
+                )
 
 
 def _unknown_shape(name: str) -> UsageError:

@@ -5,6 +5,7 @@ import json
 import statistics
 import threading
 import time
+from functools import partial
 
 import pytest
 import trl.rewards
@@ -291,3 +292,20 @@ def test_a_configs_options_are_checked_and_are_for_functions_only(tmp_path):
         (tmp_path / "r.json").write_text(json.dumps({"type": "python", **options}))
         with pytest.raises(RewardError, match=problem):
             load(tmp_path / "r.json")
+
+
+def test_verls_reward_kwargs_are_refused_if_the_function_would_miss_them():
+    def with_bonus(data_source, solution_str, ground_truth, extra_info=None, bonus=0.0):
+        return 1 + bonus
+
+    def with_any(solution_str, **kwargs):
+        return 1 + kwargs.get("bonus", 0)
+
+    for function in (with_bonus, with_any):
+        unbound = verl_compute_score(Sum([as_reward(function, style="verl")]))
+        with pytest.raises(RewardError, match=r"takes bonus.*functools\.partial"):
+            unbound("sums", "4", "4", bonus=0.5)
+        assert unbound("sums", "4", "4", reward_router_address="127.0.0.1:1")["score"] == 1
+
+        bound = verl_compute_score(as_reward(partial(function, bonus=0.5), style="verl"))
+        assert bound("sums", "4", "4") == {"score": 1.5}
