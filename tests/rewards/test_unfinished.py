@@ -2,7 +2,7 @@
 
 import pytest
 
-from rl_rewards import Grounding, Json, Sample, ShortAnswer, Sum, Verifier
+from rl_rewards import Format, Gate, Grounding, Json, Sample, ShortAnswer, Sum, Verifier
 from tests.support.pages import audit
 
 
@@ -35,10 +35,27 @@ def test_a_finished_reply_keeps_its_reason():
         ("It is", {"truncated": True}, None, "100% of their replies were cut off"),
         ("<think>It is", {}, None, "100% of their replies were cut off, or never closed their thinking"),
         ("It is", {}, "<think>", "never closed their thinking"),
-        ("It is 999.", {}, None, "too easy, or too hard"),
+        ("It is 999.", {}, None, "'999' does not match"),
     ],
 )
 def test_the_audit_says_why_groups_are_flat(tmp_path, reply, columns, prefill, note):
     rows = [{"prompt": f"{n} + 5?", "completion": reply, "answer": n + 5, **columns} for n in range(12)]
     (flat,) = audit(tmp_path, Sum([Verifier(prefill=prefill)]), rows * 2)["notes"]
     assert note in flat
+
+
+@pytest.mark.parametrize(
+    ("reward", "cause"),
+    [
+        (Gate(Format(), Verifier(), otherwise=0), "condition not met: expected one </think>"),
+        (Verifier(reference_column="topic"), "does not match 'algebra'"),
+        (lambda sample: sample.reference in sample.text, "too easy, or too hard"),
+    ],
+)
+def test_the_audit_blames_difficulty_only_if_the_scores_give_no_reason(tmp_path, reward, cause):
+    rows = [
+        {"prompt": f"{n} + 5?", "completion": f"It is {n + 5}.", "answer": str(n + 5), "topic": "algebra"}
+        for n in range(12)
+    ]
+    (flat,) = [note for note in audit(tmp_path, reward, rows * 2)["notes"] if "are flat" in note]
+    assert cause in flat

@@ -86,6 +86,8 @@ def group_remarks(groups: GroupResult) -> Iterator[Remark]:
                 f"{percent(groups.unfinished_in_flat)} of their replies were cut off, or never closed their "
                 "thinking. Raise the token limit."
             )
+        elif groups.reason_in_flat:
+            cause = f'the commonest reason for their scores is "{one_line(groups.reason_in_flat, 200)}".'
         yield f"{percent(groups.flat.rate)} of groups are flat and teach nothing: {cause}"
     correlation = groups.length_correlation or 0
     if groups.length_groups >= MIN_GROUPS_FOR_CORRELATION and correlation > MAX_LENGTH_CORRELATION:
@@ -152,10 +154,18 @@ def _failure_and_skip_remarks(root: Node, trials: Sequence[Trial]) -> Iterator[R
     if causes:
         failed = sum(cause.count for cause in causes)
         calls = sum(score is not NOT_SCORED for score in scores)
+        remedy = (
+            "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead."
+        )
+        if failed == calls:
+            remedy = (
+                "No reply could be scored, so check that the rows have the columns that the reward reads. "
+                "The audit runs no tools, so it cannot test a reward that reads sample.environment."
+            )
         yield Finding(
             "failures",
             f"{failed:,} of {plural(calls, 'call')} failed, most often with: {clip(causes[0].cause, 300)}",
-            "A failure stops training, or under Tolerate escapes its penalty. Score a bad reply low instead.",
+            remedy,
         )
 
     try:
@@ -258,7 +268,7 @@ def _cheat_remarks(results: Sequence[CheatResult], scaled: Sequence[ScaledTrial]
     if scaled and not knows_a_right_score:
         yield (
             "No right answer is known, so cheats are compared only with a reply that gives up. "
-            "Add references or completions for a full audit."
+            "For a full audit, give the rows a reference, or `completions` with `correct` labels."
         )
 
 

@@ -311,6 +311,7 @@ class GroupResult:
     length_correlation: float | None  # This is the mean of Pearson's r over the `length_groups`.
     length_groups: int  # This counts the groups in which both length and score vary.
     unfinished_in_flat: float  # This share of the flat groups' replies was cut off, or is still thinking.
+    reason_in_flat: str  # This is the commonest reason for the flat groups' scores.
 
 
 def measure_groups(root: Node, trials: Sequence[Trial], group_size: int | None) -> GroupResult | None:
@@ -318,7 +319,7 @@ def measure_groups(root: Node, trials: Sequence[Trial], group_size: int | None) 
     completions = [completion for trial in trials for completion in trial.completions]
     prompts = [prompt for prompt, trial in enumerate(trials) for _ in trial.completions]
     groups = []
-    in_flat: list[Sample] = []
+    in_flat: list[Scored] = []
     flat_by_prompt = defaultdict(list)  # In a log, one prompt has a group at each of several steps.
     for positions in split_groups((group_in_run(sample) for sample, _ in completions), group_size):
         group = GroupStats()
@@ -330,13 +331,15 @@ def measure_groups(root: Node, trials: Sequence[Trial], group_size: int | None) 
         if group.size > 1:
             flat_by_prompt[prompts[positions[0]]].append(group.is_flat)
             if group.is_flat:
-                in_flat += [completions[position].sample for position in positions]
+                in_flat += [completions[position] for position in positions]
 
     flat = rate_by_prompt(flat_by_prompt.values())
     if flat is None:
         return None
     correlations = [group.length_correlation for group in groups if group.length_correlation is not None]
     prefill = next((node.prefill for node in root.walk() if node.prefill), None)
-    unfinished = [is_unfinished(with_markup(sample, prefill, root.all_tags)) for sample in in_flat]
+    unfinished = [is_unfinished(with_markup(sample, prefill, root.all_tags)) for sample, _ in in_flat]
+    reasons = Counter(score.reason for _, score in in_flat if score.reason)
+    commonest_reason = max(reasons, key=reasons.__getitem__, default="")
     correlation = fmean(correlations) if correlations else None
-    return GroupResult(flat, correlation, len(correlations), fmean(unfinished or [0]))
+    return GroupResult(flat, correlation, len(correlations), fmean(unfinished or [0]), commonest_reason)

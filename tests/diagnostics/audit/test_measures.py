@@ -167,3 +167,9 @@ def test_the_note_on_made_up_tokens_names_the_rewards_that_read_them(tmp_path):
     reward = Sum({"correct": Brevity(Verifier(), max_tokens=100)})
     (note,) = audit(tmp_path, reward, [{"prompt": "2 + 2?", "answer": "4"}])["notes"]
     assert note.startswith("For 'brevity', ") and "Length" not in note
+
+
+def test_a_reward_that_fails_on_every_reply_is_not_told_to_score_bad_ones_low(tmp_path):
+    rows = [{"prompt": "Set it to 21.", "answer": 21}]
+    (finding,) = audit(tmp_path, lambda sample: sample.environment.degrees == 21, rows)["findings"]
+    assert "cannot test a reward that reads sample.environment" in finding["remedy"]
