@@ -17,6 +17,8 @@ from rl_rewards.core.settings import InputFile, setting_types
 from rl_rewards.core.tree import Node
 from rl_rewards.errors import UsageError, suggest
 
+_PYTHON_FILE = re.compile(r".*\.py(:\w+)?")
+_NAME_PYTHON = 'In a config, your own reward is written {type: python, path: "file.py:name"}.'
 # This matches ${NAME}, ${NAME:-default} and the escaped form $${NAME}.
 _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 
@@ -52,6 +54,8 @@ def read_config(path: str | os.PathLike[str]) -> Any:
     file = Path(path).expanduser()
     if str(path) in KINDS and not file.is_file():
         return {"type": str(path)}
+    if _PYTHON_FILE.fullmatch(str(path)):
+        raise UsageError(f"{path} is not a config. {_NAME_PYTHON}")
     if not file.exists():
         hint = "" if file.suffix else f", nor a type of reward. {suggest(path, KINDS)}"
         raise UsageError(f"there is no config file {path}{hint}")
@@ -133,13 +137,18 @@ def _build_reward(spec: Any, location: _Location) -> Reward:
         raise location.error(f"'type' is missing beside {keys}. It is one of: {', '.join(KINDS)}.")
     kind = str(given.pop("type")).strip().lower()
     if kind not in KINDS:
-        raise location.key("type").error(f"unknown type '{redact(kind)}'. {_suggest_fix(kind, KINDS)}")
+        fix = _NAME_PYTHON if _PYTHON_FILE.fullmatch(kind) else _suggest_fix(kind, KINDS)
+        raise location.key("type").error(f"unknown type '{redact(kind)}'. {fix}")
     cls = reward_class(kind)
 
     types = setting_types(cls)
     for key in given:
         if key not in types:
             fix = _suggest_fix(key, types)
+            if key == "weight":
+                fix = "A sum has the weights beside its parts, as in `weights: {format: 0.1}`."
+            elif kind == "python":
+                fix += " A class's own arguments go under `args`."
             raise location.key(key).error(f"unknown key '{redact(key)}' for type {kind}. {fix}")
     for key, parameter in inspect.signature(cls).parameters.items():
         if parameter.default is parameter.empty and key not in given:

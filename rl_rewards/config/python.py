@@ -19,6 +19,7 @@ from rl_rewards.core.tree import build
 from rl_rewards.errors import UsageError, describe, suggest
 from rl_rewards.rewards.combine.base import PassThrough, combination_traits
 from rl_rewards.rewards.functions.reward import as_reward
+from rl_rewards.rewards.functions.styles import Parameters
 from rl_rewards.runtime.process import fork_safe
 
 
@@ -58,6 +59,11 @@ class PythonReward(PassThrough):
     @cached_property
     def reward(self) -> Reward:  # type: ignore[override]
         target = _import_object(self.path, self.folder)
+        if self.args is not None and inspect.isfunction(target) and _needs_sample(target, self.args):
+            raise UsageError(
+                f"args is for a class, or a function that builds a reward, but {self.path} scores a sample. "
+                "Bind its arguments with functools.partial in its file, and name the result in path."
+            )
         if inspect.isclass(target) or self.args is not None:
             try:
                 target = target(**(self.args or {}))
@@ -75,7 +81,10 @@ class PythonReward(PassThrough):
         if not isinstance(target, Reward):
             return as_reward(target, reference_column=self.reference_column, **options)
         if options:
-            raise UsageError(f"{', '.join(options)} is for a function, but {self.path} is already a reward")
+            raise UsageError(
+                f"{', '.join(options)} is for a function, but {self.path} is already a reward. "
+                "If it has the decorator, give the option there, as in @as_reward(timeout=5)."
+            )
         return target
 
 
@@ -109,11 +118,17 @@ def source_file(named: PythonReward | NamedFunction) -> Path | None:
     return Path(file) if file else None
 
 
+def _needs_sample(function: Any, args: Mapping[str, Any]) -> bool:
+    """Tell whether a function still lacks what it scores, in any of the styles, once it has `args`."""
+    missing = set(Parameters(function).required) - set(args)
+    return bool(missing & {"sample", "completions", "solution_str"})
+
+
 def _import_object(path: str, folder: Path) -> Any:
     """Return the object at `module:name` or `file.py:name`."""
     module_name, _, name = path.rpartition(":")
     if not module_name or not name:
-        raise UsageError(f"path must look like module:name, not '{path}'")
+        raise UsageError(f"path must look like file.py:name or module:name, not '{path}'")
     try:
         module = _import_module(module_name, folder)
     except UsageError:

@@ -201,3 +201,26 @@ def test_a_setting_that_is_a_function_is_named_by_its_path(tmp_path):
     config.write_text("{type: verifier, extract: 'own.py:frist_word'}")
     with pytest.raises(RewardError, match=r"at extract: .*Did you mean 'first_word'"):
         load(config)
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("{type: sum, parts: ['mine.py:brief']}", "type: python, path"),
+        ("{type: sum, parts: [{type: format, weight: 0.1}]}", "weights beside its parts"),
+        ("{type: python, path: 'mine.py:Short', limit: 20}", "go under `args`"),
+        ("{type: python, path: 'mine.py:brief', args: {limit: 5}}", "functools.partial"),
+        ("{type: python, path: mine.py}", "file.py:name"),
+    ],
+)
+def test_a_mistake_in_naming_your_own_reward_gets_its_fix(config, text, fix):
+    config("def brief(sample, limit=20): return len(sample.text) < limit", "mine.py")
+    with pytest.raises(RewardError, match=fix):
+        load(config(text))
+
+
+@pytest.mark.parametrize("name", ["", ":brief"])
+def test_a_python_file_in_place_of_a_config_is_told_how_to_be_named_in_one(config, name):
+    file = config("def brief(sample): return 1", "mine.py")
+    with pytest.raises(RewardError, match=r"is not a config.*type: python"):
+        load(f"{file}{name}")
