@@ -34,9 +34,9 @@ def load_processor(checkpoint: Checkpoint) -> Any:
     transformers = require("transformers", "models")
     if type(checkpoint.config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         raise CannotSee(f"'{checkpoint.name}' is not a vision-language model that is built into transformers")
-    require("PIL.Image", "models")
     source = checkpoint.config_source  # An adapter uses its base model's processor.
     try:
+        require("PIL.Image", "models")
         try:
             processor = transformers.AutoProcessor.from_pretrained(
                 source.location, revision=source.revision, trust_remote_code=False

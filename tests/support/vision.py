@@ -180,7 +180,9 @@ def tiny_vision_model(folder, layout):
         Path(folder, "chat_template.jinja").write_text(processor.chat_template)
     else:
         processor.save_pretrained(folder)
-    processor.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)  # Some reload as another class.
+    # Either may reload as another class, as the image processor does wherever torchvision is installed.
+    processor.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder)
     return PlainVision(folder, model, processor)
 
 
