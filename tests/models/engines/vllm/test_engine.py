@@ -176,7 +176,10 @@ child.join()
 child = fork.Process(target=with_a_data_loader, args=[killed])
 child.start()
 print(child.pid, flush=True)
-score(interrupted)
+try:
+    score(interrupted)
+except KeyboardInterrupt:
+    sys.exit(130)  # Python's own status for this is lost if an exit handler imports a module, as torch's may.
 """
 
 
@@ -202,7 +205,7 @@ def test_runs_from_a_daemon_and_an_unguarded_script_and_dies_with_its_parent(fak
             script.send_signal(signal.SIGINT)
             wait_until(lambda: not fake_vllm.running())
             os.close(write_end)
-            assert script.wait(60) == -signal.SIGINT
+            assert script.wait(60) == 130
         finally:
             script.kill()
             os.close(read_end)
