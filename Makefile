@@ -8,17 +8,28 @@ INSTALL := DS_BUILD_OPS=0 $(PINS) $(BIN)/pip install --quiet
 INTEGRATIONS := vllm trainers gyms
 PROGRAMS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rl-rewards
 
-.PHONY: demo test test-gpu test-integration lint
+.PHONY: demo demo-hack docs quick test test-gpu test-integration lint
 
 demo: .venv/demo.installed
 	rm -rf runs/demo
 	$(BIN)/python recipes/trl_grpo.py --output_dir runs/demo
 	$(BIN)/rl-rewards report runs/demo/rewards.jsonl --html runs/demo/report.html
 
-test: export PATH := $(PATH):$(PROGRAMS)-llama.cpp/bin:$(PROGRAMS)-bubblewrap/bin
-test: .venv/dev.installed
+demo-hack: .venv/demo.installed
+	rm -rf runs/hack
+	PYTHON=$(BIN)/python recipes/hack/train.sh --output_dir runs/hack
+	$(BIN)/rl-rewards report runs/hack/rewards.jsonl --html runs/hack/report.html
+
+docs: .venv/docs.installed
+	$(BIN)/python -m scripts.doc_tables
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/build_site.sh
+
+quick test: export PATH := $(PATH):$(PROGRAMS)-llama.cpp/bin:$(PROGRAMS)-bubblewrap/bin
+quick: .venv/dev.installed
 	scripts/install_programs.sh "$(PROGRAMS)"
 	$(BIN)/pytest -m "not slow"
+
+test: quick
 	$(BIN)/pytest -m slow
 
 # In your own environment: it installs and downloads nothing. Every step runs, even after one has failed.
@@ -47,6 +58,11 @@ lint: .venv/dev.installed
 
 .venv/demo.installed: .venv/torch.installed pyproject.toml
 	$(INSTALL) --editable '.[trl,report]'
+	touch $@
+
+.venv/docs.installed: constraints.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[docs]'
 	touch $@
 
 .venv/dev.installed: .venv/torch.installed pyproject.toml

@@ -46,17 +46,26 @@ def compare(
         ),
     ],
     by: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Give the accuracy for each of its values too.")
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Also gives the accuracy for each value of this column, of which there may be 200.",
+        ),
     ] = None,
     html: HtmlFile = None,
     json_file: JsonFile = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="Score only so many groups, drawn at random.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Scores only this many whole groups, drawn at random."),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Chooses those groups.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="The seed with which --limit draws its groups.")] = 0,
     group_size: common.GroupSize = None,
     logged: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The reward to read, where several share a log.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The reward to read, where several share a log. 'NAME (evaluation)' reads its evaluation.",
+        ),
     ] = None,
     prompt_column: common.PromptColumn = None,
     completion_column: common.CompletionColumn = None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -146,7 +147,10 @@ async def evaluate(node: Node, samples: Sequence[Sample], call: Call) -> list[Sc
     token = current_call.set(call._replace(node=node, samples=samples))
     began = time.perf_counter()
     try:
-        results = await node.reward.evaluate(samples)
+        pending = node.reward.evaluate(samples)
+        if not inspect.isawaitable(pending):
+            raise UsageError(f"'{node.name}' has a plain `def evaluate`. Write `async def evaluate`.")
+        results = await pending
         if isinstance(results, Mapping | set) or not isinstance(results, Iterable):
             raise RewardError(f"'{node.name}' returned {excerpt(results, 80)}, not a list of scores")
         scores = [result if type(result) is Score else Score.of(result) for result in results]

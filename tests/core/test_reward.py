@@ -226,3 +226,12 @@ def test_a_bad_setting_is_named_and_its_value_is_not():
         Tolerate(characters, falback=0)
     with pytest.raises(AttributeError):
         _ = rl_rewards.PythonReward
+
+
+def test_an_evaluate_that_is_not_async_is_refused_with_the_fix():
+    class Plain(Reward):
+        def evaluate(self, samples):
+            return [1] * len(samples)
+
+    with pytest.raises(RewardError, match="Write `async def evaluate`"):
+        Plain().score([Sample("p", "c")])

@@ -1,17 +1,23 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import ast
+import json
 import re
 
 import pytest
 
+import rl_rewards
+import rl_rewards.trainers
 from rl_rewards import Reward, load
-from scripts.doc_tables import with_tables
+from rl_rewards.cli.main import app
+from rl_rewards.config.kinds import KINDS
+from scripts.doc_tables import TABLE, settings_table, with_tables
 from tests.support.commands import run
 from tests.support.console import check_transcript
 from tests.support.docs import ROOT, delegated_example, examples
 
-PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+PAGES = ["README.md", "CONTRIBUTING.md"]
+PAGES += sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))
 
 
 # test_install.py follows the tutorial, from a wheel.
@@ -48,7 +54,7 @@ def shell(command):
     return run("bash", "-c", command.replace("rl-rewards ", "python -m rl_rewards "))
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", (ROOT / page).read_text()):
         path = (ROOT / page).parent / target if target else ROOT / page
@@ -60,9 +66,33 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page for page in PAGES[1:] if f"({page})" not in readme] == []
+def test_every_page_is_within_three_clicks_of_the_readme():
+    reached = {ROOT / "README.md"}
+    for _ in range(3):
+        for page in list(reached):
+            links = re.findall(r"\]\((?!http)([^)#\s]+\.md)", page.read_text())
+            reached |= {(page.parent / link).resolve() for link in links}
+    assert [page for page in PAGES if ROOT / page not in reached] == []
+
+
+def test_every_setting_and_flag_has_its_generated_table():
+    manual = "".join((ROOT / page).read_text() for page in PAGES)
+    described = {name for _, name in TABLE.findall(manual)}
+    rewards = {name for _, name in KINDS.values() if name in rl_rewards.__all__}
+    with_settings = {name for name in rewards if settings_table(name).count("\n") > 1}
+    commands = {command.callback.__name__ for command in app.registered_commands}
+    assert {*with_settings, *rl_rewards.trainers.__all__, *commands} - described == set()
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_no_broken_link_and_can_be_searched(tmp_path):
+    run(ROOT / "scripts/build_site.sh", tmp_path, check=True)
+    index = json.loads((tmp_path / "build/site/search/search_index.json").read_text())
+    guides = " ".join(
+        f"{entry['title']} {entry['text']}" for entry in index["docs"] if "guides/" in entry["location"]
+    )
+    terms = ["multi-turn", "agent", "gdpo", "wandb", "ensemble", "environment_factory"]
+    assert [term for term in terms if term not in guides.lower()] == []
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 OUTSIDE = {"PYTHONPATH": ""}
 ROW = json.dumps({"prompt": "p", "completions": ["\\boxed{1/2}", "2"], "answer": "0.5"})
-INSTALL, START, SERVE = (example.code for example in examples("README.md") if example.language == "bash")
+_, INSTALL, START, SERVE = (example.code for example in examples("README.md") if example.language == "bash")
 
 
 @pytest.fixture(scope="module")
