@@ -234,4 +234,4 @@ def test_an_evaluate_that_is_not_async_is_refused_with_the_fix():
             return [1] * len(samples)
 
     with pytest.raises(RewardError, match="Write `async def evaluate`"):
-        Plain().score([Sample("p", "c")])
+        Plain()(prompts=["p"], completions=["c"])
