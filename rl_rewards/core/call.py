@@ -142,6 +142,8 @@ async def evaluate(node: Node, samples: Sequence[Sample], call: Call) -> list[Sc
     if node.traits.makes_samples and node.traits.needs_reference is not None:
         # The reward has declared what its samples are made from, and that has been checked.
         call = call._replace(missing=Missing(reference_source=call.missing.reference_source))
+    if node.traits.log_path:
+        call = call._replace(logs=(*call.logs, node.traits.log_path))
     if node.traits.divides == "groups":
         call = call._replace(split_by=node.kind)
     token = current_call.set(call._replace(node=node, samples=samples))

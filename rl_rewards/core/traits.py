@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from rl_rewards.core.audit_plan import AuditPlan
@@ -50,6 +51,7 @@ class Traits:
         per_caller: Set it if one sample can be slow. The server then calls the reward for each request
             apart, so that none waits for another. Requests still share calls of its children.
         records: The reward must see both of two equal requests, as `Log` must. This implies `per_caller`.
+        log_path: The file in which it records samples. A `Watch` inside or around it appends to that file.
         remote_children: Its children run in other processes, so starting it does not start them here.
         counters: Running totals by name, such as tokens used, for TRL's and the server's metrics. The
             names must not change.
@@ -98,6 +100,7 @@ class Traits:
     borrows_gpu: bool = False
     per_caller: bool = False
     records: bool = False
+    log_path: Path | None = None
     remote_children: bool = False
     counters: Mapping[str, float] | None = None
     gauges: Callable[[], Mapping[str, float]] | None = None

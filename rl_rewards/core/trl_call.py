@@ -63,6 +63,8 @@ class TrlCalls:
 
     def __init__(self, root: Node) -> None:
         self.root = root
+        # These are the traits of the rewards that send a message to the other ranks after each call.
+        self.talkers = [node.traits for node in root.walk_local() if node.traits.to_ranks]
         self._reader = ColumnReader(root)
         self._parts = PartPaths(root)
         self._call_count = 0
@@ -230,7 +232,7 @@ def score_for_trainer(
     try:
         calls = _start(reward, prompts, completions, columns, trainer)
         root = calls.root
-        talkers = [node.traits for node in root.walk_local() if node.traits.to_ranks]
+        talkers = calls.talkers
         if is_on_every_rank or root.syncs_ranks or (talkers and trainer and trainer.is_online_dpo):
             ranks = trainer_ranks()
         has_other_ranks = ranks is not None and ranks.size > 1

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
@@ -14,7 +15,6 @@ from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
 from rl_rewards.core.traits import Traits
-from rl_rewards.core.tree import build
 from rl_rewards.rewards.combine.base import combination_traits
 from rl_rewards.rewards.token_counts import count_tokens
 
@@ -89,9 +89,9 @@ class Brevity(Reward):
 
     async def _audit_wrong_answers(self, prompts: Sequence[Sequence[Sample]]) -> list[Finding]:
         """Find an inner reward that pays wrong answers, because the policy could then gain by giving up."""
-        if build(self.reward).widest_scope != "sample":
-            return []  # It compares replies, so it has no score for a wrong answer alone.
-        scores = await self.reward.ascore([samples[-1] for samples in prompts])
+        # A prompt's wrong answer comes last. The others are scored too, for a reward that compares replies.
+        all_scores = await self.reward.ascore([sample for samples in prompts for sample in samples])
+        scores = [all_scores[end - 1] for end in accumulate(map(len, prompts))]
         paid = sum(score.value is not None and score.value > _NEGLIGIBLE for score in scores)
         if 2 * paid <= len(scores):
             return []

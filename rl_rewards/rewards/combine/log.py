@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY
 from functools import cached_property
 from pathlib import Path
 
-from rl_rewards.core.call import current_call
 from rl_rewards.core.sample import Sample
 from rl_rewards.core.score import Score
 from rl_rewards.core.settings import settings
@@ -45,7 +44,9 @@ class Log(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return combination_traits(parts={"": self.reward}, records=True, audited_as=self.reward)
+        return combination_traits(
+            parts={"": self.reward}, records=True, log_path=self.path, audited_as=self.reward
+        )
 
     @cached_property
     def _file(self) -> LogFile:
@@ -69,13 +70,7 @@ class Log(Wrapper):
             file.close()
 
     async def evaluate(self, samples: Sequence[Sample]) -> list[Score]:
-        # A `Watch` below gets its monitor's scores after the call has ended, and appends them itself.
-        call = current_call.get()
-        token = current_call.set(call._replace(logs=(*call.logs, self.path)))
-        try:
-            scores = await self.reward.ascore(samples)
-        finally:
-            current_call.reset(token)
+        scores = await self.reward.ascore(samples)
         if samples:
             await self._writer.run(self._append, samples, scores)
         return scores

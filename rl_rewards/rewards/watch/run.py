@@ -15,7 +15,6 @@ from rl_rewards.core.score import Score, walk_parts
 from rl_rewards.core.tree import Node
 from rl_rewards.data.log import LogFile, monitor_line
 from rl_rewards.errors import clip
-from rl_rewards.rewards.combine.log import Log
 from rl_rewards.rewards.watch.background import Backlog
 from rl_rewards.rewards.watch.findings import Alarm, Findings, Opinion, Outcome
 from rl_rewards.rewards.watch.picking import Picker, Piece
@@ -49,7 +48,7 @@ class WatchedRun:
         self._has_other_ranks = False
         self._unsent = RankMessage([], [])
         self._logs: dict[Path, LogFile] = {}
-        self._log_paths = {node.reward.path for node in paid.walk() if isinstance(node.reward, Log)}
+        self._log_paths = {node.traits.log_path for node in paid.walk() if node.traits.log_path}
         self._last_warning = -float("inf")
 
     @property
