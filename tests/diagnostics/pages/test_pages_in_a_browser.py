@@ -31,7 +31,7 @@ def path(request, tmp_path_factory):
     reward, page = as_reward(echo, name=MARKUP[3]), folder / "page.html"
     pairs = [(text, start + text) for text in (*MARKUP, AWKWARD) for start in ("", "fail ")]
     if request.param == "watch":
-        reward = Watch(as_reward(lambda sample: 1000), reward, share=1)
+        reward = Watch(as_reward(lambda sample: 1000, name=MARKUP[3]), reward, share=1)
     if request.param in ("report", "watch"):
         with Log(reward, folder / "run.jsonl") as log:
             log.score(Sample(p, c, reference=p, info={"step": n}) for n, (p, c) in enumerate(pairs))
