@@ -11,8 +11,6 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, search.highlight]
-# With `offline`, the site and its search work from a folder, without a server.
-plugins: [search, offline]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, {toc: {permalink: true}}]
 
 nav:

@@ -8,5 +8,5 @@ cd "${1:-$root}"
 rm -rf build/pages
 mkdir -p build/pages
 cp -rL "$root"/{README.md,CHANGELOG.md,CONTRIBUTING.md,docs,configs,recipes} build/pages
-mkdocs build --config-file - < "$root/mkdocs.yml"
-echo "Open $PWD/build/site/index.html"
+NO_MKDOCS_2_WARNING=1 mkdocs build --config-file - < "$root/mkdocs.yml"
+echo "To read and search it, run: python3 -m http.server --bind 127.0.0.1 --directory $PWD/build/site"

@@ -105,7 +105,7 @@ def _database_name(sample: Sample) -> str:
     cells: list[Any] = [cell for cell in values_of(sample.info, _DATABASE_COLUMNS) if cell is not None]
     if not cells:
         raise RowError.of(sample, "Sql needs the name of the row's database, in the column 'db_id'.")
-    name = str(cells[0])
+    name = str(cells[0]).strip()
     if name in ("", ".", "..") or "/" in name or "\0" in name:
         raise RowError.of(sample, f"db_id must be the name of one folder, not {excerpt(cells[0], 80)}.")
     return name

@@ -335,3 +335,7 @@ def test_each_reply_with_no_query_gets_its_own_reason(bird):
     ]
     reasons = [score.reason for score in bird.score(replies)]
     assert reasons == ["the reply was cut off while thinking", "the reply has no query"]
+
+
+def test_spaces_around_a_databases_name_do_not_count(bird):
+    assert score(bird, OLDEST, db_id=" shop ").value == 1
