@@ -11,6 +11,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, search.highlight]
+extra_css: [docs/site.css]
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, {toc: {permalink: true}}]
 
 nav:
