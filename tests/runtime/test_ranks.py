@@ -286,8 +286,8 @@ def test_a_watch_raises_one_alarm_and_stops_every_rank_at_the_same_call(tmp_path
     assert first["stopped at"] == second["stopped at"] > HACK_STEP
     assert first["error"] == second["error"] and "began to part from its monitor at step" in first["error"]
     assert first["metrics"] == second["metrics"] and first["metrics"]["alarm"] == 1
-    # A step's outcomes are exchanged in the next call, and each split group counts once.
-    assert first["metrics"]["groups"] in (8 * first["stopped at"], 8 * (first["stopped at"] - 1))
+    # Each split group counts once. One of the last step counts only if it was scored before the exchange.
+    assert 8 * (first["stopped at"] - 1) <= first["metrics"]["groups"] <= 8 * first["stopped at"]
     assert (first["group sizes"], second["group sizes"]) == ([4] * 8, [])
 
 
