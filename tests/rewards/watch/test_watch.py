@@ -300,7 +300,12 @@ async def send_singly(server, step):
     """Send a step as OpenRLHF does: one sample a request, with the groups mixed, and no step."""
     columns = step_of_run(step)
     rows = list(zip(columns["prompts"], columns["completions"], columns["answer"], strict=True))
-    return [await server.post(rollouts(rows[4 * group + n])) for n in range(4) for group in range(8)]
+    replies = []
+    for position in sorted(range(32), key=lambda position: position % 4):
+        replies.append(await server.post(rollouts(rows[position])))
+        if replies[-1][0] != 200:
+            break  # The server would take an equal request for a retry, and hold it back.
+    return replies
 
 
 @asynchronous
