@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from contextlib import suppress
 
 import pytest
@@ -17,6 +18,9 @@ os.environ.update(
     DO_NOT_TRACK="1",
     TOKENIZERS_PARALLELISM="false",
 )
+
+# A shell starts a background job with Ctrl-C ignored, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 with suppress(ModuleNotFoundError):  # the integration environments have no property tests
     import hypothesis

@@ -196,12 +196,8 @@ reward.score([Sample("p", "c")])
 
 
 def test_ctrl_c_ends_a_blocked_call_and_leaves_no_process(tmp_path):
-    def allow_interrupts():  # a shell starts background jobs with SIGINT ignored
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     command = [sys.executable, "-c", BLOCKED]
-    options = {"env": environment(), "stderr": subprocess.PIPE, "preexec_fn": allow_interrupts}
-    with subprocess.Popen(command, cwd=tmp_path, **options) as process:
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE) as process:
         wait_until((tmp_path / "blocked").exists)
         (child,) = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)

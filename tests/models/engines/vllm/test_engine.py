@@ -195,7 +195,6 @@ def test_runs_from_a_daemon_and_an_unguarded_script_and_dies_with_its_parent(fak
         env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         stdout=subprocess.PIPE,
         pass_fds=[read_end],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores SIGINT.
     ) as script:
         try:
             assert float(script.stdout.readline()) == approx(fake_vllm.expected(SAMPLES)[0], abs=1e-5)
